@@ -1,0 +1,71 @@
+"""Every error that opreg raises. Each also derives from the built-in a Python user would catch."""
+
+
+class OpregError(Exception):
+    """The base of all of opreg's errors. An exception from a user's kernel is never wrapped."""
+
+
+class SchemaError(OpregError, ValueError):
+    """A schema does not parse, or means nothing. Mend the underlined part."""
+
+
+class RegistrationError(OpregError, ValueError):
+    """A key, option or function does not fit the op. Nothing was registered."""
+
+
+class DuplicateRegistrationError(RegistrationError):
+    """A name or key is taken. Remove one of the two sites, or pass `override=True`."""
+
+
+class UnknownOpError(OpregError, AttributeError, LookupError):
+    """No op has this name. Import the module that defines it."""
+
+
+class CallError(OpregError, TypeError):
+    """Arguments do not fit a schema or a function. The kernel did not run."""
+
+
+class ResultError(OpregError, TypeError):
+    """An impl returned what its schema or its Abstract impl rules out. Mend one of them."""
+
+
+class MissingKernelError(OpregError, NotImplementedError):
+    """The op has no impl for the key that a call needs. Register one, or a Composite."""
+
+
+class ShapeError(OpregError, ValueError):
+    """Shapes, axes or values do not fit a built-in op, as they would not in NumPy."""
+
+
+class IndexingError(OpregError, IndexError):
+    """An index is out of bounds, or of a kind that NumPy does not take."""
+
+
+class ConversionError(OpregError, TypeError):
+    """Data was asked of a value that has none, or whose gradient would be lost.
+
+    Keep the value a Tensor, or `detach()` it.
+    """
+
+
+class UnsupportedError(OpregError, NotImplementedError, TypeError):
+    """opreg has no rule for this NumPy function or option. Wrap the call in a custom op."""
+
+
+class CaptureError(OpregError, RuntimeError):
+    """A graph could differ from the function, so none was made. The message gives the cure."""
+
+
+class GuardError(OpregError, ValueError):
+    """A graph was called outside its assumptions, and wrote nothing.
+
+    Capture again with these arguments, or let `opreg.compile` do that.
+    """
+
+
+class RequirementError(OpregError, ValueError):
+    """A condition given to `opreg.require`, or a declared bound on a size, does not hold."""
+
+
+class GradientError(OpregError, RuntimeError):
+    """A gradient cannot be computed rightly. The message names the op and what it lacks."""
