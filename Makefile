@@ -1,0 +1,85 @@
+# Each target sets up what it needs in $(VENV). Stamp files there record what is done.
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+PY := $(BIN)/python
+PIP := $(PY) -m pip install --quiet --disable-pip-version-check
+PYTEST := $(PY) -m pytest -n 2 $(PYTEST_ARGS)
+
+CORE_DEPS := $(VENV)/.core-deps
+TEST_DEPS := $(VENV)/.test-deps
+BUILT := $(VENV)/.built
+
+NATIVE := $(shell find $(wildcard csrc opreg examples tests benchmarks) -name build -prune -o \
+	-type f \( -name '*.[ch]' -o -name '*.cc' -o -name '*.[ch]pp' -o -name '*.cu' \) -print)
+
+# Installs a list from pyproject.toml, named by a Python expression on its table `p`. Asking pip
+# for the project's extras instead would compile the extension once more.
+install = $(PY) -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb")); \
+	print(*$(1), sep="\n")' > $@.txt && $(PIP) -r $@.txt
+
+.PHONY: demo build test test-core test-gpu lint bench fuzz
+.NOTPARALLEL:
+
+demo: build
+	$(PY) examples/tour.py
+
+build: $(BUILT)
+
+test: $(TEST_DEPS) build
+	$(PYTEST) -m "not gpu"
+
+test-core: $(TEST_DEPS) build
+	$(PYTEST) -m "not peer and not gpu"
+
+test-gpu: $(TEST_DEPS) build
+	$(PY) -m pytest $(PYTEST_ARGS) -m gpu
+
+# mypy reads the types of the frameworks that the bridges import, so this needs them too.
+lint: $(TEST_DEPS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run -Werror $(NATIVE)
+	CPPFLAGS="-Wall -Wextra -Werror" $(PY) setup.py --quiet build_ext --force \
+		--build-lib build/lint --build-temp build/lint
+
+# One missed target does not hide the figures of the others.
+bench: $(TEST_DEPS) build
+	@status=0; for file in benchmarks/bench_*.py; do \
+		echo "== $$file"; $(PY) $$file || status=1; \
+	done; exit $$status
+
+# Every module of tests/fuzz that can run as a program does so, at its own default length.
+fuzz: $(TEST_DEPS) build
+	@status=0; for file in $$(grep -l __main__ tests/fuzz/*.py); do \
+		echo "== $$file"; $(PY) -m tests.fuzz.$$(basename $$file .py) || status=1; \
+	done; exit $$status
+
+$(PY):
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or \
+		sys.exit("opreg needs Python 3.11 or newer: name one, as in make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(CORE_DEPS): pyproject.toml | $(PY)
+	@echo "Installing the core's dependencies into $(VENV)"
+	@$(call install,p["build-system"]["requires"] + p["project"]["dependencies"])
+	@touch $@
+
+# PyTorch goes first and alone, so that no other package can pull in a different build of it.
+$(TEST_DEPS): $(CORE_DEPS)
+	@echo "Installing the tests' dependencies into $(VENV)"
+	@$(PIP) torch==2.13.0
+	@$(call install,p["project"]["optional-dependencies"]["test"])
+	@touch $@
+
+# An editable install compiles the extension in place. A stamp that outlived it does not count.
+ifeq ($(wildcard opreg/_C.*.so),)
+.PHONY: $(BUILT)
+endif
+$(BUILT): $(CORE_DEPS) setup.py $(filter csrc/% opreg/include/%,$(NATIVE))
+	@echo "Building the extension"
+	@$(PIP) --no-deps --no-build-isolation --editable .
+	@touch $@
