@@ -1,0 +1,86 @@
+"""NumPy's `__array_function__` protocol: the table behind `np.<function>(tensor)`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from opreg._errors import CallError, OpregError, UnsupportedError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Keys are NumPy's function objects, or dotted names for the modules that NumPy loads lazily.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+
+
+def implements(*functions: Callable[..., Any] | str) -> Callable[[F], F]:
+    """Make the decorated function what NumPy's `functions` do when they are given a Tensor.
+
+    It gets the caller's arguments as they are, so its parameters follow NumPy's order and names.
+    One that it lacks is refused by name. A string such as "numpy.fft.fft" imports nothing.
+    """
+
+    def register(implementation: F) -> F:
+        for function in functions:
+            FUNCTIONS[function] = implementation
+        return implementation
+
+    return register
+
+
+def unsupported(what: str) -> UnsupportedError:
+    """The refusal of a NumPy function or option, with the way round it."""
+    return UnsupportedError(
+        f"{what} is not supported on Tensors. Wrap the call in a custom op, whose kernel gets "
+        "plain arrays:\n"
+        '    @opreg.custom_op("mylib::name(Tensor x) -> Tensor")\n'
+        "    def name(x): ...\n"
+        "and give it an Abstract impl if it is to be captured."
+    )
+
+
+def refuse_options(function: str, **options: object) -> None:
+    """Refuse the first of `options` that the caller gave, which is any that is not None."""
+    for name, value in options.items():
+        if value is not None:
+            raise unsupported(f"The option `{name}` of {function}")
+
+
+def array_function(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Run NumPy's `function`, of whose arguments at least one is a Tensor."""
+    implementation = FUNCTIONS.get(function) or FUNCTIONS.get(_dotted(function))
+    if implementation is None:
+        raise unsupported(_dotted(function))
+    try:
+        return implementation(*args, **kwargs)
+    except TypeError as error:
+        if not isinstance(error, OpregError):
+            _check_binding(function, implementation, args, kwargs)
+        raise
+
+
+def _dotted(function: Callable[..., Any]) -> str:
+    return f"{function.__module__}.{function.__name__}"
+
+
+def _check_binding(
+    function: Callable[..., Any],
+    implementation: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> None:
+    """Raise a clear error if the call failed because `implementation` lacks one of its options."""
+    import inspect
+
+    ours = inspect.signature(implementation)
+    try:
+        ours.bind(*args, **kwargs)
+    except TypeError as error:
+        try:
+            given = inspect.signature(function).bind(*args, **kwargs).arguments
+        except (TypeError, ValueError):  # Older NumPy has no signatures for its C functions.
+            raise CallError(f"{_dotted(function)}: {error}") from None
+        names = [name for name in given if name not in ours.parameters] or list(given)
+        raise unsupported(f"The option `{names[-1]}` of {_dotted(function)}") from None
