@@ -1,0 +1,265 @@
+"""Primitives that move elements by index: take, scatter, scatter_add, nonzero and concatenate.
+
+Each `_check_*` reads only shapes and dtypes, so a kernel and an Abstract impl share it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opreg._core import Tensor, blank, call, define_builtin, hooks, memo
+from opreg._errors import CallError, IndexingError, ShapeError
+from opreg._symbolic import Size, data_symbol, expect
+
+
+def take(x: Any, indices: Any, axis: int) -> Tensor:
+    result: Tensor = call(TAKE, x, indices, axis)
+    return result
+
+
+def scatter(x: Any, indices: Any, updates: Any, axis: int) -> Tensor:
+    result: Tensor = call(SCATTER, x, indices, updates, axis)
+    return result
+
+
+def scatter_add(x: Any, indices: Any, updates: Any, axis: int) -> Tensor:
+    result: Tensor = call(SCATTER_ADD, x, indices, updates, axis)
+    return result
+
+
+def nonzero(mask: Any) -> Tensor:
+    result: Tensor = call(NONZERO, mask)
+    return result
+
+
+def concatenate(arrays: Sequence[Any], axis: int) -> Tensor:
+    result: Tensor = call(CONCATENATE, list(arrays), axis)
+    return result
+
+
+def with_size(shape: Sequence[Size], axis: int, size: Size) -> tuple[Size, ...]:
+    """`shape` with another size at `axis`."""
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def along(axis: int, key: Any) -> tuple[Any, ...]:
+    """The index that applies `key` to one axis."""
+    return (*(slice(None),) * axis, key)
+
+
+def count_true(mask: Tensor) -> Size:
+    """How many elements of `mask` are not zero: one size for as long as it is unchanged."""
+    facts = memo(mask)
+    if "count_true" not in facts:
+        total = mask.size
+        empty = isinstance(total, int) and total == 0
+        facts["count_true"] = 0 if empty else data_symbol(min=0, max=total)
+    count: Size = facts["count_true"]
+    return count
+
+
+def _check_axis(name: str, x: Any, axis: int) -> None:
+    if not 0 <= axis < x.ndim:
+        raise ShapeError(f"{name} needs 0 <= axis < {x.ndim}, but got axis={axis}.")
+
+
+def _check_take(name: str, x: Any, indices: Any, axis: int) -> tuple[Size, ...]:
+    _check_axis(name, x, axis)
+    if indices.ndim != 1 or indices.dtype != np.int64:
+        raise CallError(
+            f"{name} needs 1-d int64 indices, but got {indices.ndim}-d {indices.dtype}."
+        )
+    return with_size(x.shape, axis, indices.shape[0])
+
+
+def _check_scatter(name: str, x: Any, indices: Any, updates: Any, axis: int) -> None:
+    wanted = _check_take(name, x, indices, axis)
+    if updates.dtype != x.dtype:
+        raise CallError(f"{name} does not promote: x is {x.dtype}, updates are {updates.dtype}.")
+
+    def error() -> Exception:
+        return ShapeError(f"{name} needs updates of shape {wanted}, but got {updates.shape}.")
+
+    if updates.ndim != x.ndim:
+        raise error()
+    for a, b in zip(wanted, updates.shape, strict=True):
+        expect(a == b, error)
+
+
+def _check_range(indices: Any, size: int) -> None:
+    # Seen as unsigned, a negative index is too large as well.
+    if indices.size and indices.view(np.uint64).max() >= size:
+        raise IndexingError(f"An index is out of bounds for an axis of size {size}.")
+
+
+def _take_cpu(x: Any, indices: Any, axis: int) -> Any:
+    _check_take("prim::take", x, indices, axis)
+    _check_range(indices, x.shape[axis])
+    return x.take(indices, axis)
+
+
+def _take_abstract(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return blank(_check_take("prim::take", x, indices, axis), x.dtype, x.device)
+
+
+def _take_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
+    zeros = hooks.xp.zeros(ctx.inputs.x.shape, dtype=grad.dtype, device=grad.device)
+    return {"x": scatter_add(zeros, ctx.inputs.indices, grad, ctx.inputs.axis)}
+
+
+TAKE = define_builtin(
+    "prim::take(Tensor x, Tensor indices, int axis) -> Tensor",
+    cpu=_take_cpu,
+    abstract=_take_abstract,
+    autograd=_take_backward,
+    saves=["indices"],
+)
+TAKE.__doc__ = """result[..., i, ...] = x[..., indices[i], ...] along `axis`, for 1-d int64 indices.
+An index outside 0 <= index < x.shape[axis] is an error."""
+
+
+def _scatter_cpu(x: Any, indices: Any, updates: Any, axis: int) -> Any:
+    _check_scatter("prim::scatter", x, indices, updates, axis)
+    _check_range(indices, x.shape[axis])
+    result = x.copy()
+    result[along(axis, indices)] = updates
+    return result
+
+
+def _scatter_abstract(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
+    _check_scatter("prim::scatter", x, indices, updates, axis)
+    return blank(x.shape, x.dtype, x.device)
+
+
+def _scatter_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
+    xp, indices, axis = hooks.xp, ctx.inputs.indices, ctx.inputs.axis
+    grads = {}
+    if ctx.needs_grad.x:
+        zeros = xp.zeros(ctx.inputs.updates.shape, dtype=grad.dtype, device=grad.device)
+        grads["x"] = scatter(grad, indices, zeros, axis)
+    if ctx.needs_grad.updates:
+        # An update that a later one overwrote has no effect on the result.
+        order = xp.arange(indices.shape[0], dtype=np.int64, device=grad.device)
+        last = xp.zeros(grad.shape[axis], dtype=np.int64, device=grad.device)
+        won = take(scatter(last, indices, order, 0), indices, 0) == order
+        won = won[(..., *(None,) * (grad.ndim - axis - 1))]
+        grads["updates"] = xp.where(won, take(grad, indices, axis), np.zeros((), grad.dtype))
+    return grads
+
+
+SCATTER = define_builtin(
+    "prim::scatter(Tensor x, Tensor indices, Tensor updates, int axis) -> Tensor",
+    cpu=_scatter_cpu,
+    abstract=_scatter_abstract,
+    autograd=_scatter_backward,
+    saves=["indices"],
+)
+SCATTER.__doc__ = """A copy of x with result[..., indices[i], ...] = updates[..., i, ...].
+The indices are as for prim::take; of equal ones, the last wins."""
+
+
+def _scatter_add_cpu(x: Any, indices: Any, updates: Any, axis: int) -> Any:
+    _check_scatter("prim::scatter_add", x, indices, updates, axis)
+    _check_range(indices, x.shape[axis])
+    result = x.copy()
+    np.add.at(result, along(axis, indices), updates)
+    return result
+
+
+def _scatter_add_abstract(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
+    _check_scatter("prim::scatter_add", x, indices, updates, axis)
+    return blank(x.shape, x.dtype, x.device)
+
+
+def _scatter_add_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
+    if not ctx.needs_grad.updates:
+        return {"x": grad}
+    return {"x": grad, "updates": take(grad, ctx.inputs.indices, ctx.inputs.axis)}
+
+
+SCATTER_ADD = define_builtin(
+    "prim::scatter_add(Tensor x, Tensor indices, Tensor updates, int axis) -> Tensor",
+    cpu=_scatter_add_cpu,
+    abstract=_scatter_add_abstract,
+    autograd=_scatter_add_backward,
+    saves=["indices"],
+)
+SCATTER_ADD.__doc__ = """A copy of x with result[..., indices[i], ...] += updates[..., i, ...].
+The indices are as for prim::take; equal ones accumulate."""
+
+
+def _check_nonzero(mask: Any) -> None:
+    if mask.ndim != 1 or mask.dtype != np.bool_:
+        raise CallError(f"prim::nonzero needs a 1-d bool mask, but got {mask.ndim}-d {mask.dtype}.")
+
+
+def _nonzero_cpu(mask: Any) -> Any:
+    _check_nonzero(mask)
+    return mask.nonzero()[0].astype(np.int64, copy=False)
+
+
+def _nonzero_abstract(mask: Tensor) -> Tensor:
+    _check_nonzero(mask)
+    return blank((count_true(mask),), np.dtype(np.int64), mask.device)
+
+
+NONZERO = define_builtin(
+    "prim::nonzero(Tensor mask) -> Tensor", cpu=_nonzero_cpu, abstract=_nonzero_abstract
+)
+NONZERO.__doc__ = "The positions at which a 1-d bool mask is true, in rising order, as int64."
+
+
+def _check_concatenate(arrays: Sequence[Any], axis: int) -> tuple[Size, ...]:
+    if not arrays:
+        raise ShapeError("concatenate needs at least one array.")
+    first = arrays[0]
+    _check_axis("prim::concatenate", first, axis)
+
+    def error() -> Exception:
+        shapes = ", ".join(str(x.shape) for x in arrays)
+        return ShapeError(f"concatenate needs shapes that differ only at axis {axis}: {shapes}.")
+
+    shape = first.shape
+    total = shape[axis]
+    for x in arrays[1:]:
+        if x.dtype != first.dtype:
+            raise CallError(f"prim::concatenate does not promote: got {first.dtype} and {x.dtype}.")
+        if x.ndim != first.ndim:
+            raise error()
+        for k, size in enumerate(x.shape):
+            if k == axis:
+                total += size
+            else:
+                expect(size == shape[k], error)
+    return with_size(shape, axis, total)
+
+
+def _concatenate_cpu(arrays: Sequence[Any], axis: int) -> Any:
+    _check_concatenate(arrays, axis)
+    return np.concatenate(arrays, axis)
+
+
+def _concatenate_abstract(arrays: Sequence[Tensor], axis: int) -> Tensor:
+    return blank(_check_concatenate(arrays, axis), arrays[0].dtype, arrays[0].device)
+
+
+def _concatenate_backward(ctx: Any, grad: Tensor) -> dict[str, list[Tensor]]:
+    axis, start, parts = ctx.inputs.axis, 0, []
+    for x in ctx.inputs.arrays:
+        stop = start + x.shape[axis]
+        parts.append(grad[along(axis, slice(start, stop))])
+        start = stop
+    return {"arrays": parts}
+
+
+CONCATENATE = define_builtin(
+    "prim::concatenate(Tensor[] arrays, int axis) -> Tensor",
+    cpu=_concatenate_cpu,
+    abstract=_concatenate_abstract,
+    autograd=_concatenate_backward,
+    saves=[],
+)
+CONCATENATE.__doc__ = "Arrays of one dtype, whose shapes differ only at `axis`, joined along it."
