@@ -105,16 +105,13 @@ def _convert(value: Any, wanted: Type) -> object:
     if kind in _CODES:
         name = _CODES[kind][value] if isinstance(value, int) else str(value)
         return _dtype(name) if kind == "ScalarType" else name
-    if isinstance(value, NamedDefault):
-        return _REDUCTIONS[value]
-    if kind == "float":
-        return float(value)
-    return complex(value) if kind == "complex" else value
+    return _REDUCTIONS[value] if isinstance(value, NamedDefault) else value
 
 
 def _dtype(name: str) -> np.dtype[Any]:
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes  # Slow to import, so only a schema that names its types pays.
 
-        return np.dtype(getattr(ml_dtypes, name))
+        scalar: type[np.generic] = getattr(ml_dtypes, name)
+        return np.dtype(scalar)
     return np.dtype(_DTYPE_ALIASES.get(name, name))

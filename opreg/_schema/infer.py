@@ -147,9 +147,10 @@ def _literal(value: Any, wanted: Type) -> object:
         return tuple(_literal(item, item_type(inner, i)) for i, item in enumerate(value))
     if value is not None and inner.kind == "ScalarType":
         try:
-            return NamedDefault(np.dtype(value).name)
+            # Unlike `.name`, `str` shows a foreign byte order, which no schema can hold.
+            return NamedDefault(np.dtype(value))
         except (TypeError, ValueError):
-            return value
+            return repr(value)  # A string fits no ScalarType, where an int might pass as a code.
     if _kind(type(value)) == "Device":
         return str(value)
     if isinstance(value, enum.Enum) and isinstance(value, int | str):

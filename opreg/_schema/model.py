@@ -120,17 +120,14 @@ class Argument(_Record):
         fields["type"] = type
         fields["has_default"] = literal is not NO_DEFAULT
         fields["kwarg_only"] = kwarg_only
-        fields["is_mutable"] = False
-        fields["aliases"] = _NO_ALIASES
+        fields["is_mutable"] = bool(marks) and any(mark.writes for mark in marks)
+        fields["aliases"] = _letters(marks) if marks else _NO_ALIASES
         fields["_marks"] = marks
         fields["_literal"] = literal
-        for mark in marks:
-            fields["is_mutable"] |= mark.writes
-            fields["aliases"] = self.aliases.union(mark.before, mark.after)
 
     @property
     def default(self) -> Any:
-        """The default, or None if there is none. A list is a new one each time."""
+        """The default, or None if there is none. A `float` has a float, and a list is a new one."""
         return _thaw(self._literal, self.type) if self.has_default else None
 
     def _with_marks(self, marks: tuple[Mark, ...]) -> Argument:
@@ -218,13 +215,19 @@ def format_literal(value: object, type: Type) -> str:
     return repr(value)
 
 
-def _thaw(value: object, type: Type) -> object:
+def _letters(marks: tuple[Mark, ...]) -> frozenset[str]:
+    return frozenset(letter for mark in marks for letter in mark.before + mark.after)
+
+
+def _thaw(value: Any, type: Type) -> object:
     type = without_optional(type)
     if isinstance(value, tuple):
         items = [_thaw(v, item_type(type, i)) for i, v in enumerate(value)]
         return tuple(items) if type.kind == "Tuple" else items
     if value is not None and type.size is not None:
-        return [value] * type.size
+        return [_thaw(value, type.elements[0])] * type.size
+    if value is not None and type.kind in ("float", "complex"):
+        return float(value) if type.kind == "float" else complex(value)
     return value
 
 

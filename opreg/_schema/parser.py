@@ -20,7 +20,7 @@ from opreg._schema.literals import MAX_DEPTH, TOO_DEEP, read_literal
 from opreg._schema.model import NO_DEFAULT, Argument, Mark, Schema, Type
 from opreg._schema.typenames import BASE_TYPES, is_misspelt_base, suggest_type
 
-_MAX_LIST_SIZE: Final = 65536
+_MAX_LIST_SIZE: Final = 1024  # One number as a default fills the whole list.
 _DICT_KEYS: Final = ("str", "int", "SymInt", "float", "bool", "complex", "Device", "Tensor", "Any")
 _CONTINUES_A_TYPE: Final = frozenset(["(", "!", "?", "[", ".", "::"])
 
@@ -114,6 +114,9 @@ class _Parser(Lexer):
         if name in earlier:
             problem = f"the argument name `{shorten(name)}` is repeated"
             raise self.error(problem, self.at - 1, self.at, "Rename one of the two.")
+        if (token := self.tokens[self.at]) in ("?", "!", "["):
+            cure = "It belongs to the type, as in `Tensor? x`, `Tensor! x` or `int[] x`."
+            raise self.error(f"`{token}` cannot follow the name", self.at, self.at + 1, cure)
         literal: object = NO_DEFAULT
         if self.accept("="):
             first = self.at
