@@ -46,8 +46,10 @@ lint: $(TEST_DEPS)
 	CPPFLAGS="-Wall -Wextra -Werror" $(PY) setup.py --quiet build_ext --force \
 		--build-lib build/lint --build-temp build/lint
 
-# One missed target does not hide the figures of the others.
+# Bytecode is written first, as an install would: the peers have theirs, and import time is
+# measured. One missed target does not hide the figures of the others.
 bench: $(TEST_DEPS) build
+	@$(PY) -m compileall -q opreg
 	@status=0; for file in benchmarks/bench_*.py; do \
 		echo "== $$file"; $(PY) $$file || status=1; \
 	done; exit $$status
