@@ -1,4 +1,4 @@
-"""The current ShapeEnv, for the modules below the one that defines it."""
+"""Deciding: turning a term into a Python value, under a guard in the current ShapeEnv."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .env import ShapeEnv
 
 current_env: ContextVar[ShapeEnv | None] = ContextVar("opreg_shape_env", default=None)
-_NO_FACTS = Facts()
+_NO_FACTS = Facts(cache_limit=20_000)  # it lives as long as the process
 
 
 def current_facts() -> Facts:

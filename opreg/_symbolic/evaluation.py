@@ -15,7 +15,7 @@ from .values import Sym, apply, unwrap
 T = TypeVar("T")
 Evaluator: TypeAlias = Callable[[Mapping[Symbol, Any]], Any]
 
-# Longer programs run in a loop: nested closures would repeat shared parts, and could recurse deeply.
+# Longer programs run in a loop: nested closures would repeat shared parts, and recurse deeply.
 _MAX_NESTED_STEPS = 16
 _OVERLOADED = ("add", "sub", "mul", "truediv", "floordiv", "mod", "eq", "lt", "le", "neg", "abs")
 
@@ -112,7 +112,7 @@ def _is_linear(node: Node, symbol: Symbol) -> bool:
 
 
 def fold(value: Any, leaf: Callable[[Any], T], apply: Callable[..., T]) -> T:
-    """Walks bottom-up, visiting shared parts once: `leaf(Symbol or number)`, `apply(op, *operands)`.
+    """Walks bottom-up, shared parts once: `leaf(Symbol or number)`, `apply(op, *operands)`.
 
     Operators mean what Python's do. Binary: add, sub, mul, truediv, floordiv, mod, pow, min, max,
     bitand, bitor, bitxor, eq, lt, le, identical (floats with the same bits, or both NaN), and, or,

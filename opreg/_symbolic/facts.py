@@ -10,9 +10,11 @@ from .integers import add, mul, neg, sub
 from .intervals import EVERYTHING, Interval, interval_of, widened
 from .nodes import Node, Symbol, Term, kind_of, walk
 from .operators import integer_gap, negate, rebuild, substitute
+from .probes import OFFSETS, Probe
 from .prover import lower_bound
 
-_CACHE_LIMIT = 20_000
+# The prover tries only the newest relations of an atom, so that a question stays cheap.
+_MAX_RELATIONS = 32
 
 
 def _bound_term(bound: object) -> Term:
@@ -22,19 +24,34 @@ def _bound_term(bound: object) -> Term:
 class Facts:
     """Facts only grow, so an answer once given stays true."""
 
-    def __init__(self, parent: Facts | None = None) -> None:
+    def __init__(self, parent: Facts | None = None, cache_limit: float = inf) -> None:
+        self._cache_limit = cache_limit
         self._definitions: dict[Node, Term] = dict(parent._definitions) if parent else {}
         self._truths: dict[Node, bool] = dict(parent._truths) if parent else {}
         self._ranges: dict[Node, Interval] = dict(parent._ranges) if parent else {}
         self._nonnegatives: dict[Node, tuple[Node, ...]] = (
             dict(parent._nonnegatives) if parent else {}
         )
+        # For each symbol, the true conditions and the defined symbols to restate if it is removed.
+        self._mentions: dict[Node, list[Node]] = (
+            {symbol: list(nodes) for symbol, nodes in parent._mentions.items()} if parent else {}
+        )
         self._forget_answers()
+
+    def _mention(self, user: Node, term: Term) -> None:
+        for symbol in term.symbols if isinstance(term, Node) else ():
+            self._mentions.setdefault(symbol, []).append(user)
 
     def _forget_answers(self) -> None:
         # New dicts, not cleared ones: another thread may be filling the old.
         self._simplified: dict[Node, Term] = {}
         self._intervals: dict[Node, Interval] = {}
+        self._probes = [Probe(offset, self.interval, self._conditions) for offset in OFFSETS]
+
+    def _conditions(self, symbol: Symbol) -> list[Term]:
+        """All that is known of a symbol, but for its constant bounds."""
+        learnt = [user for user in self._mentions.get(symbol, ()) if user.kind == "bool"]
+        return learnt + [integers.nonnegative(gap) for gap in self.nonnegatives(symbol)]
 
     def interval(self, term: Term) -> Interval:
         if not isinstance(term, Node):
@@ -64,9 +81,19 @@ class Facts:
         return found
 
     def bounds(self, term: Term) -> Interval:
-        return lower_bound(term, self), -lower_bound(neg(term), self)
+        low, high = self.interval(term)
+        if low == -inf or self._at_least(term, low + 1):
+            low = lower_bound(term, self)
+        if high == inf or self._at_least(neg(term), 1 - high):
+            high = -lower_bound(neg(term), self)
+        return low, high
 
     def _at_least(self, term: Term, goal: int) -> bool:
+        low, high = self.interval(term)
+        if low >= goal or high < goal:
+            return bool(low >= goal)
+        if any(probe.refutes(term, goal) for probe in self._probes):
+            return False
         return bool(lower_bound(term, self, goal) >= goal)
 
     def simplify(self, term: Term) -> Term:
@@ -74,7 +101,7 @@ class Facts:
             return term
         cache = self._simplified
         if term not in cache:
-            if len(cache) + len(self._intervals) > _CACHE_LIMIT:
+            if len(cache) + len(self._intervals) > self._cache_limit:
                 self._forget_answers()
             for node in walk(term, cache):
                 if node in self._truths:
@@ -137,6 +164,7 @@ class Facts:
             for form in (stated, simple):
                 self._truths[form] = True
                 self._truths[negate(form)] = False
+            self._mention(simple, simple)
             pending += self._consequences(simple, may_define)
             self._forget_answers()
 
@@ -178,16 +206,18 @@ class Facts:
     def _define(self, symbol: Symbol, value: Term) -> list[Term]:
         """Removes a symbol, and returns what was known of it, to be learnt of its value."""
         change: dict[Node, Term] = {symbol: value}
-        restated = [fact for fact, true in self._truths.items() if true and symbol in fact.symbols]
+        users = dict.fromkeys(self._mentions.pop(symbol, ()))
+        restated = [user for user in users if user.kind == "bool"]
         if kind_of(value) == "int":
             low, high = self.interval(symbol)
             gaps = self.nonnegatives(symbol)
             gaps += [sub(symbol, low)] if low != -inf else []
             gaps += [sub(high, symbol)] if high != inf else []
             restated += map(integers.nonnegative, gaps)
-        for other, definition in self._definitions.items():
-            self._definitions[other] = substitute(definition, change)
-        self._definitions[symbol] = value
+        self._definitions[symbol] = symbol
+        for user in (symbol, *(user for user in users if user.kind != "bool")):
+            self._definitions[user] = substitute(self._definitions[user], change)
+            self._mention(user, value)
         return [substitute(fact, change) for fact in restated]
 
     def _learn_nonnegative(self, gap: Node) -> list[Term]:
@@ -200,7 +230,7 @@ class Facts:
         atoms = varying.args if varying.op == "poly" else (varying,)
         if len(varying.terms) > 1 or len(next(iter(varying.terms))) > 1:
             for atom in atoms:
-                self._nonnegatives[atom] = (gap, *self._nonnegatives.get(atom, ()))
+                self._nonnegatives[atom] = (gap, *self._nonnegatives.get(atom, ())[:_MAX_RELATIONS])
         return [integers.nonnegative(term) for atom in atoms for term in _implied(gap, atom)]
 
 

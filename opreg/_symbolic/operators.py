@@ -20,6 +20,8 @@ _MAX_POWER_BITS = 1 << 20
 
 def _power(base: Any, exponent: Any) -> Any:
     whole = type(base) is type(exponent) is int
+    if whole and exponent < 0:
+        raise RequirementError(f"{base} ** {exponent} is not the integer that capture assumed.")
     if whole and (abs(base).bit_length() - 1) * exponent > _MAX_POWER_BITS:
         raise OverflowError("a symbolic integer power is too large to compute")
     result = base**exponent
@@ -166,6 +168,8 @@ def build(op: str, *args: Term) -> Term:
         return _connect(op, as_condition(args[0]), as_condition(args[1]))
     if not isinstance(args[0], Node) and not isinstance(args[-1], Node):
         return COMPUTE[op](*args)
+    if op in ("truediv", "floordiv", "mod") and args[1] == 0:
+        raise ZeroDivisionError("division by zero")
     kinds = kind_of(args[0]), kind_of(args[-1])
     if kinds == ("int", "int"):
         return _ON_INTEGERS[op](*args)

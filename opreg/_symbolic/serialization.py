@@ -69,6 +69,8 @@ def _read(step: Any, symbols: Any, terms: list[Term], degrees: list[int]) -> tup
         raise ValueError(f"{op} takes the positions of {ARITY[op]} earlier steps")
     operands = [terms[i] for i in args]
     degree = max(degrees[i] for i in args)
+    if op == "pow" and not any(map(_is_float, operands)) and build("lt", operands[1], 0) is True:
+        raise ValueError("an integer power takes no negative exponent")
     if op == "mul":
         degree = sum(degrees[i] for i in args)
     elif op in ("pow", "round_to") and type(operands[1]) is int:

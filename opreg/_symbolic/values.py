@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .._errors import CallError
 from .context import current_facts, decide
 from .nodes import Node, Term, kind_of
 from .operators import as_condition, as_number, build
@@ -163,6 +164,12 @@ class Sym:
 
     __slots__ = ("node",)
     node: Node
+
+    def __new__(cls, *args: object) -> Sym:
+        raise CallError(
+            f"A {cls.__name__} cannot be made directly. Take a size of an abstract tensor, "
+            "or call opreg.dynamic_size."
+        )
 
     __add__, __radd__ = _methods(_plain("add"), np.add, operator.add)
     __sub__, __rsub__ = _methods(_plain("sub"), np.subtract, operator.sub)
