@@ -25,12 +25,20 @@ class CallError(OpregError, TypeError):
     """Arguments do not fit a schema or a function. The kernel did not run."""
 
 
+class ReadOnlyError(CallError, ValueError):
+    """A written argument cannot be written. Pass a copy of it."""
+
+
 class ResultError(OpregError, TypeError):
     """An impl returned what its schema or its Abstract impl rules out. Mend one of them."""
 
 
 class MissingKernelError(OpregError, NotImplementedError):
     """The op has no impl for the key that a call needs. Register one, or a Composite."""
+
+
+class DeviceError(OpregError, ValueError):
+    """A text names no device. Write a name and an optional index, as in "cuda:1"."""
 
 
 class ShapeError(OpregError, ValueError):

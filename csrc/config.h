@@ -1,0 +1,48 @@
+// What the Python package tells the call path about itself.
+#pragma once
+
+#include "common.h"
+
+namespace opreg {
+
+// Each member is a strong reference that is never released, so that a call in progress survives a
+// second `configure`.
+struct Config {
+  // Set by `connect`. No op exists before that.
+  PyObject* support = nullptr;  // The module opreg._core.call_support: all that is rare or wordy.
+  PyTypeObject* device_type = nullptr;
+  PyObject* cpu = nullptr;
+  PyObject* cpu_key = nullptr;
+  PyObject* foreign_handlers = nullptr;  // {type: fn(op, args, kwargs)}
+
+  // Set by `configure`. Until then there are only bare calls.
+  PyTypeObject* tensor_type = nullptr;
+  PyTypeObject* sym_int = nullptr;
+  PyTypeObject* sym_bool = nullptr;
+  PyTypeObject* sym_float = nullptr;
+  PyObject* interpreter_var = nullptr;
+  PyObject* dispatch = nullptr;
+  PyObject* scalar_of = nullptr;
+};
+
+inline Config config;
+
+inline bool is_a(PyObject* value, PyTypeObject* type) {
+  return type && PyObject_TypeCheck(value, type);
+}
+
+// Calls a function of the support module. `format` is that of Py_BuildValue, in brackets.
+template <typename... Args>
+PyObject* support(const char* function, const char* format, Args... args) {
+  return PyObject_CallMethod(config.support, function, format, args...);
+}
+
+// Calls a function of the support module that returns an exception, and raises that.
+template <typename... Args>
+OPREG_COLD std::nullptr_t raise(const char* function, const char* format, Args... args) {
+  Ref error(support(function, format, args...));
+  if (error) PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.get())), error.get());
+  return nullptr;
+}
+
+}  // namespace opreg

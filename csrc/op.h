@@ -1,0 +1,35 @@
+// The C half of an op, and its three entry points.
+#pragma once
+
+#include "plan.h"
+
+namespace opreg {
+
+struct OpObject {
+  PyObject ob_base;
+  vectorcallfunc vectorcall;
+  Plan* plan;  // Null until the first call; then fixed until the op dies.
+  // {key: ((fn, when or None, contiguous), ...)} in the order to try them. A private copy, which
+  // registration replaces whole, so a call that holds a row is not disturbed.
+  PyObject* kernels;
+  PyObject* cpu_kernel;  // The shortcut, where the CPU row is one kernel with no options.
+  bool retired;          // Its name now means another op, or none.
+  PyObject* dict;
+  PyObject* weakrefs;
+};
+
+extern PyTypeObject OpType;
+bool ready_op_type();
+
+// `op(...)`: binds, checks, and runs a kernel or hands over to the dispatcher.
+PyObject* call_op(PyObject* op, PyObject* const* args, size_t nargsf, PyObject* kwnames);
+
+// `op._bind(...)`: only binds and checks. Gives (args, kwargs).
+PyObject* bind_op(PyObject* op, PyObject* const* args, Py_ssize_t nargs, PyObject* kwnames);
+
+// `op._run(key, args, kwargs)`: runs a device kernel on values that were checked before. Gives
+// NotImplemented where no kernel takes them. `kwargs` is a dict or null.
+PyObject* run_op(PyObject* op, PyObject* key, PyObject* const* args, Py_ssize_t nargs,
+                 PyObject* kwargs);
+
+}  // namespace opreg

@@ -1,0 +1,78 @@
+"""Says in words which kernel a call gets, and why."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from opreg._core.buffers import buffer_ops
+from opreg._core.call_errors import mix_error
+from opreg._core.device import CPU, Device
+from opreg._core.impls import Impl
+from opreg._core.values import bound_values, device_of_value, tensor_arguments
+
+if TYPE_CHECKING:
+    from opreg._core.op import Op
+
+
+def explain(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """`args` and `kwargs` are bound. Runs `when` predicates, and no kernel."""
+    device, why = _device(op, args, kwargs)
+    tensors = tensor_arguments(op.schema, args, kwargs)
+    lines = [f"defined at {op._location}", f"device: {device}, {why}"]
+    if op._retired:
+        lines.append(f"runs nothing: it {op._retired}")
+    elif abstract := [a.name for a, t in tensors if getattr(t, "_data", t) is None]:
+        lines.append(f"{abstract[0]!r} has no data, so no kernel runs")
+        lines.append(f"shapes: {_first_of(op, 'Abstract', 'Composite')}")
+    else:
+        lines += _choice(op, device._key, args, kwargs)
+    if any(getattr(tensor, "requires_grad", False) for _, tensor in tensors):
+        lines.append(f"gradient: {_first_of(op, 'Autograd', 'Composite')}")
+    return "\n  ".join([str(op.schema), *lines])
+
+
+def _device(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Device, str]:
+    tensors = tensor_arguments(op.schema, args, kwargs)
+    devices = {device_of_value(tensor) or CPU for _, tensor in tensors}
+    if len(devices) > 1:
+        raise mix_error(op, args, kwargs)
+    if devices:
+        return devices.pop(), f"that of {tensors[0][0].name!r}"
+    for argument, value in bound_values(op.schema, args, kwargs):
+        if isinstance(value, Device):
+            return value, f"given as {argument.name!r}"
+    return CPU, "as no argument has one"
+
+
+def _named(impl: Impl) -> str:
+    name = getattr(impl.fn, "__name__", type(impl.fn).__name__)
+    return f"the {impl.key} kernel {name} registered at {impl.location}"
+
+
+def _first_of(op: Op, *keys: str) -> str:
+    for key in keys:
+        if impl := op._impl(key):
+            return f"from {_named(impl)}"
+    return f"there is no {' and no '.join(keys)} impl"
+
+
+def _choice(op: Op, key: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    lines = []
+    for impl in op._impls.get(key, ()):
+        predicate = getattr(impl.when, "__name__", "predicate")
+        if impl.when is not None and not impl.when(*args, **kwargs):
+            lines.append(f"skips {_named(impl)}: its `when` ({predicate}) is false")
+            continue
+        why = f"its `when` ({predicate}) is true" if impl.when else "it takes every call"
+        lines.append(f"runs {_named(impl)}: {why}")
+        if impl.contiguous:
+            lines += [
+                f"copies {argument.name!r} to C order{' and back' * argument.is_mutable}"
+                for argument, tensor in tensor_arguments(op.schema, args, kwargs)
+                if not buffer_ops(key).is_contiguous(tensor)
+            ]
+        return lines
+    lack = f"no {key} kernel takes this call" if lines else f"there is no {key} kernel"
+    if composite := op._impl("Composite"):
+        return [*lines, f"runs {_named(composite)}: {lack}"]
+    return [*lines, f"runs nothing: {lack}, and there is no Composite"]

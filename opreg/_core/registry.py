@@ -1,0 +1,286 @@
+"""The ops by name, and every change to them or to their impls.
+
+A change is worked out in full before any of it is stored, so one that fails leaves no trace.
+Writers hold the lock. Readers need none, because lists are replaced and never edited.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Final, NamedTuple
+
+from opreg._core.call_errors import suggestion
+from opreg._core.impls import Impl, Record, in_force, may_replace_in_cell, place, table_of, vacate
+from opreg._core.op import Op, is_effectful
+from opreg._core.signatures import check_impl
+from opreg._core.sites import Site
+from opreg._errors import DuplicateRegistrationError, RegistrationError, UnknownOpError
+from opreg._schema import Schema, parse_schema
+
+Function = Callable[..., Any]
+
+
+class Definition(NamedTuple):
+    """One declaration of a name. The last of a name's definitions is in force."""
+
+    op: Op
+    site: Site = Site("")
+    scope: object = None
+    body: Impl | None = None
+    fn: Function | None = None  # Lends the op its name, docstring and signature.
+
+
+class _Changes:
+    count = 0
+
+
+lock: Final = threading.RLock()
+changes: Final = _Changes()  # For hot paths: `changes.count` is `epoch()` without the call.
+_ops: dict[str, Op] = {}
+_definitions: dict[str, list[Definition]] = {}
+_overloaded: dict[
+    str, set[str]
+] = {}  # The full names of a name's named overloads, past or present.
+_waiting: dict[str, list[Record]] = {}  # Impls registered by name before their op.
+
+
+def epoch() -> int:
+    """A number that every change to the registry, or to any op's impls, makes larger."""
+    return changes.count
+
+
+def find(full_name: str) -> Op | None:
+    return _ops.get(full_name)
+
+
+def lookup(full_name: str) -> Op:
+    if op := _ops.get(full_name):
+        return op
+    hint = suggestion(full_name, list(_ops)) or " Import the module that defines it."
+    raise UnknownOpError(f"there is no op {full_name}.{hint}")
+
+
+def has_overloads(name: str) -> bool:
+    return any(full_name in _ops for full_name in tuple(_overloaded.get(name, ())))
+
+
+def all_ops() -> list[Op]:
+    return list(_ops.values())
+
+
+def make_op(
+    schema: Schema,
+    *,
+    effectful: bool = False,
+    impls: Mapping[str, Function] | None = None,
+    saves: Iterable[str | int] | None = None,
+) -> Op:
+    """An op that is not in the registry. Its impls, by canonical key, are taken on trust."""
+    op: Op = Op(schema, effectful)
+    saved = None if saves is None else tuple(saves)
+    op._install(
+        [Impl(key, fn, saved if key == "Autograd" else None) for key, fn in (impls or {}).items()]
+    )
+    return op
+
+
+def define_builtin(
+    schema_text: str,
+    *,
+    effectful: bool = False,
+    cpu: Function | None = None,
+    abstract: Function | None = None,
+    autograd: Function | None = None,
+    composite: Function | None = None,
+    saves: Iterable[str | int] | None = None,
+) -> Op:
+    """Defines one of opreg's own ops. Hundreds do at import, so nothing is inspected."""
+    given = {"CPU": cpu, "Abstract": abstract, "Autograd": autograd, "Composite": composite}
+    impls = {key: fn for key, fn in given.items() if fn is not None}
+    op = make_op(parse_schema(schema_text), effectful=effectful, impls=impls, saves=saves)
+    op._builtin = True
+    with lock:
+        if op.name in _ops:
+            raise _duplicate_error(_ops[op.name], op._location)
+        if op.name in _waiting:
+            op._install(_adopt(op.schema, op._records))
+            _settle_waiting(op)
+        _publish([Definition(op)])
+        changes.count += 1
+    return op
+
+
+def add_definition(
+    schema: Schema,
+    site: Site,
+    *,
+    effectful: bool = False,
+    override: bool = False,
+    scope: object = None,
+    body: Impl | None = None,
+    fn: Function | None = None,
+) -> Op:
+    """Defines an op, with the kernel that is its body. An unchanged schema keeps its `Op`."""
+    name = schema.full_name
+    if body:
+        check_impl(schema, body)
+    with lock:
+        stack = _definitions.get(name, [])
+        rerun = [d for d in stack if _is_rerun(site, scope, override, d)]
+        if stack and not rerun and not override:
+            raise _duplicate_error(stack[-1].op, site.location)
+        previous = (rerun or stack)[-1].op if stack else None
+        records: Sequence[Record] = []
+        if previous and _is_unchanged(previous, schema, effectful):
+            op, records = previous, vacate(previous._records, site)
+        else:
+            op = Op(schema, effectful)
+        if body:
+            records = place(name, records, body, body)
+        if not stack:
+            records = _adopt(schema, records, body)
+
+        definition = Definition(op, site, scope, body, fn)
+        if rerun:
+            stack = [definition if d is rerun[-1] else d for d in stack if d not in rerun[:-1]]
+        else:
+            stack = [*(d for d in stack if not _buries(definition, d)), definition]
+        op._records = records
+        _settle_waiting(op)
+        _set_stack(name, stack)
+    return op
+
+
+def add_impl(target: Op | str, impl: Impl) -> None:
+    """Registers on an op, or for a name that may have no op yet."""
+    with lock:
+        op = _ops.get(target) if isinstance(target, str) else target
+        if op is None:
+            name = str(target)
+            _waiting[name] = place(name, _waiting.get(name, []), impl, None)
+        elif op._retired:
+            raise RegistrationError(f"{op.name} {op._retired}")
+        else:
+            check_impl(op.schema, impl)
+            op._install(place(op.name, op._records, impl, op._body))
+            impl.op = op
+        changes.count += 1
+
+
+def remove_impl(name: str, impl: Impl) -> None:
+    """Brings back what it overrode. Does nothing if a reload has replaced it already."""
+    with lock:
+        if impl.op is not None:
+            impl.op._install([r for r in impl.op._records if r is not impl])
+        elif records := [r for r in _waiting.pop(name, []) if r is not impl]:
+            _waiting[name] = records
+        changes.count += 1
+
+
+def remove_definitions(name: str, scope: object) -> None:
+    """Removes a Library's definitions of a name, and brings back what they overrode."""
+    with lock:
+        stack = [d for d in _definitions.get(name, []) if d.scope is not scope]
+        if not stack and (op := _ops.get(name)):
+            orphans = [impl for impl in in_force(op._records, None) if impl.by_name]
+            for impl in orphans:
+                impl.op = None
+            if orphans:
+                _waiting[name] = list(orphans)
+        _set_stack(name, stack)
+
+
+def _is_unchanged(op: Op, schema: Schema, effectful: bool) -> bool:
+    return op.schema == schema and op.effectful == is_effectful(schema, effectful)
+
+
+def _is_rerun(site: Site, scope: object, override: bool, old: Definition) -> bool:
+    if site.run is None or not site.reruns(old.site):
+        return False
+    return not site.run.is_cell or may_replace_in_cell(scope, override, old.scope)
+
+
+def _buries(new: Definition, old: Definition) -> bool:
+    """Whether nothing can bring `old` back once `new` is above it."""
+    return new.scope is None and old.scope is None and new.site.run is old.site.run
+
+
+def _duplicate_error(first: Op, second: str) -> DuplicateRegistrationError:
+    cure = "Rename one, or pass override=True to replace the first."
+    if first._location == second:
+        cure = "This line ran twice. Run it once, or pass override=True."
+    return DuplicateRegistrationError(
+        f"{first.name} is already defined.\n  first:  {first._location}\n  second: {second}\n{cure}"
+    )
+
+
+def _adopt(schema: Schema, records: Sequence[Record], body: Impl | None = None) -> list[Record]:
+    """The records of a new op with the impls that were waiting for it, now checked."""
+    waiting = _waiting.get(schema.full_name, [])
+    winners = [impl for row in table_of(waiting, None).values() for impl in row]
+    adopted = list(records)
+    for impl in in_force(waiting, None):
+        try:
+            check_impl(schema, impl)
+        except RegistrationError as error:
+            if impl in winners:
+                raise RegistrationError(
+                    f"{error}\nIt was registered by name before the op, which is not defined "
+                    "until that impl is mended or overridden."
+                ) from None
+            continue
+        rivals = table_of(records, body).get(impl.key, [])
+        if rivals and impl.when is None and not impl.override:
+            adopted = place(schema.full_name, [impl], rivals[-1], body) + [
+                r for r in adopted if r is not rivals[-1]
+            ]
+        else:
+            adopted.append(impl)
+    return adopted
+
+
+def _settle_waiting(op: Op) -> None:
+    for impl in in_force(_waiting.pop(op.name, []), None):
+        impl.op = op
+
+
+def _set_stack(name: str, stack: list[Definition]) -> None:
+    """Puts the last definition in force, and retires the op that it displaces."""
+    displaced = _ops.get(name)
+    if stack:
+        top = stack[-1]
+        op = top.op
+        bodies = [d.body for d in stack]
+        op._retired, op._site, op._body = "", top.site, top.body
+        _dress(op, top.fn)
+        op._install(
+            [r for r in op._records if not (isinstance(r, Impl) and r.is_body) or r in bodies]
+        )
+        _publish(stack)
+        reason = f"was defined anew at {op._location}. Look it up again in opreg.ops."
+    else:
+        _definitions.pop(name, None)
+        _ops.pop(name, None)
+        reason = "was removed when its Library closed."
+    for old in [displaced, *(d.op for d in stack)]:
+        if old is not None and old is not _ops.get(name) and not old._retired:
+            old._retired = reason
+            old._install(old._records)
+    changes.count += 1
+
+
+def _publish(stack: list[Definition]) -> None:
+    op = stack[-1].op
+    _definitions[op.name], _ops[op.name] = stack, op
+    if op.schema.overload:
+        _overloaded.setdefault(op.schema.name, set()).add(op.name)
+
+
+def _dress(op: Op, fn: Function | None) -> None:
+    if fn is not None:
+        functools.update_wrapper(op, fn, updated=())
+    elif not op._builtin:
+        vars(op).pop("__wrapped__", None)
+        op.__doc__ = str(op.schema)
