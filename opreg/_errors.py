@@ -77,3 +77,7 @@ class RequirementError(OpregError, ValueError):
 
 class GradientError(OpregError, RuntimeError):
     """A gradient cannot be computed rightly. The message names the op and what it lacks."""
+
+
+class RangeError(OpregError, OverflowError):
+    """A Python integer does not fit the dtype that it must take. Use a wider dtype."""
