@@ -15,6 +15,7 @@ from .prover import lower_bound
 
 # The prover tries only the newest relations of an atom, so that a question stays cheap.
 _MAX_RELATIONS = 32
+_MAX_RESTATEMENTS = 2
 
 
 def _bound_term(bound: object) -> Term:
@@ -44,6 +45,7 @@ class Facts:
 
     def _forget_answers(self) -> None:
         # New dicts, not cleared ones: another thread may be filling the old.
+        self.results: dict[object, object] = {}  # for callers' own answers that rest on the facts
         self._simplified: dict[Node, Term] = {}
         self._intervals: dict[Node, Interval] = {}
         self._probes = [Probe(offset, self.interval, self._conditions) for offset in OFFSETS]
@@ -155,7 +157,21 @@ class Facts:
 
     def learn(self, condition: Term, may_define: Callable[[Symbol, Term], bool]) -> None:
         """Takes `condition` as true. `may_define` says which symbols an equality may remove."""
-        pending = [condition]
+        learnt = self._learn_all([condition], may_define)
+        # A fact can simplify its own operands, and the same question then comes in a new form.
+        for _ in range(_MAX_RESTATEMENTS):
+            learnt += self._learn_all([self._restated(fact) for fact in learnt], may_define)
+
+    def _restated(self, fact: Node) -> Term:
+        if fact.op == "not":
+            return negate(self._restated(fact.args[0]))
+        operands = {arg: self.simplify(arg) for arg in fact.args if isinstance(arg, Node)}
+        return rebuild(fact, operands)
+
+    def _learn_all(
+        self, pending: list[Term], may_define: Callable[[Symbol, Term], bool]
+    ) -> list[Node]:
+        learnt = []
         while pending:
             stated = pending.pop()
             simple = self.simplify(stated)
@@ -167,6 +183,8 @@ class Facts:
             self._mention(simple, simple)
             pending += self._consequences(simple, may_define)
             self._forget_answers()
+            learnt.append(simple)
+        return learnt
 
     def _consequences(self, node: Node, may_define: Callable[[Symbol, Term], bool]) -> list[Term]:
         if node.op == "and":

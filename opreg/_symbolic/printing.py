@@ -56,7 +56,8 @@ def _node(node: Node, texts: dict[Node, _Text]) -> _Text:
         return _polynomial(node, texts)
     if node.op == "not":
         if node.args[0].op == "eq":
-            return _infix("!=", _COMPARE, *node.args[0].args, texts)
+            a, b = node.args[0].args
+            return _infix("!=", _COMPARE, a, b, texts)
         return f"not {_operand(node.args[0], texts, _ATOM)}", _NOT
     if node.op == "neg":
         return f"-{_operand(node.args[0], texts, _POWER)}", _SIGN

@@ -10,7 +10,9 @@ from .context import current_facts
 from .nodes import Node, Symbol, key_of
 from .operators import as_condition, as_number, build
 from .programs import example_of
-from .values import Size, Sym, apply, unwrap, wrap
+from .values import Size, Sym, SymInt, apply, unwrap, wrap
+
+_SIZES = (int, SymInt)
 
 
 def sym_min(a: Any, b: Any) -> Any:
@@ -58,7 +60,7 @@ def sym_where(condition: Any, a: Any, b: Any) -> Any:
 def sym_prod(sizes: Iterable[Size]) -> Size:
     product: Size = 1
     for size in sizes:
-        product = product * (size if type(size) is int else wrap(unwrap(size)))
+        product = product * (size if type(size) in _SIZES else wrap(unwrap(size)))
     return product
 
 
@@ -75,7 +77,9 @@ def same(a: Any, b: Any) -> bool:
     if a is b:
         return True
     if isinstance(a, Sym) or isinstance(b, Sym):
-        return current_facts().simplify(build("eq", unwrap(a), unwrap(b))) is True
+        if type(a) not in _SIZES or type(b) not in _SIZES:
+            a, b = wrap(unwrap(a)), wrap(unwrap(b))
+        return (a == b) is True
     return bool(a == b)
 
 

@@ -115,14 +115,18 @@ def _method(
     rule: _Rule, ufunc: np.ufunc, python: Callable[[Any, Any], Any], reflected: bool = False
 ) -> Callable[[Sym, Any], Any]:
     def method(self: Sym, other: Any) -> Any:
-        if type(other) is int:
-            term = other
-        elif isinstance(other, Sym):
-            term = other.node
-        elif isinstance(other, np.generic):
+        if type(other) is int or isinstance(other, Sym):
+            # Shape code asks the same few questions at every op.
+            term: Term = other.node if isinstance(other, Sym) else other
+            results, key = current_facts().results, (method, self.node, term)
+            if (result := results.get(key)) is None:
+                result = rule(term, self.node) if reflected else rule(self.node, term)
+                results[key] = result
+            return result
+        if isinstance(other, np.generic):
             # A NumPy scalar has a dtype, which the result must keep.
             return ufunc(other, self) if reflected else ufunc(self, other)
-        elif isinstance(other, (int, float)):
+        if isinstance(other, (int, float)):
             term = unwrap(other)
         elif isinstance(other, complex) or hasattr(type(other), "as_integer_ratio"):
             # Complex numbers, fractions and decimals have no symbolic form.

@@ -129,7 +129,7 @@ def test_expressions_agree_with_python(env, seed):
     assert env.guards == []
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS, 124, 145, 206, 212, 334])
 def test_guards_admit_exactly_the_points_that_branch_alike(env, seed):
     rng = random.Random(seed)
     syms, points = make_inputs(env, rng)
