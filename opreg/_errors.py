@@ -1,5 +1,7 @@
 """Every error that opreg raises. Each also derives from the built-in a Python user would catch."""
 
+from numpy.exceptions import AxisError as NumpyAxisError
+
 
 class OpregError(Exception):
     """The base of all of opreg's errors. An exception from a user's kernel is never wrapped."""
@@ -47,6 +49,10 @@ class ShapeError(OpregError, ValueError):
 
 class IndexingError(OpregError, IndexError):
     """An index is out of bounds, or of a kind that NumPy does not take."""
+
+
+class AxisError(OpregError, NumpyAxisError):
+    """An axis does not exist in an array of this rank."""
 
 
 class ConversionError(OpregError, TypeError):

@@ -1,0 +1,273 @@
+"""The way of a call that is more than a kernel on bare arrays: see "The interpreter stack"."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from opreg._core import hooks
+from opreg._core.abstract import call_abstract
+from opreg._core.call_errors import missing_kernel_error
+from opreg._core.describe import describe
+from opreg._core.device import CPU, Device
+from opreg._core.execute import run, wrap_result
+from opreg._core.modes import innermost_mode
+from opreg._core.results import wrap_bare, wrap_typed
+from opreg._core.roles import (
+    Roles,
+    leaves,
+    map_arguments,
+    map_tensors,
+    roles_of,
+    tensors_at,
+    tensors_in,
+)
+from opreg._core.state import (
+    State,
+    Transform,
+    call_device,
+    grad_enabled,
+    interpreter,
+    live_transform,
+    setting,
+)
+from opreg._core.tensor import Tensor, leaked, needs_grad
+from opreg._core.views import is_writeable, root_of
+from opreg._errors import CallError, ConversionError, GradientError, ReadOnlyError
+from opreg._symbolic import Sym
+
+if TYPE_CHECKING:
+    from opreg._core.op import Op
+
+
+def dispatch(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Takes a bound call from the C++ call path. Bare arrays in give bare arrays out."""
+    state = interpreter.get()
+    transform = None
+    if state is not None:
+        if state.modes and (found := innermost_mode(state)) is not None:
+            return _through_mode(found, op, args, kwargs)
+        transform = live_transform(state.transform)
+    roles = roles_of(op)
+    values = roles.join(args, kwargs)
+    if op._retired:
+        raise missing_kernel_error(op, None)
+    if roles.has_others and not op._builtin:
+        _refuse_hidden_tensors(op, roles, values)
+    if transform is not None or (args and type(args[0]) is Tensor) or tensors_in(values):
+        return route(op, roles, values, transform)
+    return map_tensors(_bare_again, route(op, roles, values, None))
+
+
+def call(op: Op, *args: Any) -> Any:
+    """Calls a built-in op with all its arguments, unchecked, and gives Tensors."""
+    state = interpreter.get()
+    if state is None:
+        return route(op, roles_of(op), list(args), None)
+    if state.modes and (found := innermost_mode(state)) is not None:
+        roles = roles_of(op)
+        values = list(args)
+        # Bare arguments are wrapped first, or a view of one would lose its link.
+        for i in roles.tensor_at:
+            values[i] = wrap_typed(values[i], roles.types[i], wrap_bare)
+        result = _through_mode(found, op, *roles.split(values))
+        return _wrap_results(op, roles, result, _device_of(op, roles, values, []))
+    return route(op, roles_of(op), list(args), live_transform(state.transform))
+
+
+def route(op: Op, roles: Roles, values: list[Any], transform: Transform | None) -> Any:
+    """The part of a call below the modes. It may change `values`."""
+    tensors = []
+    for i in roles.tensor_at:
+        value = values[i]
+        if type(value) is Tensor:
+            tensors.append(value)
+        elif value is not None:
+            value = values[i] = wrap_typed(value, roles.types[i], wrap_bare)
+            tensors += tensors_in(value)
+    device = tensors[0]._device if tensors else _device_of(op, roles, values, tensors)
+    for tensor in tensors:
+        if tensor._owner is not transform or tensor._device is not device:
+            device = _admit(op, roles, values, tensors, transform)
+            break
+    if roles.written_at:
+        _prepare_writes(op, roles, values, transform)
+    elif roles.has_views and any(t._scalar for t in tensors):
+        # A NumPy scalar has no memory to share: what it gives is a view of a new array.
+        values = map_arguments(lambda t: hooks.copy(t) if t._scalar else t, roles, values)
+        tensors = tensors_at(values, roles.tensor_at)
+    for tensor in tensors:
+        if tensor._edge is not None or (
+            tensor._base is not None and root_of(tensor)._edge is not None
+        ):
+            if grad_enabled.get():
+                return hooks.record(op, roles, values, tensors, device, transform)
+            break
+    return compute(op, roles, values, tensors, device, transform)
+
+
+def compute(
+    op: Op,
+    roles: Roles,
+    values: list[Any],
+    tensors: list[Tensor],
+    device: Device,
+    transform: Transform | None,
+) -> Any:
+    """The part of a call below the tape."""
+    if transform is not None:
+        return transform.call(op, roles, values, device)
+    for tensor in tensors:
+        if tensor._data is None:
+            return call_abstract(op, roles, values, device)
+    if roles.has_others and leaves(values, Sym):
+        return call_abstract(op, roles, values, device)
+    return run(op, roles, values, device)
+
+
+def number_of(tensor: Tensor) -> Any:
+    """The number in a 0-d Tensor that was passed for a numeric argument."""
+    if tensor.shape:
+        raise CallError(f"only a 0-d Tensor can stand for a number, but got {describe(tensor)}")
+    if grad_enabled.get() and needs_grad(tensor):
+        raise ConversionError(
+            "a Tensor that needs a gradient was passed for a number, which has none. Declare that "
+            "argument as Tensor, or detach() it."
+        )
+    return tensor.item()
+
+
+def default_device() -> Device:
+    """Where a factory puts its result: the CPU, but for an impl, which follows its call."""
+    return call_device.get() or CPU
+
+
+def constant(array: Any, device: Device | None) -> Tensor:
+    """A bare array as a Tensor on `device`, for reading. With None, it follows the call."""
+    tensor = wrap_bare(array)
+    if device is None:
+        return tensor
+    transform = live_transform(state.transform) if (state := interpreter.get()) else None
+    return _place(tensor, device, transform, abstract=False)
+
+
+def _through_mode(
+    found: tuple[Any, State | None], op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    mode, outer = found
+    with setting(interpreter, outer):
+        return mode.dispatch(op, args, kwargs)
+
+
+def _wrap_results(op: Op, roles: Roles, result: Any, device: Device) -> Any:
+    """A factory, or a mode, may answer with bare arrays."""
+
+    def as_tensor(value: Any) -> Tensor:
+        return value if type(value) is Tensor else wrap_result(value, device)
+
+    pairs = zip(roles.unpack(result), op.schema.returns, strict=True)
+    return roles.pack([wrap_typed(value, r.type, as_tensor) for value, r in pairs])
+
+
+def _bare_again(tensor: Tensor) -> Any:
+    if tensor._data is None or needs_grad(tensor):
+        return tensor
+    return tensor._data if tensor._device is CPU else hooks.buffer_of(tensor)
+
+
+def _device_of(op: Op, roles: Roles, values: list[Any], tensors: list[Tensor]) -> Device:
+    """The device of a call's tensor arguments, else of a Device argument, else the default."""
+    here = call_device.get()
+    found = None
+    for tensor in tensors:
+        if _follows(op, tensor, here):
+            continue
+        if found is not None and tensor._device != found:
+            raise _mixed_devices(op, roles, values)
+        found = tensor._device
+    if found is None:
+        found = next((values[i] for i in roles.device_at if values[i] is not None), None)
+        if tensors and roles.device_at:
+            found = None
+    return found or here or CPU
+
+
+def _follows(op: Op, tensor: Tensor, here: Device | None) -> bool:
+    """Whether this is a bare constant that goes to the device of the call."""
+    if not tensor._bare or tensor._device is not CPU:
+        return False
+    return here is not None or (op._builtin and not tensor.shape)
+
+
+def _admit(
+    op: Op, roles: Roles, values: list[Any], tensors: list[Tensor], transform: Transform | None
+) -> Device:
+    """Brings each Tensor to the call's device and transform, in `values` and in `tensors`."""
+    device = _device_of(op, roles, values, tensors)
+    abstract = any(t._data is None for t in tensors)
+    for i in roles.written_at:
+        for tensor in tensors_in(values[i]):
+            if tensor._device != device:
+                raise _mixed_devices(op, roles, values)
+    values[:] = map_arguments(lambda t: _place(t, device, transform, abstract), roles, values)
+    tensors[:] = tensors_at(values, roles.tensor_at)
+    return device
+
+
+def _place(tensor: Tensor, device: Device, transform: Transform | None, abstract: bool) -> Tensor:
+    if tensor._unsaved is not None:
+        raise GradientError(tensor._unsaved)
+    owner = tensor._owner
+    if owner is not None and owner is not transform and (transform is None or owner.closed):
+        raise leaked(tensor)
+    if transform is not None:
+        return tensor if owner is transform else transform.lift(tensor, device)
+    if tensor._device == device or abstract:
+        return tensor
+    return hooks.transfer(tensor, device)
+
+
+def _prepare_writes(op: Op, roles: Roles, values: list[Any], transform: Transform | None) -> None:
+    for i in roles.written_at:
+        for tensor in tensors_in(values[i]):
+            if transform is not None:
+                transform.prepare_write(tensor, op)
+            if not is_writeable(tensor):
+                what = "an immutable scalar" if tensor._scalar else "read-only"
+                raise ReadOnlyError(
+                    f"{op.name}: argument {roles.names[i]!r} is written, but this "
+                    f"{describe(tensor)} is {what}. Write to a copy of it."
+                )
+            if tensor._bare and op._builtin and grad_enabled.get():
+                _refuse_lost_gradient(op, roles, values)
+
+
+def _refuse_lost_gradient(op: Op, roles: Roles, values: list[Any]) -> None:
+    if any(map(needs_grad, tensors_at(values, roles.tensor_at))):
+        raise ConversionError(
+            f"{op.name}: a Tensor that needs a gradient cannot be written into a bare array. Make "
+            "that array with np.zeros_like(x), or wrap it with opreg.numpy.asarray(bare)."
+        )
+
+
+def _refuse_hidden_tensors(op: Op, roles: Roles, values: list[Any]) -> None:
+    for i, value in enumerate(values):
+        if isinstance(value, (Tensor, list, tuple, dict)) and i not in roles.tensor_at:
+            try:
+                hidden = tensors_in(value)
+            except RecursionError:
+                raise CallError(f"{op.name}: argument {i} contains itself") from None
+            if hidden:
+                name = roles.names[i] if i < len(roles.names) else "..."
+                raise CallError(
+                    f"{op.name}: argument {name!r} holds a Tensor, which its type hides from "
+                    "gradients and capture. Declare it as Tensor or Tensor[] in the schema."
+                )
+
+
+def _mixed_devices(op: Op, roles: Roles, values: list[Any]) -> CallError:
+    places = ", ".join(
+        f"{roles.names[i]!r} on {tensor._device}"
+        for i in roles.tensor_at
+        for tensor in tensors_in(values[i])
+    )
+    return CallError(f"{op.name}: the tensors must be on one device, but got {places}. Use .to().")

@@ -1,0 +1,191 @@
+"""Runs a call on real Tensors: by its device's kernel, or else by its Composite."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opreg._core import hooks
+from opreg._core.abstract import steps_of_view
+from opreg._core.device import CPU, Device, device_of_buffer
+from opreg._core.results import conform, wrap_typed
+from opreg._core.roles import Roles, map_arguments, map_tensors, tensors_at, tensors_in
+from opreg._core.state import baked_impl, call_device, grad_enabled, interpreter, setting
+from opreg._core.tensor import Tensor, blank_like, wrap
+from opreg._core.views import MAY_COPY, Step, is_writeable, link, link_step, root_of, touch
+from opreg._errors import (
+    CallError,
+    IndexingError,
+    OpregError,
+    ResultError,
+    ShapeError,
+)
+
+if TYPE_CHECKING:
+    from opreg._core.op import Op
+
+# Ops that act on handles and need no kernel, with what they do on any device.
+HANDLE_RULES: dict[Op, Callable[..., Any]] = {}
+# Ops whose results do not depend on their arguments' data, or hold no array: no gradient passes.
+SHAPE_ONLY: set[Op] = set()
+# Built-in writes, with the function that gives the written argument's new value by pure ops.
+PURE_FORMS: dict[Op, Callable[..., Tensor]] = {}
+
+_NUMPY_ERRORS = {ValueError: ShapeError, IndexError: IndexingError, TypeError: CallError}
+_data_of = attrgetter("_data")
+
+
+def run(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+    if device is CPU:
+        result = run_kernel(op, roles, values, device)
+    else:
+        result = hooks.run_on_device(op, roles, values, device)
+    if result is NotImplemented and op in HANDLE_RULES:
+        return HANDLE_RULES[op](*values)
+    if result is NotImplemented:
+        result = run_composite(op, roles, values, device)
+    if result is NotImplemented:
+        result = hooks.run_without_kernel(op, roles, values, device)
+    return result
+
+
+def run_kernel(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+    """Calls the kernel on the Tensors' own buffers. NotImplemented if none takes the call."""
+    buffers = map_arguments(_data_of, roles, values)
+    if roles.written_at:
+        # Before the call, as a kernel that fails may have written.
+        for tensor in tensors_at(values, roles.written_at):
+            touch(tensor, op.name)
+    result = run_on_buffers(op, roles, buffers, device._key)
+    if result is NotImplemented:
+        return result
+    if roles.is_simple:
+        return wrap(result, device)
+    if roles.is_step:
+        child, parent = wrap(result, device), values[0]
+        if op in MAY_COPY and not _shares(child, parent):
+            return child
+        return link_step(child, parent, Step(op, tuple(values[1:])))
+    return _wrap_all(op, roles, values, result, device)
+
+
+def run_on_buffers(op: Op, roles: Roles, buffers: list[Any], key: str) -> Any:
+    """Device kernels run with no interpreter current."""
+    token = None if interpreter.get() is None else interpreter.set(None)
+    try:
+        return op._run(key, *roles.split(buffers))
+    except (ValueError, IndexError, TypeError) as error:
+        raise as_opreg_error(op, error) from error.__cause__
+    finally:
+        if token is not None:
+            interpreter.reset(token)
+
+
+def as_opreg_error(op: Op, error: Exception) -> Exception:
+    """NumPy's complaint about a built-in op, as ours. A user's exception stays as it is."""
+    kind = _NUMPY_ERRORS.get(type(error))
+    if kind is None or not op._builtin or isinstance(error, OpregError):
+        return error
+    return kind(f"{op.name}: {error}")
+
+
+def wrap_result(buffer: Any, device: Device) -> Tensor:
+    if isinstance(buffer, (np.ndarray, np.generic)):
+        return wrap(np.asarray(buffer))
+    return wrap(buffer, device)
+
+
+def _wrap_all(op: Op, roles: Roles, values: list[Any], result: Any, device: Device) -> Any:
+    if op.schema.is_varret:
+        return _wrap_untyped(result)
+    results = roles.unpack(result)
+    for i, (kind, sources) in enumerate(roles.returns):
+        type = op.schema.returns[i].type
+        if kind == "written":
+            written = {id(t._data): t for t in tensors_at(values, sources)}
+            results[i] = wrap_typed(results[i], type, lambda b, known=written: known[id(b)])  # type: ignore[misc]
+        elif kind != "value":
+            results[i] = wrap_typed(results[i], type, partial(wrap, device=device))
+    if roles.has_views:
+        _link_custom_views(op, roles, values, results, device)
+    return roles.pack(results)
+
+
+def _wrap_untyped(result: Any) -> Any:
+    if type(result) in (tuple, list):
+        return type(result)(map(_wrap_untyped, result))
+    device = device_of_buffer(result)
+    return result if device is None else wrap(result, device)
+
+
+def _link_custom_views(
+    op: Op, roles: Roles, values: list[Any], results: list[Any], device: Device
+) -> None:
+    shapes = map_arguments(blank_like, roles, values)
+    for i, (kind, sources) in enumerate(roles.returns):
+        if kind != "view":
+            continue
+        candidates = tensors_at(values, sources)
+        for k, child in enumerate(tensors_in(results[i])):
+            for j, parent in enumerate(candidates):
+                if _shares(child, parent):
+                    steps = partial(steps_of_view, op, shapes, device, i, k, j)
+                    link(child, parent, steps, grad_enabled.get() is False)
+                    break
+
+
+def _shares(child: Tensor, parent: Tensor) -> bool:
+    if not hasattr(child._data, "__array_function__"):
+        return True
+    if child._data.size == 0:
+        return parent._data.size == 0
+    return bool(np.may_share_memory(child._data, parent._data))
+
+
+def run_composite(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+    """Expands a call into its Composite, under whatever is current. NotImplemented if it can't."""
+    impl = baked_impl(op, "Composite")
+    if impl is None:
+        return NotImplemented
+    args, kwargs = roles.split(map_arguments(_held, roles, values))
+    with setting(call_device, device):
+        result = impl.fn(*args, **kwargs)
+        if result is NotImplemented:
+            return result
+        results = conform(op, roles, "Composite", result)
+        held = roles.join(args, kwargs)
+        taken = {id(root_of(t)) for t in tensors_at(held, roles.tensor_at)}
+        for i, (kind, sources) in enumerate(roles.returns):
+            if kind == "fresh":
+                results[i] = map_tensors(partial(_fresh, taken=taken), results[i])
+            elif kind == "written":
+                _check_written(op, results[i], tensors_at(held, sources))
+    return roles.pack(results)
+
+
+def _held(tensor: Tensor) -> Tensor:
+    """A Composite always gets Tensors proper, whatever the caller passed."""
+    if tensor._bare and tensor._data is not None:
+        return wrap(tensor._data, tensor._device)
+    return tensor
+
+
+def _fresh(tensor: Tensor, taken: set[int]) -> Tensor:
+    """A result that shares no memory with an argument or an earlier result, and can be written."""
+    root = root_of(tensor)
+    if id(root) in taken or root._bare or not is_writeable(tensor):
+        return hooks.copy(tensor)
+    taken.add(id(root))
+    return tensor
+
+
+def _check_written(op: Op, result: Any, arguments: list[Tensor]) -> None:
+    if not all(any(t is a for a in arguments) for t in tensors_in(result)):
+        raise ResultError(
+            f"{op.name}: the schema returns a written argument, but the Composite impl at "
+            f"{op._impl('Composite').location} returned another Tensor"  # type: ignore[union-attr]
+        )

@@ -1,0 +1,40 @@
+"""The one table of calls from the core up to the layers that stand on it.
+
+Each layer fills in its own entries when it is imported, and `import opreg` imports them all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from opreg._core.device import Device
+    from opreg._core.op import Op
+    from opreg._core.roles import Roles
+    from opreg._core.tensor import Tensor
+
+# opreg.numpy
+xp: Any
+
+# opreg._prims
+assign: Callable[[Tensor, Tensor], None]
+copy: Callable[[Tensor], Tensor]
+detach: Callable[[Tensor], Tensor]
+item: Callable[[Tensor], Any]
+to_device: Callable[[Tensor, Device], Tensor]
+
+# opreg._backends
+buffer_of: Callable[[Tensor], Any]
+run_on_device: Callable[[Op, Roles, list[Any], Device], Any]
+run_without_kernel: Callable[[Op, Roles, list[Any], Device], Any]
+transfer: Callable[[Tensor, Device], Tensor]
+
+# opreg._autograd
+record: Callable[[Op, Roles, list[Any], list[Tensor], Device, Any], Any]
+edge_of: Callable[[Tensor], Any]
+set_requires_grad: Callable[[Tensor, bool], None]
+backward: Callable[[Tensor, Any, bool], None]
+
+# opreg._functional
+functional_form: Callable[[Op], Op]

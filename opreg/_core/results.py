@@ -1,0 +1,137 @@
+"""Brings bare arrays, and what Abstract and Composite impls return, into the form of Tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opreg._core.describe import describe
+from opreg._core.device import device_of_buffer
+from opreg._core.roles import Roles
+from opreg._core.tensor import Tensor, wrap
+from opreg._errors import CallError, ResultError
+from opreg._symbolic import SymBool, SymFloat, SymInt
+
+if TYPE_CHECKING:
+    from opreg._core.op import Op
+    from opreg._schema import Type
+
+_INTS = (int, np.integer, SymInt)
+_FLOATS = (*_INTS, float, np.floating, SymFloat)
+_BOOLS = (bool, np.bool_, SymBool)
+_NUMBERS = (*_FLOATS, *_BOOLS, complex, np.complexfloating)
+# The Python values of each type, and the plain one to which a NumPy scalar is turned.
+_VALUES: dict[str, tuple[tuple[type, ...], Any]] = {
+    "int": (_INTS, int),
+    "SymInt": (_INTS, int),
+    "float": (_FLOATS, float),
+    "bool": (_BOOLS, bool),
+    "SymBool": (_BOOLS, bool),
+    "Scalar": (_NUMBERS, np.generic.item),
+    "complex": (_NUMBERS, complex),
+    "str": ((str,), str),
+}
+
+
+def wrap_bare(value: Any) -> Tensor:
+    """A Tensor as it is, or a handle for one call on a bare array or a NumPy scalar."""
+    if type(value) is Tensor:
+        return value
+    if type(value) is np.ndarray:
+        tensor = wrap(value)
+    elif isinstance(value, (np.ndarray, np.generic)):
+        tensor = wrap(np.asarray(value))
+        tensor._scalar = isinstance(value, np.generic)
+    elif (device := device_of_buffer(value)) is not None:
+        tensor = wrap(value, device)
+    else:
+        raise CallError(f"expected an array or a Tensor, but got {type(value).__name__}")
+    tensor._bare = True
+    return tensor
+
+
+def wrap_typed(value: Any, type: Type, fn: Callable[[Any], Any]) -> Any:
+    """`value` with `fn` applied wherever `type` says Tensor."""
+    kind = type.kind
+    if kind == "Tensor":
+        return fn(value)
+    if value is None or not type.holds_tensor:
+        return value
+    if kind == "Optional":
+        return wrap_typed(value, type.elements[0], fn)
+    if kind == "List":
+        return [wrap_typed(v, type.elements[0], fn) for v in value]
+    if kind == "Tuple":
+        return tuple(wrap_typed(v, t, fn) for v, t in zip(value, type.elements, strict=True))
+    return {key: wrap_typed(v, type.elements[1], fn) for key, v in value.items()}
+
+
+class _Misfit(Exception):
+    pass
+
+
+def conform(op: Op, roles: Roles, key: str, result: Any) -> list[Any]:
+    """What the impl for `key` returned, checked against the schema: one entry for each return."""
+    schema = op.schema
+    if schema.is_varret:
+        return [result]
+    returns = schema.returns
+    try:
+        if not returns:
+            if result is not None and not (isinstance(result, tuple) and not result):
+                raise _Misfit
+            return []
+        if len(returns) == 1:
+            return [_fit(result, returns[0].type)]
+        if not isinstance(result, (tuple, list)) or len(result) != len(returns):
+            raise _Misfit
+        return [_fit(value, r.type) for value, r in zip(result, returns, strict=True)]
+    except _Misfit:
+        wanted = ", ".join(str(r.type) for r in returns)
+        raise ResultError(
+            f"{op.name}: the schema returns ({wanted}), but the {key} impl at "
+            f"{op._impl(key).location} returned {summarize(result)}"  # type: ignore[union-attr]
+        ) from None
+
+
+def _fit(value: Any, type: Type) -> Any:
+    kind = type.kind
+    if kind == "Tensor":
+        try:
+            return wrap_bare(value)
+        except CallError:
+            raise _Misfit from None
+    if kind == "Optional":
+        return None if value is None else _fit(value, type.elements[0])
+    if kind in ("List", "Tuple"):
+        if not isinstance(value, (list, tuple)):
+            raise _Misfit
+        if kind == "List":
+            return [_fit(v, type.elements[0]) for v in value]
+        if len(value) != len(type.elements):
+            raise _Misfit
+        return tuple(map(_fit, value, type.elements))
+    if kind == "Dict":
+        if not isinstance(value, dict):
+            raise _Misfit
+        return {key: _fit(v, type.elements[1]) for key, v in value.items()}
+    if kind not in _VALUES:
+        return value
+    accepted, plain = _VALUES[kind]
+    if isinstance(value, Tensor) and not value.shape:
+        value = value.item()
+    if not isinstance(value, accepted):
+        raise _Misfit
+    return plain(value) if isinstance(value, np.generic) else value
+
+
+def summarize(value: Any) -> str:
+    """One short line about a value, without any array's data."""
+    if isinstance(value, (tuple, list)):
+        items = [summarize(v) for v in value[:8]] + ["..."] * (len(value) > 8)
+        return f"({', '.join(items)})" if isinstance(value, tuple) else f"[{', '.join(items)}]"
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return describe(value)
+    return "None" if value is None else type(value).__name__

@@ -1,0 +1,122 @@
+"""What is current in this context. Each is a context variable, so threads and tasks keep apart.
+
+The interpreter stack
+---------------------
+A call passes the modes from the innermost out, then the tape, then the innermost transform, or
+its kernel if there is none. Transforms do not chain: a capture inside a capture is isolated, and
+one that passes calls on (`functionalize`) makes its parent current to do so.
+"""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from opreg._core.device import Device
+    from opreg._core.modes import Entry
+    from opreg._core.op import Op
+    from opreg._core.roles import Roles
+    from opreg._core.tensor import Tensor
+
+T = TypeVar("T")
+
+
+class Transform:
+    """Takes op calls in place of their kernels. It owns the Tensors that it makes."""
+
+    closed = False
+    parent: Transform | None = None
+    # The last conversion that was refused, in case NumPy swallows it.
+    refusal: Exception | None = None
+
+    def lift(self, tensor: Tensor, device: Device) -> Tensor:
+        """Its own stand-in, on `device`, for a Tensor that it did not make."""
+        return tensor
+
+    def prepare_write(self, tensor: Tensor, op: Op) -> None:
+        """Settles what `tensor` shares memory with, before the tape looks at the write."""
+
+    def call(self, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+        raise NotImplementedError
+
+    def concrete(self, tensor: Tensor) -> Tensor | None:
+        """A real Tensor with the data of `tensor`, if the program may depend on that."""
+        return tensor
+
+    def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
+        """The strides of one of its own Tensors, if they can be known."""
+        return None
+
+    def is_contiguous(self, tensor: Tensor) -> bool | None:
+        """Whether one of its own Tensors is in C order, if that can be known."""
+        return None
+
+    def constant(self, array: np.ndarray[Any, Any]) -> Tensor | None:
+        """What `opreg.numpy.asarray` makes of a bare array, if not a plain wrapper."""
+        return None
+
+
+class State(NamedTuple):
+    modes: tuple[Entry, ...]
+    transform: Transform | None
+
+
+# The C++ call path reads this: None means that a call on bare arrays goes straight to its kernel.
+interpreter: ContextVar[State | None] = ContextVar("opreg.interpreter", default=None)
+
+# False is the user's `no_grad`, whose views stay cut off from their base. None only pauses the
+# tape, while it runs an op that it records as a whole.
+grad_enabled: ContextVar[bool | None] = ContextVar("opreg.grad_enabled", default=True)
+
+# The device of the call whose Composite, Abstract or Autograd impl is running.
+call_device: ContextVar[Device | None] = ContextVar("opreg.call_device", default=None)
+
+# The impls that have shaped the graph being captured, by op and key.
+baked: ContextVar[dict[tuple[Op, str], Any] | None] = ContextVar("opreg.baked", default=None)
+
+
+def live_transform(transform: Transform | None) -> Transform | None:
+    """Skips transforms that have ended: a copied context can outlive them."""
+    while transform is not None and transform.closed:
+        transform = transform.parent
+    return transform
+
+
+def current_transform() -> Transform | None:
+    state = interpreter.get()
+    return None if state is None else live_transform(state.transform)
+
+
+def with_transform(transform: Transform | None) -> State | None:
+    """The current state with another transform, and the same modes."""
+    state = interpreter.get()
+    modes = () if state is None else state.modes
+    return State(modes, transform) if modes or transform is not None else None
+
+
+def baked_impl(op: Op, key: str) -> Any:
+    """The impl for `key`. A graph being captured depends on it from now on, or on its absence."""
+    impl = op._impl(key)
+    record = baked.get()
+    if record is not None:
+        record[op, key] = impl
+    return impl
+
+
+class setting(Generic[T]):
+    """`with setting(variable, value):` gives a context variable a value for a block."""
+
+    __slots__ = ("token", "value", "variable")
+
+    def __init__(self, variable: ContextVar[T], value: T) -> None:
+        self.variable = variable
+        self.value = value
+
+    def __enter__(self) -> None:
+        self.token = self.variable.set(self.value)
+
+    def __exit__(self, *exception: object) -> None:
+        self.variable.reset(self.token)

@@ -1,0 +1,338 @@
+"""`Tensor`: a handle on an array, or on the shape of one."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, NoReturn, final
+
+import numpy as np
+
+from opreg._core import hooks
+from opreg._core.describe import describe
+from opreg._core.device import CPU, Device
+from opreg._core.methods import ArrayMethods
+from opreg._core.state import Transform, current_transform, grad_enabled
+from opreg._errors import CallError, CaptureError, ConversionError, GradientError, ShapeError
+
+if TYPE_CHECKING:
+    from opreg._core.views import View, Watch
+
+Array = np.ndarray[Any, np.dtype[Any]]
+Shape = tuple[Any, ...]  # Of ints and symbolic sizes.
+
+_KEEP_A_TENSOR = (
+    "Keep it a Tensor: make the array that receives it with np.zeros_like(x), or wrap that array "
+    "with opreg.numpy.asarray(bare). If SciPy made this call, set SCIPY_ARRAY_API=1 before you "
+    "import it."
+)
+
+
+@final
+class Tensor(ArrayMethods):
+    """An array with a device, a gradient state and a version. It behaves as NumPy's arrays do.
+
+    Make one with `opreg.tensor`, `opreg.abstract` or a factory of `opreg.numpy`.
+    """
+
+    # The defaults live on the class, so that making a handle sets one field.
+    _data: Any = None  # The device's buffer. None if abstract or traced.
+    _shape: Shape = ()
+    _dtype: Any = None
+    _device: Device = CPU
+    _scalar = False  # NumPy would hold an immutable scalar here.
+    _readonly = False
+    _bare = False  # Wraps a bare array for the length of one call.
+    _unsaved: str | None = None  # Why a backward cannot read this one's data.
+
+    # See "The model of views" in views.py.
+    _view: View | None = None
+    _base: Tensor | None = None
+    _version = 0
+    _watch: Watch | None = None
+    _memo: tuple[int, dict[Any, Any]] | None = None
+
+    # What a transform or a device without views holds for it, as of version `_stamp`.
+    _owner: Transform | None = None
+    _value: Any = None
+    _stamp = 0
+    _source: str | None = None
+
+    # Its place on the tape, as of version `_edge_stamp`.
+    _edge: Any = None
+    _edge_stamp = 0
+    _grad: Tensor | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise CallError("opreg.Tensor is not called: use opreg.tensor(data) or opreg.abstract(...)")
+
+    @property
+    def shape(self) -> Shape:
+        data = self._data
+        return self._shape if data is None or self._device is not CPU else data.shape  # type: ignore[no-any-return]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        data = self._data
+        return self._dtype if data is None or self._device is not CPU else data.dtype  # type: ignore[no-any-return]
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The strides in bytes. Under capture, asking for them guards the inputs' layouts."""
+        from opreg._core.layout import strides_of
+
+        return strides_of(self)
+
+    @property
+    def requires_grad(self) -> bool:
+        return needs_grad(self)
+
+    @requires_grad.setter
+    def requires_grad(self, flag: bool) -> None:
+        hooks.set_requires_grad(self, bool(flag))
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The sum of the gradients that `backward` has found for this leaf. Set None to clear."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if value is not None and (type(value) is not Tensor or describe(value) != describe(self)):
+            raise GradientError(f"the grad of a {describe(self)} is None or a Tensor just like it")
+        self._grad = value
+
+    def backward(self, gradient: Any = None, *, create_graph: bool = False) -> None:
+        """Adds this Tensor's gradient to the `grad` of each leaf that it depends on."""
+        hooks.backward(self, gradient, create_graph)
+
+    def detach(self) -> Tensor:
+        """A view of the same data, through which no gradient flows."""
+        return hooks.detach(self)
+
+    def to(self, device: Device | str) -> Tensor:
+        """This Tensor if it is on `device`, else a copy there."""
+        return hooks.to_device(self, device if isinstance(device, Device) else Device(device))
+
+    def numpy(self) -> Array:
+        """The data as a NumPy array: shared on the CPU, a copy from any other device."""
+        return self._to_array(allow_transfer=True)
+
+    def item(self, *index: Any) -> Any:
+        """One element as a Python number. It is symbolic if the Tensor has no data yet."""
+        if len(index) == 1 and not isinstance(index[0], tuple):
+            return hooks.xp.reshape(self, -1)[index[0]].item()
+        if index:
+            return hooks.xp.asarray(self)[index if len(index) > 1 else index[0]].item()
+        real = self._real()
+        if real is None:
+            return hooks.item(self)
+        if real.size != 1:
+            raise ShapeError(f"item() needs exactly one element, but this is {describe(self)}")
+        return _host(real).item()
+
+    def tolist(self) -> Any:
+        """The elements as nested lists of Python numbers, symbolic if there is no data yet."""
+        real = self._real()
+        if real is not None:
+            return _host(real).tolist()
+        if not self.shape:
+            return self.item()
+        return [hooks.xp.asarray(self)[i].tolist() for i in range(len(self))]
+
+    def _real(self) -> Tensor | None:
+        """A Tensor that holds this one's data, if the running program may depend on that."""
+        transform = current_transform()
+        if self._owner is not None and self._owner is not transform and transform is None:
+            raise leaked(self)
+        if self._unsaved is not None:
+            raise GradientError(self._unsaved)
+        real = self if transform is None else transform.concrete(self)
+        return None if real is None or real._data is None else real
+
+    def _refuse(self, action: str, cure: str) -> NoReturn:
+        transform = current_transform()
+        kind = "abstract" if self._data is None and self._owner is None else "traced"
+        error = ConversionError(
+            f"cannot {action}: this {describe(self)} is {kind}, so it has no data. {cure}"
+        )
+        if transform is not None:
+            transform.refusal = error
+        raise error
+
+    def _to_array(self, allow_transfer: bool) -> Array:
+        real = self._real()
+        if real is None:
+            self._refuse("turn a Tensor into a bare array", _KEEP_A_TENSOR)
+        if grad_enabled.get() and needs_grad(self):
+            raise ConversionError(
+                f"cannot turn a Tensor into a bare array: this {describe(self)} needs a gradient, "
+                f"which would be lost. If that is meant, call detach() first. {_KEEP_A_TENSOR}"
+            )
+        if real._device is not CPU and not allow_transfer:
+            raise ConversionError(
+                f"NumPy cannot read a Tensor on {real._device}: call numpy() or to('cpu')"
+            )
+        array = _host(real)
+        if self._scalar:
+            return array.copy()
+        if self._readonly or self._owner is not None:
+            array = array.view()
+            array.flags.writeable = False
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._to_array(allow_transfer=False), dtype=dtype, copy=copy)
+
+    def _number(self, action: str, cure: str) -> Any:
+        real = self._real()
+        if real is None:
+            self._refuse(action, cure)
+        return _host(real)
+
+    def __bool__(self) -> bool:
+        cure = "Compute both sides and choose with np.where, or state a fact with opreg.require."
+        array = self._number("branch on data", cure)
+        if array.size != 1:
+            raise ShapeError(f"the truth of a {describe(self)} is ambiguous: use any() or all()")
+        return bool(array)
+
+    def _to_python(self, convert: Any) -> Any:
+        cure = f"item() gives a symbolic number that ops and sizes take. {_KEEP_A_TENSOR}"
+        array = self._number("turn a Tensor into a Python number", cure)
+        try:
+            return convert(array)
+        except TypeError as error:
+            raise ConversionError(f"a {describe(self)} is no such number: {error}") from None
+
+    def __int__(self) -> int:
+        return self._to_python(int)  # type: ignore[no-any-return]
+
+    def __index__(self) -> int:
+        return self._to_python(np.ndarray.__index__)  # type: ignore[no-any-return]
+
+    def __float__(self) -> float:
+        return self._to_python(float)  # type: ignore[no-any-return]
+
+    def __complex__(self) -> complex:
+        return self._to_python(complex)  # type: ignore[no-any-return]
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ConversionError("a 0-d Tensor has no len()")
+        return int(self.shape[0])
+
+    def __format__(self, spec: str) -> str:
+        if not spec:
+            return str(self)
+        return format(self._number("format a Tensor", "Print it outside the capture."), spec)
+
+    def __repr__(self) -> str:
+        if self._data is None:
+            kind = "abstract" if self._owner is None else "traced"
+            sizes = ", ".join(map(str, self._shape))
+            return f"Tensor({kind} {self._dtype}[{sizes}] {self._device})"
+        text = np.array2string(_host(self), separator=", ", prefix="Tensor(")
+        device = "" if self._device is CPU else f", device='{self._device}'"
+        grad = ", requires_grad=True" if needs_grad(self) else ""
+        return f"Tensor({text}, dtype={self.dtype}{device}{grad})"
+
+    def __copy__(self) -> Tensor:
+        return hooks.copy(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._owner is not None:
+            self._refuse("pickle or deep-copy a Tensor", "Use its copy() method.")
+        data = None if self._data is None else _host(self)
+        state = (data, self.shape, self.dtype, self._device, needs_grad(self), self._scalar)
+        return _rebuild, state
+
+
+_new = object.__new__
+
+
+def wrap(buffer: Any, device: Device = CPU) -> Tensor:
+    """A new root Tensor over a buffer of `device`."""
+    tensor = _new(Tensor)
+    tensor._data = buffer
+    if device is not CPU:
+        tensor._device = device
+        tensor._shape = tuple(buffer.shape)
+        tensor._dtype = np.dtype(buffer.dtype)
+    return tensor
+
+
+def blank(shape: Any, dtype: Any, device: Device = CPU) -> Tensor:
+    """A new abstract Tensor. `dtype` is an `np.dtype`."""
+    tensor = _new(Tensor)
+    tensor._shape = tuple(shape)
+    tensor._dtype = dtype
+    tensor._device = device
+    return tensor
+
+
+def blank_like(x: Any) -> Tensor:
+    return blank(x.shape, x.dtype, x.device)
+
+
+def as_scalar(tensor: Tensor) -> Tensor:
+    """Marks a fresh 0-d result as one that NumPy gives as an immutable scalar."""
+    if not tensor.shape:
+        tensor._scalar = True
+    return tensor
+
+
+def needs_grad(tensor: Tensor) -> bool:
+    base = tensor._base
+    if base is None:
+        return tensor._edge is not None
+    if tensor._edge is None and base._edge is None and base._base is None:
+        return False
+    return hooks.edge_of(tensor) is not None
+
+
+def is_floating(dtype: np.dtype[Any]) -> bool:
+    """True for NumPy's real floats and for those of ml_dtypes, without loading that package."""
+    return dtype.kind == "f" or (dtype.kind == "V" and dtype.name.startswith(("float", "bfloat")))
+
+
+def leaked(tensor: Tensor) -> CaptureError:
+    assert tensor._owner is not None
+    made = f"a traced {describe(tensor)}, made at {tensor._source},"
+    if tensor._owner.closed:
+        return CaptureError(
+            f"{made} was used after its capture had ended. Return it from the captured function, "
+            "or write it into a Tensor that the function closes over."
+        )
+    return CaptureError(
+        f"{made} was used outside its capture: in another thread, a kernel or an Abstract impl. "
+        "Pass it as an argument, or run the thread in contextvars.copy_context()."
+    )
+
+
+def _host(tensor: Tensor) -> Array:
+    real = tensor if tensor._device is CPU else hooks.transfer(tensor, CPU)
+    return real._data  # type: ignore[no-any-return]
+
+
+def _rebuild(
+    data: Array | None, shape: Shape, dtype: Any, device: Device, grad: bool, scalar: bool
+) -> Tensor:
+    tensor = blank(shape, dtype, device) if data is None else wrap(data)
+    if tensor._device != device:
+        tensor = hooks.transfer(tensor, device)
+    tensor._scalar = scalar
+    if grad:
+        hooks.set_requires_grad(tensor, True)
+    return tensor

@@ -1,0 +1,29 @@
+"""`opreg.tensor`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opreg._core import Device, Tensor, default_device, hooks
+from opreg._core.abstract import as_dtype
+from opreg._prims.basics import copy, to_device
+
+
+def tensor(
+    data: Any,
+    *,
+    dtype: Any = None,
+    device: Device | str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A new Tensor that holds a copy of `data`. `opreg.numpy.asarray` wraps without copying."""
+    source = hooks.xp.asarray(data, dtype=None if dtype is None else as_dtype(dtype))
+    source = source.detach() if source.requires_grad else source
+    if device is None:
+        device = source.device if isinstance(data, Tensor) or source.device.type != "cpu" else None
+    place = default_device() if device is None else Device(device)
+    result = copy(source, "K") if source.device is place else to_device(source, place)
+    result._scalar = False
+    if requires_grad:
+        result.requires_grad = True
+    return result
