@@ -10,6 +10,7 @@ import numpy.typing as npt
 import pytest
 from typing_extensions import TypeAliasType
 
+import opreg
 from opreg._errors import SchemaError
 from opreg._schema import call_default, infer_schema
 
@@ -43,6 +44,10 @@ def refusal(fn, mutates_args=()):
         ("npt.NDArray", "Tensor"),
         ("npt.NDArray[np.float32]", "Tensor"),
         ("np.ndarray[typing.Any, np.dtype[np.int8]]", "Tensor"),
+        ("opreg.Tensor", "Tensor"),
+        ("opreg.Tensor | np.ndarray", "Tensor"),
+        ("opreg.Device", "Device"),
+        ("opreg.Device | str | None", "Device?"),
         ("Image", "Tensor"),
         ("typing.Annotated[np.ndarray, 'n d']", "Tensor"),
         ("np.ndarray | None", "Tensor?"),
@@ -86,6 +91,7 @@ def test_hints_plain_and_quoted(source, expected):
         (tuple[int, bool], (1, True), "(SymInt, bool) x=(1, True)", (1, True)),
         (np.dtype, np.float32, "ScalarType x=float32", np.dtype("float32")),
         (np.dtype, float, "ScalarType x=float64", np.dtype("float64")),
+        (opreg.Device, opreg.Device("npu"), 'Device x="npu:0"', "npu:0"),
         (np.dtype | None, None, "ScalarType? x=None", None),
     ],
 )

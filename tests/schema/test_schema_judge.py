@@ -2,6 +2,7 @@
 
 import pytest
 
+import opreg
 from opreg._schema import judge, parse_schema
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -72,3 +73,10 @@ def test_a_written_return_of_an_unwritten_argument_is_a_view():
         "ns::op: the return `Tensor(a!)` is marked as written but `Tensor(a) x` is not, so the "
         "result is treated as a view. If the op writes `x`, add `!` to its mark."
     ]
+
+
+def test_the_warning_of_define_points_at_its_caller():
+    with opreg.Library("schema_slips") as library, pytest.warns(UserWarning) as caught:
+        op = library.define("op(Tensor x, int! n) -> Tensor")
+    assert [warning.filename for warning in caught] == [__file__]
+    assert str(op.schema) == "schema_slips::op(Tensor x, int n) -> Tensor"
