@@ -134,6 +134,14 @@ def _scatter_abstract(x: Tensor, indices: Tensor, updates: Tensor, axis: int) ->
     return blank(x.shape, x.dtype, x.device)
 
 
+def is_last(indices: Tensor, size: Size) -> Tensor:
+    """Which updates of a scatter into an axis of `size` no later one overwrites."""
+    order = hooks.xp.arange(indices.shape[0], dtype=np.int64, device=indices.device)
+    last = hooks.xp.zeros(size, dtype=np.int64, device=indices.device)
+    result: Tensor = take(scatter(last, indices, order, 0), indices, 0) == order
+    return result
+
+
 def _scatter_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
     xp, indices, axis = hooks.xp, ctx.inputs.indices, ctx.inputs.axis
     grads = {}
@@ -141,11 +149,7 @@ def _scatter_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
         zeros = xp.zeros(ctx.inputs.updates.shape, dtype=grad.dtype, device=grad.device)
         grads["x"] = scatter(grad, indices, zeros, axis)
     if ctx.needs_grad.updates:
-        # An update that a later one overwrote has no effect on the result.
-        order = xp.arange(indices.shape[0], dtype=np.int64, device=grad.device)
-        last = xp.zeros(grad.shape[axis], dtype=np.int64, device=grad.device)
-        won = take(scatter(last, indices, order, 0), indices, 0) == order
-        won = won[(..., *(None,) * (grad.ndim - axis - 1))]
+        won = is_last(indices, grad.shape[axis])[(..., *(None,) * (grad.ndim - axis - 1))]
         grads["updates"] = xp.where(won, take(grad, indices, axis), np.zeros((), grad.dtype))
     return grads
 

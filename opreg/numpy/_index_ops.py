@@ -1,0 +1,230 @@
+"""The ops behind advanced indexing.
+
+In each, `indices` are integer arrays that broadcast together and index the consecutive axes of `x`
+from `axis` on. `_index_keys` brings every NumPy key into that form, with a view of the array.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opreg._core import Tensor, blank, call, define_builtin, hooks
+from opreg._errors import IndexingError, ShapeError
+from opreg._prims import basics, gather, views
+from opreg._prims.shapes import broadcast_shapes, check_broadcast
+from opreg._prims.writes import assign
+from opreg._symbolic import Size, sym_prod
+from opreg.numpy._dtypes import cast
+from opreg.numpy._operands import INT64, count_up
+
+
+class Selection:
+    """The elements that index arrays pick from an array of some shape.
+
+    With the indexed axes merged into one, they are what `prim::take` picks at `positions()`.
+    """
+
+    def __init__(self, shape: tuple[Size, ...], indices: Sequence[Tensor], axis: int) -> None:
+        end = axis + len(indices)
+        self.indices, self.sizes = indices, shape[axis:end]
+        self.before, self.after = shape[:axis], shape[end:]
+        try:
+            self.picks = tuple(broadcast_shapes(*(index.shape for index in indices)))
+        except ShapeError:
+            shapes = ", ".join(str(index.shape) for index in indices)
+            raise IndexingError(f"Index arrays of shapes {shapes} do not broadcast.") from None
+        self.shape = (*self.before, *self.picks, *self.after)
+
+    @property
+    def merged(self) -> tuple[Size, ...]:
+        return (*self.before, sym_prod(self.sizes), *self.after)
+
+    def positions(self) -> Tensor:
+        """Each pick's place on the merged axis: past its end if an index is out of bounds."""
+        where = hooks.xp.where
+        place: Any = None
+        for index, size in zip(self.indices, self.sizes, strict=True):
+            index = cast(index, INT64)
+            index = where(index < 0, index + size, index)
+            inside = (index >= 0) & (index < size)
+            if place is None:
+                place, valid = index, inside
+            else:
+                place, valid = place * size + index, valid & inside
+        return views.reshape(where(valid, place, sym_prod(self.sizes)), (sym_prod(self.picks),))
+
+    def updates(self, value: Tensor) -> Tensor:
+        """`value`, which broadcasts to the selection, as the updates of a scatter."""
+        flat = (*self.before, sym_prod(self.picks), *self.after)
+        return views.reshape(views.broadcast(value, self.shape), flat)
+
+
+def key_of(x: Any, indices: Sequence[Any], axis: int) -> tuple[Any, ...]:
+    """The NumPy key that a kernel uses."""
+    if not isinstance(x, np.ndarray):
+        # Other libraries wrap an index that is out of bounds.
+        for index, size in zip(indices, x.shape[axis:], strict=False):
+            if index.size and not -size <= int(index.min()) <= int(index.max()) < size:
+                raise IndexingError(f"An index is out of bounds for an axis of size {size}.")
+    return (*(slice(None),) * axis, *indices)
+
+
+def apart_from(x: Any, other: Any) -> Any:
+    """`other`, or a copy of it if writing `x` could change it."""
+    return other.copy() if np.may_share_memory(x, other) else other
+
+
+def _index_cpu(x: Any, indices: Sequence[Any], axis: int) -> Any:
+    key = key_of(x, indices, axis)
+    # Without the ellipsis, 0-d indices for all axes would give a scalar.
+    return x[key] if indices[0].ndim else x[(*key, ...)]
+
+
+def index_abstract(x: Tensor, indices: Sequence[Tensor], axis: int) -> Tensor:
+    return blank(Selection(x.shape, indices, axis).shape, x.dtype, x.device)
+
+
+def index_composite(x: Tensor, indices: Sequence[Tensor], axis: int) -> Tensor:
+    picked = Selection(x.shape, indices, axis)
+    taken = gather.take(views.reshape(x, picked.merged), picked.positions(), axis)
+    return views.reshape(taken, picked.shape)
+
+
+def index_gradient(x: Tensor, indices: Sequence[Tensor], axis: int, grad: Tensor) -> Tensor:
+    picked = Selection(x.shape, indices, axis)
+    zeros = hooks.xp.zeros(picked.merged, dtype=grad.dtype, device=grad.device)
+    total = gather.scatter_add(zeros, picked.positions(), picked.updates(grad), axis)
+    return views.reshape(total, x.shape)
+
+
+def _index_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
+    return {"x": index_gradient(ctx.inputs.x, ctx.inputs.indices, ctx.inputs.axis, grad)}
+
+
+INDEX = define_builtin(
+    "opreg::index(Tensor x, Tensor[] indices, int axis) -> Tensor",
+    cpu=_index_cpu,
+    abstract=index_abstract,
+    autograd=_index_backward,
+    composite=index_composite,
+    saves=["indices"],
+)
+
+
+def _index_put_cpu(x: Any, indices: Sequence[Any], axis: int, value: Any) -> None:
+    x[key_of(x, [apart_from(x, index) for index in indices], axis)] = apart_from(x, value)
+
+
+def _index_put_abstract(x: Tensor, indices: Sequence[Tensor], axis: int, value: Tensor) -> None:
+    check_broadcast(value.shape, Selection(x.shape, indices, axis).shape)
+
+
+def _index_put_composite(x: Tensor, indices: Sequence[Tensor], axis: int, value: Tensor) -> None:
+    picked = Selection(x.shape, indices, axis)
+    old = views.reshape(x, picked.merged)
+    new = gather.scatter(old, picked.positions(), picked.updates(value), axis)
+    assign(x, views.reshape(new, x.shape))
+
+
+def _index_put_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
+    indices, axis = ctx.inputs.indices, ctx.inputs.axis
+    picked = Selection(grad.shape, indices, axis)
+    zero = np.zeros((), grad.dtype)
+    grads = {}
+    if ctx.needs_grad.x:
+        grads["x"] = basics.copy(grad, "K")
+        call(INDEX_PUT, grads["x"], indices, axis, zero)
+    if ctx.needs_grad.value:
+        won = gather.is_last(picked.positions(), picked.merged[axis])
+        won = views.reshape(won, (*picked.picks, *(1,) * len(picked.after)))
+        grads["value"] = hooks.xp.where(won, call(INDEX, grad, indices, axis), zero)
+    return grads
+
+
+# `value` has the dtype of `x`.
+INDEX_PUT = define_builtin(
+    "opreg::index_put(Tensor(a!) x, Tensor[] indices, int axis, Tensor value) -> ()",
+    cpu=_index_put_cpu,
+    abstract=_index_put_abstract,
+    autograd=_index_put_backward,
+    composite=_index_put_composite,
+    saves=["indices"],
+)
+
+
+def _copyto_cpu(x: Any, value: Any, mask: Any) -> None:
+    np.copyto(x, apart_from(x, value), where=apart_from(x, mask))
+
+
+def _copyto_abstract(x: Tensor, value: Tensor, mask: Tensor) -> None:
+    check_broadcast(value.shape, x.shape)
+    check_broadcast(mask.shape, x.shape)
+
+
+def _copyto_composite(x: Tensor, value: Tensor, mask: Tensor) -> None:
+    assign(x, hooks.xp.where(mask, value, x))
+
+
+def _copyto_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
+    where, zero = hooks.xp.where, np.zeros((), grad.dtype)
+    grads = {}
+    if ctx.needs_grad.x:
+        grads["x"] = where(ctx.inputs.mask, zero, grad)
+    if ctx.needs_grad.value:
+        grads["value"] = where(ctx.inputs.mask, grad, zero)
+    return grads
+
+
+# `value` has the dtype of `x`. This is `x[mask] = number` with no size that data decides.
+COPYTO = define_builtin(
+    "opreg::copyto(Tensor(a!) x, Tensor value, Tensor mask) -> ()",
+    cpu=_copyto_cpu,
+    abstract=_copyto_abstract,
+    autograd=_copyto_backward,
+    composite=_copyto_composite,
+    saves=["mask"],
+)
+
+
+def _nonzero_abstract(x: Tensor) -> list[Tensor]:
+    return [blank((gather.count_true(x),), INT64, x.device) for _ in x.shape]
+
+
+def _nonzero_composite(x: Tensor) -> list[Tensor]:
+    mask = cast(x, np.dtype(bool))
+    rest = gather.nonzero(mask if mask.ndim == 1 else views.reshape(mask, (mask.size,)))
+    places = []
+    for size in reversed(x.shape[1:]):
+        places.append(rest % size)
+        rest = rest // size
+    return [rest, *reversed(places)]
+
+
+def _nonzero_cpu(x: Any) -> list[Any]:
+    # NumPy's results are columns of one buffer, where fresh ones must be apart.
+    return [place.copy() if x.ndim > 1 else place for place in x.nonzero()]
+
+
+NONZERO = define_builtin(
+    "opreg::nonzero(Tensor x) -> Tensor[]",
+    cpu=_nonzero_cpu,
+    abstract=_nonzero_abstract,
+    composite=_nonzero_composite,
+)
+
+
+def mask_indices(mask: Tensor) -> list[Tensor]:
+    """The integer indices that pick what `mask` does."""
+    return list(call(NONZERO, mask))
+
+
+def grid_indices(x: Tensor, shape: Sequence[Size]) -> list[Tensor]:
+    """Indices that broadcast to `shape` and pick every element in place, on the device of `x`."""
+    ndim = len(shape)
+    return [
+        views.getitem(count_up(x, size), (slice(None), *(None,) * (ndim - axis - 1)))
+        for axis, size in enumerate(shape)
+    ]

@@ -1,0 +1,205 @@
+"""`pad`, with NumPy's named modes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opreg._core import Tensor, blank, call, define_builtin, hooks
+from opreg._errors import ShapeError
+from opreg._prims import gather, views
+from opreg._prims.shapes import as_size, normalize_axis
+from opreg._symbolic import Size, expect, same, sym_max, sym_min, sym_or
+from opreg.numpy._conversion import tensor_of
+from opreg.numpy._dtypes import cast, kind
+from opreg.numpy._operands import beside, count_up, is_sequence, stored
+from opreg.numpy._protocols import implements, unsupported
+
+__all__ = ["pad"]
+
+_STATISTICS = {"maximum": "max", "minimum": "min", "mean": "mean", "median": "median"}
+# The one option that each mode takes.
+_OPTIONS = {
+    "constant": "constant_values",
+    "linear_ramp": "end_values",
+    "reflect": "reflect_type",
+    "symmetric": "reflect_type",
+    **dict.fromkeys(_STATISTICS, "stat_length"),
+    **dict.fromkeys(("edge", "wrap", "empty")),
+}
+
+
+def _pairs(flat: Sequence[Any]) -> list[tuple[Any, Any]]:
+    return list(zip(flat[::2], flat[1::2], strict=True))
+
+
+def _cpu(x: Any, widths: Any, mode: Any, values: Any, lengths: Any, odd: bool) -> Any:
+    options: dict[Any, Any] = {}
+    if values:
+        options[_OPTIONS[mode]] = _pairs([value[()] for value in values])
+    elif lengths:
+        options["stat_length"] = _pairs(lengths)
+    elif odd:
+        options["reflect_type"] = "odd"
+    return np.pad(x, _pairs(widths), mode, **options)
+
+
+def _abstract(x: Tensor, widths: Any, mode: str, values: Any, lengths: Any, odd: bool) -> Tensor:
+    shape = [size + sum(pair) for size, pair in zip(x.shape, _pairs(widths), strict=True)]
+    return blank(shape, x.dtype, x.device)
+
+
+def _edges(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    return x[gather.along(axis, slice(1))], x[gather.along(axis, slice(-1, None))]
+
+
+def _on_axis(row: Tensor, x: Tensor, axis: int) -> Tensor:
+    return row[(..., *(None,) * (x.ndim - axis - 1))]
+
+
+def _repeat_inside(x: Tensor, axis: int, pair: Any, mode: str, odd: bool) -> Tensor:
+    """The modes that take each new element from a place inside."""
+    xp, size = hooks.xp, x.shape[axis]
+    places = count_up(x, size + sum(pair)) - pair[0]
+    if mode == "edge":
+        return gather.take(x, xp.minimum(xp.maximum(places, 0), size - 1), axis)
+    if mode == "wrap":
+        return gather.take(x, places % sym_max(size, 1), axis)
+    # The line is cut into stretches, of which every second is mirrored. The array is stretch 0.
+    span = sym_max(size - 1 if mode == "reflect" else size, 1)
+    stretch = xp.where(places == size - 1, 0, places // span)
+    within, mirrored = places - stretch * span, stretch % 2 == 1
+    sources = xp.minimum(xp.where(mirrored, size - 1 - within, within), size - 1)
+    taken = gather.take(x, sources, axis)
+    if not odd:
+        return taken
+    # An odd reflection is a half turn about an edge, so each one adds multiples of the edges.
+    stretch = xp.where(size == 1, 0, stretch)
+    mirrored = stretch % 2 == 1
+    work = np.dtype(np.int64) if kind(x.dtype) == "b" else x.dtype
+    result = cast(taken, work)
+    result = xp.where(_on_axis(mirrored, x, axis), -result, result)
+    for edge, times in zip(_edges(x, axis), (mirrored - stretch, mirrored + stretch), strict=True):
+        times = _on_axis(times, x, axis)
+        result = xp.where(times == 0, result, result + cast(times, work) * cast(edge, work))
+    return cast(result, x.dtype)
+
+
+def _ramp(x: Tensor, axis: int, width: Size, end: Tensor, edge: Tensor) -> Tensor:
+    """What `linspace(end, edge, width, endpoint=False)` gives, in the dtype of `x`."""
+    xp = hooks.xp
+    work = xp.result_type(end.dtype, edge.dtype, 1.0)
+    end = cast(end, work)
+    step = (cast(edge, work) - end) / sym_max(width, 1)
+    ramp = _on_axis(cast(count_up(x, width), work), x, axis) * step + end
+    return cast(xp.floor(ramp) if kind(x.dtype) in "iu" else ramp, x.dtype)
+
+
+def _statistic(x: Tensor, axis: int, mode: str, part: slice) -> Tensor:
+    chunk = x[gather.along(axis, part)]
+    result = getattr(hooks.xp, _STATISTICS[mode])(chunk, axis=axis, keepdims=True)
+    rounds = kind(x.dtype) in "iu" and kind(result.dtype) == "f"
+    return cast(hooks.xp.rint(result) if rounds else result, x.dtype)
+
+
+def _border(x: Tensor, axis: int, side: int, width: Size, mode: str, option: Any) -> Tensor:
+    """What the other modes put before (`side` 0) or after the array."""
+    size = x.shape[axis]
+    if mode == "constant":
+        fill = option
+    elif mode == "linear_ramp":
+        fill = _ramp(x, axis, width, option, _edges(x, axis)[side])
+        fill = fill[gather.along(axis, slice(None, None, -1))] if side else fill
+    else:
+        length = size if option is None else sym_min(option, size)
+        fill = _statistic(x, axis, mode, slice(size - length, None) if side else slice(length))
+    return views.broadcast(fill, gather.with_size(x.shape, axis, width))
+
+
+def _composite(x: Tensor, widths: Any, mode: str, values: Any, lengths: Any, odd: bool) -> Tensor:
+    options = _pairs(values or lengths or [None] * len(widths))
+    for axis, pair in enumerate(_pairs(widths)):
+        if same(pair[0], 0) and same(pair[1], 0):
+            continue
+        if mode in ("edge", "wrap", "reflect", "symmetric"):
+            x = _repeat_inside(x, axis, pair, mode, odd)
+        else:
+            before, after = (
+                [] if same(width, 0) else [_border(x, axis, side, width, mode, options[axis][side])]
+                for side, width in enumerate(pair)
+            )
+            x = gather.concatenate([*before, x, *after], axis)
+    return x
+
+
+# `widths`, `values` and `lengths` hold two entries for each axis. The last two may be empty.
+PAD = define_builtin(
+    "opreg::pad(Tensor x, SymInt[] widths, str mode, Tensor[] values, SymInt[] lengths, bool odd)"
+    " -> Tensor",
+    cpu=_cpu,
+    abstract=_abstract,
+    composite=_composite,
+)
+
+
+def _per_side(option: Any, ndim: int, read: Callable[[Any], Any]) -> list[Any]:
+    """An option that broadcasts to (ndim, 2), as a flat list."""
+
+    def spread(value: Any, count: int) -> list[Any]:
+        items = list(value) if is_sequence(value) else [value]
+        if len(items) not in (1, count):
+            raise ShapeError(f"pad needs a pair for each of {ndim} axes, but got {option!r}.")
+        return items * count if len(items) == 1 else items
+
+    has_rows = is_sequence(option) and any(map(is_sequence, option))
+    rows = spread(option, ndim) if has_rows else [option] * ndim
+    return [read(value) for row in rows for value in spread(row, 2)]
+
+
+def _length(value: Any) -> Size:
+    length = as_size(value)
+    expect(length >= 0, lambda: ShapeError(f"pad takes no negative lengths, but got {length}."))
+    return length
+
+
+def _widths(x: Tensor, pad_width: Any, mode: str) -> list[Size]:
+    if isinstance(pad_width, dict):
+        given = {normalize_axis(axis, x.ndim): width for axis, width in pad_width.items()}
+        pad_width = [_per_side(given.get(axis, 0), 1, _length) for axis in range(x.ndim)]
+    widths = _per_side(pad_width, x.ndim, _length)
+    if mode != "constant":
+        for size, pair in zip(x.shape, _pairs(widths), strict=True):
+            expect(
+                sym_or(size > 0, sum(pair) == 0),
+                lambda: ShapeError(f"pad cannot extend an empty axis in mode {mode!r}."),
+            )
+    return widths
+
+
+@implements(np.pad)
+def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Tensor:
+    x = tensor_of(array)
+    if callable(mode):
+        raise unsupported("A function as the `mode` of pad")
+    if mode not in _OPTIONS:
+        raise ShapeError(f"pad has no mode {mode!r}. It has {', '.join(_OPTIONS)}.")
+    if extra := set(kwargs) - {_OPTIONS[mode]}:
+        raise ShapeError(f"pad takes no option {min(extra)!r} in mode {mode!r}.")
+    option = next(iter(kwargs.values()), None)
+    mode = "constant" if mode == "empty" else mode
+    widths = _widths(x, pad_width, mode)
+    values: list[Any] = []
+    lengths: list[Size] = []
+    if mode == "constant":
+        values = _per_side(0 if option is None else option, x.ndim, lambda v: stored(x, v))
+    elif mode == "linear_ramp":
+        values = _per_side(0 if option is None else option, x.ndim, lambda v: beside(x, v))
+    elif mode in _STATISTICS and option is not None:
+        lengths = _per_side(option, x.ndim, _length)
+    if any(value.ndim for value in values):
+        raise ShapeError(f"pad needs a pair of numbers for each axis, but got {option!r}.")
+    odd = _OPTIONS[mode] == "reflect_type" and option == "odd"
+    result: Tensor = call(PAD, x, widths, mode, values, lengths, odd) if x.ndim else x.copy()
+    return result

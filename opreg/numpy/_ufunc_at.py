@@ -1,0 +1,119 @@
+"""The op behind `ufunc.at`, which applies a ufunc once for each time that an index occurs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opreg._core import Tensor, define_builtin, hooks
+from opreg._prims import gather, views
+from opreg._prims.shapes import check_broadcast
+from opreg._prims.writes import assign
+from opreg._symbolic import bounds, example
+from opreg.numpy._dtypes import cast, kind
+from opreg.numpy._index_ops import Selection, apart_from, key_of
+from opreg.numpy._operands import count_up, translated
+
+# These give the same low bits whatever the width of the integers that they compute in.
+_WRAPPING = {"add", "subtract", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor"}
+_ASSOCIATIVE = _WRAPPING - {"subtract"} | {
+    *("maximum", "minimum", "fmax", "fmin", "gcd", "hypot", "logaddexp", "logaddexp2"),
+    *("logical_and", "logical_or", "logical_xor"),
+}
+# Any other ufunc takes a step for each update. Past this many the op is better left whole.
+_MOST_STEPS = 1024
+# No array has more indices than this, which bounds the steps of a scan of symbolic length.
+_MOST_UPDATES = 2**40
+
+
+def _cpu(x: Any, indices: Sequence[Any], axis: int, value: Any, ufunc: str) -> None:
+    key = key_of(x, [apart_from(x, index) for index in indices], axis)
+    getattr(np, ufunc).at(x, key, *(() if value is None else (apart_from(x, value),)))
+
+
+def _result_dtype(ufunc: str, x: Tensor, value: Tensor | None) -> np.dtype[Any]:
+    dtypes = (x.dtype, None) if value is None else (x.dtype, value.dtype, None)
+    dtype: np.dtype[Any] = translated(getattr(np, ufunc).resolve_dtypes)(dtypes)[-1]
+    return dtype
+
+
+def _abstract(
+    x: Tensor, indices: Sequence[Tensor], axis: int, value: Tensor | None, ufunc: str
+) -> None:
+    _result_dtype(ufunc, x, value)
+    shape = Selection(x.shape, indices, axis).shape
+    if value is not None:
+        check_broadcast(value.shape, shape)
+
+
+def _can_combine(ufunc: str, x: Tensor, value: Tensor) -> bool:
+    """Whether updates may be cast to the dtype of `x` and combined before they are applied."""
+    ours, loop = kind(x.dtype), kind(_result_dtype(ufunc, x, value))
+    if ufunc not in _ASSOCIATIVE and ufunc != "subtract":
+        return False
+    if ufunc.startswith("logical_"):
+        return value.dtype in (x.dtype, np.bool_)
+    if ours in "iu":
+        return loop in "iu" and (ufunc in _WRAPPING or np.can_cast(value.dtype, x.dtype))
+    return ours == loop
+
+
+def _by_scan(ufunc: np.ufunc, x: Tensor, places: Tensor, updates: Tensor, axis: int) -> Tensor:
+    """Sort by place, then double the reach of each update until the last of a run holds all."""
+    xp = hooks.xp
+    order = xp.argsort(places, stable=True)
+    places, updates = gather.take(places, order, 0), gather.take(updates, order, axis)
+    counter = count_up(x, places.shape[0])
+    most = bounds(places.shape[0])[1]
+    reach = 1
+    while reach < (_MOST_UPDATES if most is None else most):
+        earlier = xp.maximum(counter - reach, 0)
+        in_run = (counter >= reach) & (gather.take(places, earlier, 0) == places)
+        in_run = in_run[(..., *(None,) * (x.ndim - axis - 1))]
+        combined = cast(ufunc(gather.take(updates, earlier, axis), updates), x.dtype)
+        updates = xp.where(in_run, combined, updates)
+        reach *= 2
+    new = cast(ufunc(gather.take(x, places, axis), updates), x.dtype)
+    return gather.scatter(x, places, new, axis)
+
+
+def _one_by_one(
+    ufunc: np.ufunc, x: Tensor, places: Tensor, updates: Tensor | None, axis: int
+) -> Tensor:
+    for step in range(places.shape[0]):
+        one = slice(step, step + 1)
+        operands = () if updates is None else (updates[gather.along(axis, one)],)
+        new = ufunc(gather.take(x, places[one], axis), *operands)
+        x = gather.scatter(x, places[one], cast(new, x.dtype), axis)
+    return x
+
+
+def _composite(
+    x: Tensor, indices: Sequence[Tensor], axis: int, value: Tensor | None, ufunc: str
+) -> Any:
+    picked = Selection(x.shape, indices, axis)
+    old, places = views.reshape(x, picked.merged), picked.positions()
+    if value is None or not _can_combine(ufunc, x, value):
+        steps = example(places.shape[0])
+        if steps is None or steps > _MOST_STEPS:
+            return NotImplemented
+        updates = None if value is None else picked.updates(value)
+        new = _one_by_one(getattr(np, ufunc), old, places, updates, axis)
+    else:
+        updates = picked.updates(cast(value, x.dtype))
+        if ufunc in ("add", "subtract") and x.dtype != np.bool_:
+            new = gather.scatter_add(old, places, updates if ufunc == "add" else -updates, axis)
+        else:
+            new = _by_scan(getattr(np, ufunc), old, places, updates, axis)
+    assign(x, views.reshape(new, x.shape))
+    return None
+
+
+UFUNC_AT = define_builtin(
+    "opreg::ufunc_at(Tensor(a!) x, Tensor[] indices, int axis, Tensor? value, str ufunc) -> ()",
+    cpu=_cpu,
+    abstract=_abstract,
+    composite=_composite,
+)
