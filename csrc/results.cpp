@@ -24,6 +24,13 @@ Extent extent_of(PyArrayObject* array) {
   return extent;
 }
 
+// By their bounds: a false alarm only costs a copy.
+bool may_overlap(PyArrayObject* a, PyArrayObject* b) {
+  if (PyArray_FLAGS(a) & PyArray_FLAGS(b) & NPY_ARRAY_OWNDATA) return a == b;
+  const Extent first = extent_of(a), second = extent_of(b);
+  return first.begin < second.end && second.begin < first.end;
+}
+
 // Whether `b` shows the same elements as `a` in the same way, as `a[...]` does.
 bool is_same_view(PyObject* first, PyObject* second) {
   if (first == second) return true;
@@ -43,7 +50,8 @@ struct ResultLeaf {
     if (is_plain(type.kind, value)) return Py_NewRef(value);
     if (type.kind != Kind::Tensor) return check_scalar(frame, type, value);
     if (declared.role == Role::Written) return written_argument(type, value);
-    if (PyArray_IsScalar(value, Generic)) return PyArray_FromScalar(value, nullptr);
+    if (!frame.device && PyArray_IsScalar(value, Generic))
+      return PyArray_FromScalar(value, nullptr);
     Ref buffer(key == config.cpu_key ? cpu_array(type, value) : device_buffer(type, value));
     if (!buffer || declared.role == Role::View) return buffer.release();
     Ref fresh(unshared(buffer.get()));
@@ -73,7 +81,8 @@ struct ResultLeaf {
 
   PyObject* device_buffer(const Type& type, PyObject* value) {
     // A device may keep its data in NumPy arrays, but not one whose arguments say otherwise.
-    const bool strayed = PyArray_CheckExact(value) && frame.device;
+    const bool strayed =
+        frame.device && (PyArray_CheckExact(value) || PyArray_IsScalar(value, Generic));
     if (strayed || is_a(value, config.tensor_type)) return frame.refuse("type", value, type);
     Ref fits(support("is_buffer_for", "(OO)", key, value));
     if (!fits) return nullptr;
@@ -111,12 +120,6 @@ PyObject* check_result(Frame& frame, PyObject* key, size_t position, PyObject* v
 }
 
 }  // namespace
-
-bool may_overlap(PyArrayObject* a, PyArrayObject* b) {
-  if (PyArray_FLAGS(a) & PyArray_FLAGS(b) & NPY_ARRAY_OWNDATA) return a == b;
-  const Extent first = extent_of(a), second = extent_of(b);
-  return first.begin < second.end && second.begin < first.end;
-}
 
 PyObject* check_results_fully(Frame& frame, PyObject* key, PyObject* stolen) {
   Ref result(stolen);

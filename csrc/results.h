@@ -8,9 +8,6 @@ namespace opreg {
 // Steals `result`. Gives None, the one value or a tuple; null after an exception.
 PyObject* check_results_fully(Frame& frame, PyObject* key, PyObject* result);
 
-// Whether two arrays may share memory, by their bounds.
-bool may_overlap(PyArrayObject* a, PyArrayObject* b);
-
 // True when a glance shows that the array shares memory with no buffer of the call.
 OPREG_INLINE bool is_plainly_fresh(Frame& frame, PyObject* array) {
   if (!PyArray_CHKFLAGS(as_array(array), NPY_ARRAY_OWNDATA)) return false;

@@ -100,7 +100,7 @@ def target_of(op: object) -> Op | str:
     if isinstance(op, str) and re.fullmatch(r"(?!\d)\w+::(?!\d)\w+(\.(?!\d)\w+)?", op, re.ASCII):
         return str(op)
     raise RegistrationError(
-        f'expected an op, or a name such as "mylib::foo" or "mylib::foo.out", but got {describe(op)}'
+        f'expected an op or its name, such as "mylib::foo", but got {describe(op)}'
     )
 
 

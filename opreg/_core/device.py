@@ -93,6 +93,11 @@ def unregister_buffer_type(cls: type) -> None:
     _buffer_types.pop(cls, None)
 
 
+def dlpack_code(device: Device) -> int:
+    """DLPack's number for the type of a device. It has one, 12, for all that it does not know."""
+    return next((code for code, name in _DLPACK_DEVICES.items() if name == device.type), 12)
+
+
 def device_of_buffer(obj: object) -> Device | None:
     """The device of a NumPy array, a registered buffer or a DLPack producer; else None."""
     cls = type(obj)

@@ -49,6 +49,7 @@ class Vacancy(NamedTuple):
     key: str
     site: Site
     conditional: bool
+    override: bool
 
 
 Record = Impl | Vacancy
@@ -79,7 +80,7 @@ def vacate(records: Sequence[Record], site: Site) -> list[Record]:
     if site.run is None or site.run.is_cell:
         return list(records)
     return [
-        Vacancy(r.key, r.site, r.when is not None)
+        Vacancy(r.key, r.site, r.when is not None, r.override)
         if isinstance(r, Impl) and site.reruns(r.site)
         else r
         for r in records
@@ -130,7 +131,9 @@ def _takes_place_of(impl: Impl, record: Record) -> bool:
     if record.key != impl.key or not impl.site.reruns(record.site):
         return False
     if isinstance(record, Vacancy):
-        return record.conditional == (impl.when is not None)
+        return (record.conditional, record.override) == (impl.when is not None, impl.override)
+    if record.is_body and not impl.is_body:
+        return False  # Another cell: running that one again would have defined the op again.
     if not may_replace_in_cell(impl.scope, impl.override, record.scope):
         return False
     if impl.when is None or record.when is None:

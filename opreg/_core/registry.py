@@ -105,7 +105,7 @@ def define_builtin(
         if op.name in _ops:
             raise _duplicate_error(_ops[op.name], op._location)
         if op.name in _waiting:
-            op._install(_adopt(op.schema, op._records))
+            op._install(_gather(op.schema, op._records, op._site, None))
             _settle_waiting(op)
         _publish([Definition(op)])
         changes.count += 1
@@ -132,15 +132,9 @@ def add_definition(
         if stack and not rerun and not override:
             raise _duplicate_error(stack[-1].op, site.location)
         previous = (rerun or stack)[-1].op if stack else None
-        records: Sequence[Record] = []
-        if previous and _is_unchanged(previous, schema, effectful):
-            op, records = previous, vacate(previous._records, site)
-        else:
-            op = Op(schema, effectful)
-        if body:
-            records = place(name, records, body, body)
-        if not stack:
-            records = _adopt(schema, records, body)
+        kept = previous and _is_unchanged(previous, schema, effectful)
+        op = previous if previous and kept else Op(schema, effectful)
+        records = _gather(schema, op._records, site, body)
 
         definition = Definition(op, site, scope, body, fn)
         if rerun:
@@ -156,7 +150,7 @@ def add_definition(
 def add_impl(target: Op | str, impl: Impl) -> None:
     """Registers on an op, or for a name that may have no op yet."""
     with lock:
-        op = _ops.get(target) if isinstance(target, str) else target
+        op = _op_for(target, impl.site) if isinstance(target, str) else target
         if op is None:
             name = str(target)
             _waiting[name] = place(name, _waiting.get(name, []), impl, None)
@@ -192,6 +186,13 @@ def remove_definitions(name: str, scope: object) -> None:
         _set_stack(name, stack)
 
 
+def _op_for(name: str, site: Site) -> Op | None:
+    """The op of this name, unless the module that is being reloaded has yet to define it again."""
+    op = _ops.get(name)
+    reloading = op and site.run and not site.run.is_cell and site.reruns(op._site)
+    return None if reloading else op
+
+
 def _is_unchanged(op: Op, schema: Schema, effectful: bool) -> bool:
     return op.schema == schema and op.effectful == is_effectful(schema, effectful)
 
@@ -216,29 +217,34 @@ def _duplicate_error(first: Op, second: str) -> DuplicateRegistrationError:
     )
 
 
-def _adopt(schema: Schema, records: Sequence[Record], body: Impl | None = None) -> list[Record]:
-    """The records of a new op with the impls that were waiting for it, now checked."""
-    waiting = _waiting.get(schema.full_name, [])
+def _gather(
+    schema: Schema, records: Sequence[Record], site: Site, body: Impl | None
+) -> list[Record]:
+    """An op's records with its body and the impls that were waiting for it."""
+    waiting = _checked(schema, vacate(_waiting.get(schema.full_name, []), site))
+    # An impl that came first and said `override` meant the body too.
+    over = [impl for impl in waiting if impl.override and impl.when is None]
+    gathered = vacate(records, site)
+    for impl in [*(i for i in waiting if i not in over), *filter(None, [body]), *over]:
+        gathered = place(schema.full_name, gathered, impl, body)
+    return gathered
+
+
+def _checked(schema: Schema, waiting: Sequence[Record]) -> list[Impl]:
+    """The waiting impls that fit. One that does not is an error, unless it was overridden."""
     winners = [impl for row in table_of(waiting, None).values() for impl in row]
-    adopted = list(records)
+    fitting = []
     for impl in in_force(waiting, None):
         try:
             check_impl(schema, impl)
+            fitting.append(impl)
         except RegistrationError as error:
             if impl in winners:
                 raise RegistrationError(
                     f"{error}\nIt was registered by name before the op, which is not defined "
                     "until that impl is mended or overridden."
                 ) from None
-            continue
-        rivals = table_of(records, body).get(impl.key, [])
-        if rivals and impl.when is None and not impl.override:
-            adopted = place(schema.full_name, [impl], rivals[-1], body) + [
-                r for r in adopted if r is not rivals[-1]
-            ]
-        else:
-            adopted.append(impl)
-    return adopted
+    return fitting
 
 
 def _settle_waiting(op: Op) -> None:

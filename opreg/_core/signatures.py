@@ -37,14 +37,14 @@ def check_impl(schema: Schema, impl: Impl) -> None:
     """Raises RegistrationError unless the call path can call it."""
     if impl.key == "Autograd":
         positional = ["ctx", *(f"grad_{name}" for name in output_names(schema))]
-        keywords = []
+        keywords, more = [], schema.is_varret
         role = "ctx and one gradient for each fresh result, view and written argument"
     else:
         positional = [a.name for a in schema.arguments if not a.kwarg_only]
-        keywords = [a.name for a in schema.arguments if a.kwarg_only]
+        keywords, more = [a.name for a in schema.arguments if a.kwarg_only], schema.is_vararg
         role = "every argument of the schema"
     for what, fn in ((f"the {impl.key} impl", impl.fn), ("the `when` predicate", impl.when)):
-        if fn is not None and (problem := _misfit(fn, positional, keywords)):
+        if fn is not None and (problem := _misfit(fn, positional, keywords, more)):
             wanted = ", ".join(positional + ["*"] * bool(keywords) + keywords)
             raise _error(schema, impl, f"{what} {problem}. It gets {role}: ({wanted}).")
     if problem := _unknown_save(schema, impl.saves or ()):
@@ -75,7 +75,10 @@ def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
     return parameters
 
 
-def _misfit(fn: Callable[..., Any], positional: list[str], keywords: list[str]) -> str | None:
+def _misfit(
+    fn: Callable[..., Any], positional: list[str], keywords: list[str], more: bool
+) -> str | None:
+    """`more` says that a `...` may add positional arguments."""
     if inspect.iscoroutinefunction(fn) or inspect.isgeneratorfunction(fn):
         return "must be a plain function, not a generator or a coroutine"
     parameters = _parameters(fn)
@@ -102,7 +105,7 @@ def _misfit(fn: Callable[..., Any], positional: list[str], keywords: list[str]) 
     open_ended = inspect.Parameter.VAR_KEYWORD in kinds
     if absent := [k for k in keywords if k in taken or not (k in by_keyword or open_ended)]:
         return f"has no keyword parameter for {_listed(absent)}"
-    supplied = set(keywords) & set(by_keyword)
+    supplied = set(keywords) & set(by_keyword) | {p.name for p in slots if more}
     if extra := [p.name for p in rest if p.default is p.empty and p.name not in supplied]:
         return f"needs {_listed(extra)}, which it will not get"
     return None
@@ -114,9 +117,10 @@ def _listed(names: Iterable[str]) -> str:
 
 def _unknown_save(schema: Schema, saves: tuple[str | int, ...]) -> str | None:
     names = [argument.name for argument in schema.arguments]
+    count = len(output_names(schema))
     for entry in saves:
         if isinstance(entry, str) and entry not in names:
             return f"saves names {entry!r}, which is not an argument.{suggestion(entry, names)}"
-        if isinstance(entry, int) and not 0 <= entry < (count := len(output_names(schema))):
+        if isinstance(entry, int) and not 0 <= entry < count:
             return f"saves names output {entry}, but the op has {count}, numbered from 0."
     return None

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dis
+import itertools
 import sys
 from types import FrameType
 from typing import Any, NamedTuple
+
+_numbers = itertools.count()
 
 
 class Run:
@@ -16,13 +19,15 @@ class Run:
 
     def __init__(self, origin: object, frame: FrameType) -> None:
         self.origin = origin  # The same for every run of one module, or of one notebook.
+        self.number = next(_numbers)
         self.is_cell = not isinstance(origin, tuple)
         self._namespace = frame.f_globals if self.is_cell else None  # Keeps its id its own.
         self._loops: list[range] | None = None
+        self._code = frame.f_code
         self.advance(frame)
 
     def advance(self, frame: FrameType) -> None:
-        if getattr(self, "_code", None) is not frame.f_code:
+        if self._code is not frame.f_code:
             self._loops = None
         self._code = frame.f_code
         self._frame_id = id(frame)
@@ -58,7 +63,7 @@ class Site(NamedTuple):
     def reruns(self, earlier: Site) -> bool:
         """Whether this is a later run of the module or notebook that `earlier` is in."""
         new, old = self.run, earlier.run
-        return new is not None and old is not None and new is not old and new.origin == old.origin
+        return bool(new and old and new.number > old.number and new.origin == old.origin)
 
 
 _runs: dict[object, Run] = {}
