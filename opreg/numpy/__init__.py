@@ -4,3 +4,58 @@ Each takes Tensors, bare arrays, scalars and nested lists, and gives Tensors.
 """
 
 # ruff: noqa: F403
+
+import sys as _sys
+import typing as _typing
+
+from numpy import bool as bool
+from numpy import complex64 as complex64
+from numpy import complex128 as complex128
+from numpy import e as e
+from numpy import float16 as float16
+from numpy import float32 as float32
+from numpy import float64 as float64
+from numpy import inf as inf
+from numpy import int8 as int8
+from numpy import int16 as int16
+from numpy import int32 as int32
+from numpy import int64 as int64
+from numpy import nan as nan
+from numpy import newaxis as newaxis
+from numpy import pi as pi
+from numpy import uint8 as uint8
+from numpy import uint16 as uint16
+from numpy import uint32 as uint32
+from numpy import uint64 as uint64
+
+from opreg._core import hooks as _hooks
+from opreg.numpy import _indexing, _inspection, _members, _operators  # noqa: F401
+from opreg.numpy._arithmetic import *
+from opreg.numpy._conversion import *
+from opreg.numpy._creation import *
+from opreg.numpy._diagonals import *
+from opreg.numpy._dtypes import *
+from opreg.numpy._elementwise import *
+from opreg.numpy._floats import *
+from opreg.numpy._joining import *
+from opreg.numpy._logic import *
+from opreg.numpy._manipulation import *
+from opreg.numpy._padding import *
+from opreg.numpy._repeating import *
+from opreg.numpy._selection import *
+from opreg.numpy._transcendental import *
+from opreg.numpy._ufuncs import *
+
+__array_api_version__ = _inspection.API_VERSIONS[-1]
+__array_namespace_info__ = _inspection.Info
+
+_hooks.xp = _sys.modules[__name__]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name == "bfloat16" or name.startswith("float8_"):
+        import ml_dtypes  # Slow to import, so only when one of its dtypes is asked for.
+
+        if hasattr(ml_dtypes, name):
+            return getattr(ml_dtypes, name)
+    raise AttributeError(f"module 'opreg.numpy' has no attribute {name!r}")
