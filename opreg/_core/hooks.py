@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # opreg.numpy
 xp: Any
+operators: dict[Any, Callable[[Any, Any], Any]] = {}  # By the ufunc that each stands for.
 
 # opreg._prims
 assign: Callable[[Tensor, Tensor], None]
@@ -38,3 +39,4 @@ backward: Callable[[Tensor, Any, bool], None]
 
 # opreg._functional
 functional_form: Callable[[Op], Op]
+expand_functional: Callable[[Op, list[Any]], Any]

@@ -1,5 +1,220 @@
-"""The operators and NumPy methods of `Tensor`."""
+"""The operators and NumPy methods of `Tensor`. Each hands its work to `opreg.numpy`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from opreg._core import hooks
+from opreg._errors import ConversionError, UnsupportedError
+
+if TYPE_CHECKING:
+    from opreg._core.tensor import Tensor
+
+_Operator: TypeAlias = "Callable[[Any, Any], Tensor]"
+_Method: TypeAlias = "Callable[..., Tensor]"
+
+
+def _operator(ufunc: np.ufunc, reflected: bool = False) -> _Operator:
+    operators = hooks.operators
+
+    def forward(self: Any, other: Any) -> Any:
+        return operators[ufunc](self, other)
+
+    def backward(self: Any, other: Any) -> Any:
+        return operators[ufunc](other, self)
+
+    return backward if reflected else forward
+
+
+def _operators(ufunc: np.ufunc) -> tuple[_Operator, _Operator, _Operator]:
+    """The plain, the reflected and the in-place form."""
+
+    def in_place(self: Any, other: Any) -> Any:
+        # A scalar is immutable, so Python falls back on the plain form and rebinds the name.
+        return NotImplemented if self._scalar else hooks.xp._operators.in_place(ufunc, self, other)
+
+    return _operator(ufunc), _operator(ufunc, reflected=True), in_place
+
+
+def _method(name: str, module: str | None = None) -> Callable[..., Any]:
+    """The function of that name, whose further parameters are those of ndarray's method."""
+
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        holder = hooks.xp if module is None else getattr(hooks.xp, module)
+        return getattr(holder, name)(self, *args, **kwargs)
+
+    method.__name__, method.__qualname__ = name, f"Tensor.{name}"
+    method.__doc__ = f"As `numpy.ndarray.{name}`."
+    return method
+
+
+def _refused(name: str, cure: str) -> Any:
+    def refuse(self: Any) -> Any:
+        raise _NoSuchMember(f"A Tensor does not have ndarray's `{name}`. {cure}")
+
+    return property(refuse)
+
+
+class _NoSuchMember(UnsupportedError, AttributeError):
+    """An AttributeError too, so that `hasattr` gives False."""
 
 
 class ArrayMethods:
     """The part of `Tensor` that follows `np.ndarray`."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def shape(self) -> tuple[Any, ...]: ...
+        @property
+        def dtype(self) -> np.dtype[Any]: ...
+
+    __add__, __radd__, __iadd__ = _operators(np.add)
+    __sub__, __rsub__, __isub__ = _operators(np.subtract)
+    __mul__, __rmul__, __imul__ = _operators(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(np.remainder)
+    __pow__, __rpow__, __ipow__ = _operators(np.power)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
+    __and__, __rand__, __iand__ = _operators(np.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
+    __divmod__: Callable[[Any, Any], Any] = _operator(np.divmod)
+    __rdivmod__: Callable[[Any, Any], Any] = _operator(np.divmod, reflected=True)
+    __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
+    __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
+    __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)  # type: ignore[assignment]
+    # As for ndarray. A scalar that hashed by identity would silently miss in a dict.
+    __hash__ = None  # type: ignore[assignment]
+
+    def __neg__(self) -> Tensor:
+        return hooks.xp.negative(self)  # type: ignore[no-any-return]
+
+    def __pos__(self) -> Tensor:
+        return hooks.xp.positive(self)  # type: ignore[no-any-return]
+
+    def __abs__(self) -> Tensor:
+        return hooks.xp.absolute(self)  # type: ignore[no-any-return]
+
+    def __invert__(self) -> Tensor:
+        return hooks.xp.invert(self)  # type: ignore[no-any-return]
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        if self.shape:
+            raise ConversionError("round() takes a scalar. For an array, use np.round.")
+        return hooks.xp.round(self, ndigits) if ndigits is not None else round(self.item())  # type: ignore[attr-defined]
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return hooks.xp._indexing.getitem(self, key)  # type: ignore[no-any-return]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        hooks.xp._indexing.setitem(self, key, value)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self.shape:
+            raise ConversionError("A 0-d Tensor cannot be iterated over.")
+        return map(self.__getitem__, range(self.shape[0]))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(hooks.xp.any(self == value))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return hooks.xp._ufunc_calls.array_ufunc(ufunc, method, inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return hooks.xp._protocols.array_function(self, function, types, args, kwargs)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        hooks.xp._inspection.check_api_version(api_version)
+        return hooks.xp
+
+    __dlpack__: Callable[..., Any] = _method("to_dlpack", "_members")
+    __dlpack_device__: Callable[..., tuple[int, int]] = _method("dlpack_device", "_members")
+
+    @property
+    def T(self) -> Tensor:
+        """The view with the axes reversed."""
+        return hooks.xp.transpose(self)  # type: ignore[no-any-return]
+
+    @property
+    def mT(self) -> Tensor:
+        """The view with the last two axes swapped."""
+        return hooks.xp.matrix_transpose(self)  # type: ignore[no-any-return]
+
+    @property
+    def real(self) -> Tensor:
+        return hooks.xp.real(self)  # type: ignore[no-any-return]
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
+
+    @property
+    def imag(self) -> Tensor:
+        return hooks.xp.imag(self)  # type: ignore[no-any-return]
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        self.imag[...] = value
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.dtype.itemsize  # type: ignore[attr-defined]
+
+    all: _Method = _method("all")
+    any: _Method = _method("any")
+    argmax: _Method = _method("argmax")
+    argmin: _Method = _method("argmin")
+    argsort: _Method = _method("argsort")
+    cumprod: _Method = _method("cumprod")
+    cumsum: _Method = _method("cumsum")
+    diagonal: _Method = _method("diagonal")
+    dot: _Method = _method("dot")
+    max: _Method = _method("max")
+    mean: _Method = _method("mean")
+    min: _Method = _method("min")
+    nonzero: Callable[..., tuple[Tensor, ...]] = _method("nonzero")
+    prod: _Method = _method("prod")
+    put: Callable[..., None] = _method("put")
+    ravel: _Method = _method("ravel")
+    repeat: _Method = _method("repeat")
+    round: _Method = _method("round")
+    searchsorted: _Method = _method("searchsorted")
+    squeeze: _Method = _method("squeeze")
+    std: _Method = _method("std")
+    sum: _Method = _method("sum")
+    swapaxes: _Method = _method("swapaxes")
+    take: _Method = _method("take")
+    trace: _Method = _method("trace")
+    var: _Method = _method("var")
+
+    # These differ from the function of the same name, or have none.
+    astype: _Method = _method("astype", "_members")
+    clip: _Method = _method("clip", "_members")
+    compress: _Method = _method("compress", "_members")
+    conj: _Method = _method("conjugate", "_members")
+    conjugate: _Method = _method("conjugate", "_members")
+    copy: _Method = _method("copy", "_members")
+    fill: Callable[..., None] = _method("fill", "_members")
+    flatten: _Method = _method("flatten", "_members")
+    reshape: _Method = _method("reshape", "_members")
+    sort: Callable[..., None] = _method("sort", "_members")
+    to_device: _Method = _method("to_device", "_members")
+    tobytes: Callable[..., bytes] = _method("tobytes", "_members")
+    transpose: _Method = _method("transpose", "_members")
+    view: _Method = _method("view", "_members")
+
+    base = _refused("base", "np.shares_memory tells whether two real Tensors overlap.")
+    flags = _refused("flags", "Read `strides`, or call np.ascontiguousarray.")
+    flat = _refused("flat", "Read with ravel(), and write with np.put.")
+    resize = _refused("resize", "Use reshape(), or np.pad.")

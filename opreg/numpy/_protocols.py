@@ -5,12 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
+from opreg._core import Tensor
+from opreg._core.state import call_device, setting
 from opreg._errors import CallError, OpregError, UnsupportedError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Keys are NumPy's function objects, or dotted names for the modules that NumPy loads lazily.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+
+# These come here only through `like=tensor`, which chooses the device.
+_TAKE_LIKE = frozenset(
+    (np.arange, np.array, np.asarray, np.asanyarray, np.empty, np.eye, np.full, np.identity)
+) | {np.ones, np.tri, np.zeros}
 
 
 def implements(*functions: Callable[..., Any] | str) -> Callable[[F], F]:
@@ -47,13 +56,23 @@ def refuse_options(function: str, **options: object) -> None:
 
 
 def array_function(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    tensor: Tensor,
+    function: Callable[..., Any],
+    types: Sequence[type],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
 ) -> Any:
-    """Run NumPy's `function`, of whose arguments at least one is a Tensor."""
+    """Run NumPy's `function`, of whose arguments `tensor` is the first Tensor."""
+    for cls in types:
+        if cls is not Tensor and not issubclass(cls, np.ndarray):
+            return NotImplemented  # Another library's array is there, and may know what to do.
     implementation = FUNCTIONS.get(function) or FUNCTIONS.get(_dotted(function))
     if implementation is None:
         raise unsupported(_dotted(function))
     try:
+        if function in _TAKE_LIKE:
+            with setting(call_device, tensor.device):
+                return implementation(*args, **kwargs)
         return implementation(*args, **kwargs)
     except TypeError as error:
         if not isinstance(error, OpregError):

@@ -1,0 +1,106 @@
+"""The ufuncs that look at how a float is stored. See `pointwise` for how each reads."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+import opreg.numpy as xp
+from opreg._prims.basics import bitcast, convert
+from opreg._prims.pointwise import flat, kind
+from opreg.numpy._pointwise import pointwise
+
+__all__ = [
+    "copysign",
+    "frexp",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "ldexp",
+    "nextafter",
+    "signbit",
+    "spacing",
+]
+
+
+@pointwise(np.isnan, widen=False)
+def isnan(x: Any) -> Any:
+    return x != x
+
+
+@pointwise(np.isinf)
+def isinf(x: Any) -> Any:
+    return abs(x) == math.inf if kind(x.dtype) == "f" else x != x
+
+
+@pointwise(np.isfinite)
+def isfinite(x: Any) -> Any:
+    return abs(x) < math.inf if kind(x.dtype) == "f" else x == x
+
+
+def _bits(x: Any) -> Any:
+    return bitcast(x, np.dtype(f"i{x.dtype.itemsize}"))
+
+
+@pointwise(np.signbit)
+def signbit(x: Any) -> Any:
+    # No integer is as wide as a long double, and the conversion keeps every sign.
+    return _bits(convert(x, np.dtype(np.float64)) if x.dtype.itemsize > 8 else x) < 0
+
+
+@pointwise(np.copysign, lambda g, x, out: g * xp.sign(x) * xp.sign(out), flat)
+def copysign(x: Any, y: Any) -> Any:
+    size = abs(x)
+    return xp.where(xp.signbit(y), -size, size)
+
+
+@pointwise(np.nextafter, lambda g: g, flat, widen=False)
+def nextafter(x: Any, y: Any) -> Any:
+    if x.dtype.itemsize > 8:
+        return NotImplemented
+    # Floats of one sign are ordered as their bits are.
+    bits, least = _bits(x), xp.finfo(x.dtype).smallest_subnormal
+    moved = bitcast(xp.where((x < y) == (x > 0), bits + 1, bits - 1), x.dtype)
+    moved = xp.where(x == 0, xp.where(y < 0, -least, least), moved)
+    if not np.signbit(np.array(-0.0, x.dtype)):  # The bits of -0.0 mean NaN in this dtype.
+        moved = xp.where((x == -least) & (x < y), 0, moved)
+    arrived = x if x.dtype == np.float16 else y  # These differ as 0.0 and -0.0 do.
+    return xp.where(x == y, arrived, xp.where(xp.isnan(x) | xp.isnan(y), math.nan, moved))
+
+
+@pointwise(np.spacing, flat, widen=False)
+def spacing(x: Any) -> Any:
+    # NumPy steps away from zero, except in float16, where it steps up.
+    if x.dtype == np.float16:
+        return xp.where(xp.isinf(x), math.nan, xp.nextafter(x, math.inf) - x)
+    below = x < 0 if issubclass(x.dtype.type, np.floating) else xp.signbit(x)
+    infinity = np.array(math.inf).astype(x.dtype)
+    return xp.nextafter(x, xp.where(below, -infinity, infinity)) - x
+
+
+@pointwise(np.ldexp, lambda g, exponent: xp.ldexp(g, exponent), None, names=("x", "exponent"))
+def ldexp(x: Any, exponent: Any) -> Any:
+    info = np.finfo(x.dtype)
+    # 2 ** exponent may not fit where the result does, so up to two steps go first. Those down stop
+    # short of the subnormals, so that only the last product rounds.
+    up, down = info.maxexp - 1, info.minexp + info.nmant + 1
+    rest = convert(exponent, x.dtype)
+    for _ in range(2):
+        step = xp.where(rest > up, up, xp.where(rest < info.minexp, down, x.dtype.type(0)))
+        x, rest = x * xp.exp2(step), rest - step
+    return x * xp.exp2(xp.clip(rest, info.minexp, up))
+
+
+def _frexp_backward(ctx: Any, fraction: Any, exponent: None) -> Any:
+    return xp.ldexp(fraction, -ctx.outputs[1])
+
+
+@pointwise(np.frexp, backward=_frexp_backward, saves=[1])
+def frexp(x: Any) -> Any:
+    ordinary = xp.isfinite(x) & (x != 0)
+    guess = convert(xp.floor(xp.log2(xp.where(ordinary, abs(x), 0.5))), np.dtype(np.intc)) + 1
+    size = abs(xp.ldexp(x, -guess))  # The logarithm may have rounded across a whole number.
+    exponent = xp.where(ordinary, guess + (size >= 1) - (size < 0.5), 0)
+    return xp.ldexp(x, -exponent), exponent

@@ -1,0 +1,106 @@
+"""The methods of a Tensor that are not just the function of the same name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+import opreg.numpy as xp
+from opreg._core import CPU, Tensor, as_scalar
+from opreg._core.device import dlpack_code
+from opreg._errors import CallError, ShapeError
+from opreg._prims import basics, views
+from opreg._prims.writes import assign
+from opreg.numpy._conversion import as_order, converted
+from opreg.numpy._dtypes import as_dtype, check_cast
+from opreg.numpy._protocols import refuse_options
+
+
+def _like(x: Tensor, fresh: Tensor) -> Tensor:
+    return as_scalar(fresh) if x._scalar else fresh
+
+
+def astype(
+    x: Tensor,
+    dtype: Any,
+    order: Any = "K",
+    casting: str = "unsafe",
+    subok: bool = True,
+    copy: bool = True,
+) -> Tensor:
+    dtype = as_dtype(dtype)
+    if casting != "unsafe":
+        check_cast(x.dtype, dtype, casting)
+    return _like(x, converted(x, dtype, as_order(order), bool(copy) or None, None))
+
+
+def clip(x: Tensor, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:
+    return xp.clip(x, min, max, out, **options)
+
+
+def compress(x: Tensor, condition: Any, *args: Any, **kwargs: Any) -> Any:
+    return xp.compress(condition, x, *args, **kwargs)
+
+
+def conjugate(x: Tensor) -> Any:
+    # Unlike the ufunc, the method gives a real array itself.
+    return x if x.dtype.kind != "c" and x.dtype.isbuiltin != 2 else xp.conjugate(x)
+
+
+def copy(x: Tensor, order: Any = "C") -> Tensor:
+    return _like(x, basics.copy(x, as_order(order, "C")))
+
+
+def fill(x: Tensor, value: Any) -> None:
+    if np.ndim(value) if not isinstance(value, Tensor) else value.ndim:
+        raise ShapeError("fill takes one value. To write an array, assign to x[...].")
+    x[...] = value
+
+
+def flatten(x: Tensor, order: Any = "C") -> Tensor:
+    if as_order(order, "C") == "C":
+        return views.reshape(basics.copy(x), [x.size])
+    return basics.copy(xp.ravel(x, order))
+
+
+def reshape(x: Tensor, *shape: Any, **options: Any) -> Any:
+    if not shape:
+        raise CallError("reshape needs a shape.")
+    return xp.reshape(x, shape[0] if len(shape) == 1 else shape, **options)
+
+
+def sort(x: Tensor, axis: int = -1, *args: Any, **kwargs: Any) -> None:
+    if axis is None:
+        raise CallError("The method sort needs an axis. np.sort takes axis=None.")
+    assign(x, xp.sort(x, axis, *args, **kwargs))
+
+
+def transpose(x: Tensor, *axes: Any) -> Any:
+    return xp.transpose(x, (axes[0] if len(axes) == 1 else axes) if axes else None)
+
+
+def view(x: Tensor, dtype: Any = None) -> Tensor:
+    result = x[...] if dtype is None else views.view_dtype(x, as_dtype(dtype))
+    return as_scalar(basics.copy(result)) if x._scalar else result
+
+
+def to_device(x: Tensor, device: Any, /, *, stream: Any = None) -> Tensor:
+    refuse_options("to_device", stream=stream)
+    return x.to(device)
+
+
+def tobytes(x: Tensor, order: Any = "C") -> bytes:
+    return x.detach().numpy().tobytes(order)
+
+
+def to_dlpack(x: Tensor, **options: Any) -> Any:
+    """Exports the data, which is refused wherever a bare array would be."""
+    real = None if x.device is CPU or x.requires_grad else x._real()
+    if real is not None and hasattr(real._data, "__dlpack__"):
+        return real._data.__dlpack__(**options)
+    return np.asarray(x).__dlpack__(**options)
+
+
+def dlpack_device(x: Tensor) -> tuple[int, int]:
+    return dlpack_code(x.device), x.device.index

@@ -1,0 +1,208 @@
+"""`__array_ufunc__`, a ufunc's options, and the in-place operators."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import opreg.numpy as xp
+from opreg._core import Tensor, needs_grad
+from opreg._core.state import grad_enabled, interpreter
+from opreg._core.views import is_writeable, root_of, touch
+from opreg._errors import CallError, ShapeError
+from opreg._prims.basics import copy
+from opreg._symbolic import set_ufunc_handler
+from opreg.numpy._conversion import is_operand, operand_of
+from opreg.numpy._dtypes import BOOL, as_dtype, cast, check_cast
+from opreg.numpy._foreign import function_of
+from opreg.numpy._outputs import check_fits, check_out, write_out
+from opreg.numpy._pointwise import (
+    DIRECT,
+    OPS,
+    call_op,
+    common_shape,
+    constants,
+    plain,
+    resolve,
+    typed,
+)
+from opreg.numpy._protocols import unsupported
+
+_PRODUCTS = ("matmul", "vecdot", "matvec", "vecmat")
+_OPTIONS = frozenset(("out", "where", "dtype", "signature", "casting", "order", "subok"))
+
+
+def apply(ufunc: np.ufunc, inputs: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Any:
+    """`ufunc(*inputs, **kwargs)` on Tensors, for any ufunc."""
+    if ufunc.signature is not None and ufunc.__name__ in _PRODUCTS:
+        options = dict(kwargs or {})
+        if type(options.get("out")) is tuple:
+            (options["out"],) = options["out"]
+        return getattr(xp, ufunc.__name__)(*inputs, **options)
+    return function_of(ufunc)(*inputs, **kwargs) if kwargs else function_of(ufunc)(*inputs)
+
+
+def array_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Any) -> Any:
+    """What NumPy's protocol asks for, or NotImplemented if another library's array is there."""
+    for value in inputs:
+        if (
+            type(value) is not Tensor
+            and not is_operand(value)
+            and hasattr(value, "__array_ufunc__")
+        ):
+            return NotImplemented
+    if method == "__call__":
+        return apply(ufunc, inputs, kwargs)
+    if method == "at":
+        return xp._indexing.ufunc_at(ufunc, *inputs)
+    return xp._ufunc_methods.apply(ufunc, method, inputs, kwargs)
+
+
+def _with_symbols(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: Any) -> Any:
+    """A ufunc on a symbolic number gives a Tensor, unless it must write a bare array."""
+    targets = inputs[:1] if method == "at" else kwargs.get("out", ())
+    operands = (*inputs, *kwargs.get("out", ()), kwargs.get("where"))
+    if not any(type(x) is Tensor for x in operands) and (
+        targets or not all(map(is_operand, inputs))
+    ):
+        return _decide_symbols(ufunc, method, inputs, kwargs)
+    return array_ufunc(ufunc, method, inputs, kwargs)
+
+
+_decide_symbols = set_ufunc_handler(_with_symbols)
+
+
+def _wrote_directly(ufunc: np.ufunc, inputs: Sequence[Any], out: Any, **options: Any) -> bool:
+    """Lets NumPy write `out` with no temporary, if no op need see the call."""
+    if interpreter.get() is not None or type(out) is not Tensor or DIRECT not in OPS[ufunc]._cache:
+        return False
+    arrays = [plain(value) for value in (*inputs, out)]
+    for array in arrays:
+        if array is None:
+            return False
+    if not is_writeable(out):
+        return False
+    try:
+        ufunc(*arrays, **options)
+    except (TypeError, OverflowError):
+        return False  # Nothing was written, and the long way raises it as an OpregError.
+    except BaseException as error:
+        touch(out)
+        if type(error) is ValueError:
+            raise ShapeError(f"{ufunc.__name__}: {error}") from None
+        raise
+    touch(out)
+    return True
+
+
+def call_with_options(ufunc: np.ufunc, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    """A call that has more than the inputs."""
+    name, inputs = ufunc.__name__, args[: ufunc.nin]
+    if not ufunc.nin <= len(args) <= ufunc.nargs or (len(args) > ufunc.nin and "out" in options):
+        raise CallError(f"{name} takes {ufunc.nin} inputs and at most {ufunc.nout} outputs.")
+    for option in options.keys() - _OPTIONS:
+        raise unsupported(f"The option `{option}` of {name}")
+    out = options.pop("out", None)
+    if len(args) > ufunc.nin or out is None or out is ...:
+        outs = (*args[ufunc.nin :], *[None] * (ufunc.nargs - len(args)))
+    else:
+        outs = out if type(out) is tuple else (out,)
+    if len(outs) != ufunc.nout:
+        raise ShapeError(f"`out` of {name} needs exactly {ufunc.nout} entries.")
+    if (
+        ufunc.nout == 1
+        and "where" not in options
+        and _wrote_directly(ufunc, inputs, *outs, **options)
+    ):
+        return outs[0]
+    results = _store(ufunc, inputs, outs, options)
+    if out is ...:
+        results = [xp.asarray(result) for result in results]
+    return results[0] if ufunc.nout == 1 else tuple(results)
+
+
+def _store(
+    ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], options: Mapping[str, Any]
+) -> list[Any]:
+    """The pure op, and then a write for each of `outs` that is not None."""
+    casting, mask = options.get("casting", "same_kind"), _mask(options.get("where", True), inputs)
+    targets = [out for out in outs if out is not None]
+    for out in targets:
+        check_out(out)
+    if grad_enabled.get() and ufunc not in (np.add, np.subtract):
+        inputs = _apart_from(targets, inputs)
+    if mask is not None or options.keys() & {"dtype", "signature", "casting"}:
+        inputs = _in_loop(ufunc, inputs, options, mask)
+    computed = call_op(ufunc, OPS[ufunc], inputs)
+    results = [computed] if ufunc.nout == 1 else list(computed)
+    for result, out in zip(results, outs, strict=True):
+        if out is not None:  # Before any write, so that a failure leaves all as it was.
+            check_cast(result.dtype, out.dtype, casting)
+            check_fits(result.shape, out, broadcast=True)
+    if mask is not None and len(targets) > 1:
+        mask = copy(mask, "K")  # The first write might change it.
+    return [
+        _deliver(result, out, mask, targets, options.get("order"))
+        for result, out in zip(results, outs, strict=True)
+    ]
+
+
+def _deliver(result: Tensor, out: Any, mask: Tensor | None, targets: list[Any], order: Any) -> Any:
+    if out is not None:
+        if mask is not None:
+            result = xp.where(mask, cast(result, out.dtype), out)
+        return write_out(result, out, "unsafe", broadcast=True)
+    if order in ("A", "a"):
+        raise unsupported("A ufunc's `order='A'`")
+    if targets:  # All outputs have one shape, which a given one may enlarge.
+        result = copy(xp.broadcast_to(result, common_shape([result, *targets])), "K")
+    if order not in (None, "K", "k") and result.shape:
+        result = xp.asarray(result, order=order)
+    result._scalar = not result.shape
+    return result
+
+
+def _mask(where: Any, inputs: Sequence[Any]) -> Tensor | None:
+    if where is True or where is np.True_:
+        return None
+    mask = operand_of(where, inputs)
+    if isinstance(where, (Tensor, np.ndarray)):
+        check_cast(mask.dtype, BOOL, "safe")
+    return cast(mask, BOOL)
+
+
+def _apart_from(targets: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
+    """`inputs` with copies of those that a write would take from the backward pass."""
+    if not any(type(x) is Tensor and needs_grad(x) for x in inputs):
+        return inputs
+    roots = {id(root_of(out)) for out in targets if type(out) is Tensor}
+    return [copy(x, "K") if type(x) is Tensor and id(root_of(x)) in roots else x for x in inputs]
+
+
+def _in_loop(
+    ufunc: np.ufunc, inputs: Sequence[Any], options: Mapping[str, Any], mask: Tensor | None
+) -> Sequence[Any]:
+    """The inputs in the dtypes of the loop that the options choose."""
+    values, types = typed(inputs)
+    choice = {"casting": options.get("casting", "same_kind")}
+    if options.get("dtype") is not None:
+        if "signature" in options:
+            raise CallError(f"{ufunc.__name__} takes `dtype` or `signature`, but not both.")
+        choice["signature"] = (*[None] * ufunc.nin, *[as_dtype(options["dtype"])] * ufunc.nout)
+    elif "signature" in options:
+        choice["signature"] = options["signature"]
+    loop = resolve(ufunc, types, **choice)
+    if "signature" in choice:
+        values = list(map(cast, constants(values, loop), loop))
+    if mask is None:
+        return values
+    # What the mask leaves out must not warn, fail, or put a NaN into a gradient.
+    harmless = 0 if ufunc in (np.arcsin, np.arccos, np.arctanh) else 1 + (ufunc is np.arccosh)
+    if not any(type(x) is Tensor for x in values):
+        values = constants(values, loop)
+    return [
+        xp.where(mask, x, np.array(harmless).astype(x.dtype)) if type(x) is Tensor else x
+        for x in values
+    ]
