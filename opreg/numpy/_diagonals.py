@@ -8,6 +8,7 @@ import numpy as np
 
 from opreg._core import Tensor, call, hooks
 from opreg._errors import ShapeError
+from opreg._prims import basics, gather, views
 from opreg._prims.shapes import as_shape, as_size, normalize_axis
 from opreg._prims.strided import restride
 from opreg._symbolic import expect, sym_max, sym_min
@@ -56,10 +57,10 @@ def diag(v: Any, k: Any = 0) -> Tensor:
         return diagonal(x, k)
     if x.ndim != 1:
         raise ShapeError(f"diag needs one or two axes, but got shape {x.shape}.")
-    size, counter = x.shape[0] + abs(k), count_up(x, x.shape[0])
-    result: Tensor = hooks.xp.zeros((size, size), dtype=x.dtype, device=x.device)
-    call(INDEX_PUT, result, [counter + sym_max(-k, 0), counter + sym_max(k, 0)], 0, x)
-    return result
+    size = x.shape[0] + abs(k)
+    places = count_up(x, x.shape[0]) * (size + 1) + (sym_max(-k, 0) * size + sym_max(k, 0))
+    zeros = basics.full_like(x, 0, shape=(size * size,))
+    return views.reshape(gather.scatter(zeros, places, x, 0), (size, size))
 
 
 @implements(np.diagflat)

@@ -11,11 +11,11 @@ from opreg._core import Tensor
 from opreg._errors import IndexingError
 from opreg._prims import views
 from opreg._prims.shapes import as_size
-from opreg._symbolic import Sym, SymBool, SymInt, expect, same
+from opreg._symbolic import SymBool, SymInt, expect, same
 from opreg.numpy._conversion import tensor_of
 from opreg.numpy._dtypes import cast
 from opreg.numpy._index_ops import mask_indices
-from opreg.numpy._operands import INT64, beside, translated
+from opreg.numpy._operands import INT64, beside, is_traced, translated
 
 _ALL = slice(None)
 _PLAIN = frozenset({int, SymInt, type(None), type(...)})
@@ -55,17 +55,11 @@ def is_plain(items: tuple[Any, ...]) -> bool:
     return True
 
 
-def _is_traced(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return any(map(_is_traced, value))
-    return isinstance(value, Tensor | Sym)
-
-
 def as_index_array(x: Tensor | None, item: Any) -> Any:
     """A Tensor, or a bare array where `item` is all constant. An empty list is of integers."""
     if isinstance(item, Tensor | np.ndarray):
         return item
-    if _is_traced(item):
+    if is_traced(item):
         return tensor_of(item) if x is None else beside(x, item)
     array = translated(np.asarray)(item)
     return array if array.size else array.astype(INT64)

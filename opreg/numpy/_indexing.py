@@ -9,9 +9,9 @@ import numpy as np
 from opreg._core import Tensor, as_scalar, call, needs_grad
 from opreg._errors import CallError, ShapeError
 from opreg._prims import basics, views
+from opreg._prims.pointwise import kind
 from opreg._prims.writes import assign
 from opreg._symbolic import expect, same
-from opreg.numpy._dtypes import kind
 from opreg.numpy._index_keys import Key, is_plain, read_key
 from opreg.numpy._index_ops import COPYTO, INDEX, INDEX_PUT
 from opreg.numpy._operands import (
@@ -107,21 +107,20 @@ def _fill_under_mask(key: Key, value: Tensor) -> bool:
 
 
 def ufunc_at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
+    """NumPy has checked by now that `ufunc` is elementwise, has one output and takes `b`."""
     name = ufunc.__name__
     if isinstance(a, np.ndarray):
         return write_bare(ufunc.at, a, indices, *(() if b is None else (b,)))
     check_target(a, f"{name}.at")
     if getattr(np, name, None) is not ufunc:
         raise unsupported(f"{name}.at, for a ufunc that is not NumPy's,")
-    if ufunc.signature is not None:
-        raise CallError(f"{name}.at needs an elementwise ufunc.")
-    if ufunc.nout != 1 or ufunc.nin != (1 if b is None else 2):
-        raise ShapeError(f"{name}.at needs one output, and a value just if it has two inputs.")
     found = read_key(a, _items(indices), needs_view=False)
     view, arrays = found.view, found.integer_indices()
     if not arrays:
         view, arrays = views.getitem(view, (None,)), [beside(a, np.zeros((), INT64))]
     value = None if b is None else _operand(a, b)
+    if value is not None and value.ndim > (ndim := _selected_ndim(found)):
+        raise ShapeError(f"A value of shape {value.shape} does not fit into {ndim} axes.")
     if value is not None and (needs_grad(a) or needs_grad(value)):
         value = basics.copy(value, "K")  # A backward may read it, and it may be a view of `a`.
     call(UFUNC_AT, view, arrays, found.axis, value, name)

@@ -81,7 +81,8 @@ def concatenate(
         check_cast(source, dtype, casting)
     axis = normalize_axis(axis, parts[0].ndim)
     result = gather.concatenate([cast(part, dtype) for part in parts], axis)
-    return write_out(result, out)
+    result = write_out(result, out)
+    return result
 
 
 concat = concatenate

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Tensor, as_scalar, hooks
+from opreg._core import Tensor, as_scalar
 from opreg._core.layout import phantom
 from opreg._errors import ShapeError
 from opreg._prims import basics, shapes, strided, views
@@ -274,7 +274,7 @@ def imag(val: Any) -> Tensor:
     x = tensor_of(val)
     if x.dtype.kind == "c":
         return _part(x, True)
-    zeros = hooks.xp.zeros(x.shape, dtype=x.dtype, device=x.device)
+    zeros = basics.full_like(x, 0)
     # A broadcast is read-only, as NumPy's zeros are.
     return as_scalar(zeros) if x._scalar else views.broadcast(zeros, x.shape)
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Tensor, as_scalar, constant
-from opreg._core.device import CPU
+from opreg._core import Tensor, as_scalar, blank, constant
+from opreg._core.device import CPU, device_of_buffer
+from opreg._core.state import current_transform
 from opreg._errors import CallError, IndexingError, OpregError, RangeError, ShapeError
 from opreg._prims import basics
 from opreg._prims.shapes import as_shape, normalize_axis
@@ -52,13 +53,28 @@ def keep_scalar(result: Tensor, x: Any) -> Tensor:
     return as_scalar(basics.copy(result, "K")) if was_scalar and result.ndim == 0 else result
 
 
+def is_traced(value: Any) -> bool:
+    """Whether this is, or is a nested list that holds, a Tensor or a symbolic number."""
+    if isinstance(value, list | tuple):
+        return any(map(is_traced, value))
+    return isinstance(value, Tensor | Sym)
+
+
+def _is_abstract(x: Tensor) -> bool:
+    """If so, what is made for `x` needs no data either, and its device may be absent."""
+    return x._data is None and current_transform() is None
+
+
 def beside(x: Tensor, value: Any) -> Tensor:
     """`value` as a Tensor. Only a Tensor has a device of its own: all else follows `x`."""
     if isinstance(value, Tensor):
         return value
-    if isinstance(value, np.ndarray) and x.device is not CPU:
-        return constant(value, x.device)
-    return operand_of(value, (x,))
+    if x.device is CPU or is_traced(value) or device_of_buffer(value) not in (None, CPU):
+        return operand_of(value, (x,))
+    array = translated(np.asarray)(value)
+    if _is_abstract(x):
+        return blank(array.shape, array.dtype, x.device)
+    return constant(array, x.device)
 
 
 def as_arrays(values: Any) -> list[Tensor]:
@@ -75,14 +91,16 @@ def stored(x: Tensor, value: Any) -> Tensor:
     if isinstance(value, Tensor | np.ndarray):
         return cast(beside(x, value), x.dtype)
     if type(value) in NUMBERS:
-        return constant(_number(value, x.dtype), x.device)
+        return tensor_of(_number(value, x.dtype))
+    if not is_traced(value):
+        return beside(x, translated(np.array)(value, x.dtype))
     result: Tensor = translated(asarray)(value, dtype=x.dtype, device=x.device)
     return result
 
 
 def count_up(x: Tensor, n: Size) -> Tensor:
     """0, 1, ..., n - 1 as int64, on the device of `x`."""
-    return basics.iota(n, INT64, x.device)
+    return blank((n,), INT64, x.device) if _is_abstract(x) else basics.iota(n, INT64, x.device)
 
 
 def is_sequence(value: Any) -> bool:

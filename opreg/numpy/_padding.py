@@ -10,10 +10,11 @@ import numpy as np
 from opreg._core import Tensor, blank, call, define_builtin, hooks
 from opreg._errors import ShapeError
 from opreg._prims import gather, views
+from opreg._prims.pointwise import kind
 from opreg._prims.shapes import as_size, normalize_axis
 from opreg._symbolic import Size, expect, same, sym_max, sym_min, sym_or
 from opreg.numpy._conversion import tensor_of
-from opreg.numpy._dtypes import cast, kind
+from opreg.numpy._dtypes import cast
 from opreg.numpy._operands import beside, count_up, is_sequence, stored
 from opreg.numpy._protocols import implements, unsupported
 
@@ -159,7 +160,7 @@ def _per_side(option: Any, ndim: int, read: Callable[[Any], Any]) -> list[Any]:
 
 
 def _length(value: Any) -> Size:
-    length = as_size(value)
+    length: Size = as_size(value)
     expect(length >= 0, lambda: ShapeError(f"pad takes no negative lengths, but got {length}."))
     return length
 

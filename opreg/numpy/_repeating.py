@@ -10,10 +10,11 @@ import numpy as np
 from opreg._core import Tensor, blank, call, define_builtin, hooks, memo
 from opreg._errors import CallError, ShapeError
 from opreg._prims import basics, gather, views
+from opreg._prims.pointwise import kind
 from opreg._prims.shapes import as_shape, as_size, check_broadcast, check_sizes, normalize_axis
 from opreg._symbolic import Size, Sym, data_symbol, expect, same, sym_max, sym_prod
 from opreg.numpy._conversion import tensor_of
-from opreg.numpy._dtypes import cast, kind
+from opreg.numpy._dtypes import cast
 from opreg.numpy._index_keys import as_index_array
 from opreg.numpy._manipulation import expand_dims, ravel
 from opreg.numpy._operands import INT64, as_arrays, beside, count_up, is_sequence, translated
@@ -100,7 +101,7 @@ def resize(a: Any, new_shape: Any) -> Tensor:
     x, shape = ravel(a), as_shape(new_shape)
     check_sizes(shape)
     # An empty array gives zeros: the one that is appended here, which no other reaches.
-    padded = gather.concatenate([x, hooks.xp.zeros(1, dtype=x.dtype, device=x.device)], 0)
+    padded = gather.concatenate([x, basics.full_like(x, 0, shape=(1,))], 0)
     sources = count_up(x, sym_prod(shape)) % sym_max(x.size, 1)
     return views.reshape(gather.take(padded, sources, 0), shape)
 
@@ -148,7 +149,7 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Tensor:
     x = arr if isinstance(arr, Tensor) else as_arrays([arr, obj])[0]
     x, axis = (ravel(x), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
     size = x.shape[axis]
-    dropped = obj if isinstance(obj, slice | Sym) else as_index_array(x, obj)
+    dropped: Any = obj if isinstance(obj, slice | Sym) else as_index_array(x, obj)
     is_mask = getattr(dropped, "dtype", None) == np.bool_
     if is_mask:
         fits = dropped.ndim == 1 and dropped.shape[0] == size
@@ -157,10 +158,11 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Tensor:
         counter = count_up(x, size)
         rest = counter[1:]
         return gather.take(x, rest - (rest <= counter[obj]), axis)
-    bounds = (dropped.start, dropped.stop, dropped.step) if isinstance(obj, slice) else (dropped,)
+    bounds = (obj.start, obj.stop, obj.step) if isinstance(obj, slice) else (dropped,)
     if any(isinstance(value, Tensor | Sym) for value in (size, *bounds)):
-        keep = hooks.xp.ones(size, dtype=bool, device=x.device)
-        keep[dropped] = False
+        places = ravel(count_up(x, size)[dropped])
+        keep = basics.full_like(places, True, bool, (size,))
+        keep = gather.scatter(keep, places, basics.full_like(places, False, bool), 0)
         return gather.take(x, gather.nonzero(keep), axis)
     kept = translated(np.delete)(np.arange(size, dtype=INT64), dropped)
     return gather.take(x, beside(x, kept), axis)

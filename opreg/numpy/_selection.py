@@ -10,11 +10,12 @@ import numpy as np
 from opreg._core import Tensor, as_scalar, blank, call, define_builtin, hooks
 from opreg._errors import CallError, IndexingError, ShapeError
 from opreg._prims import gather, views
+from opreg._prims.pointwise import kind
 from opreg._prims.shapes import as_size, normalize_axis
 from opreg._prims.writes import assign
 from opreg._symbolic import Sym, data_symbol, expect, same, sym_max, sym_min
 from opreg.numpy._conversion import tensor_of
-from opreg.numpy._dtypes import cast, check_cast, kind
+from opreg.numpy._dtypes import cast, check_cast
 from opreg.numpy._index_keys import as_index_array
 from opreg.numpy._index_ops import (
     COPYTO,
@@ -109,7 +110,8 @@ def take(
 ) -> Tensor:
     x, axis = _along(a if isinstance(a, Tensor) else as_arrays([a, indices])[0], axis)
     result = as_scalar(call(TAKE, x, _positions(x, indices, x.shape[axis], mode), axis))
-    return write_out(result, out)
+    result = write_out(result, out)
+    return result
 
 
 def _along_indices(x: Tensor, indices: Tensor, axis: int) -> list[Tensor]:

@@ -9,10 +9,11 @@ import numpy as np
 
 from opreg._core import Tensor, define_builtin, hooks
 from opreg._prims import gather, views
+from opreg._prims.pointwise import kind
 from opreg._prims.shapes import check_broadcast
 from opreg._prims.writes import assign
 from opreg._symbolic import bounds, example
-from opreg.numpy._dtypes import cast, kind
+from opreg.numpy._dtypes import cast
 from opreg.numpy._index_ops import Selection, apart_from, key_of
 from opreg.numpy._operands import count_up, translated
 
