@@ -104,7 +104,7 @@ PyObject* key_of(Frame& frame) {
     return kwargs ? raise("mix_error", "(OOO)", frame.op, args.get(), kwargs.get()) : nullptr;
   }
   PyObject* device = frame.device ? frame.device.get() : frame.named_device.get();
-  return PyObject_GetAttrString(device, "_key");
+  return attribute(device, "_key");
 }
 
 // 1 if a mode or a transform is current, 0 if not, -1 after an exception.

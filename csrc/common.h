@@ -94,6 +94,12 @@ inline PyArrayObject* as_array(PyObject* object) {
   return reinterpret_cast<PyArrayObject*>(object);
 }
 
+// Unlike PyObject_GetAttrString, does not fill Python's attribute cache with copies of the name.
+inline PyObject* attribute(PyObject* object, const char* name) {
+  Ref interned(PyUnicode_InternFromString(name));
+  return interned ? PyObject_GetAttr(object, interned.get()) : nullptr;
+}
+
 inline PyObject* tuple_of(PyObject* const* items, Py_ssize_t count) {
   PyObject* tuple = PyTuple_New(count);
   if (!tuple) return nullptr;

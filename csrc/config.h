@@ -34,7 +34,8 @@ inline bool is_a(PyObject* value, PyTypeObject* type) {
 // Calls a function of the support module. `format` is that of Py_BuildValue, in brackets.
 template <typename... Args>
 PyObject* support(const char* function, const char* format, Args... args) {
-  return PyObject_CallMethod(config.support, function, format, args...);
+  Ref callee(attribute(config.support, function));
+  return callee ? PyObject_CallFunction(callee.get(), format, args...) : nullptr;
 }
 
 // Calls a function of the support module that returns an exception, and raises that.

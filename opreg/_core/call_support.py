@@ -79,7 +79,7 @@ def to_number(value: Any) -> bool | int | float | complex | None:
             value = complex(value) if isinstance(value, np.complexfloating) else float(value)
     for cls in (bool, int, float, complex):
         if isinstance(value, cls):
-            return cls(value)
+            return cls(value)  # type: ignore[arg-type]
     if hasattr(type(value), "__index__") and not hasattr(value, "shape"):
         return operator.index(value)
     return None

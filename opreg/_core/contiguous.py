@@ -10,7 +10,7 @@ import numpy as np
 from opreg._core.buffers import BufferOps, buffer_ops
 from opreg._core.values import map_tensors, sources_of, tensor_arguments
 from opreg._errors import CallError
-from opreg._schema import Argument
+from opreg._schema import Argument, Type
 
 if TYPE_CHECKING:
     from opreg._core.op import Op
@@ -45,7 +45,11 @@ def run_contiguous(
             copy = copies[_identity(tensor)]
             ops.assign(tensor, copy)
             originals[_identity(copy)] = tensor
-    return _restore(result, originals, depth=3)
+    returns = op.schema.returns
+    # Anything that does not fit the schema is left for the checks to refuse.
+    if len(returns) == 1:
+        return _restore(returns[0].type, result, originals)
+    return _restore(Type("Tuple", tuple(r.type for r in returns)), result, originals)
 
 
 def _identity(buffer: Any) -> object:
@@ -54,14 +58,18 @@ def _identity(buffer: Any) -> object:
     return id(buffer)
 
 
-def _restore(result: Any, originals: dict[object, Any], depth: int) -> Any:
-    """The result with each written copy replaced by the argument that it stood for."""
-    if not originals:
-        return result
-    if depth and isinstance(result, list | tuple):
-        items = [_restore(item, originals, depth - 1) for item in result]
-        return items if isinstance(result, list) else tuple(items)
-    return originals.get(_identity(result), result)
+def _restore(type: Type, value: Any, originals: dict[object, Any]) -> Any:
+    """A result with each written copy replaced by the argument that it stood for."""
+    kind, elements = type.kind, type.elements
+    if kind == "Optional":
+        return _restore(elements[0], value, originals)
+    if kind == "Dict" and isinstance(value, dict):
+        return {key: _restore(elements[1], item, originals) for key, item in value.items()}
+    if kind == "List" and isinstance(value, list | tuple):
+        return [_restore(elements[0], item, originals) for item in value]
+    if kind == "Tuple" and isinstance(value, list | tuple) and len(value) == len(elements):
+        return tuple(_restore(t, v, originals) for t, v in zip(elements, value, strict=True))
+    return originals.get(_identity(value), value) if kind == "Tensor" else value
 
 
 def _check_copies_are_faithful(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 from opreg._core import registry
 from opreg._core.impls import Impl
@@ -57,7 +57,7 @@ def custom_op(
         if not does_nothing(fn):
             body = Impl(key, fn)
             body.site, body.override, body.is_body = site, bool(override), True
-        return registry.add_definition(
+        op = registry.add_definition(
             written or infer_schema(schema, fn, mutates_args),
             site,
             effectful=effectful,
@@ -65,6 +65,7 @@ def custom_op(
             body=body,
             fn=fn,
         )
+        return cast("Op[P, R]", op)
 
     return decorate
 

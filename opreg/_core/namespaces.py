@@ -20,7 +20,7 @@ def overload_of(name: str, overload: str) -> Op:
         return op
     if overload == "default" and (op := registry.find(name)):
         return op
-    others = ", ".join(filter(None, _overloads(name)))
+    others = ", ".join(filter(None, _overloads(name))) if registry.has_overloads(name) else ""
     known = f"Its overloads are: {others}." if others else "It has no overloads."
     raise UnknownOpError(f"{name} has no attribute or overload {overload!r}. {known}")
 

@@ -137,7 +137,7 @@ class Op(OpBase[P, R_co]):
     if not TYPE_CHECKING:  # Or any misspelt member would pass the type check.
 
         def __getattr__(self, name):
-            if name.startswith("_") or "schema" not in vars(self):
+            if name.startswith("__") or "schema" not in vars(self):
                 raise AttributeError(f"'Op' object has no attribute {name!r}")
             if hasattr(Op, name):  # A property failed: show its own error.
                 return object.__getattribute__(self, name)

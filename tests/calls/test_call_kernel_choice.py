@@ -69,7 +69,7 @@ def test_a_mix_of_devices_is_refused(make, other, place):
 
 
 def test_no_kernel_for_the_device(make):
-    with pytest.raises(opreg.OpregError, match="CUDA|cuda"):
+    with pytest.raises(opreg.OpregError, match=r"CUDA|cuda"):
         make("(Tensor x) -> Tensor", lambda x: x + 1)(Producer(0))
 
 
@@ -192,6 +192,15 @@ def test_contiguous_copies_a_foreign_array_with_its_own_methods(make):
 
     make("(*, Tensor(a!)[] outs) -> ()", kernel, "CUDA", contiguous=True)(outs=[Producer(z.T)])
     assert z.tolist() == [[1, 3], [2, 4]]
+
+
+def test_contiguous_returns_the_written_arguments_and_not_their_copies(make):
+    def kernel(outs):
+        return 1, [row_major_fill(out) for out in outs]
+
+    target = np.zeros((2, 2)).T
+    op = make("(Tensor(a!)[] outs) -> (int, Tensor(a!)[])", kernel, contiguous=True)
+    assert op([target])[1][0] is target
 
 
 def test_contiguous_copies_only_what_it_must(make):

@@ -178,6 +178,8 @@ def test_reference_counts_and_memory_stay_flat(lib):
                     call(reply)
 
     def counts():
+        # Python's bounded attribute cache slowly fills with names that NumPy makes.
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
         gc.collect()
         watched = (x, y, sub, big, text, device, op, kernel, x.dtype, op.schema.arguments[0].type)
         return [sys.getrefcount(value) for value in watched]

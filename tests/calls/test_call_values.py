@@ -83,7 +83,7 @@ def test_taken(received, type, value, expected):
 
 @pytest.mark.parametrize(("type", "value"), REFUSED, ids=lambda v: v.__class__.__name__)
 def test_refused(received, type, value):
-    with pytest.raises(opreg.CallError, match="^t::f: argument .v"):
+    with pytest.raises(opreg.CallError, match=r"^t::f: argument .v"):
         received(type, value)
 
 

@@ -85,10 +85,11 @@ def test_look_up_and_overloads(ns):
     assert foo.name in opreg.ops
     with pytest.raises(opreg.UnknownOpError, match=f"Did you mean '{ns}::foo'"):
         namespace.fooo  # noqa: B018
-    with pytest.raises(opreg.UnknownOpError, match="no attribute or overload 'outt'. Its .*: out"):
+    with pytest.raises(opreg.UnknownOpError, match=r"or overload 'outt'. Its .*: out"):
         foo.outt  # noqa: B018
     with pytest.raises(LookupError):
         opreg.ops[3]
+    assert opreg.define(f"{ns}::foo._fast() -> ()") is foo._fast
 
 
 def test_a_duplicate_shows_both_places_and_changes_nothing(ns):

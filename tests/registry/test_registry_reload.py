@@ -208,5 +208,5 @@ for data in {pickles!r}:
 def test_a_removed_op_does_not_pickle(ns):
     with opreg.Library(ns) as lib:
         op = lib.define("f() -> ()")
-    with pytest.raises(opreg.OpregError, match="ops pickle by name, but .* was removed"):
+    with pytest.raises(opreg.OpregError, match=r"ops pickle by name, but .* was removed"):
         pickle.dumps(op)
