@@ -46,6 +46,8 @@ def run(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
         result = hooks.run_on_device(op, roles, values, device)
     if result is NotImplemented and op in HANDLE_RULES:
         return HANDLE_RULES[op](*values)
+    if result is NotImplemented and op._original is not None:
+        return hooks.expand_functional(op, values)
     if result is NotImplemented:
         result = run_composite(op, roles, values, device)
     if result is NotImplemented:
@@ -87,7 +89,8 @@ def run_on_buffers(op: Op, roles: Roles, buffers: list[Any], key: str) -> Any:
 
 def as_opreg_error(op: Op, error: Exception) -> Exception:
     """NumPy's complaint about a built-in op, as ours. A user's exception stays as it is."""
-    kind = _NUMPY_ERRORS.get(type(error))
+    # A ufunc with no loop raises a private subclass of TypeError.
+    kind = _NUMPY_ERRORS.get(TypeError if isinstance(error, TypeError) else type(error))
     if kind is None or not op._builtin or isinstance(error, OpregError):
         return error
     return kind(f"{op.name}: {error}")

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 # opreg.numpy
 xp: Any
-operators: dict[Any, Callable[[Any, Any], Any]] = {}  # By the ufunc that each stands for.
+# By ufunc: its call with only inputs, its operator, and its in-place operator.
+ufuncs: dict[Any, Callable[..., Any]] = {}
+operators: dict[Any, Callable[[Any, Any], Any]] = {}
+in_place: dict[Any, Callable[[Any, Any], Any]] = {}
 
 # opreg._prims
 assign: Callable[[Tensor, Tensor], None]

@@ -34,7 +34,7 @@ def _operators(ufunc: np.ufunc) -> tuple[_Operator, _Operator, _Operator]:
 
     def in_place(self: Any, other: Any) -> Any:
         # A scalar is immutable, so Python falls back on the plain form and rebinds the name.
-        return NotImplemented if self._scalar else hooks.xp._operators.in_place(ufunc, self, other)
+        return NotImplemented if self._scalar else hooks.in_place[ufunc](self, other)
 
     return _operator(ufunc), _operator(ufunc, reflected=True), in_place
 
@@ -94,16 +94,16 @@ class ArrayMethods:
     __hash__ = None  # type: ignore[assignment]
 
     def __neg__(self) -> Tensor:
-        return hooks.xp.negative(self)  # type: ignore[no-any-return]
+        return hooks.ufuncs[np.negative](self)  # type: ignore[no-any-return]
 
     def __pos__(self) -> Tensor:
-        return hooks.xp.positive(self)  # type: ignore[no-any-return]
+        return hooks.ufuncs[np.positive](self)  # type: ignore[no-any-return]
 
     def __abs__(self) -> Tensor:
-        return hooks.xp.absolute(self)  # type: ignore[no-any-return]
+        return hooks.ufuncs[np.absolute](self)  # type: ignore[no-any-return]
 
     def __invert__(self) -> Tensor:
-        return hooks.xp.invert(self)  # type: ignore[no-any-return]
+        return hooks.ufuncs[np.invert](self)  # type: ignore[no-any-return]
 
     def __round__(self, ndigits: int | None = None) -> Any:
         if self.shape:
@@ -125,6 +125,8 @@ class ArrayMethods:
         return bool(hooks.xp.any(self == value))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if not kwargs and method == "__call__" and (function := hooks.ufuncs.get(ufunc)):
+            return function(*inputs)
         return hooks.xp._ufunc_calls.array_ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

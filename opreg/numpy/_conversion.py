@@ -128,9 +128,9 @@ def asarray(
 
     It takes Tensors, arrays, numbers, symbolic sizes, and nested lists of any of them.
     """
-    if type(obj) is Tensor and not obj._scalar and not obj._bare:
-        if dtype is None and order is None and device is None and not copy:
-            return obj
+    as_it_is = dtype is None and order is None and device is None and not copy
+    if as_it_is and type(obj) is Tensor and not obj._scalar and not obj._bare:
+        return obj
     dtype, order = None if dtype is None else as_dtype(dtype), as_order(order)
     if type(obj) is Tensor and not obj._scalar:
         return converted(obj, dtype, order, copy, device)

@@ -54,25 +54,22 @@ def _filled(shape: Any, value: Any, dtype: Any, order: Any, device: Any) -> Tens
     dtype, order = _FLOAT64 if dtype is None else as_dtype(dtype), as_order(order, "C")
     if order not in "CF":
         raise ShapeError(f"A new array's order is 'C' or 'F', but got {order!r}.")
-    sizes = as_shape(shape)[:: 1 if order == "C" else -1]
-    if _is_number(value, dtype):
-        result = basics.full(sizes, value, dtype, as_device(device))
+    place, sizes = as_device(device), as_shape(shape)
+    if value is not _UNSET and not _is_number(value, dtype):
+        values = asarray(value, dtype, device=place)
+        return basics.copy(xp.broadcast_to(values, sizes), order)
+    sizes = sizes if order == "C" else sizes[::-1]
+    if value is _UNSET:
+        result = basics.empty(sizes, dtype, place)
     else:
-        result = basics.empty(sizes, dtype, as_device(device))
-    return _fill(result if order == "C" else result.T, value)
+        result = basics.full(sizes, value, dtype, place)
+    return result if order == "C" else result.T
 
 
 def _is_number(value: Any, dtype: np.dtype[Any]) -> bool:
     if type(value) is int and value not in (0, 1):
         number(value, dtype)  # Refuses one that does not fit.
     return type(value) in NUMBERS
-
-
-def _fill(result: Tensor, value: Any) -> Tensor:
-    """Writes `value` if it is an array: a number is there already."""
-    if value is not _UNSET and type(value) not in NUMBERS:
-        assign(result, operand_of(value, (result,)))
-    return result
 
 
 def _filled_like(x: Any, value: Any, dtype: Any, order: Any, shape: Any, device: Any) -> Tensor:
@@ -86,7 +83,10 @@ def _filled_like(x: Any, value: Any, dtype: Any, order: Any, shape: Any, device:
         return _filled(x.shape if shape is None else shape, value, dtype, order, place)
     if _is_number(value, dtype):
         return basics.full_like(x, value, dtype, shape)
-    return _fill(basics.empty_like(x, dtype, shape), value)
+    result = basics.empty_like(x, dtype, shape)
+    if value is not _UNSET:
+        assign(result, operand_of(value, (result,)))
+    return result
 
 
 @implements(np.empty)

@@ -106,7 +106,8 @@ def check_cast(source: np.dtype[Any], target: np.dtype[Any], casting: Any) -> No
 def _described(value: Any) -> Any:
     """What NumPy's promotion needs to know of a value, with no data in it."""
     if type(value) is Tensor:
-        return value.dtype
+        # Not its dtype: NumPy takes those first, and with ml_dtypes the order can matter.
+        return np.empty(0, value.dtype)
     if isinstance(value, Sym):
         return BOOL if type(value) is SymBool else WEAK[type(value)]()
     return any_dtype(value) if isinstance(value, str) else value

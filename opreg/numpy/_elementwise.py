@@ -10,7 +10,7 @@ import numpy as np
 from numpy._core.umath import clip as clip_ufunc
 
 import opreg.numpy as xp
-from opreg._core import Tensor, as_scalar, blank, call, define_builtin
+from opreg._core import Tensor, as_scalar, blank, call, define_builtin, wrap
 from opreg._core.results import wrap_bare
 from opreg._errors import CallError, RangeError, ShapeError
 from opreg._prims import pointwise as p
@@ -19,6 +19,7 @@ from opreg._prims.pointwise import autograd_options, flat, kind
 from opreg._prims.writes import assign
 from opreg._symbolic import SymInt, sym_max, sym_min
 from opreg.numpy._conversion import operand_of, tensor_of
+from opreg.numpy._direct import is_open, plain
 from opreg.numpy._dtypes import BOOL, NUMBERS, cast, result_type
 from opreg.numpy._outputs import write_out
 from opreg.numpy._pointwise import common_shape, constants, pointwise, run
@@ -69,6 +70,13 @@ def where(condition: Any, x: Any = _MISSING, y: Any = _MISSING, /) -> Any:
         return xp.nonzero(condition)
     if y is _MISSING:
         raise ShapeError("where takes both of x and y, or neither.")
+    if is_open(WHERE, np.where):
+        test, a, b = plain(condition), plain(x), plain(y)
+        if test is not None and a is not None and b is not None:
+            try:
+                return wrap(np.where(test, a, b))
+            except (TypeError, ValueError, OverflowError):
+                pass  # The long way words the error.
     given = (condition, x, y)
     condition = cast(operand_of(condition, given), BOOL)
     sides = [side if type(side) in NUMBERS else operand_of(side, given) for side in (x, y)]

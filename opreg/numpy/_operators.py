@@ -8,26 +8,23 @@ import numpy as np
 
 import opreg.numpy as xp
 from opreg._core import Tensor, as_scalar, hooks
-from opreg.numpy import _arithmetic, _logic  # noqa: F401  They fill FUNCTIONS.
+from opreg.numpy import _arithmetic, _direct, _logic  # noqa: F401  They fill the tables.
 from opreg.numpy._conversion import is_operand
-from opreg.numpy._pointwise import FUNCTIONS, Function
+from opreg.numpy._outputs import write_out
+from opreg.numpy._pointwise import OPS, Function
 from opreg.numpy._ufunc_calls import call_with_options
 
-
-def _deferring(function: Function) -> Function:
-    """Leaves an operand of an unknown type its turn, as Python's protocol asks."""
-
-    def operator(x: Any, y: Any) -> Any:
-        return function(x, y) if is_operand(x) and is_operand(y) else NotImplemented
-
-    return operator
+_IN_PLACE = (
+    *(np.add, np.subtract, np.multiply, np.divide, np.floor_divide, np.remainder),
+    *(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift, np.right_shift),
+)
 
 
 def _equality(function: Function, answer: bool) -> Function:
     def operator(x: Tensor, y: Any) -> Any:
-        if y is None or isinstance(y, str):  # NumPy compares each element with these.
+        if y is None or type(y) is str:  # NumPy compares each element with these.
             return as_scalar(xp.full_like(x, answer, dtype=np.bool_))
-        return function(x, y) if is_operand(y) else NotImplemented
+        return function(x, y)
 
     return operator
 
@@ -45,23 +42,39 @@ def _shortcut(x: Any, exponent: Any) -> np.ufunc | None:
 
 def _power(x: Any, y: Any) -> Any:
     ufunc = _shortcut(x, y)
-    return xp.power(x, y) if ufunc is None else FUNCTIONS[ufunc](x)
+    return hooks.ufuncs[np.power](x, y) if ufunc is None else hooks.ufuncs[ufunc](x)
 
 
-def in_place(ufunc: np.ufunc, x: Tensor, y: Any) -> Any:
-    """`x += y` and its like, for an `x` that is no scalar."""
+def _in_place(ufunc: np.ufunc) -> Function:
+    def operator(x: Tensor, y: Any) -> Any:
+        return call_with_options(ufunc, (x, y, x), {}) if is_operand(y) else NotImplemented
+
+    return _direct.in_place(ufunc, OPS[ufunc], operator)
+
+
+def _power_in_place(x: Tensor, y: Any) -> Any:
     if not is_operand(y):
         return NotImplemented
-    if ufunc is np.matmul:
-        # The product reads all of x, which a backward pass must still find.
-        return xp.matmul(x.copy("K"), x.copy("K") if y is x else y, out=x)
-    if ufunc is np.power and (shortcut := _shortcut(x, y)) is not None:
-        return call_with_options(shortcut, (x, x), {})
-    return call_with_options(ufunc, (x, y, x), {})
+    ufunc = _shortcut(x, y)
+    return xp.power(x, y, x) if ufunc is None else call_with_options(ufunc, (x, x), {})
 
 
-hooks.operators.update({ufunc: _deferring(f) for ufunc, f in FUNCTIONS.items() if ufunc.nin == 2})
-hooks.operators[np.power] = _deferring(_power)
-hooks.operators[np.matmul] = _deferring(lambda x, y: xp.matmul(x, y))
-hooks.operators[np.equal] = _equality(FUNCTIONS[np.equal], False)
-hooks.operators[np.not_equal] = _equality(FUNCTIONS[np.not_equal], True)
+def _matmul(x: Any, y: Any) -> Any:
+    return xp.matmul(x, y) if is_operand(x) and is_operand(y) else NotImplemented
+
+
+def _matmul_in_place(x: Tensor, y: Any) -> Any:
+    if not is_operand(y):
+        return NotImplemented
+    # A backward pass must still find both factors, and `y` may be a view of `x`.
+    return write_out(xp.matmul(x.copy("K"), xp.asarray(y, copy=True)), x)
+
+
+hooks.operators.update(hooks.ufuncs)
+hooks.operators[np.power] = _power
+hooks.operators[np.matmul] = _matmul
+hooks.operators[np.equal] = _equality(hooks.ufuncs[np.equal], False)
+hooks.operators[np.not_equal] = _equality(hooks.ufuncs[np.not_equal], True)
+hooks.in_place.update({ufunc: _in_place(ufunc) for ufunc in _IN_PLACE})
+hooks.in_place[np.power] = _power_in_place
+hooks.in_place[np.matmul] = _matmul_in_place

@@ -12,18 +12,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._core import Op, Tensor, blank, call, define_builtin
-from opreg._core.device import CPU
-from opreg._core.state import interpreter
-from opreg._core.tensor import wrap
-from opreg._core.views import root_of
+from opreg._core import Op, Tensor, blank, call, define_builtin, hooks
 from opreg._errors import CallError, RangeError, ShapeError
 from opreg._prims.basics import scalar
 from opreg._prims.pointwise import Pointwise, Rule, autograd_options, kind
 from opreg._prims.shapes import broadcast_shapes
 from opreg._prims.views import broadcast
 from opreg._symbolic import Sym, SymInt, same_shape
-from opreg.numpy._conversion import operand_of
+from opreg.numpy import _direct
+from opreg.numpy._conversion import is_operand, operand_of
 from opreg.numpy._dtypes import NUMBERS, as_dtype, cast, device_among, number
 
 DType: TypeAlias = np.dtype[Any]
@@ -36,12 +33,9 @@ FUNCTIONS: dict[np.ufunc, Function] = {}
 COMPARISONS = frozenset(
     (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 )
-# In `op._cache`, which a registration empties: the op's one CPU kernel is still its ufunc.
-DIRECT = "calls its ufunc"
 
 _FLOAT32, _INT64 = np.dtype(np.float32), np.dtype(np.int64)
 _loops: dict[tuple[Any, ...], tuple[DType, ...]] = {}
-_current = interpreter.get
 
 
 def resolve(ufunc: np.ufunc, types: Sequence[Any], **options: Any) -> tuple[DType, ...]:
@@ -80,29 +74,6 @@ def run(primitive: Pointwise, *operands: Any) -> Tensor:
     whole = [x if same_shape(x.shape, shape) else broadcast(x, shape) for x in operands]
     result: Tensor = call(primitive.op, *whole)
     return result
-
-
-def plain(value: Any) -> Any:
-    """What a ufunc may get in place of `value` when no op need see the call, else None."""
-    cls = type(value)
-    if cls is Tensor:
-        if value._device is not CPU or value._edge is not None or value._owner is not None:
-            return None
-        if value._base is not None and root_of(value)._edge is not None:
-            return None
-        return value._data
-    if cls is float or cls is int or cls is bool or isinstance(value, np.number):
-        return value
-    return value if cls is np.ndarray and value.dtype.kind in "biufc" else None
-
-
-def wrap_fresh(result: Any) -> Tensor:
-    """The Tensor for what a ufunc gave: an array, or a scalar."""
-    if type(result) is np.ndarray:
-        return wrap(result)
-    tensor = wrap(np.asarray(result))
-    tensor._scalar = True
-    return tensor
 
 
 def call_op(ufunc: np.ufunc, op: Op, inputs: Sequence[Any]) -> Any:
@@ -201,37 +172,38 @@ def _composite(ufunc: np.ufunc, body: Function, widen: bool) -> Function:
 
 
 def _function(ufunc: np.ufunc, op: Op) -> Function:
-    """Skips the op where nothing could tell: real data on the CPU, and nobody watching."""
-    cache = op._cache
+    """The public function. The one for NumPy's protocol and the operators goes into `hooks`."""
 
     def general(*args: Any, **options: Any) -> Any:
-        if DIRECT not in cache and [impl.fn for impl in op._impls.get("CPU", ())] == [ufunc]:
-            cache[DIRECT] = True
+        if len(options) == ufunc.nout == 1 and len(args) == ufunc.nin:
+            out = options.get("out")
+            out = out[0] if type(out) is tuple and len(out) == 1 else out
+            if _direct.write(ufunc, op, args, out, {}):
+                return out
         if options or len(args) != ufunc.nin:
             return xp._ufunc_calls.call_with_options(ufunc, args, options)
         return call_op(ufunc, op, args)
 
     def unary(x: Any, /, *out: Any, **options: Any) -> Any:
-        if out or options or DIRECT not in cache:
-            return general(x, *out, **options)
-        if _current() is None and (a := plain(x)) is not None:
-            try:
-                return wrap_fresh(ufunc(a))
-            except (TypeError, ValueError, OverflowError):
-                pass  # The op raises it as an OpregError.
-        return call_op(ufunc, op, (x,))
+        return general(x, *out, **options) if out or options else lean(x)
 
     def binary(x1: Any, x2: Any, /, *out: Any, **options: Any) -> Any:
-        if out or options or DIRECT not in cache:
-            return general(x1, x2, *out, **options)
-        if _current() is None and (a := plain(x1)) is not None and (b := plain(x2)) is not None:
-            try:
-                return wrap_fresh(ufunc(a, b))
-            except (TypeError, ValueError, OverflowError):
-                pass
-        return call_op(ufunc, op, (x1, x2))
+        result = NotImplemented if out or options else lean(x1, x2)
+        return general(x1, x2, *out, **options) if result is NotImplemented else result
 
-    function: Function = {(1, 1): unary, (2, 1): binary}.get((ufunc.nin, ufunc.nout), general)  # type: ignore[assignment]
+    def deferring(x: Any, y: Any) -> Any:
+        # An operand of an unknown type gets its turn, as both Python's and NumPy's protocol ask.
+        if (type(x) is Tensor or is_operand(x)) and (type(y) is Tensor or is_operand(y)):
+            return call_op(ufunc, op, (x, y))
+        return NotImplemented
+
+    function: Function = general
+    if (ufunc.nin, ufunc.nout) == (1, 1):
+        lean = hooks.ufuncs[ufunc] = _direct.unary(ufunc, op, lambda x: call_op(ufunc, op, (x,)))
+        function = unary
+    elif ufunc.nin == 2:
+        lean = _direct.binary(ufunc, op, deferring) if ufunc.nout == 1 else deferring
+        function, hooks.ufuncs[ufunc] = binary, lean
     function.__name__ = function.__qualname__ = ufunc.__name__
     function.__module__ = "opreg.numpy"
     function.__doc__ = f"NumPy's ufunc `{ufunc.__name__}`, with its options, on Tensors."

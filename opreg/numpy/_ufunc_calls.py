@@ -9,22 +9,21 @@ import numpy as np
 
 import opreg.numpy as xp
 from opreg._core import Tensor, needs_grad
-from opreg._core.state import grad_enabled, interpreter
-from opreg._core.views import is_writeable, root_of, touch
+from opreg._core.state import grad_enabled
+from opreg._core.views import root_of
 from opreg._errors import CallError, ShapeError
 from opreg._prims.basics import copy
 from opreg._symbolic import set_ufunc_handler
+from opreg.numpy import _direct
 from opreg.numpy._conversion import is_operand, operand_of
 from opreg.numpy._dtypes import BOOL, as_dtype, cast, check_cast
 from opreg.numpy._foreign import function_of
 from opreg.numpy._outputs import check_fits, check_out, write_out
 from opreg.numpy._pointwise import (
-    DIRECT,
     OPS,
     call_op,
     common_shape,
     constants,
-    plain,
     resolve,
     typed,
 )
@@ -74,29 +73,6 @@ def _with_symbols(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs:
 _decide_symbols = set_ufunc_handler(_with_symbols)
 
 
-def _wrote_directly(ufunc: np.ufunc, inputs: Sequence[Any], out: Any, **options: Any) -> bool:
-    """Lets NumPy write `out` with no temporary, if no op need see the call."""
-    if interpreter.get() is not None or type(out) is not Tensor or DIRECT not in OPS[ufunc]._cache:
-        return False
-    arrays = [plain(value) for value in (*inputs, out)]
-    for array in arrays:
-        if array is None:
-            return False
-    if not is_writeable(out):
-        return False
-    try:
-        ufunc(*arrays, **options)
-    except (TypeError, OverflowError):
-        return False  # Nothing was written, and the long way raises it as an OpregError.
-    except BaseException as error:
-        touch(out)
-        if type(error) is ValueError:
-            raise ShapeError(f"{ufunc.__name__}: {error}") from None
-        raise
-    touch(out)
-    return True
-
-
 def call_with_options(ufunc: np.ufunc, args: Sequence[Any], options: dict[str, Any]) -> Any:
     """A call that has more than the inputs."""
     name, inputs = ufunc.__name__, args[: ufunc.nin]
@@ -111,11 +87,8 @@ def call_with_options(ufunc: np.ufunc, args: Sequence[Any], options: dict[str, A
         outs = out if type(out) is tuple else (out,)
     if len(outs) != ufunc.nout:
         raise ShapeError(f"`out` of {name} needs exactly {ufunc.nout} entries.")
-    if (
-        ufunc.nout == 1
-        and "where" not in options
-        and _wrote_directly(ufunc, inputs, *outs, **options)
-    ):
+    simple = ufunc.nout == 1 and "where" not in options
+    if simple and _direct.write(ufunc, OPS[ufunc], inputs, outs[0], options):
         return outs[0]
     results = _store(ufunc, inputs, outs, options)
     if out is ...:
