@@ -23,6 +23,10 @@ class UnknownOpError(OpregError, AttributeError, LookupError):
     """No op has this name. Import the module that defines it."""
 
 
+class UnknownNameError(OpregError, AttributeError):
+    """A backward asked `ctx` for an argument that its op does not have."""
+
+
 class CallError(OpregError, TypeError):
     """Arguments do not fit a schema or a function. The kernel did not run."""
 
@@ -64,6 +68,10 @@ class ConversionError(OpregError, TypeError):
 
 class UnsupportedError(OpregError, NotImplementedError, TypeError):
     """opreg has no rule for this NumPy function or option. Wrap the call in a custom op."""
+
+
+class DivisionError(OpregError, ZeroDivisionError):
+    """An average has no weight to divide by. Give weights that do not sum to zero."""
 
 
 class CaptureError(OpregError, RuntimeError):

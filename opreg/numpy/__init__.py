@@ -29,10 +29,11 @@ from numpy import uint32 as uint32
 from numpy import uint64 as uint64
 
 from opreg._core import hooks as _hooks
-from opreg.numpy import _indexing, _inspection, _members, _operators  # noqa: F401
+from opreg.numpy import _indexing, _inspection, _members, _operators, _ufunc_methods  # noqa: F401
 from opreg.numpy._arithmetic import *
 from opreg.numpy._conversion import *
 from opreg.numpy._creation import *
+from opreg.numpy._cumulative import *
 from opreg.numpy._diagonals import *
 from opreg.numpy._dtypes import *
 from opreg.numpy._elementwise import *
@@ -40,9 +41,13 @@ from opreg.numpy._floats import *
 from opreg.numpy._joining import *
 from opreg.numpy._logic import *
 from opreg.numpy._manipulation import *
+from opreg.numpy._nans import *
 from opreg.numpy._padding import *
+from opreg.numpy._products import *
+from opreg.numpy._reductions import *
 from opreg.numpy._repeating import *
 from opreg.numpy._selection import *
+from opreg.numpy._statistics import *
 from opreg.numpy._transcendental import *
 from opreg.numpy._ufuncs import *
 

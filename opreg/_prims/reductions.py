@@ -1,0 +1,216 @@
+"""Primitives that combine the elements along axes: the three reductions, cumsum and argsort.
+
+Each `_check_*` reads only shapes and dtypes, so a kernel and an Abstract impl share it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from opreg._core import Tensor, blank, call, define_builtin, hooks
+from opreg._errors import CallError, ShapeError
+from opreg._symbolic import Size, sym_prod
+
+
+def reduce_sum(x: Any, axes: Sequence[int]) -> Tensor:
+    result: Tensor = call(REDUCE_SUM, x, axes)
+    return result
+
+
+def reduce_prod(x: Any, axes: Sequence[int]) -> Tensor:
+    result: Tensor = call(REDUCE_PROD, x, axes)
+    return result
+
+
+def reduce_max(x: Any, axes: Sequence[int]) -> Tensor:
+    result: Tensor = call(REDUCE_MAX, x, axes)
+    return result
+
+
+def cumsum(x: Any, axis: int) -> Tensor:
+    result: Tensor = call(CUMSUM, x, axis)
+    return result
+
+
+def argsort(x: Any, axis: int) -> Tensor:
+    result: Tensor = call(ARGSORT, x, axis)
+    return result
+
+
+def reduced_shape(shape: Sequence[Size], axes: Sequence[int], keepdims: bool) -> tuple[Size, ...]:
+    if keepdims:
+        return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+def check_axes(name: str, x: Any, axes: Sequence[int]) -> None:
+    if any(a >= b for a, b in pairwise((-1, *axes, x.ndim))):
+        raise ShapeError(f"{name} needs rising axes from 0 to {x.ndim - 1}, but got {list(axes)}.")
+
+
+def merge_last(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """`x` with `axes` merged into one, which comes last."""
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    shape = (*(x.shape[axis] for axis in kept), sym_prod(x.shape[axis] for axis in axes))
+    result: Tensor = hooks.xp.reshape(hooks.xp.transpose(x, (*kept, *axes)), shape)
+    return result
+
+
+@cache
+def lowest(dtype: np.dtype[Any]) -> Any:
+    """The value of `dtype` that none is less than."""
+    if dtype.kind in "biu":
+        return dtype.type(0 if dtype.kind == "b" else np.iinfo(dtype).min)
+    if dtype.kind in "fc":
+        return dtype.type(-np.inf if dtype.kind == "f" else complex(-np.inf, -np.inf))
+    import ml_dtypes
+
+    infinite = dtype.type(-np.inf)  # Most kinds of float8 have no infinity.
+    return infinite if np.isinf(infinite) else ml_dtypes.finfo(dtype).min
+
+
+def _with_axes(reduced: Tensor, ctx: Any) -> Tensor:
+    """A result, or its gradient, in the shape that broadcasts against the argument."""
+    shape = reduced_shape(ctx.inputs.x.shape, ctx.inputs.axes, True)
+    result: Tensor = hooks.xp.reshape(reduced, shape)
+    return result
+
+
+def sum_backward(ctx: Any, grad: Tensor) -> Tensor:
+    result: Tensor = hooks.xp.broadcast_to(_with_axes(grad, ctx), ctx.inputs.x.shape)
+    return result
+
+
+def extreme_backward(ctx: Any, grad: Tensor) -> Tensor:
+    """Ties share the gradient equally. Where the result is NaN, the NaNs share it."""
+    xp, x, best = hooks.xp, ctx.inputs.x, _with_axes(ctx.outputs[0], ctx)
+    chosen = (x == best) | (xp.isnan(x) & xp.isnan(best))
+    ties = xp.maximum(xp.sum(chosen, tuple(ctx.inputs.axes), keepdims=True), 1)
+    share = _with_axes(grad, ctx) / xp.astype(ties, np.promote_types(grad.dtype, np.float32))
+    result: Tensor = xp.where(chosen, share, 0)
+    return result
+
+
+def products_of_others(x: Tensor) -> Tensor:
+    """For each element, the product of all others along the last axis. Zeros need no care."""
+    xp = hooks.xp
+    before = xp.cumulative_prod(x, axis=-1, include_initial=True)[..., :-1]
+    after = xp.cumulative_prod(x[..., ::-1], axis=-1, include_initial=True)[..., :-1]
+    result: Tensor = before * after[..., ::-1]
+    return result
+
+
+def prod_backward(ctx: Any, grad: Tensor) -> Tensor:
+    xp, x, axes = hooks.xp, ctx.inputs.x, ctx.inputs.axes
+    order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
+    others = products_of_others(merge_last(xp.astype(x, grad.dtype, copy=False), axes))
+    others = xp.reshape(others, tuple(x.shape[axis] for axis in order))
+    others = xp.transpose(others, tuple(order.index(axis) for axis in range(x.ndim)))
+    result: Tensor = _with_axes(grad, ctx) * others
+    return result
+
+
+def cumsum_backward(ctx: Any, grad: Tensor) -> Tensor:
+    axis = ctx.inputs.axis
+    result: Tensor = hooks.xp.flip(cumsum(hooks.xp.flip(grad, axis), axis), axis)
+    return result
+
+
+def _check_arithmetic(name: str, x: Any, axes: Sequence[int]) -> None:
+    check_axes(name, x, axes)
+    if x.dtype == np.bool_:
+        raise CallError(f"{name} does not promote, so it takes no bool. Convert it first.")
+
+
+def _reduction(
+    name: str,
+    kernel: Callable[[Any, tuple[int, ...]], Any],
+    check: Callable[[str, Any, Sequence[int]], None],
+    **gradient: Any,
+) -> Any:
+    def cpu(x: Any, axes: Sequence[int]) -> Any:
+        check(name, x, axes)
+        return kernel(x, tuple(axes))[...]
+
+    def abstract(x: Tensor, axes: Sequence[int]) -> Tensor:
+        check(name, x, axes)
+        return blank(reduced_shape(x.shape, axes, False), x.dtype, x.device)
+
+    schema = f"{name}(Tensor x, int[] axes) -> Tensor"
+    return define_builtin(schema, cpu=cpu, abstract=abstract, **gradient)
+
+
+def _max_kernel(x: Any, axes: tuple[int, ...]) -> Any:
+    if x.size:
+        return x.max(axes)
+    return np.full_like(x, lowest(x.dtype), shape=reduced_shape(x.shape, axes, False))
+
+
+REDUCE_SUM = _reduction(
+    "prim::reduce_sum",
+    lambda x, axes: x.sum(axes, x.dtype),
+    _check_arithmetic,
+    autograd=sum_backward,
+    saves=[],
+)
+REDUCE_SUM.__doc__ = """The sum over `axes` (rising), which are dropped, in x's dtype (not bool).
+Integers wrap around, and the sum of nothing is 0."""
+
+REDUCE_PROD = _reduction(
+    "prim::reduce_prod",
+    lambda x, axes: x.prod(axes, x.dtype),
+    _check_arithmetic,
+    autograd=prod_backward,
+    saves=["x"],
+)
+REDUCE_PROD.__doc__ = """The product over `axes` (rising), which are dropped, in x's dtype.
+That is not bool. Integers wrap around, and the product of nothing is 1."""
+
+REDUCE_MAX = _reduction(
+    "prim::reduce_max", _max_kernel, check_axes, autograd=extreme_backward, saves=["x", 0]
+)
+REDUCE_MAX.__doc__ = """The greatest element over `axes` (rising), which are dropped; NaN if any is.
+That of nothing is the dtype's lowest value: -inf, the least integer, or False."""
+
+
+def _cumsum_cpu(x: Any, axis: int) -> Any:
+    _check_arithmetic("prim::cumsum", x, (axis,))
+    return x.cumsum(axis, x.dtype)
+
+
+def _cumsum_abstract(x: Tensor, axis: int) -> Tensor:
+    _check_arithmetic("prim::cumsum", x, (axis,))
+    return blank(x.shape, x.dtype, x.device)
+
+
+CUMSUM = define_builtin(
+    "prim::cumsum(Tensor x, int axis) -> Tensor",
+    cpu=_cumsum_cpu,
+    abstract=_cumsum_abstract,
+    autograd=cumsum_backward,
+    saves=[],
+)
+CUMSUM.__doc__ = """result[..., i, ...] is the sum of x[..., :i + 1, ...] along `axis`.
+It has x's dtype (not bool), and integers wrap around."""
+
+
+def _argsort_cpu(x: Any, axis: int) -> Any:
+    check_axes("prim::argsort", x, (axis,))
+    return np.argsort(x, axis, kind="stable").astype(np.int64, copy=False)
+
+
+def _argsort_abstract(x: Tensor, axis: int) -> Tensor:
+    check_axes("prim::argsort", x, (axis,))
+    return blank(x.shape, np.dtype(np.int64), x.device)
+
+
+ARGSORT = define_builtin(
+    "prim::argsort(Tensor x, int axis) -> Tensor", cpu=_argsort_cpu, abstract=_argsort_abstract
+)
+ARGSORT.__doc__ = """The int64 indices that put x in rising order along `axis`, with NaN last.
+It is stable: equal elements (0.0 and -0.0, or two NaNs) keep their order."""

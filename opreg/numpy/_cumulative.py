@@ -1,0 +1,236 @@
+"""Running sums, products and other ufuncs along an axis, and differences."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+import opreg.numpy as xp
+from opreg._core import Tensor, blank, call, define_builtin
+from opreg._errors import CallError, ShapeError
+from opreg._prims import reductions as prims
+from opreg._prims.gather import along, take, with_size
+from opreg._prims.shapes import normalize_axis
+from opreg._symbolic import bounds, expect
+from opreg.numpy import _ufuncs
+from opreg.numpy._conversion import tensor_of
+from opreg.numpy._dtypes import cast, kind
+from opreg.numpy._protocols import implements
+from opreg.numpy._reducing import (
+    BOOL,
+    INDEX,
+    DType,
+    finish,
+    one_axis,
+    optional_dtype,
+    probe,
+)
+
+__all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "diff"]
+
+# A scan by doubling takes one step for each bit of the length, so a symbolic length needs a bound.
+_LONGEST = 2**32
+
+ASSOCIATIVE = frozenset(
+    (
+        *(np.add, np.multiply, np.maximum, np.minimum, np.fmax, np.fmin, np.gcd, np.hypot),
+        *(np.logical_and, np.logical_or, np.logical_xor, np.logaddexp, np.logaddexp2),
+        *(np.bitwise_and, np.bitwise_or, np.bitwise_xor),
+    )
+)
+
+
+def binary_ufunc(name: str) -> np.ufunc:
+    ufunc = vars(np).get(name)
+    if not isinstance(ufunc, np.ufunc) or (ufunc.nin, ufunc.nout, ufunc.signature) != (2, 1, None):
+        raise CallError(f"{name!r} is not an elementwise ufunc of NumPy with two arguments.")
+    return ufunc
+
+
+def loop_dtype(ufunc: np.ufunc, x: Tensor, dtype: Any, out: Any) -> DType:
+    """The dtype in which `ufunc.reduce` and `ufunc.accumulate` compute."""
+    if dtype is None and out is not None:
+        try:
+            types = ufunc.resolve_dtypes((out.dtype, x.dtype, None), reduction=True)
+        except TypeError as error:
+            raise CallError(f"{ufunc.__name__} cannot reduce into this out=: {error}") from None
+        dtype = types[0]
+    return probe(ufunc.reduce, x.dtype, dtype=optional_dtype(dtype))
+
+
+def _doublings(x: Tensor, axis: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """For distances 1, 2, 4...: the index that far back along `axis`, and where there is one."""
+    size = x.shape[axis]
+    longest = bounds(size)[1]
+    if longest is None or longest > _LONGEST:
+        longest = _LONGEST
+        expect(size <= longest, lambda: ShapeError(f"An axis of {size} is too long to scan."))
+    places = xp.arange(size, dtype=INDEX, device=x.device)
+    for bit in range(max(longest - 1, 0).bit_length()):
+        exists = places >= 2**bit
+        back = xp.where(exists, places - 2**bit, places)
+        yield back, xp.reshape(exists, with_size((1,) * x.ndim, axis, size))
+
+
+def scan(ufunc: np.ufunc, x: Tensor, axis: int) -> Tensor:
+    """`ufunc.accumulate` by elementwise calls. One that is not associative pins the length."""
+    if ufunc in ASSOCIATIVE:
+        x = xp.copy(x)
+        for back, exists in _doublings(x, axis):
+            x = xp.where(exists, _ufuncs.apply(ufunc, (take(x, back, axis), x)), x)
+        return x
+    steps = [x[along(axis, slice(0, 1))]]
+    for i in range(1, operator.index(x.shape[axis])):
+        step = _ufuncs.apply(ufunc, (steps[-1], x[along(axis, slice(i, i + 1))]))
+        steps.append(cast(step, x.dtype))
+    return xp.concat(steps, axis)
+
+
+def _running_abstract(x: Tensor, axis: int, dtype: DType) -> Tensor:
+    prims.check_axes("A cumulative op", x, (axis,))
+    return blank(x.shape, dtype, x.device)
+
+
+def _cumsum_composite(x: Tensor, axis: int, dtype: DType) -> Tensor:
+    if dtype == BOOL:
+        return cast(prims.cumsum(cast(cast(x, BOOL), INDEX), axis), BOOL)
+    return prims.cumsum(cast(x, dtype), axis)
+
+
+CUMSUM = define_builtin(
+    "opreg::cumsum(Tensor x, int axis, ScalarType dtype) -> Tensor",
+    cpu=lambda x, axis, dtype: x.cumsum(axis, dtype),
+    abstract=_running_abstract,
+    composite=_cumsum_composite,
+    autograd=prims.cumsum_backward,
+    saves=[],
+)
+
+
+def _cumprod_backward(ctx: Any, grad: Tensor) -> Tensor:
+    """With no division, so that it is right at zeros, and to any order.
+
+    The gradient is (the product before i) * tail[i], where tail[i] = grad[i] + x[i + 1] *
+    tail[i + 1]. That recurrence is a scan over the reversed axis.
+    """
+    x, axis = cast(ctx.inputs.x, grad.dtype), ctx.inputs.axis
+    one = xp.ones_like(x, shape=with_size(x.shape, axis, 1))
+
+    def shifted(values: Tensor) -> Tensor:
+        return xp.concat([one, values], axis)[along(axis, slice(0, -1))]
+
+    tail, factor = xp.flip(grad, axis), shifted(xp.flip(x, axis))
+    for back, exists in _doublings(x, axis):
+        factor = xp.where(exists, factor, 0)
+        tail, factor = tail + factor * take(tail, back, axis), factor * take(factor, back, axis)
+    return shifted(ctx.outputs[0]) * xp.flip(tail, axis)
+
+
+CUMPROD = define_builtin(
+    "opreg::cumprod(Tensor x, int axis, ScalarType dtype) -> Tensor",
+    cpu=lambda x, axis, dtype: x.cumprod(axis, dtype),
+    abstract=_running_abstract,
+    composite=lambda x, axis, dtype: scan(np.multiply, cast(x, dtype), axis),
+    autograd=_cumprod_backward,
+    saves=["x", 0],
+)
+
+
+def _accumulate_abstract(x: Tensor, axis: int, ufunc: str) -> Tensor:
+    return _running_abstract(x, axis, probe(binary_ufunc(ufunc).accumulate, x.dtype, dtype=x.dtype))
+
+
+ACCUMULATE = define_builtin(
+    "opreg::accumulate(Tensor x, int axis, str ufunc) -> Tensor",
+    cpu=lambda x, axis, ufunc: binary_ufunc(ufunc).accumulate(x, axis, x.dtype),
+    abstract=_accumulate_abstract,
+    composite=lambda x, axis, ufunc: scan(binary_ufunc(ufunc), x, axis),
+)
+
+
+def accumulate(ufunc: np.ufunc, x: Tensor, axis: int, dtype: Any, out: Any) -> Tensor:
+    """`ufunc.accumulate` along an axis that is in range."""
+    dtype = loop_dtype(ufunc, x, dtype, out)
+    if ufunc is np.add or ufunc is np.multiply:
+        result = call(CUMSUM if ufunc is np.add else CUMPROD, x, axis, dtype)
+    elif vars(np).get(ufunc.__name__) is ufunc:
+        result = call(ACCUMULATE, cast(x, dtype), axis, ufunc.__name__)
+    else:
+        result = scan(ufunc, cast(x, dtype), axis)
+    return finish(result, out)
+
+
+@implements(np.cumsum)
+def cumsum(a: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
+    return accumulate(np.add, *one_axis(tensor_of(a), axis), dtype, out)
+
+
+@implements(np.cumprod)
+def cumprod(a: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
+    return accumulate(np.multiply, *one_axis(tensor_of(a), axis), dtype, out)
+
+
+def _cumulative(
+    ufunc: np.ufunc, a: Any, axis: int | None, dtype: Any, out: Any, include_initial: bool
+) -> Tensor:
+    x = tensor_of(a)
+    if axis is None and x.ndim > 1:
+        raise ShapeError(f"A cumulative function needs axis= for an array of shape {x.shape}.")
+    x, axis = one_axis(x, axis)
+    if not include_initial:
+        return accumulate(ufunc, x, axis, dtype, out)
+    result = accumulate(ufunc, x, axis, loop_dtype(ufunc, x, dtype, out), None)
+    first = xp.full_like(result, ufunc.identity, shape=with_size(x.shape, axis, 1))
+    return finish(xp.concat([first, result], axis), out)
+
+
+@implements(np.cumulative_sum)
+def cumulative_sum(
+    x: Any,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: Any = None,
+    out: Any = None,
+    include_initial: bool = False,
+) -> Tensor:
+    return _cumulative(np.add, x, axis, dtype, out, include_initial)
+
+
+@implements(np.cumulative_prod)
+def cumulative_prod(
+    x: Any,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: Any = None,
+    out: Any = None,
+    include_initial: bool = False,
+) -> Tensor:
+    return _cumulative(np.multiply, x, axis, dtype, out, include_initial)
+
+
+@implements(np.diff)
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+    x = tensor_of(a)
+    if n == 0:
+        return x
+    if n < 0 or x.ndim == 0:
+        raise ShapeError(f"diff needs n >= 0 and at least one axis, but got n={n} and {x.shape}.")
+    axis = normalize_axis(axis, x.ndim)
+
+    def edge(value: Any) -> list[Tensor]:
+        if value is None:
+            return []
+        part = xp.asarray(value, device=x.device)
+        return [part if part.ndim else xp.broadcast_to(part, with_size(x.shape, axis, 1))]
+
+    if prepend is not None or append is not None:
+        x = xp.concat([*edge(prepend), x, *edge(append)], axis)
+    step: Callable[..., Tensor] = xp.not_equal if kind(x.dtype) == "b" else xp.subtract
+    for _ in range(n):
+        x = step(x[along(axis, slice(1, None))], x[along(axis, slice(None, -1))])
+    return x

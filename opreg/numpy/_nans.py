@@ -1,0 +1,188 @@
+"""The reductions that leave NaN out. Those that sort are in `_quantiles`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+import opreg.numpy as xp
+from opreg._core import Tensor
+from opreg._errors import CallError, ShapeError
+from opreg.numpy._conversion import tensor_of
+from opreg.numpy._dtypes import cast
+from opreg.numpy._protocols import implements
+from opreg.numpy._reducing import (
+    INDEX,
+    Axes,
+    divided,
+    finish,
+    has_nans,
+    insist,
+    mask_for,
+    optional_dtype,
+)
+from opreg.numpy._reductions import reduce
+from opreg.numpy._statistics import degrees_lost, root, squared_length
+
+__all__ = ["nanargmax", "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean", "nanmin"]
+__all__ += ["nanprod", "nanstd", "nansum", "nanvar"]
+
+
+def _filled(a: Any, value: float) -> Tensor:
+    x = tensor_of(a)
+    return xp.where(xp.isnan(x), value, x) if has_nans(x) else x
+
+
+@implements(np.nansum)
+def nansum(
+    a: Any,
+    axis: Axes = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Tensor:
+    return xp.sum(_filled(a, 0), axis, dtype, out, keepdims, initial, where)
+
+
+@implements(np.nanprod)
+def nanprod(
+    a: Any,
+    axis: Axes = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Tensor:
+    return xp.prod(_filled(a, 1), axis, dtype, out, keepdims, initial, where)
+
+
+@implements(np.nancumsum)
+def nancumsum(a: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
+    return xp.cumsum(_filled(a, 0), axis, dtype, out)
+
+
+@implements(np.nancumprod)
+def nancumprod(a: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
+    return xp.cumprod(_filled(a, 1), axis, dtype, out)
+
+
+@implements(np.nanmax)
+def nanmax(
+    a: Any,
+    axis: Axes = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Tensor:
+    return reduce(np.fmax, a, axis, None, out, keepdims, initial, where)
+
+
+@implements(np.nanmin)
+def nanmin(
+    a: Any,
+    axis: Axes = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Tensor:
+    return reduce(np.fmin, a, axis, None, out, keepdims, initial, where)
+
+
+def _searchable(a: Any, axis: int | None, worst: float) -> Tensor:
+    x = tensor_of(a)
+    if has_nans(x):
+        hopeless = xp.all(xp.isnan(x), axis)
+        insist(~hopeless, lambda: ShapeError("A slice holds nothing but NaN, so has no extreme."))
+    return _filled(x, worst)
+
+
+@implements(np.nanargmax)
+def nanargmax(
+    a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False
+) -> Tensor:
+    return xp.argmax(_searchable(a, axis, -np.inf), axis, out, keepdims=keepdims)
+
+
+@implements(np.nanargmin)
+def nanargmin(
+    a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False
+) -> Tensor:
+    return xp.argmin(_searchable(a, axis, np.inf), axis, out, keepdims=keepdims)
+
+
+def _counted(x: Tensor, where: Any, dtype: Any) -> Tensor:
+    """The mask of the elements that count."""
+    dtype = optional_dtype(dtype)
+    if dtype is not None and not issubclass(dtype.type, np.inexact):
+        raise CallError(f"The result for {x.dtype} may be NaN, which dtype={dtype} cannot hold.")
+    return ~xp.isnan(x) if where is True else ~xp.isnan(x) & mask_for(where, x)
+
+
+def _mean_of(x: Tensor, counted: Tensor, axis: Axes, dtype: Any, keepdims: bool) -> Tensor:
+    total = xp.sum(x, axis, dtype, keepdims=keepdims, where=counted)
+    return divided(total, xp.sum(counted, axis, INDEX, keepdims=keepdims))
+
+
+@implements(np.nanmean)
+def nanmean(
+    a: Any,
+    axis: Axes = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
+) -> Tensor:
+    x = tensor_of(a)
+    if not has_nans(x):
+        return xp.mean(x, axis, dtype, out, keepdims, where=where)
+    return finish(_mean_of(x, _counted(x, where, dtype), axis, dtype, keepdims), out)
+
+
+@implements(np.nanvar)
+def nanvar(
+    a: Any,
+    axis: Axes = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
+    mean: Any = None,
+    correction: float | None = None,
+) -> Tensor:
+    x, ddof = tensor_of(a), degrees_lost(ddof, correction)
+    if not has_nans(x):
+        return xp.var(x, axis, dtype, out, ddof, keepdims, where=where, mean=mean)
+    counted = _counted(x, where, dtype)
+    if mean is None:
+        mean = _mean_of(x, counted, axis, dtype, True)
+    deviations = xp.where(counted, cast(x - mean, x.dtype), 0)
+    total = xp.sum(squared_length(deviations), axis, dtype, keepdims=keepdims)
+    freedom = xp.sum(counted, axis, INDEX, keepdims=keepdims) - ddof
+    defined = freedom > 0
+    return finish(xp.where(defined, divided(total, xp.where(defined, freedom, 1)), np.nan), out)
+
+
+@implements(np.nanstd)
+def nanstd(
+    a: Any,
+    axis: Axes = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
+    mean: Any = None,
+    correction: float | None = None,
+) -> Tensor:
+    ddof = degrees_lost(ddof, correction)
+    return finish(root(nanvar(a, axis, dtype, None, ddof, keepdims, where=where, mean=mean)), out)

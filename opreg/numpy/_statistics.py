@@ -1,0 +1,268 @@
+"""Means, variances and weighted averages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import opreg.numpy as xp
+from opreg._core import Tensor, call, define_builtin
+from opreg._errors import CallError, DivisionError, ShapeError
+from opreg._prims.reductions import reduced_shape, sum_backward
+from opreg._prims.shapes import normalize_axis
+from opreg._symbolic import expect, sym_max, sym_prod
+from opreg.numpy._conversion import tensor_of
+from opreg.numpy._dtypes import cast, kind
+from opreg.numpy._protocols import implements
+from opreg.numpy._reducing import (
+    INDEX,
+    Axes,
+    DType,
+    axes_of,
+    constant_like,
+    divided,
+    finish,
+    insist,
+    mask_for,
+    optional_dtype,
+    probe,
+    reduced,
+)
+
+__all__ = ["average", "mean", "std", "var"]
+
+
+def _count(x: Tensor, axes: Sequence[int], keepdims: bool, where: Any = True) -> Any:
+    if where is True:
+        return sym_prod(x.shape[axis] for axis in axes)
+    return xp.sum(mask_for(where, x), axes, INDEX, keepdims=keepdims)
+
+
+def _mean(
+    x: Tensor, axes: Sequence[int], keepdims: bool, dtype: DType | None, where: Any = True
+) -> Tensor:
+    result = probe(np.mean, x.dtype, dtype=dtype)
+    inner = np.dtype(np.float32) if dtype is None and result == np.float16 else result
+    total = xp.sum(x, axes, inner, keepdims=keepdims, where=where)
+    return cast(divided(total, _count(x, axes, keepdims, where)), result)
+
+
+def _mean_backward(ctx: Any, grad: Tensor) -> Tensor:
+    return sum_backward(ctx, divided(grad, sym_max(_count(ctx.inputs.x, ctx.inputs.axes, True), 1)))
+
+
+MEAN = define_builtin(
+    "opreg::mean(Tensor x, int[] axes, bool keepdims, ScalarType? dtype) -> Tensor",
+    cpu=lambda x, axes, keepdims, dtype: x.mean(tuple(axes), dtype, None, keepdims),
+    abstract=lambda x, axes, keepdims, dtype: reduced(
+        "mean", x, axes, keepdims, probe(np.mean, x.dtype, dtype=dtype)
+    ),
+    composite=lambda x, axes, keepdims, dtype: _mean(x, axes, keepdims, dtype),
+    autograd=_mean_backward,
+    saves=[],
+)
+
+
+def _wanted_dtype(x: Tensor, dtype: Any, out: Any) -> DType | None:
+    """NumPy sums in the dtype of `out` where that is the wider."""
+    if dtype is None and out is not None and kind(x.dtype) in "fc" and x.dtype != out.dtype:
+        return np.promote_types(x.dtype, out.dtype)
+    return optional_dtype(dtype)
+
+
+@implements(np.mean)
+def mean(
+    a: Any,
+    axis: Axes = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
+) -> Tensor:
+    x = tensor_of(a)
+    values = x, axes_of(axis, x.ndim), bool(keepdims), _wanted_dtype(x, dtype, out)
+    return finish(call(MEAN, *values) if where is True else _mean(*values, where), out)
+
+
+def squared_length(x: Tensor) -> Tensor:
+    """|x| ** 2, which is real."""
+    if kind(x.dtype) == "c":
+        return xp.square(xp.real(x)) + xp.square(xp.imag(x))
+    return x * x
+
+
+def _var(
+    x: Tensor,
+    axes: Sequence[int],
+    keepdims: bool,
+    dtype: DType | None,
+    ddof: Any,
+    where: Any = True,
+    center: Any = None,
+) -> Tensor:
+    if dtype is None and kind(x.dtype) in "biu":
+        dtype = np.dtype(np.float64)
+    if center is None:
+        total = xp.sum(x, axes, dtype, keepdims=True, where=where)
+        center = divided(total, _count(x, axes, True, where))
+    deviations = x - center
+    if where is not True:
+        # Masked before squaring, so that a NaN that is left out stays out of the gradient.
+        deviations = xp.where(mask_for(where, deviations), deviations, 0)
+    total = xp.sum(squared_length(deviations), axes, dtype, keepdims=keepdims)
+    freedom = _count(x, axes, keepdims, where) - ddof
+    return divided(total, xp.maximum(freedom, 0) if where is not True else sym_max(freedom, 0))
+
+
+def root(x: Tensor) -> Tensor:
+    return cast(xp.sqrt(x), x.dtype)
+
+
+def _var_backward(ctx: Any, grad: Tensor) -> Tensor:
+    x, axes = cast(ctx.inputs.x, grad.dtype), ctx.inputs.axes
+    scale = divided(grad + grad, sym_max(_count(x, axes, True) - ctx.inputs.ddof, 0))
+    scale = xp.reshape(scale, reduced_shape(x.shape, axes, True))
+    return scale * (x - mean(x, axes, keepdims=True))
+
+
+def _std_backward(ctx: Any, grad: Tensor) -> Tensor:
+    """Zero where all elements are equal, which is a subgradient, in place of 0 / 0."""
+    spread = ctx.outputs[0]
+    return _var_backward(ctx, grad / xp.where(spread == 0, 1, spread + spread))
+
+
+def _spread_op(name: str, **rules: Any) -> Any:
+    def abstract(x: Tensor, axes: Sequence[int], keepdims: bool, dtype: Any, ddof: Any) -> Tensor:
+        return reduced(name, x, axes, keepdims, probe(getattr(np, name), x.dtype, dtype=dtype))
+
+    def cpu(x: Any, axes: Sequence[int], keepdims: bool, dtype: Any, ddof: Any) -> Any:
+        return getattr(x, name)(tuple(axes), dtype, None, ddof, keepdims)
+
+    arguments = "Tensor x, int[] axes, bool keepdims, ScalarType? dtype, Scalar ddof"
+    schema = f"opreg::{name}({arguments}) -> Tensor"
+    return define_builtin(schema, cpu=cpu, abstract=abstract, **rules)
+
+
+VAR = _spread_op(
+    "var",
+    composite=lambda x, axes, keepdims, dtype, ddof: _var(x, axes, keepdims, dtype, ddof),
+    autograd=_var_backward,
+    saves=["x"],
+)
+STD = _spread_op(
+    "std",
+    composite=lambda x, axes, keepdims, dtype, ddof: root(_var(x, axes, keepdims, dtype, ddof)),
+    autograd=_std_backward,
+    saves=["x", 0],
+)
+
+
+def degrees_lost(ddof: Any, correction: Any) -> Any:
+    """`ddof`, or the array API's name for it, as a Python or symbolic number."""
+    if correction is not None and ddof != 0:
+        raise ShapeError("ddof and correction are one option: give only one of them.")
+    ddof = ddof if correction is None else correction
+    return ddof.item() if hasattr(ddof, "item") else ddof
+
+
+def _spread(
+    op: Any,
+    a: Any,
+    axis: Axes,
+    dtype: Any,
+    out: Any,
+    ddof: Any,
+    keepdims: bool,
+    where: Any,
+    center: Any,
+) -> Tensor:
+    x = tensor_of(a)
+    values = x, axes_of(axis, x.ndim), bool(keepdims), optional_dtype(dtype), ddof
+    if where is True and center is None:
+        return finish(call(op, *values), out)
+    variance = _var(*values, where, center)
+    return finish(root(variance) if op is STD else variance, out)
+
+
+@implements(np.var)
+def var(
+    a: Any,
+    axis: Axes = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
+    mean: Any = None,
+    correction: float | None = None,
+) -> Tensor:
+    return _spread(VAR, a, axis, dtype, out, degrees_lost(ddof, correction), keepdims, where, mean)
+
+
+@implements(np.std)
+def std(
+    a: Any,
+    axis: Axes = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
+    mean: Any = None,
+    correction: float | None = None,
+) -> Tensor:
+    return _spread(STD, a, axis, dtype, out, degrees_lost(ddof, correction), keepdims, where, mean)
+
+
+def _aligned(weights: Tensor, x: Tensor, axis: Axes) -> Tensor:
+    """Weights for all of x, or for the axes in `axis`, shaped to broadcast against x."""
+    if weights.ndim == x.ndim and (axis is None or weights.shape == x.shape):
+        given = list(range(x.ndim))
+    elif axis is None:
+        raise CallError(f"average needs axis= for weights {weights.shape} and data {x.shape}.")
+    else:
+        given = [normalize_axis(each, x.ndim) for each in np.atleast_1d(axis).tolist()]
+    wanted = tuple(x.shape[each] for each in given)
+
+    def error() -> Exception:
+        problem = CallError if axis is None else ShapeError
+        return problem(f"average needs weights of shape {wanted}, but got {weights.shape}.")
+
+    if weights.ndim != len(wanted):
+        raise error()
+    for size, other in zip(weights.shape, wanted, strict=True):
+        expect(size == other, error)
+    weights = xp.transpose(weights, tuple(given.index(each) for each in sorted(given)))
+    return xp.reshape(weights, tuple(n if i in given else 1 for i, n in enumerate(x.shape)))
+
+
+@implements(np.average)
+def average(
+    a: Any,
+    axis: Axes = None,
+    weights: Any = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    x = tensor_of(a)
+    axes = axes_of(axis, x.ndim)
+    if weights is None:
+        result = mean(x, axes, keepdims=keepdims)
+        expect(result.size != 0, lambda: DivisionError(f"average has no result for {x.shape}."))
+        total = _count(x, axes, keepdims)
+    else:
+        weights = _aligned(xp.asarray(weights, device=x.device), x, axis)
+        floor = (np.float64,) if kind(x.dtype) in "biu" else ()
+        dtype = xp.result_type(x.dtype, weights.dtype, *floor)
+        total = xp.sum(weights, axes, dtype, keepdims=keepdims)
+        insist(total != 0, lambda: DivisionError("The weights of average sum to zero."))
+        result = xp.sum(cast(x, dtype) * cast(weights, dtype), axes, keepdims=keepdims) / total
+    if not returned:
+        return result
+    return result, finish(xp.copy(xp.broadcast_to(constant_like(total, result), result.shape), "C"))
