@@ -44,7 +44,7 @@ class Key:
         return indices
 
 
-def is_plain(items: tuple[Any, ...]) -> bool:
+def _is_plain(items: tuple[Any, ...]) -> bool:
     """Whether these are a basic key already, as `views.getitem` takes it."""
     for item in items:
         if type(item) is slice:
@@ -111,6 +111,9 @@ def _check_mask(mask: Any, shape: tuple[Any, ...]) -> None:
 
 def read_key(x: Tensor, key: tuple[Any, ...], *, needs_view: bool) -> Key:
     """Split `key`. A traced integer becomes a size only if the caller `needs_view` from it."""
+    if _is_plain(key):
+        view = views.getitem(x, key)
+        return Key(view, [], 0, view.ndim == 0 and not any(item is ... for item in key), False)
     items = [_read(x, item) for item in key]
     used = sum(map(_axes_used, items))
     if sum(item is ... for item in items) > 1:

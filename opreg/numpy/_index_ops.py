@@ -16,7 +16,7 @@ from opreg._errors import IndexingError, ShapeError
 from opreg._prims import basics, gather, views
 from opreg._prims.shapes import broadcast_shapes, check_broadcast
 from opreg._prims.writes import assign
-from opreg._symbolic import Size, sym_prod
+from opreg._symbolic import Size, sym_max, sym_prod
 from opreg.numpy._dtypes import cast
 from opreg.numpy._operands import INT64, count_up
 
@@ -189,36 +189,39 @@ COPYTO = define_builtin(
 )
 
 
-def _nonzero_abstract(x: Tensor) -> list[Tensor]:
-    return [blank((gather.count_true(x),), INT64, x.device) for _ in x.shape]
-
-
-def _nonzero_composite(x: Tensor) -> list[Tensor]:
+def _flatnonzero_composite(x: Tensor) -> Tensor:
     mask = cast(x, np.dtype(bool))
-    rest = gather.nonzero(mask if mask.ndim == 1 else views.reshape(mask, (mask.size,)))
-    places = []
-    for size in reversed(x.shape[1:]):
-        places.append(rest % size)
-        rest = rest // size
-    return [rest, *reversed(places)]
+    return gather.nonzero(mask if mask.ndim == 1 else views.reshape(mask, (mask.size,)))
 
 
-def _nonzero_cpu(x: Any) -> list[Any]:
-    # NumPy's results are columns of one buffer, where fresh ones must be apart.
-    return [place.copy() if x.ndim > 1 else place for place in x.nonzero()]
-
-
-NONZERO = define_builtin(
-    "opreg::nonzero(Tensor x) -> Tensor[]",
-    cpu=_nonzero_cpu,
-    abstract=_nonzero_abstract,
-    composite=_nonzero_composite,
+FLATNONZERO = define_builtin(
+    "opreg::flatnonzero(Tensor x) -> Tensor",
+    cpu=lambda x: np.flatnonzero(x),
+    abstract=lambda x: blank((gather.count_true(x),), INT64, x.device),
+    composite=_flatnonzero_composite,
 )
 
 
+def flat_indices(mask: Tensor) -> Tensor:
+    """The positions, in C order, of what `mask` picks."""
+    result: Tensor = call(FLATNONZERO, mask)
+    return result
+
+
 def mask_indices(mask: Tensor) -> list[Tensor]:
-    """The integer indices that pick what `mask` does."""
-    return list(call(NONZERO, mask))
+    """The integer indices, one for each axis, that pick what `mask` does."""
+    return unravel(flat_indices(mask), mask.shape)
+
+
+def unravel(places: Tensor, shape: Sequence[Size]) -> list[Tensor]:
+    """Positions in C order as an index for each axis. Only the first can be out of bounds."""
+    indices: list[Tensor] = []
+    for size in reversed(shape[1:]):
+        size = sym_max(size, 1)
+        rest = places // size
+        indices.insert(0, places - rest * size)
+        places = rest
+    return [places, *indices]
 
 
 def grid_indices(x: Tensor, shape: Sequence[Size]) -> list[Tensor]:

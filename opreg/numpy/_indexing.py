@@ -2,41 +2,91 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
 
-from opreg._core import Tensor, as_scalar, call, needs_grad
+from opreg._core import Tensor, as_scalar, call, needs_grad, wrap
+from opreg._core.device import CPU
+from opreg._core.state import interpreter
+from opreg._core.views import Step, is_writeable, link_step, root_of, touch
 from opreg._errors import CallError, ShapeError
-from opreg._prims import basics, views
+from opreg._prims import basics, gather, views
 from opreg._prims.pointwise import kind
 from opreg._prims.writes import assign
 from opreg._symbolic import expect, same
-from opreg.numpy._index_keys import Key, is_plain, read_key
-from opreg.numpy._index_ops import COPYTO, INDEX, INDEX_PUT
+from opreg.numpy._index_keys import Key, read_key
+from opreg.numpy._index_ops import COPYTO, INDEX, INDEX_PUT, flat_indices
 from opreg.numpy._operands import (
     INT64,
     beside,
     check_target,
     stored,
+    translated,
     write_bare,
 )
 from opreg.numpy._protocols import unsupported
 from opreg.numpy._ufunc_at import UFUNC_AT
+
+_CONSTANT = frozenset({int, type(None)})
+_assign = translated(operator.setitem)
 
 
 def _items(key: Any) -> tuple[Any, ...]:
     return key if isinstance(key, tuple) else (key,)
 
 
+def _bare_data(x: Tensor) -> Any:
+    """The array of `x`, if no mode, transform, tape or device need see what is done with it."""
+    if interpreter.get() is not None or x._device is not CPU or x._owner is not None:
+        return None
+    if x._scalar or x._bare or x._edge is not None or root_of(x)._edge is not None:
+        return None
+    return x._data
+
+
+def _bare_key(items: tuple[Any, ...]) -> tuple[Any, bool]:
+    """The key for NumPy, or None if some item needs reading, and whether the key is basic."""
+    is_basic = True
+    for item in items:
+        cls = type(item)
+        if cls is slice:
+            if not {type(item.start), type(item.stop), type(item.step)} <= _CONSTANT:
+                return None, False
+        elif cls not in _CONSTANT and item is not ...:
+            if cls is not np.ndarray and (cls is not Tensor or _bare_data(item) is None):
+                return None, False
+            is_basic = False
+    if is_basic:
+        return items, True
+    return tuple([item._data if type(item) is Tensor else item for item in items]), False
+
+
 def getitem(x: Tensor, key: Any) -> Tensor:
     items = _items(key)
-    if is_plain(items):
-        view = views.getitem(x, items)
-        if view.ndim == 0 and not any(item is ... for item in items):
-            return as_scalar(basics.copy(view, "K"))
-        return view
+    if (data := _bare_data(x)) is not None:
+        bare, is_basic = _bare_key(items)
+        if bare is not None:
+            try:
+                result = data[bare]
+            except (IndexError, ValueError):
+                return _getitem(x, items)  # Which raises the error as ours.
+            if type(result) is not np.ndarray:
+                return as_scalar(wrap(np.asarray(result)))
+            if not is_basic:
+                return wrap(result)
+            step = Step(views.GETITEM, (bare if ... in bare else (*bare, ...),))
+            return link_step(wrap(result), x, step)
+    return _getitem(x, items)
+
+
+def _getitem(x: Tensor, items: tuple[Any, ...]) -> Tensor:
     found = read_key(x, items, needs_view=True)
+    if len(items) == len(found.arrays) == 1 and _is_whole_mask(items[0], x):
+        # One flat index is several times cheaper than one for each axis.
+        flat = views.reshape(x, (x.size,))
+        return gather.take(flat, flat_indices(found.arrays[0]), 0)
     if found.arrays:
         result: Tensor = call(INDEX, found.view, found.integer_indices(), found.axis)
     elif found.is_element or found.has_bare_integer:
@@ -46,14 +96,26 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     return as_scalar(result) if found.is_element else result
 
 
+def _is_whole_mask(item: Any, x: Tensor) -> bool:
+    return isinstance(item, Tensor) and item.dtype == np.bool_ and 1 < item.ndim == x.ndim
+
+
 def setitem(x: Tensor, key: Any, value: Any) -> None:
-    check_target(x, "Assignment")
     items = _items(key)
-    if is_plain(items):
-        view = views.getitem(x, items)
-        found = Key(view, [], 0, view.ndim == 0 and not any(item is ... for item in items), False)
-    else:
-        found = read_key(x, items, needs_view=False)
+    if (data := _bare_data(x)) is not None and is_writeable(x):
+        bare, is_basic = _bare_key(items)
+        # With arrays in the key, it takes the op to read all of them before the write.
+        new = _bare_data(value) if type(value) is Tensor else value
+        if is_basic and type(new) in (np.ndarray, float, int, bool):
+            touch(x, "an assignment")
+            _assign(data, bare, new)
+            return
+    _setitem(x, items, value)
+
+
+def _setitem(x: Tensor, items: tuple[Any, ...], value: Any) -> None:
+    check_target(x, "Assignment")
+    found = read_key(x, items, needs_view=False)
     new = value if isinstance(value, Tensor) and not found.arrays else stored(x, value)
     is_basic = all(array.ndim == 0 for array in found.arrays)
     ndim = _selected_ndim(found)

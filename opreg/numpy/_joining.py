@@ -66,10 +66,9 @@ def concatenate(
         raise CallError("concatenate takes `out` or `dtype`, not both.")
     if axis is None:
         if any(map(_is_weak, arrays)):
-            pairs = zip(arrays, parts, strict=True)
+            pairs = list(zip(arrays, parts, strict=True))
             common = hooks.xp.result_type(*(a if _is_weak(a) else part for a, part in pairs))
-            like = cast(parts[0], common)
-            parts = [stored(like, a) if _is_weak(a) else parts[k] for k, a in enumerate(arrays)]
+            parts = [stored(part, a, common) if _is_weak(a) else part for a, part in pairs]
         parts, axis = [ravel(part) for part in parts], 0
     if parts[0].ndim == 0:
         raise ShapeError("0-d arrays cannot be concatenated: use stack, or axis=None.")

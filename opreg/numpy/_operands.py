@@ -16,7 +16,7 @@ from opreg._prims import basics
 from opreg._prims.shapes import as_shape, normalize_axis
 from opreg._symbolic import Size, Sym
 from opreg.numpy._conversion import asarray, operand_of, tensor_of
-from opreg.numpy._dtypes import NUMBERS, cast, number
+from opreg.numpy._dtypes import cast
 
 INT64 = np.dtype(np.int64)
 
@@ -42,9 +42,6 @@ def translated(function: Callable[..., Any]) -> Callable[..., Any]:
             raise ours(str(error)) from None
 
     return wrapper
-
-
-_number = translated(number)
 
 
 def keep_scalar(result: Tensor, x: Any) -> Tensor:
@@ -84,18 +81,23 @@ def as_arrays(values: Any) -> list[Tensor]:
     return [tensor_of(value) if first is None else beside(first, value) for value in values]
 
 
-def stored(x: Tensor, value: Any) -> Tensor:
-    """`value` in the dtype of `x`, as assignment converts it: a Python number must fit."""
+def stored(x: Tensor, value: Any, dtype: Any = None) -> Tensor:
+    """`value` as assignment converts it to `dtype`, or to that of `x`: a Python number must fit."""
+    dtype = x.dtype if dtype is None else dtype
     if isinstance(value, Sym):
-        return basics.scalar(value, x.dtype, x.device)
+        return basics.scalar(value, dtype, x.device)
     if isinstance(value, Tensor | np.ndarray):
-        return cast(beside(x, value), x.dtype)
-    if type(value) in NUMBERS:
-        return tensor_of(_number(value, x.dtype))
-    if not is_traced(value):
-        return beside(x, translated(np.array)(value, x.dtype))
-    result: Tensor = translated(asarray)(value, dtype=x.dtype, device=x.device)
-    return result
+        return cast(beside(x, value), dtype)
+    if is_traced(value):
+        return asarray(value, dtype, device=x.device)
+    return beside(x, _constant(value, dtype))
+
+
+@translated
+def _constant(value: Any, dtype: Any) -> Any:
+    array = np.array(value, dtype)
+    array.setflags(write=False)  # So neither capture nor the tape need copy it.
+    return array
 
 
 def count_up(x: Tensor, n: Size) -> Tensor:

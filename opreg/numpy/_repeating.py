@@ -41,6 +41,23 @@ def tile(A: Any, reps: Any) -> Tensor:
     return _spread(x, (None, slice(None)) * x.ndim, wide, [count * size for count, size in pairs])
 
 
+def _repeat_abstract(x: Tensor, count: Size, axis: int) -> Tensor:
+    return blank(gather.with_size(x.shape, axis, x.shape[axis] * count), x.dtype, x.device)
+
+
+def _repeat_composite(x: Tensor, count: Size, axis: int) -> Tensor:
+    wide = (*x.shape[: axis + 1], count, *x.shape[axis + 1 :])
+    return _spread(x, gather.along(axis + 1, None), wide, _repeat_abstract(x, count, axis).shape)
+
+
+REPEAT = define_builtin(
+    "opreg::repeat(Tensor x, SymInt count, int axis) -> Tensor",
+    cpu=lambda x, count, axis: x.repeat(count, axis),
+    abstract=_repeat_abstract,
+    composite=_repeat_composite,
+)
+
+
 def _sources_abstract(counts: Tensor) -> Tensor:
     facts = memo(counts)
     if "total" not in facts:
@@ -77,9 +94,8 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Tensor:
     if not is_sequence(repeats):
         count = as_size(repeats)
         check_sizes([count])
-        wide = (*x.shape[: axis + 1], count, *x.shape[axis + 1 :])
-        shape = gather.with_size(x.shape, axis, size * count)
-        return _spread(x, gather.along(axis + 1, None), wide, shape)
+        result: Tensor = call(REPEAT, x, count, axis)
+        return result
     counts = as_index_array(x, repeats)
     if kind(counts.dtype) not in "biu":
         raise CallError(f"repeat needs integer counts, but got {counts.dtype}.")

@@ -21,12 +21,14 @@ from opreg.numpy._index_ops import (
     COPYTO,
     INDEX,
     INDEX_PUT,
+    flat_indices,
     grid_indices,
     index_abstract,
     index_composite,
     index_gradient,
     key_of,
     mask_indices,
+    unravel,
 )
 from opreg.numpy._indexing import setitem, without_leading_ones
 from opreg.numpy._manipulation import ravel
@@ -148,12 +150,7 @@ def _put_flat(x: Tensor, places: Tensor, values: Tensor) -> None:
     """Write at positions in C order. A reshape of `x` could be a copy, so index each axis."""
     if x.ndim == 0:
         x = views.getitem(x, (None,))
-    indices: list[Tensor] = []
-    # Floor division leaves a negative or too large a position to the first axis.
-    for size in reversed(x.shape[1:]):
-        indices.insert(0, places % sym_max(size, 1))
-        places = places // sym_max(size, 1)
-    call(INDEX_PUT, x, [places, *indices], 0, values)
+    call(INDEX_PUT, x, unravel(places, x.shape), 0, values)
 
 
 def cycled(values: Tensor, count: Any) -> tuple[Tensor, Any]:
@@ -209,8 +206,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     check_target(dst, "copyto")
     if isinstance(src, Sym) or type(src) in (bool, int, float, complex):
         # A Python number takes the dtype of `dst` if it is of that kind.
-        dtype = hooks.xp.result_type(dst.dtype, src)
-        value = hooks.xp.asarray(src, dtype=dtype, device=dst.device)
+        value = stored(dst, src, hooks.xp.result_type(dst.dtype, src))
     else:
         value = beside(dst, src)
     check_cast(value.dtype, dst.dtype, casting)
@@ -235,8 +231,7 @@ def nonzero(a: Any) -> tuple[Tensor, ...]:
 
 @implements(np.flatnonzero)
 def flatnonzero(a: Any) -> Tensor:
-    x = tensor_of(a)
-    return mask_indices(x if x.ndim == 1 else ravel(x))[0]
+    return flat_indices(tensor_of(a))
 
 
 @implements(np.argwhere)

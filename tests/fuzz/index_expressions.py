@@ -258,7 +258,17 @@ def check_graph(case, graph, sizes):
     return "equal"
 
 
+class Watch(opreg.Mode):
+    """Under a mode, every index goes through its ops and takes no short cut."""
+
+    def dispatch(self, op, args, kwargs):
+        return op(*args, **kwargs)
+
+
 def outcomes_of(case, way):
+    if way == "watched":
+        with Watch():
+            return outcomes_of(case, "eager")
     if way in ("eager", "abstract"):
         check = check_eager if way == "eager" else check_abstract
         return [check(case, sizes) for sizes in SIZES]
@@ -288,5 +298,5 @@ def run(seeds, way):
 
 if __name__ == "__main__":
     count = int(sys.argv[1]) if sys.argv[1:] else 10_000
-    for way in ("eager", "abstract", "captured", "decomposed"):
+    for way in ("eager", "watched", "abstract", "captured", "decomposed"):
         print(way, dict(run(range(count), way)))

@@ -7,7 +7,7 @@ import pytest
 from opreg.numpy import _index_keys
 from tests.fuzz.index_expressions import KINDS, STATEMENTS, Case, run
 
-SEEDS = {"eager": 1000, "abstract": 500, "captured": 400, "decomposed": 150}
+SEEDS = {"eager": 500, "watched": 500, "abstract": 500, "captured": 400, "decomposed": 150}
 
 
 @pytest.mark.parametrize("way", SEEDS)
@@ -33,4 +33,4 @@ def test_it_notices_picked_axes_in_the_wrong_place(monkeypatch):
 
     monkeypatch.setattr(_index_keys, "_split", ignoring_integers)
     with pytest.raises(AssertionError):
-        run(range(5000), "eager")
+        run(range(5000), "watched")
