@@ -110,7 +110,9 @@ def main():
             # A primitive has no schema to take defaults from, and no array by keyword.
             if framework != JAX or name != "options"
         }
-        times = best_times(cases, namespace, rounds=200 if has_targets else 40)
+        times = best_times(
+            cases, namespace, rounds=2000 if has_targets else 400, slice_seconds=1e-4
+        )
         report.section(title)
         report.times(times)
         for peer, target in TARGETS.items() if has_targets else ():
