@@ -5,6 +5,7 @@ Each `_check_*` reads only shapes and dtypes, so a kernel and an Abstract impl s
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -169,7 +170,12 @@ def _scatter_add_cpu(x: Any, indices: Any, updates: Any, axis: int) -> Any:
     _check_scatter("prim::scatter_add", x, indices, updates, axis)
     _check_range(indices, x.shape[axis])
     result = x.copy()
-    np.add.at(result, along(axis, indices), updates)
+    # NumPy's `at` is about five times faster on one axis than on rows.
+    before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    if x.ndim > 1:
+        rows = np.arange(before, like=x)[:, None] * x.shape[axis] + indices
+        indices = rows.reshape(-1, 1) * after + np.arange(after, like=x)
+    np.add.at(result.reshape(-1), indices.reshape(-1), updates.reshape(-1))
     return result
 
 

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor, as_scalar, call, needs_grad, wrap
-from opreg._core.device import CPU
-from opreg._core.state import interpreter
-from opreg._core.views import Step, is_writeable, link_step, root_of, touch
+from opreg._core.views import Step, is_writeable, link_step, touch
 from opreg._errors import CallError, ShapeError
 from opreg._prims import basics, gather, views
 from opreg._prims.pointwise import kind
-from opreg._prims.writes import assign
+from opreg._prims.writes import ASSIGN, assign
 from opreg._symbolic import expect, same
+from opreg.numpy._direct import is_open, plain
 from opreg.numpy._index_keys import Key, read_key
 from opreg.numpy._index_ops import COPYTO, INDEX, INDEX_PUT, flat_indices
 from opreg.numpy._operands import (
@@ -30,6 +29,7 @@ from opreg.numpy._protocols import unsupported
 from opreg.numpy._ufunc_at import UFUNC_AT
 
 _CONSTANT = frozenset({int, type(None)})
+_VIEW, _GATHER, _WRITE = ((op, op.kernel("CPU")) for op in (views.GETITEM, INDEX, ASSIGN))
 _assign = translated(operator.setitem)
 
 
@@ -38,12 +38,8 @@ def _items(key: Any) -> tuple[Any, ...]:
 
 
 def _bare_data(x: Tensor) -> Any:
-    """The array of `x`, if no mode, transform, tape or device need see what is done with it."""
-    if interpreter.get() is not None or x._device is not CPU or x._owner is not None:
-        return None
-    if x._scalar or x._bare or x._edge is not None or root_of(x)._edge is not None:
-        return None
-    return x._data
+    """The array of `x`, if it may take the short way that `_direct` describes."""
+    return None if x._scalar or x._bare else plain(x)
 
 
 def _bare_key(items: tuple[Any, ...]) -> tuple[Any, bool]:
@@ -65,9 +61,9 @@ def _bare_key(items: tuple[Any, ...]) -> tuple[Any, bool]:
 
 def getitem(x: Tensor, key: Any) -> Tensor:
     items = _items(key)
-    if (data := _bare_data(x)) is not None:
+    if is_open(*_VIEW) and (data := _bare_data(x)) is not None:
         bare, is_basic = _bare_key(items)
-        if bare is not None:
+        if is_basic or (bare is not None and is_open(*_GATHER)):
             try:
                 result = data[bare]
             except (IndexError, ValueError):
@@ -102,7 +98,7 @@ def _is_whole_mask(item: Any, x: Tensor) -> bool:
 
 def setitem(x: Tensor, key: Any, value: Any) -> None:
     items = _items(key)
-    if (data := _bare_data(x)) is not None and is_writeable(x):
+    if is_open(*_WRITE) and (data := _bare_data(x)) is not None and is_writeable(x):
         bare, is_basic = _bare_key(items)
         # With arrays in the key, it takes the op to read all of them before the write.
         new = _bare_data(value) if type(value) is Tensor else value

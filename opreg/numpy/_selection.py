@@ -11,9 +11,9 @@ from opreg._core import Tensor, as_scalar, blank, call, define_builtin, hooks
 from opreg._errors import CallError, IndexingError, ShapeError
 from opreg._prims import gather, views
 from opreg._prims.pointwise import kind
-from opreg._prims.shapes import as_size, normalize_axis
+from opreg._prims.shapes import as_shape, as_size, normalize_axis
 from opreg._prims.writes import assign
-from opreg._symbolic import Sym, data_symbol, expect, same, sym_max, sym_min
+from opreg._symbolic import Sym, data_symbol, expect, same, sym_max, sym_min, sym_prod
 from opreg.numpy._conversion import tensor_of
 from opreg.numpy._dtypes import cast, check_cast
 from opreg.numpy._index_keys import as_index_array
@@ -57,6 +57,7 @@ __all__ = [
     "putmask",
     "take",
     "take_along_axis",
+    "unravel_index",
 ]
 
 _BOOL = np.dtype(bool)
@@ -240,6 +241,32 @@ def argwhere(a: Any) -> Tensor:
     columns = [places[:, None] for places in mask_indices(x if x.ndim else x[None])]
     result = gather.concatenate(columns, 1)
     return result if x.ndim else result[:, :0]
+
+
+def _unravel_composite(places: Tensor, shape: Sequence[Any]) -> list[Tensor]:
+    # No primitive checks data but those that index, so a position outside picks past the end.
+    outside = ravel(cast((places < 0) | (places >= sym_prod(shape)), INT64))
+    zeros = gather.take(hooks.xp.zeros(1, dtype=INT64), outside, 0)
+    return unravel(places + views.reshape(zeros, places.shape), shape)
+
+
+UNRAVEL_INDEX = define_builtin(
+    "opreg::unravel_index(Tensor places, SymInt[] shape) -> Tensor[]",
+    cpu=lambda places, shape: [each.copy() for each in np.unravel_index(places, shape)],
+    abstract=lambda places, shape: [blank(places.shape, INT64, places.device) for _ in shape],
+    composite=_unravel_composite,
+)
+
+
+@implements(np.unravel_index)
+def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Tensor, ...]:
+    places, sizes = tensor_of(indices), as_shape(shape)
+    if kind(places.dtype) not in "biu":
+        raise CallError(f"Indices must be integers, but got {places.dtype}.")
+    if order not in ("C", "F") or not sizes:
+        raise ShapeError(f"unravel_index needs an axis and order C or F: got {shape}, {order!r}.")
+    step = 1 if order == "C" else -1
+    return tuple(map(as_scalar, call(UNRAVEL_INDEX, cast(places, INT64), sizes[::step])))[::step]
 
 
 @implements(np.compress)

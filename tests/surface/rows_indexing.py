@@ -7,7 +7,7 @@ from tests.surface.table import ALL, BOOL, FEW, FLOATS, INTEGERS, arr, index, ma
 ROWS_OF, COLUMNS_OF = index("k", below="n"), index("k", below="m")
 # More indices than places, so that some repeat.
 CROWDED = index("b", below="n")
-DATA_SIZED = {"layout": False}  # NumPy's nonzero gives the columns of one buffer.
+AS_COLUMNS = {"layout": False}  # NumPy's nonzero gives the columns of one buffer.
 
 
 def few(name, fn, *args, **options):
@@ -67,9 +67,15 @@ READS = [
     few("compress", lambda xp, x, m: xp.compress(m, x, axis=1), "n m", mask("m")),
     few("compress-constant", lambda xp, x: x.compress([1, 0]), "n m"),
     few("extract", lambda xp, x, m: xp.extract(m, x), "n m", mask("n m")),
-    row("nonzero", lambda xp, x: xp.nonzero(x), "n m k", **DATA_SIZED),
+    row("nonzero", lambda xp, x: xp.nonzero(x), "n m k", **AS_COLUMNS),
     few("flatnonzero", lambda xp, x: xp.flatnonzero(x), "*"),
-    few("argwhere", lambda xp, x: xp.argwhere(x), "*", **DATA_SIZED),
+    few("argwhere", lambda xp, x: xp.argwhere(x), "*", **AS_COLUMNS),
+    few(
+        "unravel_index",
+        lambda xp, x, i: (*xp.unravel_index(i, x.shape), *xp.unravel_index(i[0], x.shape, "F")),
+        *("n m b", index("k+1", "n*m*b", negative=False)),
+        **AS_COLUMNS,
+    ),
     row(
         "bincount",
         lambda xp, x: xp.bincount(x),
