@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._core import Tensor, constant
+from opreg._core import Tensor, as_scalar, blank, constant
 from opreg._core.device import CPU, Device, device_of_buffer
 from opreg._core.results import wrap_bare
 from opreg._core.state import current_transform
@@ -44,15 +44,23 @@ def operand_of(value: Any, others: Iterable[Any]) -> Tensor:
         as_dtype(value.dtype)
         return wrap_bare(value)
     device = device_among(others)
+    if isinstance(value, Sym):
+        return as_scalar(basics.scalar(value, _DEFAULT_DTYPES[type(value)], device))
     if _holds_tensors(value):
-        return asarray(value, device=device if _only_symbols(value) else None)
+        return asarray(value, device=None if _holds_tensors(value, Tensor) else device)
     if device_of_buffer(value) not in (None, CPU):
         return wrap_bare(value)
     array = _to_numpy(value, None, "K", None)
-    tensor = constant(array, device) if array.ndim else wrap_bare(array)
-    if type(value) in NUMBERS and tensor._bare:
-        tensor._scalar = True
-    return tensor
+    if not array.ndim:
+        return wrap_bare(array[()] if type(value) in NUMBERS else array)
+    return blank(array.shape, array.dtype, device) if _abstract(others) else constant(array, device)
+
+
+def _abstract(values: Iterable[Any]) -> bool:
+    """Whether a call on these makes no data. Their device may then be absent, and takes none."""
+    return current_transform() is None and any(
+        type(x) is Tensor and x._data is None for x in values
+    )
 
 
 def _holds_tensors(value: Any, kinds: Any = (Tensor, Sym), depth: int = 0) -> bool:
@@ -63,10 +71,6 @@ def _holds_tensors(value: Any, kinds: Any = (Tensor, Sym), depth: int = 0) -> bo
     if set(map(type, value)) <= {int, float, bool}:
         return False
     return any(_holds_tensors(item, kinds, depth + 1) for item in value)
-
-
-def _only_symbols(value: Any) -> bool:
-    return not _holds_tensors(value, Tensor)
 
 
 def _to_numpy(value: Any, dtype: Any, order: Any, copy: bool | None) -> Any:
@@ -146,7 +150,7 @@ def asarray(
     leaves = _leaves(obj)
     place = device_among(leaves) if device is None else Device(device)
     dtype = result_type(*map(_dtype_of, leaves)) if dtype is None else dtype
-    return converted(_assemble(obj, dtype, place), None, order, None, None)
+    return converted(_assemble(obj, dtype, place, _abstract(leaves)), None, order, None, None)
 
 
 def _adopt(array: Any, device: Device, copy: bool | None) -> Tensor:
@@ -172,14 +176,16 @@ def _dtype_of(leaf: Any) -> Any:
     return leaf.dtype if type(leaf) is Tensor else _to_numpy(leaf, None, "K", None).dtype
 
 
-def _assemble(value: Any, dtype: np.dtype[Any], device: Device) -> Tensor:
+def _assemble(value: Any, dtype: np.dtype[Any], device: Device, abstract: bool) -> Tensor:
     if type(value) is Tensor:
         return cast(value.to(device), dtype)
     if isinstance(value, Sym):
         return basics.scalar(value, dtype, device)
     if not _holds_tensors(value):
-        return _adopt(_to_numpy(value, dtype, "C", True), device, True)
-    return xp.ascontiguousarray(xp.stack([_assemble(item, dtype, device) for item in value]))
+        array = _to_numpy(value, dtype, "C", True)
+        return blank(array.shape, dtype, device) if abstract else _adopt(array, device, True)
+    items = [_assemble(item, dtype, device, abstract) for item in value]
+    return xp.ascontiguousarray(xp.stack(items))
 
 
 @implements(np.array)

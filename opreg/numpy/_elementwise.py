@@ -211,7 +211,7 @@ def nan_to_num(
                 (part == math.inf, info.max if posinf is None else posinf),
                 (part == -math.inf, info.min if neginf is None else neginf),
             ):
-                value = where(found, xp.asarray(instead, part.dtype, device=x.device), value)
+                value = where(found, cast(operand_of(instead, (x,)), part.dtype), value)
             assign(part, value)
     return result if result.shape else result[()]
 

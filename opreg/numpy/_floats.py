@@ -76,8 +76,9 @@ def spacing(x: Any) -> Any:
     if x.dtype == np.float16:
         return xp.where(xp.isinf(x), math.nan, xp.nextafter(x, math.inf) - x)
     below = x < 0 if issubclass(x.dtype.type, np.floating) else xp.signbit(x)
-    infinity = np.array(math.inf).astype(x.dtype)
-    return xp.nextafter(x, xp.where(below, -infinity, infinity)) - x
+    far = np.array(math.inf).astype(x.dtype)
+    far = xp.finfo(x.dtype).max if np.isnan(far) else far  # Some dtypes have no infinity.
+    return xp.where(abs(x) == far, math.nan, xp.nextafter(x, xp.where(below, -far, far)) - x)
 
 
 @pointwise(np.ldexp, lambda g, exponent: xp.ldexp(g, exponent), None, names=("x", "exponent"))

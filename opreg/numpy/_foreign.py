@@ -24,6 +24,8 @@ def function_of(ufunc: np.ufunc) -> Function:
         return function
     if ufunc.signature is not None:
         raise unsupported(f"The generalized ufunc {ufunc.__name__}")
+    if all("O" in loop for loop in ufunc.types):
+        raise unsupported(f"The ufunc {ufunc.__name__}, which has no loop for numbers,")
     with _lock:
         if ufunc not in FUNCTIONS:
             name = _NAMESPACE + _name_of(ufunc)

@@ -20,9 +20,9 @@ FLOATS += (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz)
 INTEGERS = ("bool", "int8", "uint8", "int16", "uint32", "int64", "uint64")
 # NumPy's own answer for 0.0 against -0.0 depends on the processor.
 EITHER_ZERO = (np.maximum, np.minimum, np.fmax, np.fmin)
-EXACT = """absolute add ceil copysign divide divmod fabs floor floor_divide fmod frexp heaviside ldexp
-    modf multiply negative nextafter reciprocal remainder rint sign spacing sqrt square subtract
-    trunc""".split()  # noqa: SIM905
+EXACT = """absolute add ceil copysign divide divmod fabs floor floor_divide fmod frexp heaviside
+    ldexp modf multiply negative nextafter reciprocal remainder rint sign spacing sqrt square
+    subtract trunc"""
 
 
 class OnPrimitives(opreg.Mode):
@@ -86,7 +86,7 @@ def check(ufunc, arrays, got, want):
         scale = np.maximum(abs(want), float(info.tiny))
         if ufunc in (np.logaddexp, np.logaddexp2):  # The sum of two terms, which may cancel.
             scale = np.maximum(scale, np.minimum(abs(np.maximum(*arrays).astype(np.float64)), 1))
-        units = 0 if ufunc.__name__ in EXACT else 4 if info.bits > 16 else 1
+        units = 0 if ufunc.__name__ in EXACT.split() else 4 if info.bits > 16 else 1
         near = np.isfinite(want) & (abs(got - want) <= units * float(info.eps) * scale)
         wrong &= ~near & ~(np.isnan(got) & np.isnan(want))
         if ufunc not in EITHER_ZERO:
