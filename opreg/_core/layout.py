@@ -103,6 +103,18 @@ def same_memory(a: Array, b: Array) -> bool:
     )
 
 
+def is_frozen(array: Any) -> bool:
+    """Whether nothing can write this array's memory: it and all its bases are read-only."""
+    while isinstance(array, np.ndarray):
+        if array.flags.writeable:
+            return False
+        array = array.base
+    try:
+        return array is None or memoryview(array).readonly
+    except TypeError:
+        return False
+
+
 def address(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
 
@@ -149,10 +161,7 @@ def _parted(shape: Any, dtype: np.dtype[Any], a: Path, b: Path) -> bool:
 
 def path_overlaps_itself(path: Path) -> bool:
     """Whether the view at `path` may show one element twice. Only `restride` can."""
-    for op, args in path:
-        if op.name == "opreg::restride" and not _one_to_one(*args[:2]):
-            return True
-    return False
+    return any(op.name == "opreg::restride" and not _one_to_one(*args[:2]) for op, args in path)
 
 
 def _one_to_one(shape: Any, moves: Any) -> bool:

@@ -46,6 +46,10 @@ class Transform:
         """A real Tensor with the data of `tensor`, if the program may depend on that."""
         return tensor
 
+    def snapshot(self, tensor: Tensor) -> Tensor:
+        """A new root with the present value of one of its own Tensors."""
+        raise NotImplementedError
+
     def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
         """The strides of one of its own Tensors, if they can be known."""
         return None

@@ -56,6 +56,7 @@ class Tensor(ArrayMethods):
     _value: Any = None
     _stamp = 0
     _source: str | None = None
+    _ties: Any = None
 
     # Its place on the tape, as of version `_edge_stamp`.
     _edge: Any = None

@@ -156,4 +156,6 @@ def memo(tensor: Tensor) -> dict[Any, Any]:
 def is_writeable(tensor: Tensor) -> bool:
     if tensor._readonly or tensor._scalar:
         return False
-    return tensor._data is None or tensor._device is not CPU or tensor._data.flags.writeable
+    if tensor._data is None:
+        return not any(view.parent._readonly for view in lineage(tensor))
+    return tensor._device is not CPU or tensor._data.flags.writeable

@@ -1,0 +1,6 @@
+"""Reverse-mode gradients: `tape` records calls, and `engine` runs them backward."""
+
+from opreg._autograd.engine import grad
+from opreg._autograd.switch import no_grad
+
+__all__ = ["grad", "no_grad"]

@@ -1,0 +1,243 @@
+"""Runs one node's Autograd impl: the `ctx` that it gets, and the checks on what it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from opreg._autograd.nodes import Call, Kept, snapshot
+from opreg._autograd.tape import carries_grad
+from opreg._core import Tensor, blank, constant, is_floating
+from opreg._core.results import summarize
+from opreg._core.roles import leaves, map_leaves
+from opreg._core.state import grad_enabled
+from opreg._errors import CallError, GradientError, UnknownNameError
+from opreg._prims.basics import as_tensor, cast, full
+from opreg._prims.shapes import show
+from opreg._prims.views import sum_to
+from opreg._symbolic import expect
+
+
+class Context:
+    """What a backward gets as `ctx`: `inputs.<name>`, `outputs[i]` and `needs_grad.<name>`."""
+
+    __slots__ = ("_node", "_wanted")
+
+    def __init__(self, node: Call, wanted: Sequence[bool]) -> None:
+        self._node = node
+        self._wanted = wanted
+
+    @property
+    def inputs(self) -> Any:
+        return _Inputs(self._node)
+
+    @property
+    def outputs(self) -> Sequence[Any]:
+        return _Outputs(self._node)
+
+    @property
+    def needs_grad(self) -> Any:
+        return _Needs(self._node, self._wanted)
+
+
+def _position(node: Call, name: str) -> int:
+    names = node.roles.names
+    for spelling in (name, name.removesuffix("_")):  # `from_` for the keyword `from`.
+        if spelling in names:
+            return names.index(spelling)
+    raise UnknownNameError(f"{node.op.name} has no argument {name!r}, only {', '.join(names)}")
+
+
+def _show(node: Call, kept: Kept, label: str | int) -> Tensor:
+    if kept.tensor is not None and kept.watch.overwritten_by is None:  # type: ignore[union-attr]
+        return kept.tensor
+    what = f"output {label}" if isinstance(label, int) else f"argument {label!r}"
+    tensor = blank(kept.shape, kept.dtype, node.device)
+    if kept.watch is None:
+        tensor._unsaved = (
+            f"the backward of {node.op.name} reads the data of {what}, which was not saved. "
+            f"Add {label!r} to `saves`."
+        )
+    else:
+        tensor._unsaved = kept.lost(node.op, what)
+    return tensor
+
+
+class _Inputs:
+    __slots__ = ("_node",)
+
+    def __init__(self, node: Call) -> None:
+        self._node = node
+
+    def __getattribute__(self, name: str) -> Any:
+        # Not __getattr__, which runs only after a slow failed look-up.
+        if name.startswith("__"):
+            return object.__getattribute__(self, name)
+        node = object.__getattribute__(self, "_node")
+        value = node.values[_position(node, name)]
+        if type(value) is Kept:
+            return _show(node, value, name)
+        return map_leaves(lambda kept: _show(node, kept, name), value, Kept)
+
+
+class _Needs:
+    def __init__(self, node: Call, wanted: Sequence[bool]) -> None:
+        self.__node = node
+        self.__wanted = wanted
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_Needs__"):
+            raise AttributeError(name)
+        node = self.__node
+        at = _position(node, name)
+        if at not in node.roles.tensor_at or node.values[at] is None:
+            return False
+        flags = iter(self.__wanted[len(leaves(node.values[:at], Kept)) :])
+        return map_leaves(lambda _: next(flags), node.values[at], Kept)
+
+
+class _Outputs(Sequence[Any]):
+    def __init__(self, node: Call) -> None:
+        self._node = node
+
+    def __len__(self) -> int:
+        return len(self._node.outputs)
+
+    def __getitem__(self, index: Any) -> Any:
+        node = self._node
+        at = range(len(node.outputs))[index]
+        if isinstance(at, range):
+            return [self[i] for i in at]
+
+        def show_output(kept: Kept) -> Tensor:
+            tensor = _show(node, kept, at)
+            if grad_enabled.get() and tensor is kept.tensor and carries_grad(kept.dtype):
+                # The node cannot hold this edge itself: that would be a reference cycle.
+                tensor = snapshot(tensor)
+                tensor._edge = (node, leaves(node.outputs, Kept).index(kept))
+            return tensor
+
+        return map_leaves(show_output, node.outputs[at], Kept)
+
+
+def run_autograd_impl(node: Call, grads: dict[int, Tensor], wanted: Sequence[bool]) -> list[Any]:
+    """The gradient for each of the node's edges, given those of its outputs by flat position."""
+    if node.roles.is_simple:
+        arguments = handed = [grads[0]]
+    else:
+        arguments = _output_gradients(node, grads)
+        handed = list(grads.values())
+    # Several nodes may share one gradient, so none may write it.
+    handed = [grad for grad in handed if not grad._readonly]
+    for grad in handed:
+        grad._readonly = True
+    try:
+        result = node.impl.fn(Context(node, wanted), *arguments)
+    finally:
+        for grad in handed:
+            grad._readonly = False
+    found: list[Any] = []
+    for at, gradient in zip(node.roles.tensor_at, _by_argument(node, result), strict=True):
+        _collect(node, at, node.values[at], gradient, wanted, found)
+    return found
+
+
+def _output_gradients(node: Call, grads: dict[int, Tensor]) -> list[Any]:
+    positions = iter(range(len(leaves(node.outputs, Kept))))
+
+    def gradient(kept: Kept) -> Tensor | None:
+        found = grads.get(next(positions))
+        if found is None and carries_grad(kept.dtype):
+            return full(kept.shape, 0, kept.dtype, node.device)
+        return found
+
+    return [
+        map_leaves(gradient, output, Kept) if leaves(output, Kept) or output == [] else None
+        for output in node.outputs
+    ]
+
+
+def _misfit(node: Call, problem: str) -> GradientError:
+    return GradientError(f"the backward of {node.op.name}, at {node.impl.location}, {problem}")
+
+
+def _by_argument(node: Call, result: Any) -> Sequence[Any]:
+    at = node.roles.tensor_at
+    if len(at) == 1 and type(result) is Tensor:
+        return (result,)
+    names = [node.roles.names[i] for i in at]
+    holds_dict = len(at) == 1 and isinstance(node.values[at[0]], dict)
+    if isinstance(result, dict) and not holds_dict:
+        if unknown := [name for name in result if name not in names]:
+            raise _misfit(node, f"names {unknown[0]!r}, but its tensor arguments are {names}")
+        return [result.get(name) for name in names]
+    if result is None:
+        return [None] * len(at)
+    if len(at) == 1:
+        nested = isinstance(node.values[at[0]], (list, tuple))
+        if not isinstance(result, (tuple, list)) or (nested and not _is_wrapped(result)):
+            return (result,)
+    if not isinstance(result, (tuple, list)) or len(result) != len(at):
+        raise _misfit(
+            node,
+            f"must return one gradient for each tensor argument ({', '.join(map(repr, names))}), "
+            f"but returned {summarize(result)}",
+        )
+    return result
+
+
+def _is_wrapped(result: Any) -> bool:
+    """Whether the gradient of a lone list argument came inside a tuple of one."""
+    return type(result) is tuple and len(result) == 1 and type(result[0]) is list
+
+
+def _collect(
+    node: Call, at: int, value: Any, gradient: Any, wanted: Sequence[bool], found: list[Any]
+) -> None:
+    if gradient is None or not (type(value) is Kept or leaves(value, Kept)):
+        found += [None] * len(leaves(value, Kept))
+    elif type(value) is Kept:
+        check = wanted[len(found)] or (not node.op._builtin and is_floating(value.dtype))
+        fitted = _fit(node, at, value, gradient) if check else None
+        found.append(fitted if wanted[len(found)] else None)
+    elif isinstance(value, dict) and isinstance(gradient, dict):
+        for key, item in value.items():
+            _collect(node, at, item, gradient.get(key), wanted, found)
+    elif isinstance(gradient, (list, tuple)) and len(gradient) == len(value):
+        for item, part in zip(value, gradient, strict=True):
+            _collect(node, at, item, part, wanted, found)
+    else:
+        name = node.roles.names[at]
+        raise _misfit(
+            node, f"must return {len(value)} gradients for {name!r}, but gave {summarize(gradient)}"
+        )
+
+
+def _fit(node: Call, at: int, kept: Kept, gradient: Any) -> Tensor:
+    def misfit() -> GradientError:
+        return _misfit(
+            node,
+            f"returned {summarize(gradient)} for argument {node.roles.names[at]!r}, whose shape is "
+            f"{show(kept.shape)}",
+        )
+
+    result = gradient
+    if type(result) is not Tensor or result._bare:
+        if isinstance(result, (list, tuple, dict, str)):
+            raise misfit()
+        try:
+            result = constant(as_tensor(result), node.device)
+        except CallError:
+            raise misfit() from None
+    if result._unsaved is not None:
+        raise GradientError(result._unsaved)
+    if result._device is not node.device and not node.op._builtin:
+        raise misfit()
+    if node.op._builtin:
+        result = sum_to(result, kept.shape)
+    elif (shape := result.shape) is not kept.shape:
+        if len(shape) != len(kept.shape):
+            raise misfit()
+        for size, wanted in zip(shape, kept.shape, strict=True):
+            expect(size == wanted, misfit)
+    return cast(result, kept.dtype)  # type: ignore[no-any-return]

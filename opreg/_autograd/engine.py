@@ -1,0 +1,259 @@
+"""Runs the tape backward. It frees nothing, so one tape serves any number of backwards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
+
+from opreg._autograd.context import run_autograd_impl
+from opreg._autograd.nodes import Call, Edge, Junction, Kept, Leaf, Node, snapshot
+from opreg._autograd.tape import edge_of, functional_outputs
+from opreg._core import Tensor, constant, hooks, is_floating
+from opreg._core.abstract import AbstractScope
+from opreg._core.describe import describe
+from opreg._core.execute import run_composite
+from opreg._core.roles import leaves, map_leaves, map_tensors, tensors_in
+from opreg._core.state import (
+    baked,
+    baked_impl,
+    call_device,
+    current_transform,
+    grad_enabled,
+    interpreter,
+    setting,
+    with_transform,
+)
+from opreg._core.tensor import leaked
+from opreg._errors import CallError, GradientError
+from opreg._prims.basics import as_tensor, cast, copy, full
+from opreg._symbolic import expect, known
+
+Seed = tuple[Edge, Tensor]
+
+
+def grad(
+    outputs: Tensor | Sequence[Tensor],
+    inputs: Tensor | Sequence[Tensor],
+    grad_outputs: Any = None,
+    create_graph: bool = False,
+) -> tuple[Tensor, ...]:
+    """The gradients of `outputs`, weighted by `grad_outputs`, for each of `inputs`.
+
+    An input on which the outputs do not depend gets zeros. With `create_graph` the gradients can
+    be differentiated again. No `.grad` changes.
+    """
+    ys, xs = _tensors("outputs", outputs), _tensors("inputs", inputs)
+    weights = [None] * len(ys) if grad_outputs is None else grad_outputs
+    if not isinstance(weights, (list, tuple)):
+        weights = [weights]
+    if len(weights) != len(ys):
+        raise GradientError(f"grad: got {len(weights)} grad_outputs for {len(ys)} outputs")
+    targets = [_edge(x, f"input {i}") for i, x in enumerate(xs)]
+    live = [(y, w) for y, w in zip(ys, weights, strict=True) if edge_of(y) is not None]
+    if not live and ys:
+        _edge(ys[0], "the output")
+    with _backward_scope(ys, create_graph):
+        found = propagate([_seed(y, weight) for y, weight in live], set(targets))
+        # Copies, as a backward may return its own argument, or one value for several inputs.
+        return tuple(
+            copy(found[edge], "K") if edge in found else full(x.shape, 0, x.dtype, x.device)
+            for x, edge in zip(xs, targets, strict=True)
+        )
+
+
+def backward(output: Tensor, gradient: Any, create_graph: bool) -> None:
+    transform = current_transform()
+    if transform is not None and not isinstance(transform, AbstractScope):
+        raise GradientError(
+            "backward() sets .grad, which a graph cannot do. Use opreg.grad and return its results."
+        )
+    _edge(_tensors("outputs", output)[0], "the output")
+    with _backward_scope([output], create_graph):
+        found = propagate([_seed(output, gradient)], None)
+        totals = []
+        for (node, _), value in found.items():
+            if type(node) is Leaf and (leaf := node.tensor()) is not None:
+                old = leaf._grad
+                total = copy(value, "K") if old is None else hooks.xp.add(old, value)
+                total._scalar = False
+                totals.append((leaf, total))
+    # Only now, so that a backward that fails changes no gradient.
+    for leaf, total in totals:
+        leaf._grad = total
+
+
+def _tensors(name: str, given: Any) -> list[Tensor]:
+    tensors = list(given) if isinstance(given, (list, tuple)) else [given]
+    transform = current_transform()
+    for i, tensor in enumerate(tensors):
+        if type(tensor) is not Tensor:
+            raise CallError(
+                f"grad: {name} must be Tensors, but got {type(tensor).__name__}. "
+                "Make one with opreg.tensor(data, requires_grad=True)."
+            )
+        if tensor._owner is not None and (transform is None or tensor._owner.closed):
+            raise leaked(tensor)
+        if transform is not None and tensor._owner is not transform:
+            tensors[i] = transform.lift(tensor, tensor.device)
+    return tensors
+
+
+def _edge(tensor: Tensor, what: str) -> Edge:
+    edge = edge_of(tensor)
+    if edge is None:
+        raise GradientError(
+            f"{what}, a {describe(tensor)}, needs no gradient. Compute it outside no_grad from a "
+            "Tensor with requires_grad=True."
+        )
+    return edge
+
+
+@contextmanager
+def _backward_scope(outputs: list[Tensor], create_graph: bool) -> Iterator[None]:
+    state = interpreter.get()
+    if any(y._data is None and y._owner is None for y in outputs):
+        state = with_transform(AbstractScope())
+    with setting(interpreter, state), setting(grad_enabled, create_graph or None):
+        yield
+
+
+def _seed(output: Tensor, weight: Any) -> Seed:
+    edge = _edge(output, "the output")
+    if not is_floating(output.dtype):
+        raise GradientError(f"only real floating Tensors have gradients, not {describe(output)}")
+    if weight is None:
+        if not known(output.size == 1):
+            raise GradientError(
+                f"the output {describe(output)} is no scalar: sum it, or pass its gradient"
+            )
+        return edge, full(output.shape, 1, output.dtype, output.device)
+    given = as_tensor(weight)
+    given = constant(given, output.device) if given._bare else given
+
+    def misfit() -> GradientError:
+        return GradientError(f"the gradient {describe(given)} does not fit {describe(output)}")
+
+    if given.ndim != output.ndim or given.device is not output.device:
+        raise misfit()
+    for size, wanted in zip(given.shape, output.shape, strict=True):
+        expect(size == wanted, misfit)
+    return edge, cast(given, output.dtype)
+
+
+def propagate(seeds: list[Seed], targets: set[Edge] | None) -> dict[Edge, Tensor]:
+    """The gradients that reach `targets`, or with None those that reach each leaf."""
+    nodes = _nodes_to_run([edge for edge, _ in seeds], targets)
+    useful = set(nodes)
+    pending: dict[Node, dict[int, Tensor]] = {}
+    for edge, value in seeds:
+        _accumulate(pending, edge, value)
+    found = {}
+    for node in nodes:
+        grads = pending.pop(node, None)
+        if grads is None:
+            continue
+        if targets is None:
+            wanted = [edge is not None for edge in node.edges]
+            if not wanted:
+                found[node, 0] = grads[0]
+        else:
+            found.update({(node, i): g for i, g in grads.items() if (node, i) in targets})
+            wanted = [edge is not None and edge[0] in useful for edge in node.edges]
+        if any(wanted):
+            results = _run(node, grads, wanted) if type(node) is Call else [grads[0]]
+            for maybe, value in zip(node.edges, results, strict=True):
+                if value is not None and maybe is not None:
+                    _accumulate(pending, maybe, value)
+    return found
+
+
+def _accumulate(pending: dict[Node, dict[int, Tensor]], edge: Edge, value: Tensor) -> None:
+    grads = pending.setdefault(edge[0], {})
+    old = grads.get(edge[1])
+    grads[edge[1]] = value if old is None else hooks.xp.add(old, value)
+
+
+def _nodes_to_run(starts: list[Edge], targets: set[Edge] | None) -> list[Node]:
+    """The nodes between the starts and the targets, newest first."""
+    oldest = -1 if targets is None else min((node.order for node, _ in targets), default=0)
+    seen = {node for node, _ in starts}
+    stack = list(seen)
+    while stack:
+        for edge in stack.pop().edges:
+            if edge is not None and edge[0] not in seen and edge[0].order >= oldest:
+                seen.add(edge[0])
+                stack.append(edge[0])
+    nodes = sorted(seen, key=attrgetter("order"))
+    if targets is not None:
+        useful = {node for node, _ in targets}
+        for node in nodes:
+            if any(edge is not None and edge[0] in useful for edge in node.edges):
+                useful.add(node)
+        nodes = [node for node in nodes if node in useful]
+    return nodes[::-1]
+
+
+def _run(node: Call, grads: dict[int, Tensor], wanted: list[bool]) -> list[Any]:
+    op = node.op
+    if node.problem is not None:
+        raise GradientError(f"no backward can pass through {op.name}: {node.problem}")
+    if op._builtin and any(k.dtype.kind == "c" for k in leaves([node.values, node.outputs], Kept)):
+        raise GradientError(
+            f"no backward can pass through {op.name} on complex values. Compute with the real and "
+            "imaginary parts, or wrap that part in a custom op with an Autograd impl."
+        )
+    if (record := baked.get()) is not None:
+        record[op, "Autograd"] = node.impl
+    token = call_device.set(node.device)
+    try:
+        if node.impl is not None:
+            return run_autograd_impl(node, grads, wanted)
+        return _through_composite(node, grads, wanted)
+    finally:
+        call_device.reset(token)
+
+
+def _through_composite(node: Call, grads: dict[int, Tensor], wanted: list[bool]) -> list[Any]:
+    """Runs the Composite again on the tape, on copies of what it writes, and then backward."""
+    op, roles = node.op, node.roles
+    missing = GradientError(
+        f"a backward must pass through {op.name}, which has no Autograd impl. Register one with "
+        f'@opreg.impl("{op.name}", "Autograd") or a Composite, or call the op under no_grad.'
+    )
+    if baked_impl(op, "Composite") is None:
+        raise missing
+    if op.effectful:
+        raise GradientError(
+            f"a backward inside a capture would repeat the effect of {op.name}. Give it an "
+            "Autograd impl, or differentiate the graph from outside."
+        )
+    junctions = [Junction([edge]) for edge in node.edges]
+    feed = iter(zip(junctions, node.edges, strict=True))
+
+    def restore(kept: Kept) -> Tensor:
+        if kept.tensor is None or kept.watch is None:
+            raise missing
+        if kept.watch.overwritten_by is not None:
+            raise GradientError(kept.lost(op, "its arguments"))
+        junction, edge = next(feed)
+        tensor = snapshot(kept.tensor)
+        tensor._edge = None if edge is None else (junction, 0)
+        return tensor
+
+    with setting(grad_enabled, True):
+        values = map_leaves(restore, node.values, Kept)
+        for i in roles.written_at:
+            values[i] = map_tensors(lambda tensor: copy(tensor, "K"), values[i])
+        result = run_composite(op, roles, values, node.device)
+    if result is NotImplemented:
+        raise missing
+    outputs = tensors_in(functional_outputs(roles, values, result))
+    edges = [(edge_of(outputs[i]), value) for i, value in grads.items()]
+    targets: set[Edge] = {(j, 0) for j, want in zip(junctions, wanted, strict=True) if want}
+    found = propagate([(edge, value) for edge, value in edges if edge is not None], targets)
+    return [found.get((junction, 0)) for junction in junctions]
+
+
+hooks.backward = backward

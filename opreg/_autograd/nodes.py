@@ -1,0 +1,101 @@
+"""What the tape holds. An *edge* is a node and the flat position of one of its outputs."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from opreg._core import CPU, Device, Op, Tensor, blank_like, hooks, wrap
+from opreg._core.roles import Roles
+from opreg._core.views import watch
+
+# A node is always made after its inputs' nodes, so falling order is a valid backward order.
+_order = itertools.count()
+
+
+class Node:
+    __slots__ = ("edges", "order")
+
+    def __init__(self, edges: Sequence[Edge | None]) -> None:
+        self.edges = edges
+        self.order = next(_order)
+
+
+Edge = tuple[Node, int]
+
+
+class Leaf(Node):
+    """Where gradients end. Its Tensor may not be written while the tape is on."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(())
+        self.tensor = weakref.ref(tensor)
+
+
+class Junction(Node):
+    """Passes its gradient on, if it has an edge. It gives a value an edge that nothing shares."""
+
+    __slots__ = ()
+
+
+class Call(Node):
+    """One op call, as its functional form. `edges` has an entry for each Tensor argument."""
+
+    __slots__ = ("device", "impl", "op", "outputs", "problem", "roles", "values")
+
+    def __init__(
+        self,
+        op: Op,
+        roles: Roles,
+        impl: Any,
+        values: list[Any],
+        edges: Sequence[Edge | None],
+        device: Device,
+    ) -> None:
+        self.edges = edges
+        self.order = next(_order)
+        self.op = op
+        self.roles = roles
+        self.impl = impl
+        self.values = values  # With a `Kept` for each Tensor.
+        self.device = device
+        self.outputs: list[Any] = []  # With a `Kept` for each Tensor.
+        self.problem: str | None = None  # Why no backward may pass.
+
+
+class Kept:
+    """What a backward knows of one Tensor: its shape and dtype, and its data if that was saved."""
+
+    __slots__ = ("dtype", "shape", "tensor", "watch")
+
+    def __init__(self, like: Tensor, saved: Tensor | None = None) -> None:
+        self.shape = like.shape
+        self.dtype = like.dtype
+        self.tensor = saved
+        self.watch = None if saved is None else watch(like)
+
+    def lost(self, op: Op, what: str) -> str:
+        assert self.watch is not None
+        return (
+            f"the backward of {op.name} reads {what}, which {self.watch.overwritten_by} has "
+            "overwritten since. Write to a copy instead, or pass the op a copy."
+        )
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A read-only root with the present data of `tensor` and no edge, and no tie to `tensor`."""
+    if tensor._owner is not None:
+        result = tensor._owner.snapshot(tensor)
+    elif tensor._data is None:
+        result = blank_like(tensor)
+    elif tensor._device is CPU:
+        result = wrap(tensor._data)
+    else:
+        result = wrap(hooks.buffer_of(tensor), tensor._device)
+    result._readonly = True
+    result._watch = watch(tensor)
+    return result

@@ -1,0 +1,226 @@
+"""Records op calls, writes included, and keeps each view's edge up to date."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opreg._autograd.nodes import Call, Edge, Kept, Leaf, snapshot
+from opreg._core import (
+    CPU,
+    SHAPE_ONLY,
+    Device,
+    Op,
+    Tensor,
+    blank,
+    hooks,
+    is_floating,
+    root_of,
+    wrap,
+)
+from opreg._core.describe import describe
+from opreg._core.dispatch import compute
+from opreg._core.execute import run_composite
+from opreg._core.layout import is_frozen, tensors_overlap
+from opreg._core.roles import Roles, map_tensors, roles_of, tensors_at, tensors_in
+from opreg._core.state import Transform, current_transform, grad_enabled
+from opreg._core.views import DETACHES, Path, lineage, path_of, stale_views
+from opreg._errors import GradientError
+from opreg._prims.basics import copy
+from opreg._prims.writes import ASSIGN, shape_at
+
+
+def carries_grad(dtype: Any) -> bool:
+    # Complex values get an edge too, so that a backward through them fails and is not zero.
+    return dtype.kind in "fc" or is_floating(dtype)
+
+
+def edge_of(tensor: Tensor) -> Edge | None:
+    if tensor._base is None:
+        return tensor._edge  # type: ignore[no-any-return]
+    version = root_of(tensor)._version
+    for view in stale_views(tensor, "_edge_stamp", version):
+        link = view._view
+        assert link is not None
+        if not link.detached:
+            edge = link.parent._edge
+            view._edge = None if edge is None else _edge_along(link.parent, edge, link.steps)
+        view._edge_stamp = version
+    return tensor._edge  # type: ignore[no-any-return]
+
+
+def _edge_along(parent: Tensor, edge: Edge, path: Path) -> Edge | None:
+    for step in path:
+        op, args = step
+        child = shape_at(blank(parent.shape, parent.dtype), (step,))
+        if not carries_grad(child.dtype):
+            return None
+        values = [Kept(parent), *args]
+        node = Call(op, roles_of(op), op._impl("Autograd"), values, [edge], parent.device)
+        node.outputs = [Kept(child)]
+        parent, edge = child, (node, 0)
+    return edge
+
+
+def set_requires_grad(tensor: Tensor, flag: bool) -> None:
+    if flag == (edge_of(tensor) is not None):
+        return
+    if current_transform() is not None and tensor._owner is None and tensor._data is not None:
+        raise GradientError(
+            "a graph cannot change requires_grad of a Tensor that it closes over. Set it before "
+            "the capture, or on x.detach()."
+        )
+    if flag and not is_floating(tensor.dtype):
+        raise GradientError(f"only real floating Tensors have gradients, not {describe(tensor)}")
+    if tensor._owner is not None and not flag:
+        raise GradientError("a graph cannot cut a Tensor's history in place. Use x.detach().")
+    if tensor._view is not None:
+        tensor._view.detached = True
+    tensor._edge = (Leaf(tensor), 0) if flag else None
+
+
+def record(
+    op: Op,
+    roles: Roles,
+    values: list[Any],
+    tensors: list[Tensor],
+    device: Device,
+    transform: Transform | None,
+) -> Any:
+    """Runs a call in which some Tensor, or the base of one, may need a gradient."""
+    edges = [t._edge if t._base is None else edge_of(t) for t in tensors]
+    written = tensors_at(values, roles.written_at) if roles.written_at else ()
+    targets = [_Target(op, t, any(edges)) for t in written]
+    if op in SHAPE_ONLY or op in DETACHES or not (any(edges) or any(t.edge for t in targets)):
+        return compute(op, roles, values, tensors, device, transform)
+    if op._original is not None:
+        return hooks.expand_functional(op, values)
+    impl = op._impl("Autograd")
+    if impl is None and transform is None and _opens(op, roles, device):
+        result = run_composite(op, roles, values, device)
+        if result is not NotImplemented:
+            return result
+    saves = _saves(op, roles, impl)
+    node = Call(op, roles, impl, _keep_inputs(roles, values, saves, written), edges, device)
+    if written and not op._builtin and _overlap(written, tensors):
+        node.problem = "its written arguments overlap others. Pass copies that do not."
+    # A Composite that serves in place of a kernel must stay off the tape. A transform runs
+    # none, and notes with each call whether the tape was on.
+    token = grad_enabled.set(None if transform is None else True)
+    try:
+        result = compute(op, roles, values, tensors, device, transform)
+    finally:
+        grad_enabled.reset(token)
+    if roles.is_simple:
+        if carries_grad(result.dtype):
+            node.outputs = [Kept(result, snapshot(result) if 0 in saves else None)]
+            result._edge = (node, 0)
+    else:
+        _attach(node, values, result, saves, targets)
+    return result
+
+
+def _opens(op: Op, roles: Roles, device: Device) -> bool:
+    """Whether to run the Composite on the tape now, and not the kernel now and that later."""
+    return op._builtin or op.effectful or roles.has_views or op._impl(device._key) is None
+
+
+def _saves(op: Op, roles: Roles, impl: Any) -> frozenset[str | int]:
+    """The names of the arguments, and the positions of the outputs, whose data is kept."""
+    try:
+        return op._cache[_saves]  # type: ignore[no-any-return]
+    except KeyError:
+        pass
+    saves: list[str | int]
+    if impl is None:
+        saves = list(roles.names) if op._impl("Composite") is not None else []
+    elif impl.saves is not None:
+        saves = list(impl.saves)
+    else:
+        saves = [name for i, name in enumerate(roles.names) if i not in roles.written_at]
+        saves += range(len(roles.returns) + len(roles.written_at))
+    return op._cache.setdefault(_saves, frozenset(saves))  # type: ignore[no-any-return]
+
+
+def _keep_inputs(roles: Roles, values: list[Any], saves: Any, written: Any) -> list[Any]:
+    def save(tensor: Tensor) -> Kept:
+        if written and any(root_of(tensor) is root_of(t) for t in written):
+            tensor = copy(tensor, "K")
+        elif tensor._bare and tensor._data is not None and _may_change(tensor):
+            tensor = wrap(tensor._data.copy(order="K")) if tensor._device is CPU else copy(tensor)
+        return Kept(tensor, tensor)
+
+    kept = list(values)
+    for i in roles.tensor_at:
+        kept[i] = map_tensors(save if roles.names[i] in saves else Kept, values[i])
+    return kept
+
+
+def _may_change(tensor: Tensor) -> bool:
+    """A bare array has no version, so a write to it would go unnoticed."""
+    return tensor._device is not CPU or not is_frozen(tensor._data)
+
+
+def _overlap(written: Any, tensors: list[Tensor]) -> bool:
+    return any(
+        sum(other is target or tensors_overlap(target, other) for other in tensors) > 1
+        for target in written
+    )
+
+
+class _Target:
+    """A written Tensor, with what the tape needs to carry the write up to its root."""
+
+    def __init__(self, op: Op, tensor: Tensor, has_edges: bool) -> None:
+        self.tensor = tensor
+        self.root = root_of(tensor)
+        self.detached = any(link.detached for link in lineage(tensor))
+        self.edge = None if self.detached else self.root._edge
+        if self.detached and has_edges and carries_grad(tensor.dtype):
+            raise GradientError(
+                f"{op.name} writes a view that is cut off from its base by detach, no_grad or "
+                "requires_grad, in a call that needs a gradient. Write under opreg.no_grad(), or "
+                "to a copy."
+            )
+        if self.edge is not None and type(self.edge[0]) is Leaf:
+            raise GradientError(
+                f"{op.name} writes a leaf that requires a gradient, or a view of one. Write under "
+                "opreg.no_grad(), or to a copy."
+            )
+        self.path = path_of(tensor) if not self.detached and (has_edges or self.edge) else ()
+
+    def write_back(self) -> None:
+        tensor, root = self.tensor, self.root
+        if tensor is not root and not self.detached and (tensor._edge or root._edge):
+            values = [Kept(root), Kept(tensor), self.path]
+            edges = [root._edge, tensor._edge]
+            impl = ASSIGN._impl("Autograd")
+            node = Call(ASSIGN, roles_of(ASSIGN), impl, values, edges, root.device)
+            node.outputs = [Kept(root)]
+            root._edge = (node, 0)
+
+
+def functional_outputs(roles: Roles, values: list[Any], result: Any) -> list[Any]:
+    """The outputs of the functional form, given those of the call that has just written."""
+    pairs = zip(roles.unpack(result), roles.returns, strict=True)
+    fresh = [value for value, role in pairs if role.kind != "written"]
+    return fresh + [values[i] for i in roles.written_at]
+
+
+def _attach(node: Call, values: list[Any], result: Any, saves: Any, targets: Any) -> None:
+    outputs = functional_outputs(node.roles, values, result)
+    for i, output in enumerate(outputs):
+        keep = (lambda t: Kept(t, snapshot(t))) if i in saves else Kept
+        node.outputs.append(map_tensors(keep, output))
+    for i, tensor in enumerate(tensors_in(outputs)):
+        if carries_grad(tensor.dtype):
+            tensor._edge = (node, i)
+            tensor._edge_stamp = root_of(tensor)._version
+        elif tensor._base is not None:
+            tensor._edge = None
+    for target in targets:
+        target.write_back()
+
+
+hooks.record = record
+hooks.edge_of = edge_of
+hooks.set_requires_grad = set_requires_grad

@@ -1,0 +1,1 @@
+"""Functionalization: programs with views and writes, as calls of ops that write nothing."""
