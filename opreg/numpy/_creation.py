@@ -194,7 +194,7 @@ def arange(
     dtype = result_type(_INT64, *types) if dtype is None else as_dtype(dtype)
     if any(each.kind == "c" for each in types) or kind(dtype) == "b":
         raise unsupported("arange with complex bounds or of dtype bool")
-    start, stop, step = (x if type(x) in NUMBERS else x.item() for x in given)
+    start, stop, step = (x if type(x) in NUMBERS else _item(x) for x in given)
     expect(step != 0, lambda: ShapeError("arange needs a step that is not 0."))
     if not any(isinstance(x, (float, SymFloat)) for x in (start, stop, step)):
         size = -((start - stop) // step)
@@ -206,6 +206,10 @@ def arange(
         basics.iota(sym_max(size, 0), dtype, place) if same(start, 0) and same(step, 1) else None
     )
     return _steps(given, sym_max(size, 0), dtype, place) if counts is None else counts
+
+
+def _item(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else tensor_of(value).item()
 
 
 def _steps(given: tuple[Any, ...], size: Any, dtype: np.dtype[Any], device: Device) -> Tensor:

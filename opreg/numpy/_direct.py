@@ -80,7 +80,7 @@ def binary(ufunc: np.ufunc, op: Op, otherwise: Function) -> Function:
         if _current() is None and (cache.get(_KEY) or is_open(op, ufunc)):
             if (
                 type(x) is type(y) is Tensor
-                and x._edge is x._base is x._owner is y._edge is y._base is y._owner is None
+                and x._edge is x._base is x._owner is y._edge is y._base is y._owner is None  # type: ignore[comparison-overlap]
                 and x._device is y._device is CPU
             ):
                 a, b = x._data, y._data
@@ -144,6 +144,8 @@ def write(ufunc: np.ufunc, op: Op, inputs: Any, out: Any, options: dict[str, Any
 def _failed(ufunc: np.ufunc, out: Tensor, error: BaseException) -> None:
     """Raises unless the call can be made again, as NumPy had not begun to write."""
     if isinstance(error, (TypeError, OverflowError)):
+        return
+    if type(error) is ValueError and ufunc is not np.power:  # That one checks as it goes.
         return
     touch(out)
     if type(error) is ValueError:

@@ -13,7 +13,7 @@ from opreg._core.device import Device
 from opreg._core.results import wrap_bare
 from opreg._errors import CallError, RangeError, ShapeError, UnsupportedError
 from opreg._prims.basics import convert, scalar
-from opreg._prims.pointwise import kind
+from opreg._prims.pointwise import kind as kind
 from opreg._symbolic import Sym, SymBool, SymFloat, SymInt
 from opreg.numpy._protocols import implements
 
@@ -54,6 +54,8 @@ def number(value: Any, dtype: np.dtype[Any]) -> Tensor:
         array = np.array(value, dtype)
     except OverflowError as error:
         raise RangeError(f"{error}. Convert the other operand to a wider dtype.") from None
+    except (TypeError, ValueError):
+        raise CallError(f"The number {value!r} cannot be converted to {dtype}.") from None
     array.setflags(write=False)  # So neither capture nor the tape need copy it.
     return wrap_bare(array)
 
@@ -148,7 +150,7 @@ def finfo(dtype: Any, /) -> Any:
         return np.finfo(dtype)
     import ml_dtypes
 
-    return ml_dtypes.finfo(dtype)
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def iinfo(dtype: Any, /) -> Any:

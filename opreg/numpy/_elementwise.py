@@ -7,7 +7,7 @@ import operator
 from typing import Any
 
 import numpy as np
-from numpy._core.umath import clip as clip_ufunc
+from numpy._core.umath import clip as clip_ufunc  # type: ignore[attr-defined]
 
 import opreg.numpy as xp
 from opreg._core import Tensor, as_scalar, blank, call, define_builtin, wrap
@@ -224,9 +224,10 @@ def isclose(
     given = (a, b, rtol, atol)
     a, b, rtol, atol = (x if type(x) in NUMBERS else operand_of(x, given) for x in given)
     b = cast(b, result_type(b, 1.0)) if type(b) is Tensor else b * 1.0
+    finite = xp.isfinite(b) if type(b) is Tensor else abs(b) < math.inf
     with np.errstate(invalid="ignore"):
-        close: Tensor = xp.less_equal(abs(a - b), atol + rtol * abs(b)) & xp.isfinite(b) | (a == b)
-    return close | (xp.isnan(a) & xp.isnan(b)) if equal_nan else close
+        close: Tensor = xp.less_equal(abs(a - b), atol + rtol * abs(b)) & finite | (a == b)
+    return close | ((a != a) & (b != b)) if equal_nan else close
 
 
 @implements(np.allclose)

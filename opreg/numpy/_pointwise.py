@@ -7,12 +7,13 @@ its CPU kernel. Python's numbers become 0-d constants of the dtype that NumPy wo
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import is_
 from typing import Any, TypeAlias
 
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._core import Op, Tensor, blank, call, define_builtin, hooks
+from opreg._core import Op, Tensor, as_scalar, blank, call, define_builtin, hooks
 from opreg._errors import CallError, RangeError, ShapeError
 from opreg._prims.basics import scalar
 from opreg._prims.pointwise import Pointwise, Rule, autograd_options, kind
@@ -82,10 +83,7 @@ def call_op(ufunc: np.ufunc, op: Op, inputs: Sequence[Any]) -> Any:
         if type(value) is not Tensor:
             return _call_with_numbers(ufunc, op, inputs)
     result = call(op, *inputs)
-    for each in (result,) if type(result) is Tensor else result:
-        if not each.shape:
-            each._scalar = True
-    return result
+    return as_scalar(result) if type(result) is Tensor else tuple(map(as_scalar, result))
 
 
 def typed(inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -149,7 +147,18 @@ def _abstract(ufunc: np.ufunc) -> Function:
             return blank(shape, loop[-1], device)
         return tuple(blank(shape, dtype, device) for dtype in loop[-outputs:])
 
-    return abstract
+    # The two common cases are written out, as they are much of the cost of a capture.
+    def unary(x: Tensor) -> Tensor:
+        return blank(x.shape, loop_of((ufunc, x.dtype))[1], x._device)
+
+    def binary(x: Tensor, y: Tensor) -> Tensor:
+        dtype, shape, other = loop_of((ufunc, x.dtype, y.dtype))[2], x.shape, y.shape
+        if other and (len(other) != len(shape) or not all(map(is_, shape, other))):
+            shape = broadcast_shapes(shape, other)
+        return blank(shape, dtype, x._device)
+
+    special: dict[tuple[int, int], Function] = {(1, 1): unary, (2, 1): binary}
+    return special.get((ufunc.nin, outputs), abstract)
 
 
 def _composite(ufunc: np.ufunc, body: Function, widen: bool) -> Function:
@@ -169,6 +178,27 @@ def _composite(ufunc: np.ufunc, body: Function, widen: bool) -> Function:
         return tuple(map(cast, result, loop[ufunc.nin :]))
 
     return composite
+
+
+def _binary_call(ufunc: np.ufunc, op: Op) -> Function:
+    def deferring(x: Any, y: Any) -> Any:
+        # An operand of an unknown type gets its turn, as both Python's and NumPy's protocol ask.
+        return call_op(ufunc, op, (x, y)) if is_operand(x) and is_operand(y) else NotImplemented
+
+    def common(x: Any, y: Any) -> Any:
+        """Two Tensors, or a floating one and a Python number, without the general case's lists."""
+        if type(x) is not Tensor or type(y) is not Tensor:
+            tensor, value = (x, y) if type(x) is Tensor else (y, x)
+            if type(tensor) is not Tensor or type(value) not in (float, int):
+                return deferring(x, y)
+            dtype = tensor.dtype
+            loop = loop_of((ufunc, dtype, type(y)) if tensor is x else (ufunc, type(x), dtype))
+            if dtype.kind != "f" or not loop[0] is loop[1] is dtype:
+                return deferring(x, y)
+            x, y = (x, number(y, dtype)) if tensor is x else (number(x, dtype), y)
+        return as_scalar(call(op, x, y))
+
+    return _direct.binary(ufunc, op, common) if ufunc.nout == 1 else deferring
 
 
 def _function(ufunc: np.ufunc, op: Op) -> Function:
@@ -191,18 +221,12 @@ def _function(ufunc: np.ufunc, op: Op) -> Function:
         result = NotImplemented if out or options else lean(x1, x2)
         return general(x1, x2, *out, **options) if result is NotImplemented else result
 
-    def deferring(x: Any, y: Any) -> Any:
-        # An operand of an unknown type gets its turn, as both Python's and NumPy's protocol ask.
-        if (type(x) is Tensor or is_operand(x)) and (type(y) is Tensor or is_operand(y)):
-            return call_op(ufunc, op, (x, y))
-        return NotImplemented
-
     function: Function = general
     if (ufunc.nin, ufunc.nout) == (1, 1):
         lean = hooks.ufuncs[ufunc] = _direct.unary(ufunc, op, lambda x: call_op(ufunc, op, (x,)))
         function = unary
     elif ufunc.nin == 2:
-        lean = _direct.binary(ufunc, op, deferring) if ufunc.nout == 1 else deferring
+        lean = _binary_call(ufunc, op)
         function, hooks.ufuncs[ufunc] = binary, lean
     function.__name__ = function.__qualname__ = ufunc.__name__
     function.__module__ = "opreg.numpy"

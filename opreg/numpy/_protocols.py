@@ -17,9 +17,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
 # These come here only through `like=tensor`, which chooses the device.
-_TAKE_LIKE = frozenset(
-    (np.arange, np.array, np.asarray, np.asanyarray, np.empty, np.eye, np.full, np.identity)
-) | {np.ones, np.tri, np.zeros}
+_TAKE_LIKE = {
+    getattr(np, name)
+    for name in ("arange", "array", "asanyarray", "asarray", "empty", "eye", "full", "identity")
+} | {np.ones, np.tri, np.zeros}
 
 
 def implements(*functions: Callable[..., Any] | str) -> Callable[[F], F]:

@@ -104,6 +104,8 @@ def _store(
     targets = [out for out in outs if out is not None]
     for out in targets:
         check_out(out)
+    for out in targets[1:]:
+        check_fits(out.shape, targets[0], broadcast=False)
     if grad_enabled.get() and ufunc not in (np.add, np.subtract):
         inputs = _apart_from(targets, inputs)
     if mask is not None or options.keys() & {"dtype", "signature", "casting"}:

@@ -38,8 +38,8 @@ def every_form(name):
     plain, in_place = getattr(operator, f"__{name}__"), getattr(operator, f"__i{name}__")
 
     def fn(xp, x, y):
-        results = plain(x, y), plain(x, 3), plain(3, x)
-        return results, in_place(x, y) is x
+        target = x.copy()
+        return in_place(target, y) is target, target, plain(x, y), plain(x, 3), plain(3, x)
 
     return fn
 
