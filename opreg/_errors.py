@@ -1,6 +1,7 @@
 """Every error that opreg raises. Each also derives from the built-in a Python user would catch."""
 
 from numpy.exceptions import AxisError as NumpyAxisError
+from numpy.linalg import LinAlgError as NumpyLinAlgError
 
 
 class OpregError(Exception):
@@ -68,6 +69,10 @@ class ConversionError(OpregError, TypeError):
 
 class UnsupportedError(OpregError, NotImplementedError, TypeError):
     """opreg has no rule for this NumPy function or option. Wrap the call in a custom op."""
+
+
+class LinAlgError(OpregError, NumpyLinAlgError):
+    """A solver cannot take this matrix: it is singular, not square, or the like."""
 
 
 class DivisionError(OpregError, ZeroDivisionError):

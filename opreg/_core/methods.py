@@ -177,7 +177,7 @@ class ArrayMethods:
     any: _Method = _method("any")
     argmax: _Method = _method("argmax")
     argmin: _Method = _method("argmin")
-    argsort: _Method = _method("argsort")
+    argsort: _Method = _method("argsort", "_members")
     cumprod: _Method = _method("cumprod")
     cumsum: _Method = _method("cumsum")
     diagonal: _Method = _method("diagonal")

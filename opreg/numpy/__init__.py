@@ -30,12 +30,15 @@ from numpy import uint64 as uint64
 
 from opreg._core import hooks as _hooks
 from opreg.numpy import _indexing, _inspection, _members, _operators, _ufunc_methods  # noqa: F401
+from opreg.numpy import fft as fft
+from opreg.numpy import linalg as linalg
 from opreg.numpy._arithmetic import *
 from opreg.numpy._conversion import *
 from opreg.numpy._creation import *
 from opreg.numpy._cumulative import *
 from opreg.numpy._diagonals import *
 from opreg.numpy._dtypes import *
+from opreg.numpy._einsum import *
 from opreg.numpy._elementwise import *
 from opreg.numpy._floats import *
 from opreg.numpy._joining import *
@@ -44,9 +47,12 @@ from opreg.numpy._manipulation import *
 from opreg.numpy._nans import *
 from opreg.numpy._padding import *
 from opreg.numpy._products import *
+from opreg.numpy._quantiles import *
 from opreg.numpy._reductions import *
 from opreg.numpy._repeating import *
 from opreg.numpy._selection import *
+from opreg.numpy._sets import *
+from opreg.numpy._sorting import *
 from opreg.numpy._statistics import *
 from opreg.numpy._transcendental import *
 from opreg.numpy._ufuncs import *

@@ -70,6 +70,10 @@ def reshape(x: Tensor, *shape: Any, **options: Any) -> Any:
     return xp.reshape(x, shape[0] if len(shape) == 1 else shape, **options)
 
 
+def argsort(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return xp._sorting.numpy_argsort(x, *args, **kwargs)
+
+
 def sort(x: Tensor, axis: int = -1, *args: Any, **kwargs: Any) -> None:
     if axis is None:
         raise CallError("The method sort needs an axis. np.sort takes axis=None.")

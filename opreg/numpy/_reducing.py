@@ -76,7 +76,7 @@ def optional_dtype(dtype: Any) -> DType | None:
     return None if dtype is None else as_dtype(dtype)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=4096, typed=True)
 def probe(function: Callable[..., Any], *dtypes: DType, ndim: int = 1, **options: Any) -> DType:
     """The dtype that NumPy's `function` gives, found by trying it on arrays of one element."""
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):

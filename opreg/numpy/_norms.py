@@ -1,0 +1,121 @@
+"""Norms of vectors and matrices, which `linalg` makes public."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import inf
+from typing import Any
+
+import numpy as np
+
+import opreg.numpy as xp
+from opreg._core import Tensor, call, define_builtin
+from opreg._errors import ShapeError
+from opreg._prims.reductions import reduced_shape
+from opreg._prims.shapes import normalize_axis
+from opreg.numpy._conversion import tensor_of
+from opreg.numpy._dtypes import cast
+from opreg.numpy._protocols import implements
+from opreg.numpy._reducing import Axes, axes_of, finish, keep_axes, reduced
+from opreg.numpy._statistics import squared_length
+
+
+def _inexact(a: Any) -> Tensor:
+    x = tensor_of(a)
+    return x if issubclass(x.dtype.type, np.inexact) else cast(x, np.dtype(np.float64))
+
+
+def _cpu(x: Any, axes: Sequence[int], keepdims: bool, ord: float) -> Any:
+    if ord == 2 and len(axes) in (x.ndim, 1, 2):
+        return np.linalg.norm(x, None, None if len(axes) == x.ndim else tuple(axes), keepdims)
+    return np.linalg.vector_norm(x, axis=tuple(axes), keepdims=keepdims, ord=ord)
+
+
+def _abstract(x: Tensor, axes: Sequence[int], keepdims: bool, ord: float) -> Tensor:
+    exact = not issubclass(x.dtype.type, np.inexact)
+    return reduced("norm", x, axes, keepdims, np.finfo(float if exact else x.dtype).dtype)
+
+
+def _composite(x: Tensor, axes: Sequence[int], keepdims: bool, ord: float) -> Tensor:
+    x = _inexact(x)
+    if ord == 2:
+        # NumPy takes the whole of a float16 array through dot, which sums in float32.
+        wide = np.promote_types(x.dtype, np.float32) if len(axes) == x.ndim else x.dtype
+        total = xp.sum(squared_length(cast(x, wide)), axes, keepdims=keepdims)
+        return xp.sqrt(cast(total, np.finfo(x.dtype).dtype))
+    return xp.sum(xp.abs(x) ** ord, axes, keepdims=keepdims) ** (1 / ord)
+
+
+def _backward(ctx: Any, grad: Tensor) -> Tensor:
+    """Zero where the norm or an element is zero, which is a subgradient, in place of NaN."""
+    x, ord = ctx.inputs.x, ctx.inputs.ord
+    shape = reduced_shape(x.shape, ctx.inputs.axes, True)
+    length, grad = xp.reshape(ctx.outputs[0], shape), xp.reshape(grad, shape)
+    share = x / xp.where(length == 0, 1, length)
+    if ord == 2:
+        return grad * share
+    return grad * xp.sign(share) * xp.abs(xp.where(share == 0, 1, share)) ** (ord - 1)
+
+
+NORM = define_builtin(
+    "opreg::norm(Tensor x, int[] axes, bool keepdims, float ord) -> Tensor",
+    cpu=_cpu,
+    abstract=_abstract,
+    composite=_composite,
+    autograd=_backward,
+    saves=["x", 0],
+)
+
+
+@implements(np.linalg.vector_norm)
+def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
+    x = _inexact(x)
+    axes = axes_of(axis, x.ndim)
+    if isinstance(ord, str):
+        raise ShapeError(f"ord={ord!r} is no norm of a vector.")
+    if ord == inf:
+        return xp.max(xp.abs(x), axes, keepdims=keepdims, initial=0)
+    if ord == -inf:
+        return xp.min(xp.abs(x), axes, keepdims=keepdims)
+    if ord == 0:
+        return xp.sum(x != 0, axes, np.finfo(x.dtype).dtype, keepdims=keepdims)
+    if ord == 1:
+        return xp.sum(xp.abs(x), axes, keepdims=keepdims)
+    return finish(call(NORM, x, axes, bool(keepdims), 2.0 if ord is None else float(ord)))
+
+
+def _matrix_norm(x: Tensor, rows: int, columns: int, ord: Any, keepdims: bool) -> Tensor:
+    axes = axes_of((rows, columns), x.ndim)
+    if ord in (None, "fro", "f"):
+        return vector_norm(x, axis=axes, keepdims=keepdims)
+    if ord not in (1, -1, 2, -2, inf, -inf, "nuc"):
+        raise ShapeError(f"ord={ord!r} is no norm of a matrix.")
+    stack = xp.moveaxis(x, (rows, columns), (-2, -1))
+    if ord in (2, -2, "nuc"):
+        parts = xp.linalg.svdvals(stack)
+    else:
+        parts = xp.sum(xp.abs(stack), -2 if ord in (1, -1) else -1)
+    if ord == "nuc":
+        result = xp.sum(parts, -1)
+    else:
+        result = xp.max(parts, -1, initial=0) if ord > 0 else xp.min(parts, -1)
+    return keep_axes(result, x, axes, keepdims)
+
+
+@implements(np.linalg.matrix_norm)
+def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
+    return norm(x, ord, (-2, -1), keepdims)
+
+
+@implements(np.linalg.norm)
+def norm(x: Any, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    x = _inexact(x)
+    if axis is None and ord is None:
+        return vector_norm(x, keepdims=keepdims)
+    listed = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+    axes = [normalize_axis(each, x.ndim) for each in listed]
+    if len(axes) == 1:
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
+    if len(axes) != 2:
+        raise ShapeError(f"norm takes one axis or two, but got {axes} of shape {x.shape}.")
+    return _matrix_norm(x, axes[0], axes[1], ord, keepdims)
