@@ -205,6 +205,8 @@ DOT = define_builtin(
 def dot(a: Any, b: Any, out: Any = None) -> Tensor:
     x, y = pair(a, b)
     result = call(DOT, x, y) if x.ndim and y.ndim else x * y
+    if sorted((x.ndim, y.ndim)) == [0, 2] and result.dtype.char in "fdFD":
+        result = xp.ascontiguousarray(result)  # NumPy scales these with BLAS, in C order.
     if out is not None and out.dtype != result.dtype:
         raise ShapeError(f"dot needs an out= of dtype {result.dtype}, not {out.dtype}.")
     return finish(result, out)

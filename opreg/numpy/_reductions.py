@@ -98,7 +98,7 @@ def _extreme(name: str, kernel: Callable[..., Any], expand: Callable[..., Tensor
 def _truth(name: str, expand: Callable[..., Tensor]) -> Any:
     return define_builtin(
         f"opreg::{name}(Tensor x, int[] axes, bool keepdims) -> Tensor",
-        cpu=lambda x, axes, keepdims: getattr(x, name)(tuple(axes), None, keepdims),
+        cpu=lambda x, axes, keepdims: getattr(x, name)(tuple(axes), keepdims=keepdims),
         abstract=lambda x, axes, keepdims: reduced(name, x, axes, keepdims, BOOL),
         composite=lambda x, axes, keepdims: keep_axes(
             expand(cast(x, BOOL), axes), x, axes, keepdims

@@ -173,8 +173,9 @@ def matrix_power(a: Any, n: int) -> Tensor:
         raise CallError(f"matrix_power needs an integer exponent, not {n!r}.")
     n = operator.index(n)
     if n == 0:
-        identity = xp.eye(size, dtype=base.dtype, device=base.device)
-        return xp.where(True, identity, xp.zeros_like(base))
+        result = xp.empty_like(base)
+        result[...] = xp.eye(size, dtype=base.dtype, device=base.device)
+        return result
     powers = [inv(base) if n < 0 else base]
     while len(powers) < abs(n).bit_length():
         powers.append(powers[-1] @ powers[-1])
