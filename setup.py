@@ -13,7 +13,8 @@ setup(
         Pybind11Extension(
             "opreg._C",
             sorted(glob("csrc/*.cpp")),
-            depends=sorted(glob("csrc/*.h")),
+            depends=[*sorted(glob("csrc/*.h")), "opreg/include/opreg/opreg.h"],
+            include_dirs=["opreg/include"],
             cxx_std=17,
             extra_compile_args=["-O2", "-Wall", "-Wextra", "-isystem", numpy.get_include()],
         )

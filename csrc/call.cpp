@@ -1,6 +1,7 @@
 // The call path: bind, check, choose a kernel, run it, check what it returned.
 
 #include "arguments.h"
+#include "native.h"
 #include "results.h"
 #include "walk.h"
 
@@ -34,6 +35,11 @@ OPREG_INLINE PyObject* invoke(Frame& frame, PyObject* fn) {
   return result;
 }
 
+// A native kernel makes its own copies, as it also needs them for alignment and byte order.
+OPREG_INLINE PyObject* invoke_native(Frame& frame, PyObject* key, PyObject* fn, bool contiguous) {
+  return call_native({fn, frame.op, frame.plan, key, frame.values(), contiguous, nullptr});
+}
+
 bool is_all_contiguous(Frame& frame) {
   for (Buffer& buffer : frame.buffers) {
     if (!PyArray_Check(buffer.value) || !PyArray_ISCARRAY_RO(as_array(buffer.value))) return false;
@@ -63,7 +69,9 @@ PyObject* run_row(Frame& frame, PyObject* key, bool& taken) {
     }
     taken = true;
     PyObject* fn = PyTuple_GET_ITEM(entry, 0);
-    const bool copies = PyTuple_GET_ITEM(entry, 2) == Py_True && !is_all_contiguous(frame);
+    const bool contiguous = PyTuple_GET_ITEM(entry, 2) == Py_True;
+    if (is_native(fn)) return invoke_native(frame, key, fn, contiguous);
+    const bool copies = contiguous && !is_all_contiguous(frame);
     return copies ? invoke_on_copies(frame, key, fn) : invoke(frame, fn);
   }
   return nullptr;
@@ -75,7 +83,7 @@ OPREG_INLINE PyObject* run_kernel(Frame& frame, PyObject* key, Otherwise otherwi
   PyObject* result;
   if (PyObject* fn = as_op(frame.op)->cpu_kernel; OPREG_LIKELY(fn && key == config.cpu_key)) {
     Py_INCREF(fn);  // It may replace itself.
-    result = invoke(frame, fn);
+    result = is_native(fn) ? invoke_native(frame, key, fn, false) : invoke(frame, fn);
     Py_DECREF(fn);
   } else {
     bool taken = false;

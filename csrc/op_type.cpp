@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "config.h"
+#include "native.h"
 #include "op.h"
 
 namespace opreg {
@@ -80,6 +81,7 @@ PyObject* op_set_kernels(PyObject* op, PyObject* args) {
   Ref old_shortcut(std::exchange(as_op(op)->cpu_kernel, Py_XNewRef(shortcut)));
   Ref old_table(std::exchange(as_op(op)->kernels, table.release()));
   as_op(op)->retired = retired;
+  ++impls_epoch;
   Py_RETURN_NONE;
 }
 

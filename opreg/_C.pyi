@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any, Generic, TypeAlias
+from typing import Any, Final, Generic, Self, TypeAlias
 
 from typing_extensions import ParamSpec, TypeVar
 
@@ -22,6 +22,17 @@ class OpBase(Generic[_P, _R_co]):
 
     def _set_kernels(self, kernels: dict[str, tuple[_Kernel, ...]], retired: bool, /) -> None:
         """Replaces the table of (fn, when, contiguous), which a call tries in order."""
+
+class KernelBase:
+    address: Final[int]
+    context: Final[int]
+    flags: Final[int]
+    def __new__(cls, address: int, context: int, flags: int, /) -> Self: ...
+    def _call(self, op: Any, key: str, values: tuple[Any, ...], options: Any, /) -> Any:
+        """Runs a native kernel as the call path does, without the checks around it."""
+
+def tvm_ffi_kernel(*addresses: int) -> tuple[int, int, object]:
+    """An OpregKernel that calls a tvm-ffi function, its context, and the owner of that."""
 
 def connect(support: ModuleType, device_type: type, cpu: object) -> None:
     """Gives the call path what bare calls need. Comes before the first op."""

@@ -3,6 +3,7 @@
 from opreg import _backends, _core  # noqa: F401
 from opreg import numpy as numpy
 from opreg._autograd import grad, no_grad
+from opreg._backends.native import from_tvm_ffi, get_include, load_inline, load_plugin
 from opreg._core import Device, Op, Tensor
 from opreg._core.abstract import abstract, dynamic_size
 from opreg._core.decorators import custom_op, define, impl, impl_abstract

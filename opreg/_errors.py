@@ -98,5 +98,20 @@ class GradientError(OpregError, RuntimeError):
     """A gradient cannot be computed rightly. The message names the op and what it lacks."""
 
 
+class PluginError(OpregError, ImportError):
+    """A native plug-in cannot be loaded, and nothing of it was registered. Rebuild it."""
+
+
+class BuildError(OpregError, RuntimeError):
+    """`load_inline` has no compiler or cache, or the source does not compile. See the message."""
+
+
+class KernelError(OpregError, RuntimeError):
+    """A native kernel failed, and may have written. The message is the kernel's own.
+
+    It is also a ValueError, TypeError, IndexError or MemoryError where the kernel says so.
+    """
+
+
 class RangeError(OpregError, OverflowError):
     """A Python integer does not fit the dtype that it must take. Use a wider dtype."""

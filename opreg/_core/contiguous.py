@@ -17,10 +17,15 @@ if TYPE_CHECKING:
 
 
 def run_contiguous(
-    op: Op, key: str, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    op: Op,
+    key: str,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    ops: BufferOps | None = None,
 ) -> Any:
     """Gives the kernel copies, writes them back, and returns its result, yet to be checked."""
-    ops = buffer_ops(key)
+    ops = ops or buffer_ops(key)
     tensors = tensor_arguments(op.schema, args, kwargs)
     strided = [(argument, t) for argument, t in tensors if not ops.is_contiguous(t)]
     if not strided:

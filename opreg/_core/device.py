@@ -15,7 +15,7 @@ _spelled: dict[str, Device] = {}
 _buffer_types: dict[type, Callable[[Any], Device]] = {}
 
 # DLPack's device types. Pinned host memory (3, 11) is the CPU's, and managed memory (13) CUDA's.
-_DLPACK_DEVICES: Final = {
+DLPACK_DEVICES: Final = {
     **{1: "cpu", 2: "cuda", 3: "cpu", 4: "opencl", 7: "vulkan", 8: "metal", 9: "vpi", 10: "rocm"},
     **{11: "cpu", 12: "ext_dev", 13: "cuda", 14: "xpu", 15: "webgpu", 16: "hexagon", 17: "maia"},
     18: "trn",
@@ -95,7 +95,7 @@ def unregister_buffer_type(cls: type) -> None:
 
 def dlpack_code(device: Device) -> int:
     """DLPack's number for the type of a device. It has one, 12, for all that it does not know."""
-    return next((code for code, name in _DLPACK_DEVICES.items() if name == device.type), 12)
+    return next((code for code, name in DLPACK_DEVICES.items() if name == device.type), 12)
 
 
 def device_of_buffer(obj: object) -> Device | None:
@@ -110,7 +110,7 @@ def device_of_buffer(obj: object) -> Device | None:
         return None
     try:
         kind, index = obj.__dlpack_device__()  # type: ignore[attr-defined]
-        name = _DLPACK_DEVICES[kind]
+        name = DLPACK_DEVICES[kind]
         return CPU if name == "cpu" else Device(name, int(index))
     except (AttributeError, BufferError, LookupError, TypeError, ValueError):
         return CPU if issubclass(cls, np.ndarray) else None

@@ -35,6 +35,10 @@ def output_names(schema: Schema) -> list[str]:
 
 def check_impl(schema: Schema, impl: Impl) -> None:
     """Raises RegistrationError unless the call path can call it."""
+    # What comes from a plug-in has no Python signature, and checks itself.
+    attach = getattr(type(impl.fn), "_attach_to_schema", None)
+    if attach and (problem := attach(impl.fn, schema, impl.key)):
+        raise _error(schema, impl, f"the {impl.key} impl {problem}")
     if impl.key == "Autograd":
         positional = ["ctx", *(f"grad_{name}" for name in output_names(schema))]
         keywords, more = [], schema.is_varret
