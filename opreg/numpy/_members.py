@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._core import CPU, Tensor, as_scalar
+from opreg._core import CPU, Tensor, as_scalar, needs_grad
 from opreg._core.device import dlpack_code
 from opreg._errors import CallError, ShapeError
 from opreg._prims import basics, views
@@ -77,7 +77,8 @@ def argsort(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 def sort(x: Tensor, axis: int = -1, *args: Any, **kwargs: Any) -> None:
     if axis is None:
         raise CallError("The method sort needs an axis. np.sort takes axis=None.")
-    assign(x, xp.sort(x, axis, *args, **kwargs))
+    # The backward of a sort reads the old values.
+    assign(x, xp.sort(basics.copy(x) if needs_grad(x) else x, axis, *args, **kwargs))
 
 
 def transpose(x: Tensor, *axes: Any) -> Any:

@@ -30,6 +30,7 @@ def loss(namespace, function, arguments):
     for place, value in enumerate([*leaves(function(*copies)), *copies]):
         if isinstance(value, opreg.Tensor | np.ndarray | np.generic) and value.dtype == np.float64:
             flat = namespace.reshape(value, (-1,))
+            flat = namespace.where(namespace.isnan(flat), 0.0, flat)
             phases = namespace.arange(flat.shape[0]) + place
             total = total + namespace.sum(namespace.sin(flat * 0.25 + phases))
     return total
@@ -101,5 +102,7 @@ def test_symbolic_backward_runs_at_other_sizes(row):
             expected = run_numpy(row, row.inputs(sizes=sizes))
             arrays = row.inputs(sizes=sizes)
             # The mean of nothing is NaN, and has no slope to compare with.
-            if expected.error is None and np.isfinite(loss(np, row.expect, arrays)):
+            if expected.error is None and all(
+                np.isfinite(x).all() for x in leaves(expected.result)
+            ):
                 check_first(row, graph(*as_leaves(row, arrays)), arrays)
