@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy._core.umath import clip as clip_ufunc  # type: ignore[attr-defined]
@@ -63,6 +63,10 @@ WHERE = define_builtin(
 )
 
 
+@overload
+def where(condition: Any, /) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Any, x: Any, y: Any, /) -> Tensor: ...
 @implements(np.where)
 def where(condition: Any, x: Any = _MISSING, y: Any = _MISSING, /) -> Any:
     """`x` where `condition` holds and `y` elsewhere. With neither, it is `nonzero(condition)`."""
