@@ -17,6 +17,7 @@ from opreg._errors import CallError, OpregError, RangeError, ShapeError, Unsuppo
 from opreg._prims import basics
 from opreg._symbolic import Sym, SymBool, SymFloat, SymInt
 from opreg.numpy._dtypes import NUMBERS, as_device, as_dtype, cast, device_among, result_type
+from opreg.numpy._placement import is_abstract
 from opreg.numpy._protocols import implements, unsupported
 
 __all__ = ["array", "asarray", "from_dlpack"]
@@ -53,13 +54,8 @@ def operand_of(value: Any, others: Iterable[Any]) -> Tensor:
     array = _to_numpy(value, None, "K", None)
     if not array.ndim:
         return wrap_bare(array[()] if type(value) in NUMBERS else array)
-    return blank(array.shape, array.dtype, device) if _abstract(others) else constant(array, device)
-
-
-def _abstract(values: Iterable[Any]) -> bool:
-    """Whether a call on these makes no data. Their device may then be absent, and takes none."""
-    return current_transform() is None and any(
-        type(x) is Tensor and x._data is None for x in values
+    return (
+        blank(array.shape, array.dtype, device) if is_abstract(others) else constant(array, device)
     )
 
 
@@ -150,7 +146,7 @@ def asarray(
     leaves = _leaves(obj)
     place = device_among(leaves) if device is None else Device(device)
     dtype = result_type(*map(_dtype_of, leaves)) if dtype is None else dtype
-    return converted(_assemble(obj, dtype, place, _abstract(leaves)), None, order, None, None)
+    return converted(_assemble(obj, dtype, place, is_abstract(leaves)), None, order, None, None)
 
 
 def _adopt(array: Any, device: Device, copy: bool | None) -> Tensor:
@@ -202,6 +198,11 @@ def array(
     """As `asarray`, but it copies by default."""
     result = asarray(obj, dtype, order, device=device, copy=copy)
     return result[(None,) * (ndmin - result.ndim)] if ndmin > result.ndim else result
+
+
+@implements(np.asfortranarray)
+def _asfortranarray(a: Any, dtype: Any = None) -> Tensor:
+    return array(a, dtype, copy=None, order="F", ndmin=1)
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:

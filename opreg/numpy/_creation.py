@@ -26,6 +26,7 @@ from opreg.numpy._dtypes import (
     promote,
     result_type,
 )
+from opreg.numpy._placement import beside
 from opreg.numpy._protocols import implements, unsupported
 
 __all__ = [
@@ -37,11 +38,14 @@ __all__ = [
     "full",
     "full_like",
     "identity",
+    "indices",
+    "ix_",
     "linspace",
     "logspace",
     "meshgrid",
     "ones",
     "ones_like",
+    "tri",
     "zeros",
     "zeros_like",
 ]
@@ -80,7 +84,8 @@ def _filled_like(x: Any, value: Any, dtype: Any, order: Any, shape: Any, device:
         raise unsupported("The option `order='A'` of a factory")
     if order != "K" or place is not x.device:
         order = "F" if order == "F" else "C"
-        return _filled(x.shape if shape is None else shape, value, dtype, order, place)
+        with beside((x,)):
+            return _filled(x.shape if shape is None else shape, value, dtype, order, place)
     if _is_number(value, dtype):
         return basics.full_like(x, value, dtype, shape)
     result = basics.empty_like(x, dtype, shape)
@@ -240,7 +245,8 @@ def linspace(
     start, stop, _ = (x.to(place) for x in promote(start, stop, 1.0))
     gaps = sym_max(num - 1 if endpoint else num, 1)
     step = (stop - start) / gaps
-    index = basics.iota(num, _INT64, place).reshape(num, *(1,) * step.ndim)
+    with beside((start, stop)):
+        index = basics.iota(num, _INT64, place).reshape(num, *(1,) * step.ndim)
     result = cast(index, step.dtype) * step + start
     if endpoint:
         result = xp.where(index == gaps, stop, result)
@@ -274,10 +280,24 @@ def eye(
     N: Any, M: Any = None, k: Any = 0, dtype: Any = None, order: Any = "C", *, device: Any = None
 ) -> Tensor:
     """A matrix of zeros with ones on the diagonal that is `k` above the main one."""
-    sizes = (N, N if M is None else M)
+    rows, columns = _rows_and_columns(N, M, k, device)
+    return asarray(
+        rows == columns, _FLOAT64 if dtype is None else dtype, None if order == "C" else order
+    )
+
+
+@implements(np.tri)
+def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = None, *, device: Any = None) -> Tensor:
+    """A matrix with ones on and below the diagonal that is `k` above the main one."""
+    rows, columns = _rows_and_columns(N, M, k, device)
+    return asarray(rows >= columns, _FLOAT64 if dtype is None else dtype)
+
+
+def _rows_and_columns(height: Any, width: Any, k: Any, device: Any) -> tuple[Tensor, Tensor]:
+    """Indices that broadcast to a matrix, and are equal on its diagonal `k`."""
+    sizes = (height, height if width is None else width)
     rows, columns = (basics.iota(as_size(size), _INT64, as_device(device)) for size in sizes)
-    marks = rows[:, None] + as_size(k) == columns
-    return asarray(marks, _FLOAT64 if dtype is None else dtype, None if order == "C" else order)
+    return rows[:, None] + as_size(k), columns
 
 
 @implements(np.identity)
@@ -298,8 +318,34 @@ def meshgrid(
         axes[:2] = reversed(axes[:2])
     grids = []
     for axis, array in zip(axes, arrays, strict=True):
-        x = asarray(array, device=None if type(array) is Tensor else device_among(arrays))
+        with beside(arrays):
+            x = asarray(array)
         grids.append(x.reshape([x.size if each == axis else 1 for each in range(len(axes))]))
     if not sparse:
         grids = list(xp.broadcast_arrays(*grids))
     return tuple(grid.copy() if copy else grid for grid in grids)
+
+
+def indices(
+    dimensions: Any, dtype: Any = np.int64, sparse: bool = False, *, device: Any = None
+) -> Any:
+    """The index along each axis of each element of an array of shape `dimensions`."""
+    ranges = [arange(size, dtype=dtype, device=device) for size in as_shape(dimensions)]
+    grids = meshgrid(*ranges, copy=False, sparse=sparse, indexing="ij")
+    if sparse:
+        return grids
+    return asarray(grids) if grids else empty(0, dtype, device=device)
+
+
+@implements(np.ix_)
+def ix_(*args: Any) -> tuple[Tensor, ...]:
+    """Index arrays that select the cross product of the 1-d `args`."""
+    vectors = []
+    for arg in args:
+        is_empty_list = isinstance(arg, (list, tuple)) and not arg
+        with beside(args):
+            x = asarray(arg, _INT64 if is_empty_list else None)
+        if x.ndim != 1:
+            raise ShapeError(f"ix_ takes 1-d indices, but got shape {x.shape}.")
+        vectors.append(xp.flatnonzero(x) if x.dtype.kind == "b" else x)
+    return meshgrid(*vectors, copy=False, sparse=True, indexing="ij")

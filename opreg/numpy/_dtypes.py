@@ -15,6 +15,8 @@ from opreg._errors import CallError, RangeError, ShapeError, UnsupportedError
 from opreg._prims.basics import convert, scalar
 from opreg._prims.pointwise import kind as kind
 from opreg._symbolic import Sym, SymBool, SymFloat, SymInt
+from opreg.numpy._placement import beside
+from opreg.numpy._placement import device_among as device_among
 from opreg.numpy._protocols import implements
 
 __all__ = ["astype", "can_cast", "finfo", "iinfo", "isdtype", "result_type"]
@@ -67,25 +69,14 @@ def promote(*values: Any) -> list[Tensor]:
         for value in values
     ]
     dtype = result_type(*held)
-    device = device_among(held)
-    return [
-        cast(value, dtype) if type(value) is Tensor else _scalar(value, dtype, device)
-        for value in held
-    ]
+    return [cast(x, dtype) if type(x) is Tensor else _scalar(x, dtype, held) for x in held]
 
 
-def _scalar(value: Any, dtype: np.dtype[Any], device: Device) -> Tensor:
+def _scalar(value: Any, dtype: np.dtype[Any], others: list[Any]) -> Tensor:
     if not isinstance(value, Sym):
         number(value, dtype)  # Refuses an integer out of range now, and not when a graph runs.
-    return scalar(value, dtype, device)
-
-
-def device_among(values: Any) -> Device:
-    """The device to which the numbers and bare constants among `values` go."""
-    for value in values:
-        if type(value) is Tensor and not value._bare:
-            return value._device
-    return default_device()
+    with beside(others):
+        return scalar(value, dtype)
 
 
 def cast(x: Tensor, dtype: np.dtype[Any]) -> Tensor:

@@ -22,6 +22,7 @@ from opreg.numpy._conversion import operand_of, tensor_of
 from opreg.numpy._direct import is_open, plain
 from opreg.numpy._dtypes import BOOL, NUMBERS, cast, result_type
 from opreg.numpy._outputs import write_out
+from opreg.numpy._placement import gathered
 from opreg.numpy._pointwise import common_shape, constants, pointwise, run
 from opreg.numpy._protocols import implements
 
@@ -87,7 +88,7 @@ def where(condition: Any, x: Any = _MISSING, y: Any = _MISSING, /) -> Any:
     if type(sides[0]) is not Tensor or type(sides[1]) is not Tensor:
         dtype = result_type(*sides)
         sides = [_wrapping(side, dtype, [condition, *sides]) for side in sides]
-    return call(WHERE, condition, *sides)
+    return call(WHERE, *gathered([condition, *sides]))
 
 
 def _wrapping(value: Any, dtype: np.dtype[Any], others: list[Any]) -> Tensor:
@@ -285,6 +286,10 @@ def angle(z: Any, deg: bool = False) -> Tensor:
     z = tensor_of(z)
     result: Tensor = xp.arctan2(z.imag, z.real) if kind(z.dtype) == "c" else xp.arctan2(0, z)
     return result * (180 / math.pi) if deg else result
+
+
+implements(np.isreal)(lambda x: xp.imag(x) == 0)
+implements(np.iscomplex)(lambda x: xp.imag(x) != 0)
 
 
 @implements(np.polyval)

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._core import CPU, Tensor, as_scalar, needs_grad
+from opreg._core import CPU, Tensor, as_scalar
 from opreg._core.device import dlpack_code
 from opreg._errors import CallError, ShapeError
 from opreg._prims import basics, views
+from opreg._prims.shapes import normalize_axis
 from opreg._prims.writes import assign
 from opreg.numpy._conversion import as_order, converted
 from opreg.numpy._dtypes import as_dtype, check_cast
@@ -19,6 +20,11 @@ from opreg.numpy._protocols import refuse_options
 
 def _like(x: Tensor, fresh: Tensor) -> Tensor:
     return as_scalar(fresh) if x._scalar else fresh
+
+
+def _kept(x: Tensor) -> Tensor:
+    """What to read in place of an `x` that is about to be written: a backward pass needs it."""
+    return basics.copy(x, "K") if x.requires_grad else x
 
 
 def astype(
@@ -64,6 +70,10 @@ def flatten(x: Tensor, order: Any = "C") -> Tensor:
     return basics.copy(xp.ravel(x, order))
 
 
+def partition(x: Tensor, kth: Any, axis: int = -1, *args: Any, **kwargs: Any) -> None:
+    assign(x, xp.partition(_kept(x), kth, normalize_axis(axis, x.ndim), *args, **kwargs))
+
+
 def reshape(x: Tensor, *shape: Any, **options: Any) -> Any:
     if not shape:
         raise CallError("reshape needs a shape.")
@@ -75,10 +85,7 @@ def argsort(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def sort(x: Tensor, axis: int = -1, *args: Any, **kwargs: Any) -> None:
-    if axis is None:
-        raise CallError("The method sort needs an axis. np.sort takes axis=None.")
-    # The backward of a sort reads the old values.
-    assign(x, xp.sort(basics.copy(x) if needs_grad(x) else x, axis, *args, **kwargs))
+    assign(x, xp.sort(_kept(x), normalize_axis(axis, x.ndim), *args, **kwargs))
 
 
 def transpose(x: Tensor, *axes: Any) -> Any:

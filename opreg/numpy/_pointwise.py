@@ -23,6 +23,7 @@ from opreg._symbolic import Sym, SymInt, same_shape
 from opreg.numpy import _direct
 from opreg.numpy._conversion import is_operand, operand_of
 from opreg.numpy._dtypes import NUMBERS, as_dtype, cast, device_among, number
+from opreg.numpy._placement import gathered
 
 DType: TypeAlias = np.dtype[Any]
 Function: TypeAlias = Callable[..., Any]
@@ -82,7 +83,7 @@ def call_op(ufunc: np.ufunc, op: Op, inputs: Sequence[Any]) -> Any:
     for value in inputs:
         if type(value) is not Tensor:
             return _call_with_numbers(ufunc, op, inputs)
-    result = call(op, *inputs)
+    result = call(op, *(inputs if len(inputs) == 1 else gathered(inputs)))
     return as_scalar(result) if type(result) is Tensor else tuple(map(as_scalar, result))
 
 
@@ -142,7 +143,7 @@ def _abstract(ufunc: np.ufunc) -> Function:
 
     def abstract(*operands: Tensor) -> Any:
         loop = loop_of((ufunc, *[x.dtype for x in operands]))
-        shape, device = common_shape(operands), operands[0]._device
+        shape, device = common_shape(operands), device_among(operands)
         if outputs == 1:
             return blank(shape, loop[-1], device)
         return tuple(blank(shape, dtype, device) for dtype in loop[-outputs:])
@@ -196,6 +197,8 @@ def _binary_call(ufunc: np.ufunc, op: Op) -> Function:
             if dtype.kind != "f" or not loop[0] is loop[1] is dtype:
                 return deferring(x, y)
             x, y = (x, number(y, dtype)) if tensor is x else (number(x, dtype), y)
+        elif x._device is not y._device:
+            x, y = gathered((x, y))
         return as_scalar(call(op, x, y))
 
     return _direct.binary(ufunc, op, common) if ufunc.nout == 1 else deferring

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opreg._core import Tensor
-from opreg._core.state import call_device, setting
 from opreg._errors import CallError, OpregError, UnsupportedError
+from opreg.numpy._placement import beside
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -72,7 +72,7 @@ def array_function(
         raise unsupported(_dotted(function))
     try:
         if function in _TAKE_LIKE:
-            with setting(call_device, tensor.device):
+            with beside((tensor,)):
                 return implementation(*args, **kwargs)
         return implementation(*args, **kwargs)
     except TypeError as error:

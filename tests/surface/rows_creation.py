@@ -86,6 +86,13 @@ def sorted_in_place(xp, x):
     x.sort(axis=0)
 
 
+def partitioned_in_place(xp, x):
+    """With two elements, a partition has only one order."""
+    order = x.argpartition(0)
+    x.partition(0)
+    return order
+
+
 def facts(xp, x):
     return np.shape(x), np.ndim(x), np.size(x), np.size(x, 1), np.iscomplexobj(x), np.isrealobj(x)
 
@@ -138,6 +145,17 @@ ROWS = [
         ),
         "n m",
     ),
+    factory(
+        "tri", lambda xp, x: (xp.tri(*x.shape, -1, bool), np.tri(2, like=x)), "n m", dtypes=FEW[:1]
+    ),
+    factory(
+        "indices",
+        lambda xp, x: (xp.indices(x.shape), xp.indices(x.shape, "int8", True)),
+        "*",
+        dtypes=FEW[:1],
+    ),
+    row("ix_", lambda xp, x, y: xp.ix_(x, y > 0, [1]), "n", "m", dtypes=["int64"]),
+    row("asfortranarray", lambda xp, x: np.asfortranarray(x, like=x), "*", dtypes=FEW),
     row("meshgrid", lambda xp, x, y, z: xp.meshgrid(x, y, z), "n", "m", "k", dtypes=FEW),
     row(
         "meshgrid options",
@@ -171,7 +189,13 @@ ROWS = [
         "n+1",
         dtypes=FEW,
     ),
-    factory("constants", lambda xp, x: written(xp.asarray([1.0, 2.0])) + x, "", dtypes=FEW),
+    factory(
+        "constants",
+        lambda xp, x: written(xp.asarray([1.0, 2.0])) + x,
+        "",
+        dtypes=FEW,
+        devices=False,
+    ),
     factory("from_dlpack", lambda xp, x: xp.from_dlpack(x) + 1, "n m", dtypes=FEW),
     *[
         row(
@@ -217,6 +241,7 @@ ROWS = [
     row("complex parts", parts, "n m", dtypes=["complex64"]),
     row("fill method", filled, "n m", "", dtypes=FEW),
     row("sort method", sorted_in_place, "n m", dtypes=FEW, signed_zeros=False),
+    row("partition method", partitioned_in_place, "n 2", dtypes=FEW[2:], special=False),
     row("iteration", lambda xp, x: [*x, *x[0]], "2 3", dtypes=FEW, pins=True),
     row("facts", facts, "n m", dtypes=FEW[3:], grad=0),
 ]

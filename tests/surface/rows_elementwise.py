@@ -75,5 +75,6 @@ ROWS = [
     row("select", lambda xp, x, y: xp.select([x > 1, x > 0], [x, y], -1), "n m", "m", dtypes=FEW),
     row("sinc", lambda xp, x: xp.sinc(x), "*", dtypes=FEW),
     row("angle", lambda xp, x: (xp.angle(x), xp.angle(x, deg=True)), "*", dtypes=FLOATS + COMPLEX),
+    row("isreal", lambda xp, x: (np.isreal(x), np.iscomplex(x)), "n", dtypes=FEW + COMPLEX),
     row("polyval", lambda xp, p, x: xp.polyval(p, x), "3", "*", dtypes=FEW, pins=True),
 ]

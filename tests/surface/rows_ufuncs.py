@@ -115,7 +115,13 @@ ROWS = [
         dtypes=ALL[1:8],
     ),
     row("lists", lambda xp, x: (x * [1, 2, 3], [0.5] - x), "n 3", dtypes=FEW[1:]),
-    row("bare arrays", lambda xp, x: (np.arange(3.0) * x, x < np.ones(3)), "n 3", dtypes=FEW),
+    row(
+        "bare arrays",
+        lambda xp, x: (np.arange(3.0) * x, x < np.ones(3)),
+        "n 3",
+        dtypes=FEW,
+        devices=False,
+    ),
     row("symbolic numbers", with_a_size, "n m", dtypes=("int8", "float32", "float64")),
     row("only numbers", lambda xp: (xp.add(1, 2), xp.less(1, 2), xp.sqrt(2.0)), dtypes=FLOATS[2:]),
     # Operators.

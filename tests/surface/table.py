@@ -112,6 +112,8 @@ class Row:
     layout: bool = True
     # False where the function needs data, so that it only runs eagerly.
     traced: bool = True
+    # False where the row holds a bare array with axes, which only the CPU takes.
+    devices: bool = True
     # True where a graph may answer other sizes with a GuardError. It may never be wrong.
     pins: bool = False
     # True where the graph keeps a node with no Composite: linalg, fft, foreign ufuncs.

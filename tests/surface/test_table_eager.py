@@ -95,3 +95,12 @@ def test_abstract_equals_real(row):
                     assert mine._scalar == isinstance(theirs, np.generic), "scalar or 0-d array"
                     for size, real in zip(mine.shape, theirs.shape, strict=True):
                         assert not isinstance(size, int) or size == real, (mine, theirs.shape)
+
+
+@each_row(lambda row: row.traced and row.args and row.devices)
+def test_runs_on_an_absent_device(row):
+    """The constants that a function or its backward makes must follow the arguments."""
+    with case("abstract, on npu"):
+        blanks = [opreg.abstract(x.shape, x.dtype, "npu") for x in row.inputs()]
+        results = [x for x in leaves(row.fn(xp, *blanks)) if isinstance(x, opreg.Tensor)]
+        assert not row.protocol or {str(x.device) for x in results} <= {str(blanks[0].device)}
