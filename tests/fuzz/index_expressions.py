@@ -242,6 +242,32 @@ def check_abstract(case, sizes):
     return "equal"
 
 
+def check_gradient(case, sizes):
+    """All statements but the maximum are affine, so one step of NumPy gives the derivative."""
+    if run_numpy(case, sizes)[2] is not None:
+        return "raised"
+    arrays, rng = case.arguments(sizes), np.random.default_rng(case.seed)
+    moving = [k for k, name in enumerate(case.names) if name in ("x", "v")]
+    moves = [rng.uniform(-1e-3, 1e-3, arrays[k].shape) for k in moving]
+
+    def loss(values):
+        held = list(arrays)
+        for k, value in zip(moving, values, strict=True):
+            held[k] = value.copy() if isinstance(value, opreg.Tensor) else np.array(value)
+        result = case.fn(*held)
+        parts = [held[0]] if result is None else [held[0], result]
+        return sum((p * np.cos(np.arange(p.size)).reshape(p.shape)).sum() for p in parts)
+
+    # The offsets keep the maximum away from ties.
+    start = [arrays[k] + rng.uniform(0, 1, arrays[k].shape) for k in moving]
+    leaves = [opreg.tensor(value, requires_grad=True) for value in start]
+    grads = opreg.grad(loss(leaves), leaves)
+    ours = sum((grad.numpy() * move).sum() for grad, move in zip(grads, moves, strict=True))
+    theirs = loss([a + b for a, b in zip(start, moves, strict=True)]) - loss(start)
+    np.testing.assert_allclose(ours, theirs, atol=1e-9)
+    return "equal"
+
+
 def check_graph(case, graph, sizes):
     expected, want, error = run_numpy(case, sizes)
     arrays = case.arguments(sizes)
@@ -258,6 +284,9 @@ def check_graph(case, graph, sizes):
     return "equal"
 
 
+CHECKS = {"eager": check_eager, "abstract": check_abstract, "gradient": check_gradient}
+
+
 class Watch(opreg.Mode):
     """Under a mode, every index goes through its ops and takes no short cut."""
 
@@ -269,9 +298,8 @@ def outcomes_of(case, way):
     if way == "watched":
         with Watch():
             return outcomes_of(case, "eager")
-    if way in ("eager", "abstract"):
-        check = check_eager if way == "eager" else check_abstract
-        return [check(case, sizes) for sizes in SIZES]
+    if way in CHECKS:
+        return [CHECKS[way](case, sizes) for sizes in SIZES]
     if run_numpy(case, SIZES[0])[2] is not None:
         return ["raised"]
     try:
@@ -298,5 +326,5 @@ def run(seeds, way):
 
 if __name__ == "__main__":
     count = int(sys.argv[1]) if sys.argv[1:] else 10_000
-    for way in ("eager", "watched", "abstract", "captured", "decomposed"):
+    for way in (*CHECKS, "watched", "captured", "decomposed"):
         print(way, dict(run(range(count), way)))

@@ -7,7 +7,14 @@ import pytest
 from opreg.numpy import _index_keys
 from tests.fuzz.index_expressions import KINDS, STATEMENTS, Case, run
 
-SEEDS = {"eager": 500, "watched": 500, "abstract": 500, "captured": 400, "decomposed": 150}
+SEEDS = {
+    "eager": 500,
+    "watched": 500,
+    "abstract": 500,
+    "gradient": 300,
+    "captured": 400,
+    "decomposed": 150,
+}
 
 
 @pytest.mark.parametrize("way", SEEDS)
