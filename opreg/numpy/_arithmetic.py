@@ -130,7 +130,7 @@ def trunc(x: Any) -> Any:
 
 @pointwise(np.modf, backward=lambda ctx, fraction, whole: fraction)
 def modf(x: Any) -> Any:
-    return xp.where(xp.isinf(x), 1 / x, xp.fmod(x, 1)), xp.trunc(x)
+    return xp.where(xp.isinf(x), xp.sign(x) * 0, xp.fmod(x, 1)), xp.trunc(x)
 
 
 def _unless_nan(g: Any, mine: Any, other: Any, loses: Any) -> Any:

@@ -111,7 +111,8 @@ def _wrapping(value: Any, dtype: np.dtype[Any], others: list[Any]) -> Tensor:
     names=("x", "min", "max"),
 )
 def _clip(x: Any, min: Any, max: Any) -> Any:
-    return xp.minimum(xp.maximum(x, min), max)
+    held = xp.minimum(xp.maximum(x, min), max)
+    return where(held == x, x, held)  # On a bound, the extrema would give x half of the gradient.
 
 
 @implements(np.clip)

@@ -67,7 +67,10 @@ def nextafter(x: Any, y: Any) -> Any:
     if not np.signbit(np.array(-0.0, x.dtype)):  # The bits of -0.0 mean NaN in this dtype.
         moved = xp.where((x == -least) & (x < y), 0, moved)
     arrived = x if x.dtype == np.float16 else y  # These differ as 0.0 and -0.0 do.
-    return xp.where(x == y, arrived, xp.where(xp.isnan(x) | xp.isnan(y), math.nan, moved))
+    result = xp.where(x == y, arrived, xp.where(xp.isnan(x) | xp.isnan(y), math.nan, moved))
+    finite = xp.where(xp.isfinite(x), x, 0)
+    # Bits have no slope, so a zero brings in that of x.
+    return result.detach() - (finite.detach() - finite)
 
 
 @pointwise(np.spacing, flat, widen=False)

@@ -187,7 +187,8 @@ def arctan2(x: Any, y: Any) -> Any:
     rise, run = x * up, y * right
     steep = rise > run
     small, large = xp.where(steep, run, rise), xp.where(steep, rise, run)
-    angle = xp.arctan(xp.where((small == math.inf) & (large == math.inf), 1, _over(small, large)))
+    ratio = xp.where((large == 0) & (small == 0), 0, _over(small, large))
+    angle = xp.arctan(xp.where((small == math.inf) & (large == math.inf), 1, ratio))
     angle = xp.where(steep, math.pi / 2 - angle, angle)
     return up * xp.where(right < 0, math.pi - angle, angle)
 

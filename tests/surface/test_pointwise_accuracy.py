@@ -136,3 +136,37 @@ def test_erf_is_within_two_units(dtype):
         got.astype(np.float64), want, 2 * float(info.eps), float(info.smallest_subnormal)
     )
     assert np.array_equal(np.signbit(got[x == 0]), np.signbit(x[x == 0]))
+
+
+def slopes(function, arrays):
+    leaves = [opreg.tensor(array, requires_grad=True) for array in arrays]
+    results = function(*leaves)
+    results = results if isinstance(results, tuple) else (results,)
+    # The last term gives a function with no slope at all a gradient of zeros.
+    total = sum((result * 1.0).sum() for result in results) + 0 * sum(leaves).sum()
+    return [grad.numpy() for grad in opreg.grad([total], leaves)]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(u for u in UFUNCS if f"{'d' * u.nin}->d" in [loop[: u.nin + 3] for loop in u.types]),
+        lambda x: np.clip(x, 0, 2),
+        lambda x: np.ldexp(x, 3),
+    ],
+    ids=lambda function: function.__name__,
+)
+def test_decomposition_keeps_the_gradient(function):
+    """At zero, ties and bounds too, which real data hits often."""
+    points = np.array([0, 1e-20, 0.3, 0.5, 1, 2, 7.5, 300, -0.4, -1, -2, -300])
+    arrays = np.meshgrid(*[points] * getattr(function, "nin", 1))
+
+    def decomposed(*leaves):
+        with OnPrimitives():
+            return function(*leaves)
+
+    with np.errstate(all="ignore"):
+        defined = np.isfinite(np.reshape(function(*arrays), (-1, *arrays[0].shape))).all(axis=0)
+        for got, want in zip(slopes(decomposed, arrays), slopes(function, arrays), strict=True):
+            wrong = defined & np.isfinite(want) & ~np.isclose(got, want, rtol=1e-9, atol=1e-12)
+            assert not wrong.any(), [each[wrong][:6].tolist() for each in (*arrays, got, want)]
