@@ -68,10 +68,8 @@ def lowest(dtype: np.dtype[Any]) -> Any:
         return dtype.type(0 if dtype.kind == "b" else np.iinfo(dtype).min)
     if dtype.kind in "fc":
         return dtype.type(-np.inf if dtype.kind == "f" else complex(-np.inf, -np.inf))
-    import ml_dtypes
-
     infinite = dtype.type(-np.inf)  # Most kinds of float8 have no infinity.
-    return infinite if np.isinf(infinite) else ml_dtypes.finfo(dtype).min
+    return infinite if np.isinf(infinite) else hooks.xp.finfo(dtype).min
 
 
 def _with_axes(reduced: Tensor, ctx: Any) -> Tensor:

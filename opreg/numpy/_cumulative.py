@@ -16,13 +16,14 @@ from opreg._prims.gather import along, take, with_size
 from opreg._prims.shapes import normalize_axis
 from opreg._symbolic import bounds, expect
 from opreg.numpy import _ufuncs
-from opreg.numpy._conversion import tensor_of
+from opreg.numpy._conversion import operand_of, tensor_of
 from opreg.numpy._dtypes import cast, kind
 from opreg.numpy._protocols import implements
 from opreg.numpy._reducing import (
     BOOL,
     INDEX,
     DType,
+    filled_like,
     finish,
     one_axis,
     optional_dtype,
@@ -54,7 +55,9 @@ def loop_dtype(ufunc: np.ufunc, x: Tensor, dtype: Any, out: Any) -> DType:
     """The dtype in which `ufunc.reduce` and `ufunc.accumulate` compute."""
     if dtype is None and out is not None:
         try:
-            types = ufunc.resolve_dtypes((out.dtype, x.dtype, None), reduction=True)
+            types = ufunc.resolve_dtypes(
+                (out.dtype, x.dtype, None), reduction=True, casting="unsafe"
+            )
         except TypeError as error:
             raise CallError(f"{ufunc.__name__} cannot reduce into this out=: {error}") from None
         dtype = types[0]
@@ -225,8 +228,8 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     def edge(value: Any) -> list[Tensor]:
         if value is None:
             return []
-        part = xp.asarray(value, device=x.device)
-        return [part if part.ndim else xp.broadcast_to(part, with_size(x.shape, axis, 1))]
+        part, shape = operand_of(value, (x,)), with_size(x.shape, axis, 1)
+        return [part if part.ndim else filled_like(x, part, shape, part.dtype)]
 
     if prepend is not None or append is not None:
         x = xp.concat([*edge(prepend), x, *edge(append)], axis)

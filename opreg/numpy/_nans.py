@@ -23,7 +23,7 @@ from opreg.numpy._reducing import (
     optional_dtype,
 )
 from opreg.numpy._reductions import reduce
-from opreg.numpy._statistics import degrees_lost, root, squared_length
+from opreg.numpy._statistics import degrees_lost, level_root, squared_length
 
 __all__ = ["nanargmax", "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean", "nanmin"]
 __all__ += ["nanprod", "nanstd", "nansum", "nanvar"]
@@ -185,4 +185,5 @@ def nanstd(
     correction: float | None = None,
 ) -> Tensor:
     ddof = degrees_lost(ddof, correction)
-    return finish(root(nanvar(a, axis, dtype, None, ddof, keepdims, where=where, mean=mean)), out)
+    variance = nanvar(a, axis, dtype, None, ddof, keepdims, where=where, mean=mean)
+    return finish(level_root(variance), out)

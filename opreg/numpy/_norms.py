@@ -17,7 +17,7 @@ from opreg.numpy._conversion import tensor_of
 from opreg.numpy._dtypes import cast
 from opreg.numpy._protocols import implements
 from opreg.numpy._reducing import Axes, axes_of, finish, keep_axes, reduced
-from opreg.numpy._statistics import squared_length
+from opreg.numpy._statistics import root, squared_length
 
 
 def _inexact(a: Any) -> Tensor:
@@ -42,7 +42,7 @@ def _composite(x: Tensor, axes: Sequence[int], keepdims: bool, ord: float) -> Te
         # NumPy takes the whole of a float16 array through dot, which sums in float32.
         wide = np.promote_types(x.dtype, np.float32) if len(axes) == x.ndim else x.dtype
         total = xp.sum(squared_length(cast(x, wide)), axes, keepdims=keepdims)
-        return xp.sqrt(cast(total, np.finfo(x.dtype).dtype))
+        return root(cast(total, np.finfo(x.dtype).dtype))
     return xp.sum(xp.abs(x) ** ord, axes, keepdims=keepdims) ** (1 / ord)
 
 
@@ -54,7 +54,7 @@ def _backward(ctx: Any, grad: Tensor) -> Tensor:
     share = x / xp.where(length == 0, 1, length)
     if ord == 2:
         return grad * share
-    return grad * xp.sign(share) * xp.abs(xp.where(share == 0, 1, share)) ** (ord - 1)
+    return grad * xp.sign(share) * abs(xp.where(share == 0, 1, share)) ** (ord - 1)
 
 
 NORM = define_builtin(

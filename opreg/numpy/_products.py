@@ -14,6 +14,7 @@ from opreg._prims import matmul as prims
 from opreg._prims.shapes import broadcast_shapes, normalize_axis
 from opreg._symbolic import Size, expect, same_shape, sym_prod
 from opreg.numpy._conversion import operand_of
+from opreg.numpy._direct import plain
 from opreg.numpy._dtypes import cast, kind
 from opreg.numpy._outputs import write_out
 from opreg.numpy._protocols import implements, refuse_options
@@ -23,6 +24,7 @@ from opreg.numpy._reducing import (
     finish,
     optional_dtype,
     probe,
+    short_way,
 )
 
 __all__ = ["dot", "inner", "matmul", "matvec", "outer", "tensordot", "trace", "vdot", "vecdot"]
@@ -94,6 +96,7 @@ MATMUL = define_builtin(
     autograd=_matmul_backward,
     saves=["x", "y"],
 )
+_short_matmul = short_way(MATMUL)
 
 
 def pair(a: Any, b: Any) -> tuple[Tensor, Tensor]:
@@ -116,6 +119,10 @@ def _into(result: Tensor, out: Any) -> Tensor:
 
 
 def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None, **options: Any) -> Tensor:
+    if out is dtype is None and not options and (y := plain(x2)) is not None:
+        result = _short_matmul(np.matmul, x1, y)
+        if result is not None:
+            return result
     return _into(_product("matmul", *pair(x1, x2), dtype, options), out)
 
 
@@ -227,7 +234,8 @@ def vdot(a: Any, b: Any, /) -> Tensor:
 @implements(np.outer)
 def outer(a: Any, b: Any, out: Any = None) -> Tensor:
     x, y = pair(a, b)
-    return xp.multiply(xp.ravel(x)[:, None], xp.ravel(y)[None, :], out=out)
+    result: Tensor = xp.multiply(xp.ravel(x)[:, None], xp.ravel(y)[None, :], out=out)
+    return result
 
 
 def _listed(axes: Any, ndim: int) -> list[int]:

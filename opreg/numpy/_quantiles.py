@@ -11,7 +11,7 @@ import opreg.numpy as xp
 from opreg._core import Tensor, call, define_builtin
 from opreg._errors import ShapeError
 from opreg._prims.reductions import merge_last, reduced_shape
-from opreg._symbolic import Sym, expect
+from opreg._symbolic import Sym
 from opreg.numpy._conversion import operand_of, tensor_of
 from opreg.numpy._dtypes import cast, kind
 from opreg.numpy._protocols import implements, unsupported
@@ -19,7 +19,6 @@ from opreg.numpy._reducing import (
     INDEX,
     Axes,
     axes_of,
-    constant_like,
     finish,
     has_nans,
     insist,
@@ -135,16 +134,18 @@ def _quantile(
 
     if isinstance(q, Tensor | Sym):
         insist((shares >= 0) & (shares <= whole), outside)
-    elif shares._data is not None:
-        expect(bool(np.all((shares._data >= 0) & (shares._data <= whole))), outside)
+    elif not all(0 <= each <= whole for each in np.ravel(q)):
+        raise outside()
     axes = axes_of(axis, x.ndim)
     skips = function.__name__.startswith("nan") and kind(x.dtype) == "f"
     if skips:
         rows, last = _numbers_first(x, axes)
     else:
         rows = xp.sort(merge_last(x, axes))
-        last = constant_like(rows.shape[-1] - 1, x, INDEX)
-    places = _METHODS[method](last * (xp.reshape(shares, (shares.size,)) / whole))
+        last = xp.full_like(x, rows.shape[-1] - 1, INDEX, shape=())
+    # Adding zero brings a plain number to x's device.
+    fractions = (shares + xp.zeros_like(x, bool, shape=())) / whole
+    places = _METHODS[method](xp.reshape(fractions, (shares.size,)) * last)
     values = _read_at(rows, places, last, dtype, method in ("linear", "midpoint"))
     values = cast(values if skips else _nan_if_any(rows, values, True), dtype)
     shape = (*shares.shape, *reduced_shape(x.shape, axes, keepdims))

@@ -10,13 +10,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._core import Tensor, as_scalar, blank
+from opreg._core import Op, Tensor, as_scalar, blank, wrap
 from opreg._errors import CallError, ShapeError
-from opreg._prims.basics import item
+from opreg._prims.basics import item, scalar
 from opreg._prims.reductions import check_axes, reduced_shape
 from opreg._prims.shapes import normalize_axis
-from opreg._symbolic import Size, expect
-from opreg.numpy._dtypes import as_dtype, cast, kind
+from opreg._symbolic import Size, Sym, expect
+from opreg.numpy._conversion import operand_of
+from opreg.numpy._direct import is_open, plain
+from opreg.numpy._dtypes import as_dtype, cast, kind, number
 from opreg.numpy._outputs import check_out, write_out
 from opreg.numpy._protocols import unsupported
 
@@ -90,8 +92,37 @@ def probe(function: Callable[..., Any], *dtypes: DType, ndim: int = 1, **options
 
 
 def constant_like(value: Any, x: Tensor, dtype: DType | None = None) -> Tensor:
-    """A number, size or Tensor on x's device, and by default in x's dtype."""
-    return xp.asarray(value, dtype=x.dtype if dtype is None else dtype, device=x.device)
+    """A number, size or array as an operand beside x, by default in x's dtype."""
+    dtype = x.dtype if dtype is None else dtype
+    if isinstance(value, Sym):
+        return scalar(value, dtype, x.device)
+    if type(value) in (bool, int, float):
+        return number(value, dtype)
+    return cast(operand_of(value, (x,)), dtype)
+
+
+def filled_like(x: Tensor, value: Any, shape: Sequence[Size], dtype: DType | None = None) -> Tensor:
+    """A new array on x's device, by default in x's dtype, to which `value` broadcasts."""
+    if not isinstance(value, Tensor):
+        return xp.full_like(x, value, dtype, shape=shape)
+    zeros = xp.zeros_like(x, dtype, shape=shape)
+    return xp.where(True, cast(value, zeros.dtype), zeros)
+
+
+def short_way(op: Op) -> Callable[..., Tensor | None]:
+    """What `_direct` is for ufuncs: `attempt(function, x, *rest)` gives None if it cannot serve."""
+    kernel = op.kernel("CPU")
+
+    def attempt(function: Callable[..., Any], x: Any, *rest: Any) -> Tensor | None:
+        if type(x) is Tensor and is_open(op, kernel) and (data := plain(x)) is not None:
+            try:
+                result = function(data, *rest)
+            except (TypeError, ValueError):
+                return None  # The long way words the error.
+            return wrap(result) if type(result) is np.ndarray else as_scalar(wrap(result[...]))
+        return None
+
+    return attempt
 
 
 def has_nans(x: Tensor) -> bool:
@@ -101,11 +132,12 @@ def has_nans(x: Tensor) -> bool:
 
 def mask_for(where: Any, x: Tensor) -> Tensor:
     """A `where=` argument in x's shape."""
-    if not hasattr(where, "dtype"):
-        where = constant_like(where, x, BOOL)
-    if where.dtype != BOOL:
-        raise CallError(f"where= must be a mask of dtype bool, not {where.dtype}.")
-    return xp.broadcast_to(constant_like(where, x, BOOL), x.shape)
+    mask = operand_of(where, (x,))
+    if mask.dtype != BOOL and hasattr(where, "dtype"):
+        raise CallError(f"where= must be a mask of dtype bool, not {mask.dtype}.")
+    if mask.ndim == 0:
+        return xp.logical_and(mask, xp.ones_like(x, BOOL))
+    return xp.broadcast_to(cast(mask, BOOL), x.shape)
 
 
 def divided(total: Tensor, count: Tensor | Size | float) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,12 +26,14 @@ from opreg.numpy._reducing import (
     axes_of,
     constant_like,
     expect_elements,
+    filled_like,
     finish,
     keep_axes,
     mask_for,
     one_axis,
     probe,
     reduced,
+    short_way,
 )
 
 __all__ = ["all", "amax", "amin", "any", "argmax", "argmin", "count_nonzero"]
@@ -120,6 +123,13 @@ _TRUTHS: dict[np.ufunc, Any] = {
     np.logical_or: _truth("any", prims.reduce_max),
     np.logical_and: _truth("all", _least),
 }
+_SHORT_WAYS = {
+    ufunc: short_way(op)
+    for ufunc, op in (
+        *((np.add, SUM), (np.multiply, PROD), *_TRUTHS.items()),
+        *((ufunc, _EXTREMES[ufunc][0]) for ufunc in (np.maximum, np.minimum)),
+    )
+}
 
 
 def _identity(ufunc: np.ufunc, dtype: DType) -> Any:
@@ -127,8 +137,7 @@ def _identity(ufunc: np.ufunc, dtype: DType) -> Any:
 
 
 def _led_by(first: Any, x: Tensor) -> Tensor:
-    column = xp.broadcast_to(constant_like(first, x), (*x.shape[:-1], 1))
-    return xp.concat([column, x], -1)
+    return xp.concat([filled_like(x, first, (*x.shape[:-1], 1)), x], -1)
 
 
 def _fold(x: Tensor, axes: Sequence[int], keepdims: bool, ufunc: np.ufunc) -> Tensor:
@@ -150,7 +159,7 @@ def _reduce_abstract(x: Tensor, axes: Sequence[int], keepdims: bool, ufunc: str)
 REDUCE = define_builtin(
     "opreg::reduce(Tensor x, int[] axes, bool keepdims, str ufunc) -> Tensor",
     cpu=lambda x, axes, keepdims, ufunc: binary_ufunc(ufunc).reduce(
-        x, tuple(axes), x.dtype, None, keepdims
+        x, tuple(axes), x.dtype, keepdims=keepdims
     ),
     abstract=_reduce_abstract,
     composite=lambda x, axes, keepdims, ufunc: _fold(x, axes, keepdims, binary_ufunc(ufunc)),
@@ -202,6 +211,10 @@ def reduce(
     where: Any = True,
 ) -> Tensor:
     """`ufunc.reduce`."""
+    if dtype is out is initial is None and where is True and ufunc in _SHORT_WAYS:
+        result = _SHORT_WAYS[ufunc](ufunc.reduce, array, axis, None, None, keepdims)
+        if result is not None:
+            return result
     x = tensor_of(array)
     axes = [] if x.ndim == 0 and axis in (0, -1) else axes_of(axis, x.ndim)
     if len(axes) > 1 and ufunc not in ASSOCIATIVE and ufunc.identity is None:
@@ -277,14 +290,14 @@ amax, amin = max, min
 def any(
     a: Any, axis: Axes = None, out: Any = None, keepdims: bool = False, *, where: Any = True
 ) -> Tensor:
-    return reduce(np.logical_or, a, axis, BOOL, out, keepdims, None, where)
+    return reduce(np.logical_or, a, axis, None, out, keepdims, None, where)
 
 
 @implements(np.all)
 def all(
     a: Any, axis: Axes = None, out: Any = None, keepdims: bool = False, *, where: Any = True
 ) -> Tensor:
-    return reduce(np.logical_and, a, axis, BOOL, out, keepdims, None, where)
+    return reduce(np.logical_and, a, axis, None, out, keepdims, None, where)
 
 
 @implements(np.count_nonzero)
@@ -320,7 +333,15 @@ def _place(name: str, extreme: Callable[..., Tensor]) -> Any:
 ARGMAX, ARGMIN = _place("argmax", max), _place("argmin", min)
 
 
+_SHORT_FINDS = {
+    ARGMAX: partial(short_way(ARGMAX), np.ndarray.argmax),
+    ARGMIN: partial(short_way(ARGMIN), np.ndarray.argmin),
+}
+
+
 def _find(op: Any, a: Any, axis: int | None, out: Any, keepdims: bool) -> Tensor:
+    if out is None and not keepdims and (result := _SHORT_FINDS[op](a, axis)) is not None:
+        return result
     x = tensor_of(a)
     if axis is not None and x.ndim:
         return finish(call(op, *one_axis(x, axis), bool(keepdims)), out)

@@ -15,6 +15,7 @@ from opreg._prims.shapes import normalize_axis
 from opreg._symbolic import Size, data_symbol, sym_min
 from opreg.numpy._conversion import tensor_of
 from opreg.numpy._dtypes import cast, kind
+from opreg.numpy._placement import beside
 from opreg.numpy._products import pair
 from opreg.numpy._protocols import implements, unsupported
 from opreg.numpy._reducing import BOOL, INDEX, has_nans
@@ -123,7 +124,8 @@ def unique(
     x, wanted = tensor_of(ar), (True, return_index, return_inverse, return_counts)
     axis = None if axis is None else normalize_axis(axis, x.ndim)
     if axis is not None and x.ndim > 1:
-        parts = _unique_slices(x, axis)
+        with beside((x,)):
+            parts = _unique_slices(x, axis)
     elif any(wanted[1:]):
         parts = call(UNIQUE_ALL, x, bool(equal_nan))
     elif equal_nan and not sorted and has_nans(x):

@@ -13,7 +13,7 @@ from opreg._errors import CallError, DivisionError, ShapeError
 from opreg._prims.reductions import reduced_shape, sum_backward
 from opreg._prims.shapes import normalize_axis
 from opreg._symbolic import expect, sym_max, sym_prod
-from opreg.numpy._conversion import tensor_of
+from opreg.numpy._conversion import operand_of, tensor_of
 from opreg.numpy._dtypes import cast, kind
 from opreg.numpy._protocols import implements
 from opreg.numpy._reducing import (
@@ -21,14 +21,15 @@ from opreg.numpy._reducing import (
     Axes,
     DType,
     axes_of,
-    constant_like,
     divided,
+    filled_like,
     finish,
     insist,
     mask_for,
     optional_dtype,
     probe,
     reduced,
+    short_way,
 )
 
 __all__ = ["average", "mean", "std", "var"]
@@ -63,6 +64,7 @@ MEAN = define_builtin(
     autograd=_mean_backward,
     saves=[],
 )
+_short_mean = short_way(MEAN)
 
 
 def _wanted_dtype(x: Tensor, dtype: Any, out: Any) -> DType | None:
@@ -82,6 +84,10 @@ def mean(
     *,
     where: Any = True,
 ) -> Tensor:
+    if dtype is out is None and where is True:
+        result = _short_mean(np.ndarray.mean, a, axis, None, None, keepdims)
+        if result is not None:
+            return result
     x = tensor_of(a)
     values = x, axes_of(axis, x.ndim), bool(keepdims), _wanted_dtype(x, dtype, out)
     return finish(call(MEAN, *values) if where is True else _mean(*values, where), out)
@@ -90,7 +96,7 @@ def mean(
 def squared_length(x: Tensor) -> Tensor:
     """|x| ** 2, which is real."""
     if kind(x.dtype) == "c":
-        return xp.square(xp.real(x)) + xp.square(xp.imag(x))
+        return squared_length(xp.real(x)) + squared_length(xp.imag(x))
     return x * x
 
 
@@ -119,6 +125,12 @@ def _var(
 
 def root(x: Tensor) -> Tensor:
     return cast(xp.sqrt(x), x.dtype)
+
+
+def level_root(x: Tensor) -> Tensor:
+    """`root`, with the gradient at zero that `opreg::std` has."""
+    zero = x == 0
+    return xp.where(zero, x, root(xp.where(zero, 1, x)))
 
 
 def _var_backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -184,7 +196,7 @@ def _spread(
     if where is True and center is None:
         return finish(call(op, *values), out)
     variance = _var(*values, where, center)
-    return finish(root(variance) if op is STD else variance, out)
+    return finish(level_root(variance) if op is STD else variance, out)
 
 
 @implements(np.var)
@@ -257,7 +269,7 @@ def average(
         expect(result.size != 0, lambda: DivisionError(f"average has no result for {x.shape}."))
         total = _count(x, axes, keepdims)
     else:
-        weights = _aligned(xp.asarray(weights, device=x.device), x, axis)
+        weights = _aligned(operand_of(weights, (x,)), x, axis)
         floor = (np.float64,) if kind(x.dtype) in "biu" else ()
         dtype = xp.result_type(x.dtype, weights.dtype, *floor)
         total = xp.sum(weights, axes, dtype, keepdims=keepdims)
@@ -265,4 +277,4 @@ def average(
         result = xp.sum(cast(x, dtype) * cast(weights, dtype), axes, keepdims=keepdims) / total
     if not returned:
         return result
-    return result, finish(xp.copy(xp.broadcast_to(constant_like(total, result), result.shape), "C"))
+    return result, finish(xp.copy(filled_like(result, total, result.shape), "C"))

@@ -19,6 +19,7 @@ from opreg._symbolic import expect, sym_max
 from opreg.numpy import _solvers
 from opreg.numpy._conversion import operand_of, tensor_of
 from opreg.numpy._norms import matrix_norm, norm, vector_norm
+from opreg.numpy._placement import beside
 from opreg.numpy._products import pair
 from opreg.numpy._protocols import implements, refuse_options, unsupported
 from opreg.numpy._reducing import constant_like, probe
@@ -149,6 +150,10 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, T
     return x[:, 0] if b.ndim == 1 else x, residuals, as_scalar(rank), values
 
 
+def _per_matrix(limit: Tensor) -> Tensor:
+    return limit[..., None] if limit.ndim else limit
+
+
 @implements(np.linalg.matrix_rank)
 def matrix_rank(A: Any, tol: Any = None, hermitian: Any = False, *, rtol: Any = None) -> Tensor:
     refuse_options("numpy.linalg.matrix_rank", hermitian=hermitian or None)
@@ -159,9 +164,9 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: Any = False, *, rtol: Any = 
         return xp.astype(xp.any(a), np.int64)
     values = svdvals(a)
     if tol is not None:
-        return xp.count_nonzero(values > operand_of(tol, (a,))[..., None], -1)
+        return xp.count_nonzero(values > _per_matrix(operand_of(tol, (a,))), -1)
     share = constant_like(_rounding(a, values.dtype) if rtol is None else rtol, values)
-    limit = xp.max(values, -1, keepdims=True, initial=0) * share[..., None]
+    limit = xp.max(values, -1, keepdims=True, initial=0) * _per_matrix(share)
     return xp.count_nonzero(values > limit, -1)
 
 
@@ -174,7 +179,8 @@ def matrix_power(a: Any, n: int) -> Tensor:
     n = operator.index(n)
     if n == 0:
         result = xp.empty_like(base)
-        result[...] = xp.eye(size, dtype=base.dtype, device=base.device)
+        with beside((base,)):
+            result[...] = xp.eye(size, dtype=base.dtype)
         return result
     powers = [inv(base) if n < 0 else base]
     while len(powers) < abs(n).bit_length():

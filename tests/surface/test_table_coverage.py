@@ -40,11 +40,15 @@ class Watched:
 class OpLog(opreg.Mode):
     """Notes each op that is called, and each that its Composite calls."""
 
-    def __init__(self):
-        self.names = set()
+    def __init__(self, names):
+        self.names = names
 
     def dispatch(self, op, args, kwargs):
-        self.names.add(op.name)
+        self.names[op.name] += 1
+        # A Composite takes different ways for different dtypes, but a few calls show them.
+        if self.names[op.name] < 4 and op._impl("Composite") and not op.schema.is_mutable:
+            with OpLog(self.names):
+                op.kernel("Composite")(*args, **kwargs)
         return op(*args, **kwargs)
 
 
@@ -58,7 +62,7 @@ def noting(function, seen):
 
 def reach(rows):
     """The ids of the functions that the rows call, and the names of the ops."""
-    functions, log = set(), OpLog()
+    functions, log = set(), OpLog(Counter())
     with pytest.MonkeyPatch.context() as patch, log:
         for key, function in FUNCTIONS.items():
             patch.setitem(FUNCTIONS, key, noting(function, functions))
@@ -67,7 +71,7 @@ def reach(rows):
                 row.fn(Watched(xp, functions), *map(xp.asarray, row.inputs()))
                 if row.protocol and row.oracle is None and row.args:
                     row.fn(np, *map(xp.asarray, row.inputs()))
-    return functions, log.names
+    return functions, set(log.names)
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +97,8 @@ def test_a_missing_row_is_noticed():
     assert id(xp.vdot) in functions
     assert id(xp.dot) not in functions
     assert "opreg::dot" in ops
-    assert "opreg::matmul" not in ops
+    assert "prim::matmul" in ops
+    assert "opreg::sum" not in ops
 
 
 def test_rows_have_distinct_names():

@@ -99,7 +99,7 @@ def test_abstract_equals_real(row):
 
 @each_row(lambda row: row.traced and row.args and row.devices)
 def test_runs_on_an_absent_device(row):
-    """The constants that a function or its backward makes must follow the arguments."""
+    """The constants that a function makes must follow the arguments."""
     with case("abstract, on npu"):
         blanks = [opreg.abstract(x.shape, x.dtype, "npu") for x in row.inputs()]
         results = [x for x in leaves(row.fn(xp, *blanks)) if isinstance(x, opreg.Tensor)]
