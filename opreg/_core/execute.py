@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 # Ops that act on handles and need no kernel, with what they do on any device.
 HANDLE_RULES: dict[Op, Callable[..., Any]] = {}
-# Ops whose results do not depend on their arguments' data, or hold no array: no gradient passes.
+# Ops whose results ignore their arguments' data, or are no floating arrays: no gradient passes.
 SHAPE_ONLY: set[Op] = set()
 # Built-in writes, with the function that gives the written argument's new value by pure ops.
 PURE_FORMS: dict[Op, Callable[..., Tensor]] = {}
@@ -164,7 +164,7 @@ def run_composite(op: Op, roles: Roles, values: list[Any], device: Device) -> An
         taken = {id(root_of(t)) for t in tensors_at(held, roles.tensor_at)}
         for i, (kind, sources) in enumerate(roles.returns):
             if kind == "fresh":
-                results[i] = map_tensors(partial(_fresh, taken=taken), results[i])
+                results[i] = map_tensors(partial(fresh_result, taken=taken), results[i])
             elif kind == "written":
                 _check_written(op, results[i], tensors_at(held, sources))
     return roles.pack(results)
@@ -177,7 +177,7 @@ def _held(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _fresh(tensor: Tensor, taken: set[int]) -> Tensor:
+def fresh_result(tensor: Tensor, taken: set[int]) -> Tensor:
     """A result that shares no memory with an argument or an earlier result, and can be written."""
     root = root_of(tensor)
     if id(root) in taken or root._bare or not is_writeable(tensor):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Tensor, blank, call, define_builtin, hooks
+from opreg._core import SHAPE_ONLY, Tensor, blank, call, define_builtin, hooks
 from opreg._errors import IndexingError, ShapeError
 from opreg._prims import basics, gather, views
 from opreg._prims.shapes import broadcast_shapes, check_broadcast
@@ -200,6 +200,7 @@ FLATNONZERO = define_builtin(
     abstract=lambda x: blank((gather.count_true(x),), INT64, x.device),
     composite=_flatnonzero_composite,
 )
+SHAPE_ONLY.add(FLATNONZERO)
 
 
 def flat_indices(mask: Tensor) -> Tensor:

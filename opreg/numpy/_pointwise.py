@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._core import Op, Tensor, as_scalar, blank, call, define_builtin, hooks
+from opreg._core import SHAPE_ONLY, Op, Tensor, as_scalar, blank, call, define_builtin, hooks
 from opreg._errors import CallError, RangeError, ShapeError
 from opreg._prims.basics import scalar
 from opreg._prims.pointwise import Pointwise, Rule, autograd_options, kind
@@ -243,6 +243,8 @@ def define(ufunc: np.ufunc, name: str, names: Sequence[str], **impls: Any) -> Fu
     returns = "Tensor" if ufunc.nout == 1 else f"({', '.join(['Tensor'] * ufunc.nout)})"
     schema = f"{name}({arguments}) -> {returns}"
     op = OPS[ufunc] = define_builtin(schema, cpu=ufunc, abstract=_abstract(ufunc), **impls)
+    if all(loop[-1] not in "efdgFDG" for loop in ufunc.types):
+        SHAPE_ONLY.add(op)  # No result takes a gradient, so the tape need not open the Composite.
     function = FUNCTIONS[ufunc] = _function(ufunc, op)
     return function
 

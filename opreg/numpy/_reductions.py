@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._core import Tensor, call, define_builtin
+from opreg._core import SHAPE_ONLY, Tensor, call, define_builtin
 from opreg._errors import ShapeError
 from opreg._prims import reductions as prims
 from opreg._prims.gather import with_size
@@ -331,6 +331,7 @@ def _place(name: str, extreme: Callable[..., Tensor]) -> Any:
 
 
 ARGMAX, ARGMIN = _place("argmax", max), _place("argmin", min)
+SHAPE_ONLY.update((ARGMAX, ARGMIN, *_TRUTHS.values()))
 
 
 _SHORT_FINDS = {

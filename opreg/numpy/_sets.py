@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._core import Tensor, blank, call, define_builtin, memo
+from opreg._core import SHAPE_ONLY, Tensor, blank, call, define_builtin, memo
 from opreg._prims import reductions as prims
 from opreg._prims.gather import nonzero, scatter, take, with_size
 from opreg._prims.shapes import normalize_axis
@@ -177,6 +177,7 @@ ISIN = define_builtin(
     abstract=lambda x, members: blank(x.shape, BOOL, x.device),
     composite=_isin_composite,
 )
+SHAPE_ONLY.add(ISIN)
 
 
 @implements(np.isin)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._core import Tensor, blank, call, define_builtin
+from opreg._core import SHAPE_ONLY, Tensor, blank, call, define_builtin
 from opreg._errors import CallError, ShapeError
 from opreg._prims import reductions as prims
 from opreg._prims.gather import scatter, take
@@ -214,6 +214,7 @@ SEARCHSORTED = define_builtin(
     abstract=_searchsorted_abstract,
     composite=_searchsorted_composite,
 )
+SHAPE_ONLY.update((ARGSORT, ARGPARTITION, SEARCHSORTED))
 
 
 @implements(np.searchsorted)

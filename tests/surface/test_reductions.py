@@ -65,6 +65,14 @@ def test_ties_fall_as_in_numpy_but_the_namespace_is_stable():
     np.testing.assert_array_equal(xp.argsort(x).numpy(), np.argsort(x, stable=True))
 
 
+def test_the_tape_runs_the_kernels_of_ops_that_give_no_floats():
+    x = opreg.tensor(np.ones(3), requires_grad=True)
+    with opreg.Library("opreg") as library:
+        for name in ("argmax", "argsort", "greater", "any"):
+            library.impl(f"opreg::{name}", "Composite", override=True)(lambda *args: 1 / 0)
+        assert (x.argmax(), x.argsort()[2], (x > 0).any()) == (0, 2, True)
+
+
 def test_unchanged_data_has_one_number_of_unique_values():
     x = opreg.abstract(("n",), "int64")
     assert xp.unique_values(x).shape[0] is xp.unique_counts(x).counts.shape[0]
