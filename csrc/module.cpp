@@ -4,6 +4,7 @@
 
 #define OPREG_IMPORTS_NUMPY
 #include "config.h"
+#include "loop.h"
 #include "native.h"
 #include "op.h"
 
@@ -56,6 +57,7 @@ PYBIND11_MODULE(_C, module) {
   using py::arg;
   if (PyArray_ImportNumPyAPI() < 0 || !ready_op_type()) throw py::error_already_set();
   if (!add_native_kernels(module.ptr())) throw py::error_already_set();
+  if (!add_loop_type(module.ptr())) throw py::error_already_set();
   config.cpu_key = PyUnicode_InternFromString("CPU");
   config.foreign_handlers = PyDict_New();
   if (!config.cpu_key || !config.foreign_handlers) throw py::error_already_set();

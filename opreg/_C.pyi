@@ -23,6 +23,19 @@ class OpBase(Generic[_P, _R_co]):
     def _set_kernels(self, kernels: dict[str, tuple[_Kernel, ...]], retired: bool, /) -> None:
         """Replaces the table of (fn, when, contiguous), which a call tries in order."""
 
+class Loop:
+    """Steps of (function, argument slots, result slot, mask of arguments it may overwrite)."""
+
+    def __new__(
+        cls,
+        slots: list[Any],
+        steps: list[tuple[Callable[..., Any], tuple[int, ...], int, int]],
+        result: int,
+        translate: Callable[[int, Exception], Exception],
+        /,
+    ) -> Self: ...
+    def run(self, /, *inputs: Any) -> Any: ...
+
 class KernelBase:
     address: Final[int]
     context: Final[int]

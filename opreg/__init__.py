@@ -1,7 +1,6 @@
 """Define a custom operator once: run it, differentiate it, capture it and lower it."""
 
-from opreg import _backends, _core  # noqa: F401
-from opreg import numpy as numpy
+from opreg import numpy
 from opreg._autograd import grad, no_grad
 from opreg._backends.native import from_tvm_ffi, get_include, load_inline, load_plugin
 from opreg._core import Device, Op, Tensor
@@ -10,9 +9,96 @@ from opreg._core.decorators import custom_op, define, impl, impl_abstract
 from opreg._core.library import Library
 from opreg._core.modes import Mode
 from opreg._core.namespaces import ops
-from opreg._errors import *  # noqa: F403
-from opreg._functional import forms as _forms  # noqa: F401
+from opreg._errors import (
+    AxisError,
+    BuildError,
+    CallError,
+    CaptureError,
+    ConversionError,
+    DeviceError,
+    DivisionError,
+    DuplicateRegistrationError,
+    GradientError,
+    GuardError,
+    IndexingError,
+    KernelError,
+    LinAlgError,
+    MissingKernelError,
+    OpregError,
+    PluginError,
+    RangeError,
+    ReadOnlyError,
+    RegistrationError,
+    RequirementError,
+    ResultError,
+    SchemaError,
+    ShapeError,
+    UnknownNameError,
+    UnknownOpError,
+    UnsupportedError,
+)
+from opreg._functional.eager import functionalize
+from opreg._graph import Graph, Node, Value, capture, compile
 from opreg._prims.basics import require
 from opreg._prims.creation import tensor
 from opreg._schema import Schema, parse_schema
 from opreg._symbolic import Dim
+
+__all__ = [
+    "AxisError",
+    "BuildError",
+    "CallError",
+    "CaptureError",
+    "ConversionError",
+    "Device",
+    "DeviceError",
+    "Dim",
+    "DivisionError",
+    "DuplicateRegistrationError",
+    "GradientError",
+    "Graph",
+    "GuardError",
+    "IndexingError",
+    "KernelError",
+    "Library",
+    "LinAlgError",
+    "MissingKernelError",
+    "Mode",
+    "Node",
+    "Op",
+    "OpregError",
+    "PluginError",
+    "RangeError",
+    "ReadOnlyError",
+    "RegistrationError",
+    "RequirementError",
+    "ResultError",
+    "Schema",
+    "SchemaError",
+    "ShapeError",
+    "Tensor",
+    "UnknownNameError",
+    "UnknownOpError",
+    "UnsupportedError",
+    "Value",
+    "abstract",
+    "capture",
+    "compile",
+    "custom_op",
+    "define",
+    "dynamic_size",
+    "from_tvm_ffi",
+    "functionalize",
+    "get_include",
+    "grad",
+    "impl",
+    "impl_abstract",
+    "load_inline",
+    "load_plugin",
+    "no_grad",
+    "numpy",
+    "ops",
+    "parse_schema",
+    "require",
+    "tensor",
+]

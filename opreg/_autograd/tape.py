@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from opreg._autograd.nodes import Call, Edge, Kept, Leaf, snapshot
+from opreg._autograd.nodes import Call, Edge, Junction, Kept, Leaf, snapshot
 from opreg._core import (
     CPU,
     SHAPE_ONLY,
@@ -15,14 +15,22 @@ from opreg._core import (
     hooks,
     is_floating,
     root_of,
-    wrap,
 )
+from opreg._core.abstract import AbstractScope
 from opreg._core.describe import describe
 from opreg._core.dispatch import compute
 from opreg._core.execute import run_composite
 from opreg._core.layout import is_frozen, tensors_overlap
+from opreg._core.results import wrap_bare
 from opreg._core.roles import Roles, map_tensors, roles_of, tensors_at, tensors_in
-from opreg._core.state import Transform, current_transform, grad_enabled
+from opreg._core.state import (
+    Transform,
+    current_transform,
+    grad_enabled,
+    interpreter,
+    setting,
+    with_transform,
+)
 from opreg._core.views import DETACHES, Path, lineage, path_of, stale_views
 from opreg._errors import GradientError
 from opreg._prims.basics import copy
@@ -78,6 +86,16 @@ def set_requires_grad(tensor: Tensor, flag: bool) -> None:
     tensor._edge = (Leaf(tensor), 0) if flag else None
 
 
+def mirror_edge(traced: Tensor, outer: Tensor) -> None:
+    """Starts a tape inside a capture, at the stand-in for a Tensor that needs a gradient."""
+    edge = edge_of(outer)
+    assert edge is not None
+    # A view of a leaf cannot be written either.
+    root = root_of(outer)._edge
+    is_leaf = type(edge[0]) is Leaf or (root is not None and type(root[0]) is Leaf)
+    traced._edge = (Leaf(traced) if is_leaf else Junction(()), 0)
+
+
 def record(
     op: Op,
     roles: Roles,
@@ -96,7 +114,12 @@ def record(
         return hooks.expand_functional(op, values)
     impl = op._impl("Autograd")
     if impl is None and transform is None and _opens(op, roles, device):
-        result = run_composite(op, roles, values, device)
+        # Beside abstract values, the Composite's factories must make abstract ones too.
+        is_real = all(t._data is not None for t in tensors)
+        with setting(
+            interpreter, interpreter.get() if is_real else with_transform(AbstractScope())
+        ):
+            result = run_composite(op, roles, values, device)
         if result is not NotImplemented:
             return result
     saves = _saves(op, roles, impl)
@@ -146,7 +169,7 @@ def _keep_inputs(roles: Roles, values: list[Any], saves: Any, written: Any) -> l
         if written and any(root_of(tensor) is root_of(t) for t in written):
             tensor = copy(tensor, "K")
         elif tensor._bare and tensor._data is not None and _may_change(tensor):
-            tensor = wrap(tensor._data.copy(order="K")) if tensor._device is CPU else copy(tensor)
+            tensor = wrap_bare(tensor._data.copy("K")) if tensor._device is CPU else copy(tensor)
         return Kept(tensor, tensor)
 
     kept = list(values)
@@ -222,5 +245,6 @@ def _attach(node: Call, values: list[Any], result: Any, saves: Any, targets: Any
 
 
 hooks.record = record
+hooks.mirror_edge = mirror_edge
 hooks.edge_of = edge_of
 hooks.set_requires_grad = set_requires_grad

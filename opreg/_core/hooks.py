@@ -37,6 +37,7 @@ transfer: Callable[[Tensor, Device], Tensor]
 # opreg._autograd
 record: Callable[[Op, Roles, list[Any], list[Tensor], Device, Any], Any]
 edge_of: Callable[[Tensor], Any]
+mirror_edge: Callable[[Tensor, Tensor], None]
 set_requires_grad: Callable[[Tensor, bool], None]
 backward: Callable[[Tensor, Any, bool], None]
 

@@ -7,7 +7,7 @@ records what a capture assumes.
 
 from .context import current_env
 from .env import Dim, Guard, ShapeEnv, broadcast_size, data_symbol, expect, symbol_of
-from .evaluation import evaluate, evaluator, fold, solve
+from .evaluation import evaluate, evaluator, fold, is_solvable, solve
 from .nodes import Symbol
 from .queries import (
     as_symbol,
@@ -52,6 +52,7 @@ __all__ = [
     "expect",
     "fold",
     "from_json",
+    "is_solvable",
     "known",
     "same",
     "same_shape",

@@ -104,6 +104,11 @@ def solve(size: Any, actual: Any, values: dict[Symbol, Any]) -> bool:
     return True
 
 
+def is_solvable(size: Any, symbol: Symbol) -> bool:
+    """Whether `solve` can find `symbol` from a value of `size`."""
+    return size.node is symbol or _is_linear(size.node, symbol)
+
+
 def _is_linear(node: Node, symbol: Symbol) -> bool:
     return all(
         [atom for atom in monomial if symbol in atom.symbols] in ([], [symbol])

@@ -1,0 +1,378 @@
+"""The transform that turns views and writes into calls of pure ops.
+
+Each root Tensor stands for its latest *value*. A write gives its root a new one, and views are
+made again from that. What a value is, and what it means to emit a call, is up to a subclass: a
+capture records a node, and `functionalize` runs the op.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from typing import Any
+
+import numpy as np
+
+from opreg._core import Array, Device, Op, Tensor, blank, hooks, needs_grad, root_of, touch
+from opreg._core.abstract import infer
+from opreg._core.describe import describe, user_line
+from opreg._core.layout import arrays_overlap, path_overlaps_itself, paths_overlap
+from opreg._core.roles import Roles, leaves, map_arguments, map_leaves, tensors_at, tensors_in
+from opreg._core.state import Transform, current_transform, grad_enabled
+from opreg._core.tensor import leaked
+from opreg._core.views import (
+    MAY_COPY,
+    Path,
+    Step,
+    is_writeable,
+    lineage,
+    link_step,
+    path_of,
+    stale_views,
+)
+from opreg._errors import CaptureError
+from opreg._functional import sources
+from opreg._functional.forms import Views, map_call
+from opreg._functional.sources import Source
+from opreg._functional.ties import Doubt, absorb, add_doubt, next_doubt, poison, ties_of
+from opreg._prims.basics import COPY
+from opreg._prims.views import GETITEM
+from opreg._prims.writes import ASSIGN, shape_at
+from opreg._symbolic import known, same
+
+_OWN_ARRAY = (
+    "Make that array with np.empty_like(x) or opreg.numpy.empty, or pass it as an argument."
+)
+
+
+class Functionalizer(Transform):
+    value_type: type
+
+    def __init__(self) -> None:
+        self.parent = current_transform()
+        self.sources: list[Source] = []
+        self._held: dict[int, Source] = {}
+        self._written_memory: list[weakref.ref[Array]] = []  # Of sources and of wrapped arrays.
+        self._written_bare: list[weakref.ref[Array]] = []
+
+    def emit(
+        self, op: Op, inputs: list[Any], like: list[Any] | None, no_grad: bool, line: str
+    ) -> list[Any]:
+        """The outputs of a pure op. `like` has an abstract Tensor in place of each value."""
+        raise NotImplementedError
+
+    def shapes(self, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+        """What `infer` gives, or None if `emit` does without."""
+        raise NotImplementedError
+
+    def hold(self, tensor: Tensor) -> Any:
+        """The value of a closed-over Tensor."""
+        raise NotImplementedError
+
+    def freeze(self, array: Any, device: Device) -> Any:
+        """The value of a bare array as it is now."""
+        raise NotImplementedError
+
+    def is_view(self, doubt: Doubt) -> bool | None:
+        """Whether the step of a doubt gave a view. None if that cannot be known."""
+        raise NotImplementedError
+
+    def track(self, value: Any, line: str) -> Tensor:
+        tensor = blank(value.shape, value.dtype, value.device)
+        tensor._owner = self
+        tensor._value = value
+        tensor._source = line
+        return tensor
+
+    def add_source(self, name: str, outer: Tensor, value: Any) -> Tensor:
+        tensor = self.track(value, user_line())
+        tensor._scalar = outer._scalar
+        tensor._readonly = not outer._scalar and not is_writeable(outer)
+        source = Source(len(self.sources), name, outer, tensor, value)
+        ties_of(tensor).source = source
+        self.sources.append(source)
+        if needs_grad(outer):
+            hooks.mirror_edge(tensor, outer)
+        return tensor
+
+    def lift(self, tensor: Tensor, device: Device) -> Tensor:
+        owner = tensor._owner
+        if owner is self:
+            return tensor
+        if owner is not None and owner.closed:
+            raise leaked(tensor)
+        if tensor._bare and owner is None:
+            result = self.track(self._freeze(tensor._data, device), "a constant")
+            result._bare = True
+            result._scalar = tensor._scalar
+            return result
+        if id(tensor) not in self._held:
+            self.add_source(f"a closed-over {describe(tensor)}", tensor, self.hold(tensor))
+            self._held[id(tensor)] = self.sources[-1]
+            sources.admit_late(self.sources[-1], self.sources)
+        return self._held[id(tensor)].tensor
+
+    def constant(self, array: Array) -> Tensor:
+        tensor = blank(array.shape, array.dtype)
+        tensor._owner = self
+        tensor._source = user_line()
+        tensor._readonly = not array.flags.writeable
+        ties_of(tensor).wrapped = array
+        return tensor
+
+    def _freeze(self, array: Any, device: Device) -> Any:
+        for ref in self._written_memory:
+            other = ref()
+            if type(other) is type(array) is np.ndarray and arrays_overlap(other, array):
+                raise CaptureError(
+                    f"a bare {describe(array)} is used after its memory was written through a "
+                    "Tensor, which the bare array does not show. Use that Tensor in its place."
+                )
+        return self.freeze(array, device)
+
+    def read(self, tensor: Tensor) -> Any:
+        """The present value of one of its own Tensors."""
+        if tensor._base is None:
+            value = tensor._value
+            return self._read_tied(tensor) if value is None else value
+        root = root_of(tensor)
+        top = self.read(root)
+        for view in stale_views(tensor, "_stamp", root._version):
+            link = view._view
+            assert link is not None
+            value = top if link.parent is root else link.parent._value
+            for step in link.steps:
+                like = view if len(link.steps) == 1 else shape_at(value, (step,))
+                line = view._source or ""
+                value = self.emit(step.op, [value, *step.args], [like], link.detached, line)[0]
+            view._value = value
+            view._stamp = root._version
+        return tensor._value
+
+    def _read_tied(self, root: Tensor) -> Any:
+        ties = ties_of(root)
+        if ties.poison is not None:
+            raise CaptureError(ties.poison)
+        value = self._freeze(ties.wrapped, root.device)
+        if ties.frozen is not None and ties.frozen is not value:
+            touch(root)
+        ties.frozen = value
+        return value
+
+    def snapshot(self, tensor: Tensor) -> Tensor:
+        return self.track(self.read(tensor), tensor._source or "")
+
+    def call(self, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+        line = user_line()
+        if roles.is_step:
+            child = infer(op, roles, values, device)[0][0]
+            return self._view(child, values[0], Step(op, tuple(values[1:])), line)
+        if op is ASSIGN:
+            infer(op, roles, values, device)
+            self._store(values[0], self.read(values[1]), values[2], line)
+            return None
+        inputs = map_arguments(self.read, roles, values)
+        shapes = self.shapes(op, roles, values, device)
+        if roles.is_simple:
+            like = shapes and shapes[0]
+            return self.track(self.emit(op, inputs, like, not grad_enabled.get(), line)[0], line)
+        return self._call(op, roles, values, inputs, shapes, line)
+
+    def _view(self, child: Tensor, parent: Tensor, step: Step, line: str) -> Tensor:
+        """Makes the abstract `child` the result of a step. No node is needed until it is read."""
+        child._owner = self
+        child._source = line
+        if step.op not in MAY_COPY or _always_views(step, parent.shape, child.shape):
+            link_step(child, parent, step)._stamp = -1
+            return child
+        old, detached = self.read(parent), grad_enabled.get() is False
+        child._value = self.emit(step.op, [old, *step.args], [child], detached, line)[0]
+        cause = f"the {step.op.name.partition('::')[2]} at {line}"
+        add_doubt(child, Doubt(parent, step, detached, cause, (old, child._value)))
+        return child
+
+    def _call(
+        self, op: Op, roles: Roles, values: list[Any], inputs: list[Any], shapes: Any, line: str
+    ) -> Any:
+        """A call with several results, views or writes."""
+        kept = [i for i, role in enumerate(roles.returns) if role.kind != "written"]
+        targets = values
+        if roles.written_at:
+            targets, views = (values, None) if op._builtin else _overlaps(roles, values)
+            inputs = [*(map_arguments(self.read, roles, targets) if views else inputs), views]
+        written = [targets[i] for i in roles.written_at]
+        like = shapes and [shapes[0][i] for i in kept] + written
+        outputs = self.emit(op.functional, inputs, like, not grad_enabled.get(), line)
+        self._write_all(op, roles, values, targets, outputs[len(kept) :], line)
+        results = list(shapes[0]) if shapes else [None] * len(roles.returns)
+        for i, output in zip(kept, outputs, strict=False):
+            results[i] = map_leaves(lambda value: self.track(value, line), output, self.value_type)
+        if shapes and shapes[1]:
+            made = tensors_in([results[i] for i in kept])
+            pairs = zip(tensors_in([shapes[0][i] for i in kept]), made, strict=True)
+            results = self._link_views(op, results, {id(a): b for a, b in pairs}, shapes[1], line)
+        return roles.pack(results)
+
+    def _write_all(
+        self, op: Op, roles: Roles, values: list[Any], targets: list[Any], new: list[Any], line: str
+    ) -> None:
+        for tensor in tensors_at(values, roles.written_at):
+            self._mark_written(tensor)
+        done = set()
+        pairs = zip(
+            tensors_at(targets, roles.written_at), leaves(new, self.value_type), strict=True
+        )
+        for tensor, value in pairs:
+            if tensor._base is not None:
+                self._store(tensor, value, (), line, op.name)
+            elif id(tensor) not in done:
+                done.add(id(tensor))
+                tensor._value = value
+                touch(tensor, op.name)
+
+    def _store(
+        self, tensor: Tensor, value: Any, path: Path, line: str, by: str = "an assignment"
+    ) -> None:
+        root = root_of(tensor)
+        no_grad = not grad_enabled.get() or any(link.detached for link in lineage(tensor))
+        inputs = [self.read(root), value, path_of(tensor) + tuple(path), None]
+        root._value = self.emit(ASSIGN.functional, inputs, [root], no_grad, line)[0]
+        touch(root, by)
+        self._mark_written(tensor)
+
+    def _mark_written(self, tensor: Tensor) -> None:
+        """Marks the outermost source that `tensor` is, or is a view of."""
+        for candidate in (*[link.parent for link in lineage(tensor)], tensor):
+            if candidate._ties is not None and (source := candidate._ties.source) is not None:
+                if not source.written and type(source.outer._data) is np.ndarray:
+                    self._written_memory.append(weakref.ref(source.outer._data))
+                source.written = True
+                return
+
+    def _link_views(
+        self, op: Op, results: list[Any], made: dict[int, Tensor], aliases: Any, line: str
+    ) -> list[Any]:
+        """Gives a custom view the steps that its Abstract impl took, and keeps the op's value."""
+        views = {}
+        for like, parent, path in aliases:
+            child = made[id(like)]
+            if path is None or not self.can_replay(path):
+                cause = f"{op.name} at {line}, whose Abstract impl does not return the view,"
+                add_doubt(child, Doubt(parent, None, False, cause, (None, None)))
+                continue
+            view = parent
+            for step in path or (Step(GETITEM, ((...,),)),):
+                view = self._view(shape_at(view, (step,)), view, step, line)
+            view._value, view._stamp = child._value, root_of(view)._version
+            ties_of(view).custom = child._value
+            views[id(child)] = view
+        return map_leaves(lambda tensor: views.get(id(tensor), tensor), results, Tensor)  # type: ignore[no-any-return]
+
+    def can_replay(self, path: Path) -> bool:
+        """Whether each size in a path that an Abstract impl took is known when the graph runs."""
+        return True
+
+    def prepare_write(self, tensor: Tensor, op: Op) -> None:
+        while (root := root_of(tensor))._ties is not None:
+            source = root._ties.source
+            if (found := next_doubt(root)) is not None:
+                self._settle(*found, root, op)
+            elif source is not None and not source.settled and is_writeable(tensor):
+                sources.settle(source, self.sources, op.name)
+            else:
+                break
+        if root._bare:
+            raise CaptureError(
+                f"{op.name} writes a bare {describe(root)}, which a graph holds as a constant. "
+                + _OWN_ARRAY
+            )
+        if root._value is None:
+            self._unwrap(root)
+
+    def _settle(self, child: Tensor, doubt: Doubt, written: Tensor, op: Op) -> None:
+        answer = None if doubt.step is None else self.is_view(doubt)
+        if answer:
+            assert doubt.step is not None
+            absorb(child, doubt.parent, (doubt.step,), doubt.detached, op.name)
+        elif answer is None:
+            cure = (
+                "Return that view of its argument from the Abstract impl, or take a .copy()."
+                if doubt.step is None
+                else "Take a .copy() before or after it."
+            )
+            message = (
+                f"{op.name} at {user_line()} writes memory that {doubt.cause} may or may not "
+                f"share with another value in use, by a layout that capture cannot know. {cure}"
+            )
+            if not poison(root_of(doubt.parent) if child is written else child, message, op.name):
+                raise CaptureError(message)
+
+    def _unwrap(self, root: Tensor) -> None:
+        """Gives the Tensor that `asarray` made of a bare array memory of its own."""
+        old = self.read(root)
+        ties = ties_of(root)
+        owner = ties.wrapped
+        assert owner is not None
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        self._written_bare.append(weakref.ref(owner))
+        self._written_memory.append(weakref.ref(owner))
+        ties.wrapped = ties.frozen = None
+        root._value = self.emit(COPY, [old, "strides"], [root], False, user_line())[0]
+        touch(root)
+
+    def check_bare_writes(self) -> None:
+        """A write through `asarray` never reached the bare array, so nobody may still hold that."""
+        if any(ref() is not None for ref in self._written_bare):
+            gc.collect()
+        for ref in self._written_bare:
+            if (array := ref()) is not None:
+                raise CaptureError(
+                    f"a bare {describe(array)} that outlives the function is written through "
+                    f"opreg.numpy.asarray. Wrap it outside the function instead. {_OWN_ARRAY}"
+                )
+
+
+def _overlaps(roles: Roles, values: list[Any]) -> tuple[list[Any], Views]:
+    """The values with their root in place of arguments that overlap a written one.
+
+    Built-in ops need none of this: they read all their arguments before they write.
+    """
+    places: list[tuple[Tensor, Path, bool]] = []
+    map_call(lambda _, t, written: places.append((root_of(t), path_of(t), written)), roles, values)
+    groups: dict[int, int] = {}
+    for i, (root, path, written) in enumerate(places):
+        kin = (other for j, (base, other, _) in enumerate(places) if base is root and j != i)
+        if written and (
+            path_overlaps_itself(path)
+            or any(paths_overlap(root.shape, root.dtype, path, other) for other in kin)
+        ):
+            groups.setdefault(id(root), len(groups))
+    views = tuple(
+        (i, groups[id(root)], path)
+        for i, (root, path, _) in enumerate(places)
+        if id(root) in groups
+    )
+    if not views:
+        return values, None
+    return map_call(
+        lambda i, t, _: places[i][0] if id(places[i][0]) in groups else t, roles, values
+    ), views
+
+
+def _always_views(step: Step, old: Any, new: Any) -> bool:
+    """Whether a reshape only splits axes, and adds or drops those of size 1."""
+    old, new = ([size for size in shape if not known(size == 1)] for shape in (old, new))
+    if not step.args:
+        return not old
+    if len(old) <= 1:
+        return True
+    parts = iter(new)
+    for size in old:
+        product = next(parts, None)
+        while product is not None and not same(product, size):
+            part = next(parts, None)
+            product = None if part is None else product * part
+        if product is None:
+            return False
+    return True

@@ -1,0 +1,55 @@
+"""Calls a user's function on traced Tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any
+
+from opreg._core.state import call_device, interpreter, setting, with_transform
+from opreg._errors import CaptureError, OpregError
+from opreg._functional.functionalizer import Functionalizer
+from opreg._functional.trees import Tree, flatten, unflatten
+
+
+@contextmanager
+def run_traced(
+    tracer: Functionalizer, fn: Callable[..., Any], tree: Tree | None, leaves: list[Any]
+) -> Iterator[tuple[list[Any], Tree | None]]:
+    """Gives the leaves and the structure of the result, with `tracer` current until the end."""
+    arguments = unflatten(tree, iter(leaves))
+    try:
+        with setting(interpreter, with_transform(tracer)), setting(call_device, None):
+            returned = flatten(_call(tracer, fn, *arguments))
+            after, tree_after = flatten(arguments)
+            if tree_after != tree or any(a is not b for a, b in zip(leaves, after, strict=True)):
+                raise CaptureError(
+                    "the function changes a list, dict or record among its arguments, which a "
+                    "graph cannot do. Return the new value, or write into the array: x[...] = new."
+                )
+            yield returned
+            tracer.check_bare_writes()
+    finally:
+        tracer.closed = True
+        tracer.refusal = None
+
+
+def _call(tracer: Functionalizer, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    try:
+        return fn(*args, **kwargs)
+    except (ValueError, TypeError, IndexError) as error:
+        refusal = tracer.refusal
+        if isinstance(error, OpregError) or refusal is None or not _hides(error, refusal):
+            raise
+        raise refusal.with_traceback(error.__traceback__) from None
+
+
+def _hides(error: Exception, refusal: Exception) -> bool:
+    """Whether NumPy swallowed `refusal` and raised `error` from the same instruction."""
+    inner, last = refusal.__traceback__, error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    return isinstance(last, TracebackType) and (
+        error.__cause__ is refusal or (inner is not None and inner.tb_frame.f_back is last.tb_frame)
+    )

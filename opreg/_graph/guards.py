@@ -1,0 +1,298 @@
+"""Holds a call against a graph's signature. It reads no data and writes nothing."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opreg._core import Tensor, root_of
+from opreg._core.call_support import accepted_device
+from opreg._core.describe import describe
+from opreg._core.layout import (
+    address,
+    arrays_overlap,
+    is_contiguous,
+    overlaps_itself,
+    path_overlaps_itself,
+    strides_of,
+    tensors_overlap,
+)
+from opreg._core.results import summarize, wrap_bare
+from opreg._core.state import Transform
+from opreg._core.views import is_writeable, path_of
+from opreg._errors import GuardError
+from opreg._functional.eager import is_array
+from opreg._functional.outputs import PLAIN
+from opreg._functional.sources import is_same
+from opreg._functional.trees import flatten, sketch
+from opreg._graph.signature import Signature, Slot, SourceSpec, canonical
+from opreg._prims.writes import ASSIGN
+from opreg._symbolic import Sym, SymFloat, SymInt, evaluate, expect, solve, sym_of, symbols_of
+
+Bindings = dict[Any, Any]  # What each symbol, and each `Passed`, stands for in one run.
+
+
+def bind(
+    signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[Tensor], Bindings]:
+    """The array arguments as Tensors, and what the other inputs stand for."""
+    given, tree = flatten(canonical(signature.positional, args, kwargs))
+    if tree != signature.tree:
+        raise GuardError(
+            f"the graph takes arguments of the form {_sketch(signature.tree)}, but got "
+            f"{_sketch(tree)}"
+        )
+    bindings: Bindings = {symbol: sym_of(symbol) for symbol in signature.outer_symbols}
+    tensors, sizes = [], []
+    for slot, leaf in zip(signature.slots, given, strict=True):
+        if slot.kind == "array":
+            spec = signature.sources[slot.content]
+            tensors.append(tensor := _array(spec, leaf))
+            for want, have in zip(spec.value.shape, tensor.shape, strict=True):
+                if type(want) is not int or type(have) is not int:
+                    sizes.append((want, have, spec, tensor))
+                elif want != have:
+                    raise _misfit(spec, tensor)
+        else:
+            _other(slot, leaf, bindings)
+    if sizes:
+        _solve(sizes, bindings)
+    if signature.symbols or signature.guards:
+        _check_facts(signature, bindings)
+    for name, holder, key, value in signature.attributes:
+        now = holder.get(key, _GONE) if type(holder) is dict else holder[key : key + 1]
+        if now is not value and not _same_field(holder, now, value):
+            raise GuardError(f"{name} has changed since the capture")
+    return tensors, bindings
+
+
+_GONE = object()
+
+
+def _same_field(holder: Any, now: Any, value: Any) -> bool:
+    if type(holder) is list:  # `now` is a slice, so that a list that grew is seen too.
+        return len(now) == len(value) and all(map(same_constant, now, value))
+    return same_constant(now, value)
+
+
+def _sketch(tree: Any) -> str:
+    args, kwargs = tree.children
+    named = [f"{key}={sketch(c)}" for key, c in zip(kwargs.keys, kwargs.children, strict=True)]
+    return f"({', '.join([*map(sketch, args.children), *named])})"
+
+
+def as_argument(name: str, leaf: Any) -> Tensor:
+    if type(leaf) is Tensor or type(leaf) is np.ndarray:
+        return wrap_bare(leaf)
+    if isinstance(leaf, (np.ma.MaskedArray, np.matrix)) or (
+        not isinstance(leaf, (np.ndarray, np.generic)) and accepted_device(leaf) is None
+    ):
+        raise GuardError(
+            f"argument {name} is a {type(leaf).__name__}, which does not behave as a plain array. "
+            "Pass np.asarray(x) or np.from_dlpack(x)."
+        )
+    return wrap_bare(leaf)
+
+
+def _array(spec: SourceSpec, leaf: Any) -> Tensor:
+    if type(leaf) is not np.ndarray and not is_array(leaf):
+        raise _misfit(spec, leaf)
+    tensor, value = as_argument(spec.name, leaf), spec.value
+    if (
+        tensor.dtype != value.dtype
+        or tensor._device is not value.device
+        or len(tensor.shape) != len(value.shape)
+    ):
+        raise _misfit(spec, tensor)
+    if spec.scalar and not tensor._scalar and tensor._data is not None:
+        raise GuardError(f"{spec.name} was a NumPy scalar, but is a 0-d array: pass x[()]")
+    return tensor
+
+
+def _misfit(spec: SourceSpec, given: Any) -> GuardError:
+    return GuardError(f"{spec.name} must be {describe(spec.value)}, but is {summarize(given)}")
+
+
+def _other(slot: Slot, leaf: Any, bindings: Bindings) -> None:
+    name, kind, content = slot
+    if kind == "passed":
+        if not isinstance(leaf, np.random.Generator):
+            raise GuardError(f"{name} must be a Generator, but is {summarize(leaf)}")
+        if bindings.setdefault(content, leaf) is not leaf:
+            raise GuardError(f"{name} must be the same Generator as {content.name}")
+    elif kind == "number":
+        kinds = (float, SymFloat) if isinstance(content, SymFloat) else (int, SymInt)
+        if type(leaf) not in kinds:
+            raise GuardError(f"{name} must be a Python {kinds[0].__name__}: got {summarize(leaf)}")
+        solve(content, leaf, bindings)
+    elif isinstance(leaf, Sym) and type(content) in (int, float, bool):
+        expect(leaf == content, lambda: GuardError(f"{name} must be {content!r}, but is {leaf}"))
+    elif not same_constant(leaf, content):
+        shown = [repr(v) if isinstance(v, PLAIN) else summarize(v) for v in (content, leaf)]
+        if shown[0] == shown[1] and not isinstance(content, PLAIN):
+            raise GuardError(f"{name} must be the very {shown[0]} that was captured")
+        raise GuardError(f"{name} is the constant {shown[0]} in this graph, but got {shown[1]}")
+
+
+def same_constant(a: Any, b: Any) -> bool:
+    """Equal in type and bits, so that 0.0 is not -0.0, and a NaN is itself."""
+    if a is b:
+        return True
+    if type(a) is not type(b) or not isinstance(a, PLAIN):
+        return False
+    if isinstance(a, np.generic):
+        return bool(a.dtype == b.dtype and a.tobytes() == b.tobytes())
+    if isinstance(a, (float, complex)):
+        return struct.pack("dd", a.real, a.imag) == struct.pack("dd", b.real, b.imag)
+    if isinstance(a, slice):
+        return all(map(same_constant, (a.start, a.stop, a.step), (b.start, b.stop, b.step)))
+    return bool(a == b)
+
+
+def _solve(sizes: list[Any], bindings: Bindings) -> None:
+    """Binds plain symbols first, as a size such as `n + m` needs them."""
+    while sizes:
+        later = []
+        for entry in sizes:
+            want, have, spec, tensor = entry
+            unbound = [s for s in symbols_of(want) if s not in bindings]
+            if not unbound:
+                _holds(evaluate(want, bindings) == have, lambda: _bad_size(entry, bindings))  # noqa: B023
+            elif not solve(want, have, bindings):
+                later.append(entry)
+        if len(later) == len(sizes):
+            raise _misfit(*later[0][2:])
+        sizes = later
+
+
+def _bad_size(entry: Any, bindings: Bindings) -> GuardError:
+    want, _, spec, tensor = entry
+    return GuardError(f"{_misfit(spec, tensor)}{_where(want, bindings)}")
+
+
+def _where(term: Any, bindings: Bindings) -> str:
+    known = sorted(f"{s.name} = {bindings[s]}" for s in symbols_of(term) if s in bindings)
+    return f", where {', '.join(known)}" if known else ""
+
+
+def _holds(condition: Any, error: Callable[[], Exception]) -> None:
+    # Under another capture a condition may be open, and becomes a guard of that one.
+    if condition is not True:
+        expect(condition, error)
+
+
+def _check_facts(signature: Signature, bindings: Bindings) -> None:
+    for symbol in signature.symbols:
+        if symbol.kind == "int":
+            check_bounds(symbol, bindings, GuardError)
+    for guard in signature.guards:
+
+        def error() -> GuardError:
+            term, line = guard.condition, guard.location  # noqa: B023
+            return GuardError(f"{line} assumed {term}, which fails{_where(term, bindings)}")
+
+        try:
+            condition = evaluate(guard.condition, bindings)
+        except (ArithmeticError, ValueError):
+            raise error() from None
+        _holds(condition, error)
+
+
+def check_bounds(symbol: Any, bindings: Bindings, kind: Callable[[str], Exception]) -> None:
+    value = bindings[symbol]
+    for bound, word, sign in ((symbol.min, "least", 1), (symbol.max, "most", -1)):
+        if bound is None or any(s not in bindings for s in symbols_of(bound)):
+            continue
+        limit = evaluate(bound, bindings)
+        _holds(
+            sign * (value - limit) >= 0,
+            lambda: kind(f"the size {symbol.name} must be at {word} {limit}, but is {value}"),  # noqa: B023
+        )
+
+
+def check_memory(
+    specs: tuple[SourceSpec, ...], tensors: list[Tensor], transform: Transform | None
+) -> None:
+    """Checks layouts, and that the written sources can be written and overlap as they did."""
+    if transform is not None:
+        tensors = [transform.lift(t, t.device) if not t._bare else t for t in tensors]
+    leaders = {spec.placement.leader for spec in specs if spec.placement is not None}
+    groups = [
+        spec.placement.leader if spec.placement is not None else i if i in leaders else None
+        for i, spec in enumerate(specs)
+    ]
+    for i, (spec, tensor) in enumerate(zip(specs, tensors, strict=True)):
+        if spec.written and transform is not None:
+            transform.prepare_write(transform.lift(tensor, tensor.device), ASSIGN)
+        if spec.layout is not None and not _has_layout(tensor, spec.layout):
+            want = "C order" if spec.layout == "C" else f"the strides {spec.layout}"
+            raise GuardError(f"{spec.name} must have {want}, which decided what shares its memory")
+        if spec.placement is not None and not _is_placed(spec, tensor, tensors):
+            other = specs[spec.placement.leader].name
+            raise GuardError(f"{spec.name} must overlap {other} just as it did in the capture")
+        if not spec.written:
+            continue
+        if not is_writeable(tensor):
+            raise GuardError(f"{spec.name} is written, but is read-only")
+        if spec.placement is None and _overlaps_itself(tensor):
+            raise GuardError(f"{spec.name} is written, but has elements that share memory")
+        for j in _overlapping(tensor, tensors):
+            if j != i and (groups[i] is None or groups[i] != groups[j]):
+                raise GuardError(
+                    f"{spec.name} is written and overlaps {specs[j].name}, which it did not in "
+                    "the capture"
+                )
+
+
+def _overlapping(tensor: Tensor, tensors: list[Tensor]) -> list[int]:
+    data = tensor._data
+    if type(data) is not np.ndarray:
+        return [j for j, other in enumerate(tensors) if tensors_overlap(tensor, other)]
+    # Two arrays that each own their memory are apart, and that is quick to see.
+    owner = data if data.base is None else data.base
+    owns = type(owner) is np.ndarray and owner.flags.owndata
+    found = []
+    for j, other in enumerate(tensors):
+        array = other._data
+        if type(array) is np.ndarray:
+            if owns and array.base is None and array is not owner and array.flags.owndata:
+                continue
+            if arrays_overlap(data, array):
+                found.append(j)
+    return found
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    if type(tensor._data) is np.ndarray:
+        return overlaps_itself(tensor._data)
+    return root_of(tensor) is not tensor and path_overlaps_itself(path_of(tensor))
+
+
+def _has_layout(tensor: Tensor, layout: Any) -> bool:
+    if layout == "C":
+        return is_contiguous(tensor)
+    axes = zip(tensor.shape, strides_of(tensor), layout, strict=True)
+    return tensor.size == 0 or all(size == 1 or have == want for size, have, want in axes)
+
+
+def _is_placed(spec: SourceSpec, tensor: Tensor, tensors: list[Tensor]) -> bool:
+    assert spec.placement is not None
+    leader, offset, strides = spec.placement
+    if strides is None:
+        return is_same(tensor, tensors[leader])
+    a, b = tensor._data, tensors[leader]._data
+    if type(a) is not np.ndarray or type(b) is not np.ndarray:
+        return False
+    return address(a) - address(b) == offset and _has_layout(tensor, strides)
+
+
+def check_registry(signature: Signature, ops: set[Any]) -> None:
+    for op in ops:
+        if op.original._retired:
+            raise GuardError(f"this graph calls {op.original.name}, which {op.original._retired}")
+    for (op, key), impl in signature.baked.items():
+        if op._impl(key) is not impl:
+            raise GuardError(f"the {key} impl of {op.name} has changed since it shaped this graph")

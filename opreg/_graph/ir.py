@@ -1,0 +1,96 @@
+"""Values and nodes. Once its capture has ended neither changes, so graphs may share them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opreg._core import Array, Device, Op, Shape
+from opreg._core.describe import describe
+from opreg._core.roles import leaves, roles_of
+from opreg._functional.forms import VIEWS
+
+
+class Value:
+    """An array in a graph: an input, a parameter, a constant or an output of a node."""
+
+    __slots__ = ("constant", "device", "dtype", "shape")
+
+    def __init__(
+        self, shape: Shape, dtype: np.dtype[Any], device: Device, constant: Array | None = None
+    ) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.device = device
+        self.constant = constant  # Read-only, and on the host whatever `device` says.
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<Value {describe(self)}>"
+
+
+class Passed:
+    """An input that is no array and goes to the ops as it is: a `np.random.Generator`."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Node:
+    """One call of an op that writes nothing.
+
+    `args` and `kwargs` have a `Value` for each tensor, and may hold symbolic numbers. `outputs`
+    has an entry for each return: a `Value`, a list of them, None, or a number. `source` is the
+    user's "file:line". No gradient is recorded for a node with `no_grad`.
+    """
+
+    __slots__ = ("_values", "no_grad", "op", "outputs", "source")
+
+    def __init__(
+        self, op: Op, values: Sequence[Any], outputs: Sequence[Any], source: str, no_grad: bool
+    ) -> None:
+        self.op = op
+        self._values = values
+        self.outputs = tuple(outputs)
+        self.source = source
+        self.no_grad = no_grad
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return roles_of(self.op).split(self._values)[0]
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        kwargs = roles_of(self.op).split(self._values)[1]
+        if self.op._original is not None and kwargs[VIEWS] is None:
+            del kwargs[VIEWS]
+        return kwargs
+
+    def __repr__(self) -> str:
+        return f"<Node {self.op.name} at {self.source}>"
+
+
+def values_in(nest: Any) -> list[Value]:
+    return leaves(nest, Value)
+
+
+def operands(node: Node) -> list[Value]:
+    """The Values that a node reads, in order."""
+    found = []
+    for i in roles_of(node.op).tensor_at:
+        value = node._values[i]
+        if type(value) is Value:
+            found.append(value)
+        else:
+            found += leaves(value, Value)
+    return found

@@ -1,0 +1,183 @@
+"""The functionalizer of a capture: its values are `Value`s, and it emits nodes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from opreg._core import CPU, Array, Device, Op, Tensor, hooks, wrap
+from opreg._core.abstract import infer
+from opreg._core.describe import user_line
+from opreg._core.layout import address, is_frozen
+from opreg._core.roles import Roles, leaves, map_leaves, roles_of
+from opreg._core.state import baked_impl
+from opreg._core.views import Path
+from opreg._errors import CaptureError
+from opreg._functional.functionalizer import Functionalizer
+from opreg._functional.ties import Doubt
+from opreg._graph.ir import Node, Passed, Value
+from opreg._graph.layouts import Layouts
+from opreg._prims.basics import REQUIRE, copy_with_strides
+from opreg._prims.views import RESHAPE_COPY
+from opreg._symbolic import (
+    ShapeEnv,
+    Sym,
+    Symbol,
+    data_symbol,
+    is_solvable,
+    symbols_of,
+)
+
+_SMALL = 64  # Bytes. Constants up to this size are found again by content, others by address.
+
+
+class Recorder(Functionalizer):
+    value_type = Value
+
+    def __init__(self, env: ShapeEnv) -> None:
+        super().__init__()
+        self.env = env
+        self.nodes: list[Node] = []
+        self.layouts = Layouts(self.nodes, self.sources)
+        self.passed: dict[int, Passed] = {}
+        self.given_to_ops: set[int] = set()  # Opaque objects, which kernels may change.
+        self._constants: dict[Any, Value] = {}
+        self._known_symbols: set[Symbol] = set()  # Those that some node's output gives.
+        self._seen_symbols = 0
+        self._assertions: list[tuple[Any, str]] = []
+        env.on_assertion = self._assert
+
+    def shapes(self, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+        if op._builtin:
+            return infer(op, roles, values, device)
+        if op.schema.is_varret:
+            raise CaptureError(f"{op.name} returns `...`: spell out its returns to capture it")
+        baked_impl(op, "Abstract")
+        results, aliases = infer(op, roles, values, device)
+        for i, declared in enumerate(op.schema.returns):
+            if "float" in str(declared.type):
+                # No shape rule can know such a result, whatever stand-in it returns.
+                results[i] = map_leaves(lambda _: data_symbol("float"), results[i], (int, float))
+        return results, aliases
+
+    def emit(
+        self, op: Op, inputs: list[Any], like: list[Any] | None, no_grad: bool, line: str
+    ) -> list[Any]:
+        assert like is not None
+        if len(like) == 1 and type(first := like[0]) is not list and hasattr(first, "dtype"):
+            outputs = [Value(first.shape, first.dtype, first.device)]
+        else:
+            outputs = map_leaves(lambda t: Value(t.shape, t.dtype, t.device), like, Tensor)
+        if not op.original._builtin:
+            inputs = self._keep_objects(op, inputs)
+        self.nodes.append(Node(op, inputs, outputs, line, no_grad))
+        if len(self.env.data_symbols) > self._seen_symbols:
+            self._bind_symbols(op, outputs)
+        return outputs
+
+    def _keep_objects(self, op: Op, inputs: list[Any]) -> list[Any]:
+        """Arguments that are no tensors, safe from what the function does to them later."""
+
+        def keep(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(keep, value))
+            if type(value) is dict:
+                return {key: keep(item) for key, item in value.items()}
+            if isinstance(value, np.ndarray):
+                return value if is_frozen(value) else value.copy()
+            self.given_to_ops.add(id(value))
+            return self.passed.get(id(value), value)
+
+        return [keep(value) for value in inputs] if roles_of(op).has_others else inputs
+
+    def _bind_symbols(self, op: Op, outputs: list[Any]) -> None:
+        """Notes the sizes that this node's results give, and asserts what waited for them."""
+        self._seen_symbols = len(self.env.data_symbols)
+        for size in sizes_in(outputs):
+            unknown = self._unknown(size)
+            if unknown and not (len(unknown) == 1 and is_solvable(size, unknown[0])):
+                raise CaptureError(
+                    f"the Abstract impl of {op.name} gives the size {size}, from which a run "
+                    "cannot tell its dynamic sizes. Return opreg.dynamic_size() for that size."
+                )
+            self._known_symbols.update(unknown)
+        waiting, self._assertions = self._assertions, []
+        for condition, line in waiting:
+            # One that names a size from inside an Abstract impl is that impl's own business.
+            if not self._unknown(condition):
+                self._emit_assertion(condition, line)
+
+    def _unknown(self, term: Any) -> list[Symbol]:
+        made = self.env._made_by_data
+        return [s for s in symbols_of(term) if made(s) and s not in self._known_symbols]
+
+    def can_replay(self, path: Path) -> bool:
+        return not any(self._unknown(size) for size in leaves(path, Sym))
+
+    def _assert(self, condition: Any) -> None:
+        if self._unknown(condition):
+            self._assertions.append((condition, user_line()))
+        else:
+            self._emit_assertion(condition, user_line())
+
+    def _emit_assertion(self, condition: Any, line: str) -> None:
+        message = f"the requirement {condition} at {line} does not hold"
+        self.nodes.append(Node(REQUIRE, [condition, message], (), line, False))
+
+    def hold(self, tensor: Tensor) -> Value:
+        return Value(tensor.shape, tensor.dtype, tensor.device)
+
+    def freeze(self, array: Any, device: Device) -> Value:
+        if not isinstance(array, np.ndarray):
+            array = hooks.transfer(wrap(array, device), CPU)._data
+        small = array.nbytes <= _SMALL
+        where = array.tobytes() if small else address(array)
+        key = (where, array.shape, array.strides, array.dtype, device)
+        value = self._constants.get(key)
+        if value is None or not (small or _unchanged(array, value.constant)):
+            if not is_frozen(array):
+                array = copy_with_strides(array)
+                _seal(array)
+            value = self._constants[key] = Value(array.shape, array.dtype, device, array)
+        return value
+
+    def concrete(self, tensor: Tensor) -> Tensor | None:
+        return tensor if tensor._bare and tensor._owner is None else None
+
+    def is_view(self, doubt: Doubt) -> bool | None:
+        assert doubt.step is not None
+        old, new = doubt.values
+        answer = self.layouts.is_view(old, doubt.step)
+        if answer is False:
+            node = self.layouts.producer(new)
+            node.op, node._values = RESHAPE_COPY, [old, list(new.shape)]
+        return answer
+
+    def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
+        return self.layouts.strides(self.read(tensor))
+
+    def is_contiguous(self, tensor: Tensor) -> bool | None:
+        return self.layouts.is_contiguous(self.read(tensor)) or None
+
+
+def sizes_in(outputs: Any) -> list[Any]:
+    """The symbolic sizes and numbers among a node's outputs, in the order that a run binds them."""
+    found = []
+    for output in leaves(outputs, (Value, Sym)):
+        found += leaves(output.shape, Sym) if type(output) is Value else [output]
+    return found
+
+
+def _unchanged(array: Array, frozen: Any) -> bool:
+    if is_frozen(array) and address(array) == address(frozen):
+        return True
+    # Bits, so that NaNs are equal and zeros of two signs are not.
+    bits = f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}"
+    return bool(np.array_equal(array.view(bits), frozen.view(bits)))
+
+
+def _seal(array: Any) -> None:
+    while isinstance(array, np.ndarray):
+        array.flags.writeable = False
+        array = array.base

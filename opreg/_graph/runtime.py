@@ -1,0 +1,165 @@
+"""Runs a graph, in the cheapest of three ways that is right for the call.
+
+With nothing watching, its plan runs on NumPy arrays. Under a mode or a capture, or on another
+device, its plan runs on Tensors. Where a gradient is needed, its functional nodes run as they are,
+since the tape saves values that the plan would overwrite.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opreg._core import CPU, Tensor, needs_grad, root_of, touch, wrap
+from opreg._core.abstract import AbstractScope
+from opreg._core.execute import fresh_result
+from opreg._core.registry import changes
+from opreg._core.roles import leaves
+from opreg._core.state import (
+    baked,
+    current_transform,
+    grad_enabled,
+    interpreter,
+    setting,
+    with_transform,
+)
+from opreg._functional.forms import follow_array
+from opreg._functional.outputs import Handle, hand_out, take_results, view_of_tensor, write_back
+from opreg._functional.trees import unflatten
+from opreg._graph import guards
+from opreg._graph.ir import values_in
+from opreg._graph.planner import Plan, plan
+from opreg._graph.program import Program
+from opreg._prims.basics import copy
+from opreg._prims.writes import assign
+from opreg._symbolic import Sym, current_env
+
+if TYPE_CHECKING:
+    from opreg._graph.graph import Graph
+
+Bound = tuple[list[Tensor], guards.Bindings, bool]
+
+
+class Runtime:
+    """A graph's plan and programs, made on first use. They hold for one state of the registry."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.epoch = changes.count
+        guards.check_registry(graph._signature, {node.op for node in graph.nodes})
+        self.nodes, self.finals = graph.nodes, graph._finals
+        self.signature, self.ending, self.tree = graph._signature, graph._ending, graph._tree
+        self.parameters = list(graph.parameters)
+        specs = self.signature.sources
+        self.minds_memory = any(s.written or s.layout or s.placement for s in specs)
+        values = [spec.value for spec in specs] + values_in(self.finals)
+        self.on_cpu = all(value.device is CPU for value in values) and all(
+            value.device is CPU for node in self.nodes for value in values_in(node.outputs)
+        )
+        self._plan: Plan | None = None
+        self._programs: dict[str, Program] = {}
+
+    @property
+    def plan(self) -> Plan:
+        if self._plan is None:
+            with setting(interpreter, None), setting(current_env, None), setting(baked, None):
+                self._plan = plan(self.nodes, self.signature.sources, self.finals, self.ending)
+        return self._plan
+
+    def _program(self, way: str) -> Program:
+        if way not in self._programs:
+            nodes, finals = (self.nodes, self.finals) if way == "tape" else self.plan[:2]
+            signature = self.signature
+            wanted = [list(finals), [handle.steps for handle in self.ending.handles]]
+            symbols = (*signature.symbols, *signature.outer_symbols)
+            sources = [spec.value for spec in signature.sources]
+            with setting(current_env, None):
+                self._programs[way] = Program(nodes, sources, symbols, wanted, way == "arrays")
+        return self._programs[way]
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
+        """Checks every guard."""
+        tensors, bindings = guards.bind(self.signature, args, kwargs)
+        bare = all(tensor._bare for tensor in tensors)
+        tensors += self.parameters
+        if self.minds_memory:
+            guards.check_memory(self.signature.sources, tensors, current_transform())
+        return tensors, bindings, bare
+
+    def run(self, tensors: list[Tensor], bindings: guards.Bindings, bare: bool) -> Any:
+        state = interpreter.get()
+        real = all(tensor._data is not None for tensor in tensors)
+        if bindings and state is None:
+            real = real and not leaves(bindings, Sym)
+        taped = grad_enabled.get() and any(map(needs_grad, tensors))
+        if real and state is None and self.on_cpu and not taped:
+            made, finals = self._on_arrays(tensors, bindings, bare)
+        else:
+            traced = any(tensor._owner is not None for tensor in tensors)
+            if not real and not traced and current_transform() is None:
+                state = with_transform(AbstractScope())
+            if (record := baked.get()) is not None:
+                record.update(self.signature.baked)
+            with setting(interpreter, state):
+                made, finals = self._on_tensors(tensors, bindings, bare, bool(taped))
+        results = (
+            made[content] if kind == "array" else finals[content] if kind == "number" else content
+            for kind, content in self.ending.results
+        )
+        return unflatten(self.tree, results)
+
+    def _on_arrays(self, tensors: list[Tensor], bindings: Any, bare: bool) -> tuple[Any, Any]:
+        ending = self.ending
+        arrays = [tensor._data for tensor in tensors]
+        for source, _ in ending.writes:
+            touch(tensors[source], "a graph")
+        finals, paths = self._program("arrays")(bindings, arrays)
+        for source, final in self.plan.writes:
+            arrays[source][...] = finals[final]
+        if not bare:
+            finals = [wrap(v) if type(v) is np.ndarray else v for v in finals]
+            return self._hand_out(tensors, finals, paths, bare, by_kernel=False), finals
+        made = take_results(
+            ending, arrays, finals, lambda parent, _, i: follow_array(parent[...], paths[i])
+        )
+        for i, handle in enumerate(ending.handles):
+            if handle.kind == "scalar" or (handle.kind == "source" and tensors[handle.at]._scalar):
+                made[i] = made[i][()]
+        return made, finals
+
+    def _on_tensors(
+        self, tensors: list[Tensor], bindings: Any, bare: bool, taped: bool
+    ) -> tuple[Any, Any]:
+        if not taped:
+            finals, paths = self._program("tensors")(bindings, tensors)
+            for source, final in self.plan.writes:
+                assign(tensors[source], finals[final])
+            # With no copy in between, a custom view is the real thing, gradient and all.
+            return self._hand_out(tensors, finals, paths, bare, not self.plan.copies), finals
+        # The final write would spoil whatever the tape had saved of the caller's own array.
+        specs = self.signature.sources
+        starts = [
+            copy(tensor, "strides") if spec.written or spec.placement else tensor
+            for spec, tensor in zip(specs, tensors, strict=True)
+        ]
+        finals, paths = self._program("tape")(bindings, starts)
+        finals = list(finals)
+        taken = {id(root_of(tensor)) for tensor in starts}
+        for handle in self.ending.handles:
+            if handle.kind == "fresh":
+                finals[handle.at] = fresh_result(finals[handle.at], taken)
+        for source, final in self.ending.writes:
+            write_back(tensors[source], finals[final], starts[source])
+        return self._hand_out(tensors, finals, paths, bare, by_kernel=False), finals
+
+    def _hand_out(
+        self, tensors: list[Tensor], finals: Any, paths: Any, bare: bool, by_kernel: bool
+    ) -> list[Any]:
+        def view(parent: Tensor, handle: Handle, i: int) -> Any:
+            if by_kernel and handle.custom is not None:
+                return finals[handle.custom]
+            return view_of_tensor(parent, handle, paths[i], finals)
+
+        made = take_results(self.ending, tensors, finals, view)
+        pairs = zip(made, self.ending.handles, strict=True)
+        return [hand_out(tensor, handle.kind == "scalar", bare) for tensor, handle in pairs]
