@@ -106,3 +106,17 @@ def test_symbolic_backward_runs_at_other_sizes(row):
                 np.isfinite(x).all() for x in leaves(expected.result)
             ):
                 check_first(row, graph(*as_leaves(row, arrays)), arrays)
+
+
+@each_row(lambda row: differentiable(row) and row.traced and row.devices and row.protocol)
+def test_backward_runs_on_an_absent_device(row):
+    with case("abstract, on npu"):
+        blanks = [
+            opreg.abstract(x.shape, x.dtype, "npu", requires_grad=place in varied(row))
+            for place, x in enumerate(row.inputs())
+        ]
+        results = leaves(row.fn(xp, *(x.copy() for x in blanks)))
+        total = sum(x.sum() for x in (*results, *blanks) if getattr(x, "dtype", None) == np.float64)
+        wanted = [blanks[place] for place in varied(row)]
+        for grad, x in zip(opreg.grad([total], wanted), wanted, strict=True):
+            assert (grad.shape, grad.dtype, grad.device) == (x.shape, x.dtype, x.device)
