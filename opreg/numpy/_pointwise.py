@@ -243,7 +243,7 @@ def define(ufunc: np.ufunc, name: str, names: Sequence[str], **impls: Any) -> Fu
     returns = "Tensor" if ufunc.nout == 1 else f"({', '.join(['Tensor'] * ufunc.nout)})"
     schema = f"{name}({arguments}) -> {returns}"
     op = OPS[ufunc] = define_builtin(schema, cpu=ufunc, abstract=_abstract(ufunc), **impls)
-    if all(loop[-1] not in "efdgFDG" for loop in ufunc.types):
+    if all(set(loop[-ufunc.nout :]).isdisjoint("efdgFDG") for loop in ufunc.types):
         SHAPE_ONLY.add(op)  # No result takes a gradient, so the tape need not open the Composite.
     function = FUNCTIONS[ufunc] = _function(ufunc, op)
     return function

@@ -4,7 +4,7 @@ import numpy as np
 
 import opreg
 import opreg.numpy as xp
-from tests.surface.compare import bare, case, each_row, leaves, run_numpy
+from tests.surface.compare import bare, case, each_row, is_array, leaves, run_numpy
 from tests.surface.table import SIZES
 
 STEP = 1e-6
@@ -32,7 +32,8 @@ def loss(namespace, function, arguments):
             flat = namespace.reshape(value, (-1,))
             flat = namespace.where(namespace.isnan(flat), 0.0, flat)
             phases = namespace.arange(flat.shape[0]) + place
-            total = total + namespace.sum(namespace.sin(flat * 0.25 + phases))
+            # Without arcsinh, a large result would swing too fast for finite differences.
+            total = total + namespace.sum(namespace.sin(namespace.arcsinh(flat) + phases))
     return total
 
 
@@ -102,9 +103,8 @@ def test_symbolic_backward_runs_at_other_sizes(row):
             expected = run_numpy(row, row.inputs(sizes=sizes))
             arrays = row.inputs(sizes=sizes)
             # The mean of nothing is NaN, and has no slope to compare with.
-            if expected.error is None and all(
-                np.isfinite(x).all() for x in leaves(expected.result)
-            ):
+            results = filter(is_array, leaves(expected.result))
+            if expected.error is None and all(np.isfinite(x).all() for x in results):
                 check_first(row, graph(*as_leaves(row, arrays)), arrays)
 
 
