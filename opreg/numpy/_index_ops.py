@@ -124,8 +124,10 @@ def _index_put_abstract(x: Tensor, indices: Sequence[Tensor], axis: int, value: 
 
 def _index_put_composite(x: Tensor, indices: Sequence[Tensor], axis: int, value: Tensor) -> None:
     picked = Selection(x.shape, indices, axis)
-    old = views.reshape(x, picked.merged)
-    new = gather.scatter(old, picked.positions(), picked.updates(value), axis)
+    # No reshape of `x` may outlive this line, or capture must guard the layout at the write.
+    new = gather.scatter(
+        views.reshape(x, picked.merged), picked.positions(), picked.updates(value), axis
+    )
     assign(x, views.reshape(new, x.shape))
 
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from opreg._core import Tensor, as_scalar, blank, constant
 from opreg._core.device import CPU, device_of_buffer
-from opreg._core.state import current_transform
 from opreg._errors import CallError, IndexingError, OpregError, RangeError, ShapeError
 from opreg._prims import basics
 from opreg._prims.shapes import as_shape, normalize_axis
 from opreg._symbolic import Size, Sym
 from opreg.numpy._conversion import asarray, operand_of, tensor_of
 from opreg.numpy._dtypes import cast
+from opreg.numpy._placement import is_abstract
 
 INT64 = np.dtype(np.int64)
 
@@ -57,11 +57,6 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, Tensor | Sym)
 
 
-def _is_abstract(x: Tensor) -> bool:
-    """If so, what is made for `x` needs no data either, and its device may be absent."""
-    return x._data is None and current_transform() is None
-
-
 def beside(x: Tensor, value: Any) -> Tensor:
     """`value` as a Tensor. Only a Tensor has a device of its own: all else follows `x`."""
     if isinstance(value, Tensor):
@@ -69,7 +64,7 @@ def beside(x: Tensor, value: Any) -> Tensor:
     if x.device is CPU or is_traced(value) or device_of_buffer(value) not in (None, CPU):
         return operand_of(value, (x,))
     array = translated(np.asarray)(value)
-    if _is_abstract(x):
+    if is_abstract([x]):
         return blank(array.shape, array.dtype, x.device)
     return constant(array, x.device)
 
@@ -102,7 +97,7 @@ def _constant(value: Any, dtype: Any) -> Any:
 
 def count_up(x: Tensor, n: Size) -> Tensor:
     """0, 1, ..., n - 1 as int64, on the device of `x`."""
-    return blank((n,), INT64, x.device) if _is_abstract(x) else basics.iota(n, INT64, x.device)
+    return blank((n,), INT64, x.device) if is_abstract([x]) else basics.iota(n, INT64, x.device)
 
 
 def is_sequence(value: Any) -> bool:

@@ -91,23 +91,28 @@ def _one_by_one(
     return x
 
 
-def _composite(
-    x: Tensor, indices: Sequence[Tensor], axis: int, value: Tensor | None, ufunc: str
-) -> Any:
-    picked = Selection(x.shape, indices, axis)
+def _updated(
+    x: Tensor, picked: Selection, axis: int, value: Tensor | None, ufunc: str
+) -> Tensor | None:
     old, places = views.reshape(x, picked.merged), picked.positions()
     if value is None or not _can_combine(ufunc, x, value):
         steps = example(places.shape[0])
         if steps is None or steps > _MOST_STEPS:
-            return NotImplemented
+            return None
         updates = None if value is None else picked.updates(value)
-        new = _one_by_one(getattr(np, ufunc), old, places, updates, axis)
-    else:
-        updates = picked.updates(cast(value, x.dtype))
-        if ufunc in ("add", "subtract") and x.dtype != np.bool_:
-            new = gather.scatter_add(old, places, updates if ufunc == "add" else -updates, axis)
-        else:
-            new = _by_scan(getattr(np, ufunc), old, places, updates, axis)
+        return _one_by_one(getattr(np, ufunc), old, places, updates, axis)
+    updates = picked.updates(cast(value, x.dtype))
+    if ufunc in ("add", "subtract") and x.dtype != np.bool_:
+        return gather.scatter_add(old, places, updates if ufunc == "add" else -updates, axis)
+    return _by_scan(getattr(np, ufunc), old, places, updates, axis)
+
+
+def _composite(
+    x: Tensor, indices: Sequence[Tensor], axis: int, value: Tensor | None, ufunc: str
+) -> Any:
+    new = _updated(x, Selection(x.shape, indices, axis), axis, value, ufunc)
+    if new is None:
+        return NotImplemented
     assign(x, views.reshape(new, x.shape))
     return None
 

@@ -227,10 +227,9 @@ def check_abstract(case, sizes):
     arrays, want, error = run_numpy(case, sizes)
     if error is not None:
         return "raised"
-    # A device that is absent shows any data made on the way. A list's constants are such data.
-    device = "cpu" if "mixed list" in case.kinds else "npu"
+    # A device that is absent shows any data made on the way.
     try:
-        got = case.fn(*(opreg.abstract(array.shape, array.dtype, device) for array in arrays))
+        got = case.fn(*(opreg.abstract(array.shape, array.dtype, "npu") for array in arrays))
     except (opreg.IndexingError, opreg.ShapeError):
         if case.stretches_a_count:
             return "refused"

@@ -72,7 +72,7 @@ r = np.take(x, [])
 r = np.take(x, 6)
 r = np.take(x, 0, axis=2)
 r = np.take(x, 0, mode="round")
-r = np.take(np.arange(9), i)
+r = xp.take(np.arange(9), i)
 r = np.take(x[0, 0], [0, -1])
 r = np.take(x, [0, 1, 0], axis=0, out=x[:1])
 r = np.take_along_axis(x, i, 1)
@@ -147,7 +147,7 @@ r = np.repeat(x, [1, 2], axis=1)
 r = np.repeat(x, i - 2, axis=1)
 r = np.repeat(x, b, axis=1)
 r = np.repeat(x, i[1], axis=1)
-r = np.repeat(np.arange(3), i)
+r = xp.repeat(np.arange(3), i)
 r = np.roll(x, (1, 2, 3), (0, 1))
 r = np.roll(x, (1, 2), 1)
 r = np.roll(x, i[0])
@@ -185,6 +185,7 @@ def arrays():
 def function_of(statement):
     def fn(x, i, b):
         scope = {"np": np, "x": x, "i": i, "b": b, "r": None}
+        scope["xp"] = xp if isinstance(x, opreg.Tensor) else np
         exec(statement, scope)
         return scope["r"]
 

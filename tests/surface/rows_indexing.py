@@ -126,6 +126,11 @@ WRITES = [
     # No order-free form exists for these, so their decomposition takes a step for each index.
     at(np.negative, pins=True),
     at(np.divide, arr("b m", lo=1), dtypes=FLOATS, pins=True),
+    writes(
+        "add.at-apart",
+        lambda xp, y, i, j, v: np.add.at(y, (i, slice(None), j), v),
+        *("n b m", ROWS_OF, COLUMNS_OF, "k b"),
+    ),
     writes("add.at-slice", lambda xp, y: np.add.at(y, np.s_[1:], 1), "n m"),
 ]
 
