@@ -119,7 +119,12 @@ class ArrayMethods:
     def __iter__(self) -> Iterator[Tensor]:
         if not self.shape:
             raise ConversionError("A 0-d Tensor cannot be iterated over.")
-        return map(self.__getitem__, range(self.shape[0]))
+        return self._rows()
+
+    def _rows(self) -> Iterator[Tensor]:
+        # Lazy, so that `np.iterable(x)` does not pin a symbolic length.
+        for i in range(self.shape[0]):
+            yield self[i]
 
     def __contains__(self, value: Any) -> bool:
         return bool(hooks.xp.any(self == value))

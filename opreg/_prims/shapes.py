@@ -9,7 +9,7 @@ import numpy as np
 
 from opreg._core import Shape, Tensor
 from opreg._errors import AxisError, CallError, ShapeError
-from opreg._symbolic import SymInt, broadcast_size, example, expect, known, same
+from opreg._symbolic import SymInt, broadcast_size, example, expect, known, same, settled
 
 
 def show(shape: Any) -> str:
@@ -18,8 +18,10 @@ def show(shape: Any) -> str:
 
 def as_size(size: Any) -> Any:
     """An int or a symbolic int, from anything that NumPy takes for one."""
-    if type(size) is int or isinstance(size, SymInt):
+    if type(size) is int:
         return size
+    if isinstance(size, SymInt):
+        return settled(size)
     if isinstance(size, Tensor) and not size.shape and size.dtype.kind in "iu":
         return size.item()
     try:

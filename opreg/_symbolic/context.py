@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from .._errors import CaptureError
 from .facts import Facts
 from .nodes import Node, Symbol, Term, kind_of
-from .operators import build, negate
+from .operators import build, negate, substitute
 from .printing import show
 from .programs import example_of
 
@@ -40,13 +40,27 @@ def oldest_first(node: Node) -> list[Symbol]:
     return sorted(node.symbols, key=lambda symbol: symbol.serial)
 
 
+def _outlived(symbol: Symbol, env: ShapeEnv | None) -> bool:
+    if symbol.owner is None or (env is not None and env.has_input(symbol)):
+        return False
+    owner = symbol.owner()
+    return owner is None or bool(owner.closed)
+
+
 def refuse_leaks(node: Node, env: ShapeEnv | None) -> None:
     for symbol in oldest_first(node):
-        if symbol.owner is None or (env is not None and env.has_input(symbol)):
-            continue
-        owner = symbol.owner()
-        if owner is None or owner.closed:
+        if _outlived(symbol, env):
             raise _leaked(symbol)
+
+
+def without_old_keys(term: Term, env: ShapeEnv | None) -> Term:
+    """A key that a cache kept from an ended capture is the number that it hashed as.
+
+    Otherwise one capture of a function under `lru_cache` would break its later calls.
+    """
+    symbols = term.symbols if isinstance(term, Node) else ()
+    old = [s for s in symbols if s.hashed and s.example is not None and _outlived(s, env)]
+    return substitute(term, {symbol: symbol.example for symbol in old}) if old else term
 
 
 def _leaked(symbol: Symbol) -> CaptureError:
@@ -74,6 +88,7 @@ def _undecidable(node: Node) -> CaptureError:
 def decide(term: Term) -> Any:
     """The Python value of a term, under a guard unless the facts imply it."""
     env = current_env.get()
+    term = without_old_keys(term, env)
     if env is None and isinstance(term, Node):
         # A thread that the captured function started has no context, yet needs its guard.
         owners = [symbol.owner() for symbol in oldest_first(term) if symbol.owner is not None]

@@ -50,7 +50,17 @@ class Symbol(Node):
     `min` and `max` are inclusive bounds of an integer: ints, symbolic sizes or None.
     """
 
-    __slots__ = ("declared", "example", "from_data", "max", "min", "name", "origin", "owner")
+    __slots__ = (
+        "declared",
+        "example",
+        "from_data",
+        "hashed",
+        "max",
+        "min",
+        "name",
+        "origin",
+        "owner",
+    )
 
     def __init__(
         self,
@@ -71,6 +81,7 @@ class Symbol(Node):
         self.example = example
         self.origin = origin
         self.declared = False  # by a Dim, which makes name and bounds its identity
+        self.hashed = False  # so it may be in a key of a cache that outlives its capture
         # The ShapeEnv that made it. Weak, or the table of nodes would keep every capture alive.
         self.owner: Any = None
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from math import inf
 from typing import Any
 
-from .context import current_facts
+from .context import current_env, current_facts, without_old_keys
 from .nodes import Node, Symbol, key_of
 from .operators import as_condition, as_number, build
 from .programs import example_of
@@ -106,6 +106,11 @@ def example(value: Any) -> Any:
 def simplify(value: Any) -> Any:
     """The value in the light of what the current capture has learnt."""
     return wrap(current_facts().simplify(value.node)) if isinstance(value, Sym) else value
+
+
+def settled(value: Sym) -> Any:
+    """The value, or its number if a cache has kept it from a capture that has ended."""
+    return wrap(without_old_keys(value.node, current_env.get()))
 
 
 def symbols_of(value: Any) -> frozenset[Symbol]:

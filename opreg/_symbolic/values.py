@@ -230,7 +230,10 @@ class Sym:
         return float(decide(self.node))
 
     def __hash__(self) -> int:
-        return hash(decide(self.node))
+        value = decide(self.node)
+        for symbol in self.node.symbols:
+            symbol.hashed = True
+        return hash(value)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         return np.array(decide(self.node), dtype=dtype, copy=copy)

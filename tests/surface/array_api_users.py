@@ -9,17 +9,18 @@ import scipy.stats
 import opreg
 import opreg.numpy as xp
 
-# Each function, and whether the library itself pins the sizes.
+# Each function, and whether the library itself pins the sizes: scipy.stats gives their product to
+# math.isnan, and logsumexp and einops hash them.
 USERS = {
     "softmax": (lambda x: scipy.special.softmax(x, axis=-1), False),
     "log_softmax": (lambda x: scipy.special.log_softmax(x, axis=-1), False),
-    "logsumexp": (lambda x: scipy.special.logsumexp(x, axis=1), False),
-    "logsumexp of all": (scipy.special.logsumexp, False),
-    "zscore": (scipy.stats.zscore, False),
-    "skew": (scipy.stats.skew, False),
-    "gmean": (scipy.stats.gmean, False),
-    "rearrange": (lambda x: einops.rearrange(x, "a (b c) -> c (a b)", c=2), False),
-    "reduce": (lambda x: einops.reduce(x, "a (b c) -> b a", "mean", c=2), False),
+    "logsumexp": (lambda x: scipy.special.logsumexp(x, axis=1), True),
+    "logsumexp of all": (scipy.special.logsumexp, True),
+    "zscore": (scipy.stats.zscore, True),
+    "skew": (scipy.stats.skew, True),
+    "gmean": (scipy.stats.gmean, True),
+    "rearrange": (lambda x: einops.rearrange(x, "a (b c) -> c (a b)", c=2), True),
+    "reduce": (lambda x: einops.reduce(x, "a (b c) -> b a", "mean", c=2), True),
 }
 
 

@@ -80,10 +80,12 @@ def parts(xp, x):
 def filled(xp, x, value):
     x[:, :1].fill(value)
     x[:, 1:].fill(2)
+    return x
 
 
 def sorted_in_place(xp, x):
     x.sort(axis=0)
+    return x
 
 
 def partitioned_in_place(xp, x):
@@ -164,7 +166,7 @@ ROWS = [
         "m",
         dtypes=FEW,
     ),
-    row("like=", with_like, "n", dtypes=FEW[3:]),
+    row("like=", with_like, "n", dtypes=FEW[3:], pins=True),
     factory(
         "asarray",
         lambda xp, x: (xp.asarray(x), xp.asarray(x, copy=True), xp.asarray(x, "complex128").real),

@@ -1,5 +1,6 @@
 """What the table cannot say of Tensors under NumPy: refusals, other types, and the namespace."""
 
+import functools
 import math
 import operator
 import subprocess
@@ -273,6 +274,27 @@ def test_python_protocols(x):
     for refused in (hash, iter):
         with pytest.raises(TypeError):
             refused(x[0])
+
+
+def test_asking_whether_it_is_iterable_pins_no_size():
+    graph = opreg.capture(lambda x: x + np.iterable(x), dynamic=True)(np.zeros(3))
+    assert graph(np.zeros(2)).tolist() == [1, 1]
+
+
+def test_a_cache_keyed_by_shapes_outlives_a_capture():
+    half = functools.lru_cache(lambda shape: (shape[0] // 2, shape))
+
+    def head(x):
+        middle, shape = half(x.shape)
+        return x.reshape(shape)[:middle]
+
+    for _ in range(2):
+        graph = opreg.capture(head, dynamic=True)(np.zeros(4))
+        assert graph(np.arange(4.0)).tolist() == head(np.arange(4.0)).tolist() == [0, 1]
+        assert head(xp.arange(4.0)).tolist() == [0, 1]
+        with pytest.raises(opreg.GuardError):
+            graph(np.zeros(6))
+    assert half.cache_info().misses == 1
 
 
 PRIMITIVES = [each.op for each in vars(pointwise).values() if isinstance(each, pointwise.Pointwise)]
