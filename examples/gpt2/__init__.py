@@ -1,0 +1,1 @@
+"""GPT-2 in plain NumPy, with four custom ops and a decode step that is captured once."""
