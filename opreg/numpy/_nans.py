@@ -121,7 +121,8 @@ def _counted(x: Tensor, where: Any, dtype: Any) -> Tensor:
     dtype = optional_dtype(dtype)
     if dtype is not None and not issubclass(dtype.type, np.inexact):
         raise CallError(f"The result for {x.dtype} may be NaN, which dtype={dtype} cannot hold.")
-    return ~xp.isnan(x) if where is True else ~xp.isnan(x) & mask_for(where, x)
+    numbers: Tensor = ~xp.isnan(x)
+    return numbers if where is True else numbers & mask_for(where, x)
 
 
 def _mean_of(x: Tensor, counted: Tensor, axis: Axes, dtype: Any, keepdims: bool) -> Tensor:

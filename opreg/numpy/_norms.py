@@ -51,10 +51,10 @@ def _backward(ctx: Any, grad: Tensor) -> Tensor:
     x, ord = ctx.inputs.x, ctx.inputs.ord
     shape = reduced_shape(x.shape, ctx.inputs.axes, True)
     length, grad = xp.reshape(ctx.outputs[0], shape), xp.reshape(grad, shape)
-    share = x / xp.where(length == 0, 1, length)
+    share: Tensor = x / xp.where(length == 0, 1, length)
     if ord == 2:
         return grad * share
-    return grad * xp.sign(share) * abs(xp.where(share == 0, 1, share)) ** (ord - 1)
+    return grad * (abs(xp.where(share == 0, 1, share)) ** (ord - 1) * xp.sign(share))
 
 
 NORM = define_builtin(

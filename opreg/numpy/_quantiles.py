@@ -34,7 +34,7 @@ _METHODS: dict[str, Callable[[Tensor], Tensor]] = {
     "linear": lambda place: place,
     "lower": lambda place: xp.floor(place),
     "higher": lambda place: xp.ceil(place),
-    "nearest": lambda place: xp.rint(place),
+    "nearest": lambda place: xp.round(place),
     "midpoint": lambda place: (xp.floor(place) + xp.ceil(place)) / 2,
 }
 

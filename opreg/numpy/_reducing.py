@@ -136,7 +136,7 @@ def mask_for(where: Any, x: Tensor) -> Tensor:
     if mask.dtype != BOOL and hasattr(where, "dtype"):
         raise CallError(f"where= must be a mask of dtype bool, not {mask.dtype}.")
     if mask.ndim == 0:
-        return xp.logical_and(mask, xp.ones_like(x, BOOL))
+        return filled_like(x, mask, x.shape, BOOL)
     return xp.broadcast_to(cast(mask, BOOL), x.shape)
 
 
