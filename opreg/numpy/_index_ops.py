@@ -16,7 +16,7 @@ from opreg._errors import IndexingError, ShapeError
 from opreg._prims import basics, gather, views
 from opreg._prims.shapes import broadcast_shapes, check_broadcast
 from opreg._prims.writes import assign
-from opreg._symbolic import Size, sym_max, sym_prod
+from opreg._symbolic import Size, known, sym_max, sym_prod
 from opreg.numpy._dtypes import cast
 from opreg.numpy._operands import INT64, count_up
 
@@ -50,6 +50,8 @@ class Selection:
             index = cast(index, INT64)
             index = where(index < 0, index + size, index)
             inside = (index >= 0) & (index < size)
+            if index.ndim == 0 and not known(sym_prod(self.picks) > 0):
+                index = checked(index, inside)  # NumPy checks an integer even if nothing is picked.
             if place is None:
                 place, valid = index, inside
             else:
@@ -60,6 +62,14 @@ class Selection:
         """`value`, which broadcasts to the selection, as the updates of a scatter."""
         flat = (*self.before, sym_prod(self.picks), *self.after)
         return views.reshape(views.broadcast(value, self.shape), flat)
+
+
+def checked(places: Tensor, valid: Tensor) -> Tensor:
+    """`places`, by a way that fails unless all are `valid`: only indexing primitives check data."""
+    faults = views.reshape(cast(~valid, INT64), (valid.size,))
+    zeros = gather.take(basics.full_like(places, 0, shape=(1,)), faults, 0)
+    result: Tensor = places + views.reshape(zeros, places.shape)
+    return result
 
 
 def key_of(x: Any, indices: Sequence[Any], axis: int) -> tuple[Any, ...]:

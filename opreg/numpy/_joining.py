@@ -80,8 +80,8 @@ def concatenate(
         check_cast(source, dtype, casting)
     axis = normalize_axis(axis, parts[0].ndim)
     result = gather.concatenate([cast(part, dtype) for part in parts], axis)
-    result = write_out(result, out)
-    return result
+    written: Tensor = write_out(result, out)
+    return written
 
 
 concat = concatenate

@@ -93,8 +93,10 @@ def _ramp(x: Tensor, axis: int, width: Size, end: Tensor, edge: Tensor) -> Tenso
     xp = hooks.xp
     work = xp.result_type(end.dtype, edge.dtype, 1.0)
     end = cast(end, work)
-    step = (cast(edge, work) - end) / sym_max(width, 1)
-    ramp = _on_axis(cast(count_up(x, width), work), x, axis) * step + end
+    rise, width_or_one = cast(edge, work) - end, sym_max(width, 1)
+    counter, step = _on_axis(cast(count_up(x, width), work), x, axis), rise / width_or_one
+    # NumPy rounds in another order if any step is 0, which shows in the floor of an integer.
+    ramp = xp.where(xp.any(step == 0), counter / width_or_one * rise, counter * step) + end
     return cast(xp.floor(ramp) if kind(x.dtype) in "iu" else ramp, x.dtype)
 
 

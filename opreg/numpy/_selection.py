@@ -21,6 +21,7 @@ from opreg.numpy._index_ops import (
     COPYTO,
     INDEX,
     INDEX_PUT,
+    checked,
     flat_indices,
     grid_indices,
     index_abstract,
@@ -113,8 +114,8 @@ def take(
 ) -> Tensor:
     x, axis = _along(a if isinstance(a, Tensor) else as_arrays([a, indices])[0], axis)
     result = as_scalar(call(TAKE, x, _positions(x, indices, x.shape[axis], mode), axis))
-    result = write_out(result, out)
-    return result
+    written: Tensor = write_out(result, out)
+    return written
 
 
 def _along_indices(x: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
@@ -244,10 +245,7 @@ def argwhere(a: Any) -> Tensor:
 
 
 def _unravel_composite(places: Tensor, shape: Sequence[Any]) -> list[Tensor]:
-    # No primitive checks data but those that index, so a position outside picks past the end.
-    outside = ravel(cast((places < 0) | (places >= sym_prod(shape)), INT64))
-    zeros = gather.take(hooks.xp.zeros(1, dtype=INT64), outside, 0)
-    return unravel(places + views.reshape(zeros, places.shape), shape)
+    return unravel(checked(places, (places >= 0) & (places < sym_prod(shape))), shape)
 
 
 UNRAVEL_INDEX = define_builtin(
