@@ -50,6 +50,10 @@ class Transform:
         """A new root with the present value of one of its own Tensors."""
         raise NotImplementedError
 
+    def decided(self, tensor: Tensor) -> np.ndarray[Any, Any] | None:
+        """The value of a scalar that sizes alone make, under guards on those sizes."""
+        return None
+
     def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
         """The strides of one of its own Tensors, if they can be known."""
         return None

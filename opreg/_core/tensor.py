@@ -69,7 +69,7 @@ class Tensor(ArrayMethods):
     @property
     def shape(self) -> Shape:
         data = self._data
-        return self._shape if data is None or self._device is not CPU else data.shape  # type: ignore[no-any-return]
+        return self._shape if data is None or self._device is not CPU else data.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -198,9 +198,13 @@ class Tensor(ArrayMethods):
 
     def _number(self, action: str, cure: str) -> Any:
         real = self._real()
-        if real is None:
+        if real is not None:
+            return _host(real)
+        transform = current_transform()
+        value = None if transform is None else transform.decided(self)
+        if value is None:
             self._refuse(action, cure)
-        return _host(real)
+        return value
 
     def __bool__(self) -> bool:
         cure = "Compute both sides and choose with np.where, or state a fact with opreg.require."

@@ -18,6 +18,7 @@ from opreg._functional.functionalizer import Functionalizer
 from opreg._functional.ties import Doubt
 from opreg._graph.ir import Node, Passed, Value
 from opreg._graph.layouts import Layouts
+from opreg._graph.sizes import decide_scalar
 from opreg._prims.basics import REQUIRE, copy_with_strides
 from opreg._prims.views import RESHAPE_COPY
 from opreg._symbolic import (
@@ -144,6 +145,10 @@ class Recorder(Functionalizer):
 
     def concrete(self, tensor: Tensor) -> Tensor | None:
         return tensor if tensor._bare and tensor._owner is None else None
+
+    def decided(self, tensor: Tensor) -> Array | None:
+        is_own_scalar = tensor._owner is self and tensor._scalar
+        return decide_scalar(self.nodes, self.read(tensor)) if is_own_scalar else None
 
     def is_view(self, doubt: Doubt) -> bool | None:
         assert doubt.step is not None

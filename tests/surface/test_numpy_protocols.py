@@ -281,6 +281,29 @@ def test_asking_whether_it_is_iterable_pins_no_size():
     assert graph(np.zeros(2)).tolist() == [1, 1]
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[: int(np.ceil(x.shape[0] / 2))],
+        lambda x: x if np.sqrt(x.shape[0]) * np.float32(2) > 4 else -x,
+        lambda x: x * float(np.divmod(x.shape[0], 2)[1].astype("float32")),
+    ],
+)
+def test_a_branch_on_a_ufunc_of_sizes_is_a_guard(function):
+    x, other = np.arange(3.0), np.arange(6.0)
+    graph = opreg.capture(function, dynamic=True)(x)
+    assert graph(x).tolist() == function(x).tolist()
+    with pytest.raises(opreg.GuardError):
+        graph(other)
+    assert opreg.compile(function, dynamic=True)(other).tolist() == function(other).tolist()
+
+
+@pytest.mark.parametrize("scalar", [lambda x: x[0], lambda x: x[x > 0].shape[0]])
+def test_a_branch_on_a_ufunc_of_data_is_refused(scalar):
+    with pytest.raises(opreg.ConversionError, match="branch on data"):
+        opreg.capture(lambda x: bool(np.hypot(x.size, scalar(x))), dynamic=True)(np.ones(3))
+
+
 def test_a_cache_keyed_by_shapes_outlives_a_capture():
     half = functools.lru_cache(lambda shape: (shape[0] // 2, shape))
 
