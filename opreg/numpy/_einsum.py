@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from itertools import combinations
-from string import ascii_lowercase, ascii_uppercase
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,7 +26,7 @@ __all__ = ["einsum"]
 # An operand, with one letter for each of its axes.
 Term: TypeAlias = tuple[Tensor, str]
 
-_LETTERS = ascii_uppercase + ascii_lowercase
+_LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 _TERM = r"[A-Za-z]*(\.\.\.)?[A-Za-z]*"
 
 

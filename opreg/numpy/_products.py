@@ -11,7 +11,7 @@ import opreg.numpy as xp
 from opreg._core import Tensor, blank, call, define_builtin
 from opreg._errors import ShapeError
 from opreg._prims import matmul as prims
-from opreg._prims.shapes import broadcast_shapes, normalize_axis
+from opreg._prims.shapes import as_shape, broadcast_shapes, normalize_axis
 from opreg._symbolic import Size, expect, same_shape, sym_prod
 from opreg.numpy._conversion import operand_of
 from opreg.numpy._direct import plain
@@ -239,7 +239,7 @@ def outer(a: Any, b: Any, out: Any = None) -> Tensor:
 
 
 def _listed(axes: Any, ndim: int) -> list[int]:
-    listed = [normalize_axis(axis, ndim) for axis in np.atleast_1d(axes).tolist()]
+    listed = [normalize_axis(axis, ndim) for axis in as_shape(axes)]
     if len(set(listed)) != len(listed):
         raise ShapeError(f"tensordot cannot sum twice over one axis, but got {axes}.")
     return listed

@@ -13,6 +13,7 @@ from opreg.numpy._placement import beside
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_ABSENT = vars(np)["_NoValue"]
 # Keys are NumPy's function objects, or dotted names for the modules that NumPy loads lazily.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
@@ -70,6 +71,8 @@ def array_function(
     implementation = FUNCTIONS.get(function) or FUNCTIONS.get(_dotted(function))
     if implementation is None:
         raise unsupported(_dotted(function))
+    if kwargs:  # Wrappers of NumPy's functions pass on its mark for an option that was not given.
+        kwargs = {name: value for name, value in kwargs.items() if value is not _ABSENT}
     try:
         if function in _TAKE_LIKE:
             with beside((tensor,)):

@@ -11,7 +11,7 @@ import opreg.numpy as xp
 from opreg._core import Tensor, call, define_builtin
 from opreg._errors import CallError, DivisionError, ShapeError
 from opreg._prims.reductions import reduced_shape, sum_backward
-from opreg._prims.shapes import normalize_axis
+from opreg._prims.shapes import as_shape, normalize_axis
 from opreg._symbolic import expect, sym_max, sym_prod
 from opreg.numpy._conversion import operand_of, tensor_of
 from opreg.numpy._dtypes import cast, kind
@@ -233,17 +233,19 @@ def std(
 
 def _aligned(weights: Tensor, x: Tensor, axis: Axes) -> Tensor:
     """Weights for all of x, or for the axes in `axis`, shaped to broadcast against x."""
-    if weights.ndim == x.ndim and (axis is None or weights.shape == x.shape):
-        given = list(range(x.ndim))
-    elif axis is None:
-        raise CallError(f"average needs axis= for weights {weights.shape} and data {x.shape}.")
-    else:
-        given = [normalize_axis(each, x.ndim) for each in np.atleast_1d(axis).tolist()]
+    everything = list(range(x.ndim))
+    listed = everything if axis is None else as_shape(axis)
+    given = [normalize_axis(each, x.ndim) for each in listed]
+    if weights.ndim == x.ndim and given != everything:
+        # Only for all the axes in another order do the sizes decide which is meant.
+        given = everything if len(given) < x.ndim or weights.shape == x.shape else given
     wanted = tuple(x.shape[each] for each in given)
 
     def error() -> Exception:
         problem = CallError if axis is None else ShapeError
-        return problem(f"average needs weights of shape {wanted}, but got {weights.shape}.")
+        return problem(
+            f"average needs weights of shape {wanted}, or axis= to match {weights.shape}."
+        )
 
     if weights.ndim != len(wanted):
         raise error()
