@@ -244,7 +244,7 @@ def _aligned(weights: Tensor, x: Tensor, axis: Axes) -> Tensor:
     def error() -> Exception:
         problem = CallError if axis is None else ShapeError
         return problem(
-            f"average needs weights of shape {wanted}, or axis= to match {weights.shape}."
+            f"average with axis={axis} needs weights of shape {wanted}: {weights.shape}."
         )
 
     if weights.ndim != len(wanted):
