@@ -240,4 +240,4 @@ def _fit(node: Call, at: int, kept: Kept, gradient: Any) -> Tensor:
             raise misfit()
         for size, wanted in zip(shape, kept.shape, strict=True):
             expect(size == wanted, misfit)
-    return cast(result, kept.dtype)  # type: ignore[no-any-return]
+    return cast(result, kept.dtype)

@@ -54,6 +54,8 @@ def grad(
     live = [(y, w) for y, w in zip(ys, weights, strict=True) if edge_of(y) is not None]
     if not live and ys:
         _edge(ys[0], "the output")
+    if any(y._owner is not None for y, _ in live):
+        _refuse_hidden_paths([_edge(y, "the output") for y, _ in live], targets)
     with _backward_scope(ys, create_graph):
         found = propagate([_seed(y, weight) for y, weight in live], set(targets))
         # Copies, as a backward may return its own argument, or one value for several inputs.
@@ -82,6 +84,20 @@ def backward(output: Tensor, gradient: Any, create_graph: bool) -> None:
     # Only now, so that a backward that fails changes no gradient.
     for leaf, total in totals:
         leaf._grad = total
+
+
+def _refuse_hidden_paths(starts: list[Edge], targets: list[Edge]) -> None:
+    """A capture's tape begins at its sources, so it would miss a path from one to another."""
+    wanted = {node.outer: node for node, _ in targets if isinstance(node, Leaf) and node.outer}
+    for node in _nodes_to_run(starts, None) if wanted else ():
+        if isinstance(node, Leaf) and node.outer is not None:
+            others = {edge for edge, target in wanted.items() if target is not node}
+            history = _nodes_to_run([node.outer], others) if others else ()
+            if node.outer in others or any(e in others for n in history for e in n.edges):
+                raise GradientError(
+                    "grad: the function uses a Tensor that was computed from one of the inputs "
+                    "before the capture began. Compute it inside the function, or detach() it."
+                )
 
 
 def _tensors(name: str, given: Any) -> list[Tensor]:

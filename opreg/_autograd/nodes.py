@@ -29,11 +29,18 @@ Edge = tuple[Node, int]
 class Leaf(Node):
     """Where gradients end. Its Tensor may not be written while the tape is on."""
 
-    __slots__ = ("tensor",)
+    __slots__ = ("outer", "tensor")
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, outer: Edge | None = None) -> None:
         super().__init__(())
         self.tensor = weakref.ref(tensor)
+        self.outer = outer  # Inside a capture, the edge of the Tensor that it stands in for.
+
+
+class Entrance(Leaf):
+    """Where a capture's gradients end at a Tensor that is no leaf outside, and may be written."""
+
+    __slots__ = ()
 
 
 class Junction(Node):

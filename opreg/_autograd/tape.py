@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from opreg._autograd.nodes import Call, Edge, Junction, Kept, Leaf, snapshot
+from opreg._autograd.nodes import Call, Edge, Entrance, Kept, Leaf, snapshot
 from opreg._core import (
     CPU,
     SHAPE_ONLY,
@@ -93,7 +93,7 @@ def mirror_edge(traced: Tensor, outer: Tensor) -> None:
     # A view of a leaf cannot be written either.
     root = root_of(outer)._edge
     is_leaf = type(edge[0]) is Leaf or (root is not None and type(root[0]) is Leaf)
-    traced._edge = (Leaf(traced) if is_leaf else Junction(()), 0)
+    traced._edge = ((Leaf if is_leaf else Entrance)(traced, edge), 0)
 
 
 def record(

@@ -145,7 +145,7 @@ def _shares(child: Tensor, parent: Tensor) -> bool:
     if not hasattr(child._data, "__array_function__"):
         return True
     if child._data.size == 0:
-        return parent._data.size == 0
+        return not parent._data.size
     return bool(np.may_share_memory(child._data, parent._data))
 
 

@@ -77,7 +77,7 @@ def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     pairs = zip(made, ending.handles, strict=True)
     made = [hand_out(tensor, handle.kind == "scalar", bare) for tensor, handle in pairs]
     pick = {"array": made.__getitem__, "number": finals.__getitem__, "constant": lambda c: c}
-    return unflatten(out_tree, (pick[kind](content) for kind, content in ending.results))  # type: ignore[operator]
+    return unflatten(out_tree, (pick[kind](content) for kind, content in ending.results))
 
 
 class _Runner(Functionalizer):

@@ -114,7 +114,9 @@ class _Handles:
         self.finals = finals
         self.made: list[Handle] = []
         self._known: dict[int, int] = {}
-        self._places = {id(value): i for i, value in reversed(list(enumerate(finals)))}
+        self._places: dict[int, int] = {
+            id(value): i for i, value in reversed(list(enumerate(finals)))
+        }
 
     def add(self, tensor: Tensor) -> int:
         chain = []

@@ -63,7 +63,7 @@ def unflatten(tree: Tree | None, leaves: Iterator[Any]) -> Any:
     if issubclass(kind, dict):
         return kind(**entries) if hasattr(kind, "__dataclass_fields__") else kind(entries)
     # No __init__, which may check or compute: the fields are those of a finished record.
-    record = kind.__new__(kind)  # type: ignore[call-overload]
+    record = kind.__new__(kind)
     for name, item in entries.items():
         object.__setattr__(record, name, item)
     return record
@@ -91,5 +91,5 @@ def sketch(tree: Tree | None) -> str:
     if tree.keys is not None:
         items = [f"{key!r}: {item}" for key, item in zip(tree.keys, items, strict=True)]
     text = ", ".join(items)
-    brackets = {tuple: f"({text})", list: f"[{text}]", dict: f"{{{text}}}"}
+    brackets: dict[type, str] = {tuple: f"({text})", list: f"[{text}]", dict: f"{{{text}}}"}
     return brackets.get(tree.kind) or f"{tree.kind.__name__}({text})"

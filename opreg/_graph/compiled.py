@@ -121,7 +121,7 @@ class Compiled(Generic[P, R]):
         return types.MethodType(fields[attribute], instance)
 
     def __reduce__(self) -> Any:
-        found = sys.modules.get(getattr(self, "__module__", ""))
+        found: Any = sys.modules.get(getattr(self, "__module__", ""))
         for part in (name := getattr(self, "__qualname__", "")).split("."):
             found = getattr(found, part, None)
         if found is self:

@@ -157,7 +157,7 @@ def _solve(sizes: list[Any], bindings: Bindings) -> None:
     while sizes:
         later = []
         for entry in sizes:
-            want, have, spec, tensor = entry
+            want, have = entry[:2]
             unbound = [s for s in symbols_of(want) if s not in bindings]
             if not unbound:
                 _holds(evaluate(want, bindings) == have, lambda: _bad_size(entry, bindings))  # noqa: B023

@@ -2,7 +2,7 @@
 
 The first way is structural: a value is in C order if the inputs behind it are, which becomes their
 guard and leaves all sizes free. Failing that, the built-in kernels are run on zeros with the
-examples' strides, which pins those strides and sizes. Nothing is known of a custom kernel's results.
+examples' strides, which pins those strides and sizes. A custom kernel's results are unknown.
 """
 
 from __future__ import annotations

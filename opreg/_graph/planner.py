@@ -324,7 +324,7 @@ _UNUSED = ...  # In a planned node's outputs, for a returned written argument.
 def _live_nodes(nodes: Any, wanted: list[Any]) -> tuple[list[Node], dict[Value, float]]:
     """The nodes but for unused views and copies, and the last one that reads each value."""
     last: dict[Value, float] = dict.fromkeys(values_in(wanted), math.inf)
-    live = []
+    live: list[Node] = []
     for node in reversed(nodes):
         if (node.op in _DROPPABLE or roles_of(node.op).is_step) and node.outputs[0] not in last:
             continue
@@ -335,7 +335,8 @@ def _live_nodes(nodes: Any, wanted: list[Any]) -> tuple[list[Node], dict[Value, 
 
 
 def _written_positions(roles: Roles, values: Any) -> list[int]:
-    positions, at = [], 0
+    positions: list[int] = []
+    at = 0
     for i in roles.tensor_at:
         count = len(values_in(values[i]))
         positions += range(at, at + count) if i in roles.written_at else ()

@@ -207,7 +207,7 @@ def _fusable(nodes: Sequence[Node], wanted: Any) -> set[int]:
     return set(found.values())
 
 
-def _ufunc_into(ufunc: np.ufunc, target: Array, path: Any, *inputs: Array) -> None:
+def _ufunc_into(ufunc: Any, target: Array, path: Any, *inputs: Array) -> None:
     view = follow_array(target, path) if path else target
     ufunc(*inputs, view)
     if path and any(step.op in MAY_COPY for step in path):

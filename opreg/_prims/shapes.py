@@ -35,7 +35,7 @@ def as_shape(shape: Any) -> list[Any]:
     if isinstance(shape, (tuple, list, range)) or (
         isinstance(shape, (Tensor, np.ndarray)) and shape.shape
     ):
-        return [as_size(size) for size in shape]  # type: ignore[union-attr]
+        return [as_size(size) for size in shape]
     return [as_size(shape)]
 
 

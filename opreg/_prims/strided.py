@@ -43,7 +43,8 @@ def check_reach(x: Any, shape: Any, moves: Any, start: Any) -> None:
 def _restride(x: Array, shape: Any, moves: Any, start: Any, writeable: bool) -> Array:
     check_reach(x, shape, moves, start)
     strides = [sum(m * s for m, s in zip(move, x.strides, strict=True)) for move in moves]
-    corner = x[(*[slice(first, None) for first in start], ...)]
+    key: Any = (*[slice(first, None) for first in start], ...)
+    corner = x[key]
     # Through bytes, since as_strided cannot carry the dtypes of ml_dtypes.
     raw = corner.view(f"V{x.itemsize}")
     return stride_tricks.as_strided(raw, shape, strides, writeable=writeable).view(x.dtype)

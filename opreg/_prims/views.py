@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import HANDLE_RULES, Array, Tensor, blank, call, define_builtin, hooks, wrap
+from opreg._core import HANDLE_RULES, Array, Op, Tensor, blank, call, define_builtin, hooks, wrap
 from opreg._core.describe import describe
 from opreg._core.indices import expand_key, extent, position
 from opreg._core.views import DETACHES, MAY_COPY, READ_ONLY, Step, link_step
@@ -188,7 +188,7 @@ def _slice_abstract(x: Tensor, starts: Any, sizes: Any, steps: Any) -> Tensor:
     return _shaped(x, sizes)
 
 
-SLICE = define_builtin(
+SLICE: Op = define_builtin(
     "prim::slice(Tensor(a) x, SymInt[] starts, SymInt[] sizes, int[] steps) -> Tensor(a)",
     cpu=lambda x, starts, sizes, steps: x[slice_key(starts, sizes, steps)],
     abstract=_slice_abstract,
@@ -228,7 +228,7 @@ def _getitem_composite(x: Tensor, key: tuple[Any, ...]) -> Tensor:
     return part if same_shape(sizes, shape) else call(RESHAPE, part, shape)  # type: ignore[no-any-return]
 
 
-GETITEM = define_builtin(
+GETITEM: Op = define_builtin(
     "opreg::getitem(Tensor(a) x, Any key) -> Tensor(a)",
     cpu=operator.getitem,
     abstract=lambda x, key: _shaped(x, box_of(x.shape, key)[3]),
