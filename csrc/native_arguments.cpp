@@ -110,32 +110,69 @@ bool NativeCall::mark_unfit(PyObject* object) {
   return unfit_ && PyList_Append(unfit_.get(), object) == 0;
 }
 
-// The shape is copied, as another thread may reshape the array while the kernel runs.
-OPREG_INLINE bool NativeCall::read_array(PyObject* object, OpregTensor& tensor, bool written) {
+// All but the dtype, as if the array were in C order. The shape is copied, as another thread may
+// reshape the array while the kernel runs.
+OPREG_INLINE void NativeCall::read_layout(PyArrayObject* array, OpregTensor& tensor,
+                                          int64_t* sizes) {
+  const int32_t ndim = PyArray_NDIM(array);
+  const npy_intp* shape = PyArray_DIMS(array);
+  int64_t step = 1;
+  for (int32_t axis = ndim; axis-- > 0;) {
+    sizes[ndim + axis] = step;
+    step *= sizes[axis] = shape[axis];
+  }
+  elements_ += step;
+  tensor.data = PyArray_DATA(array);
+  tensor.device = {OPREG_DEVICE_CPU, 0};
+  tensor.ndim = ndim;
+  tensor.shape = sizes;
+  tensor.strides = sizes + ndim;
+  tensor.byte_offset = 0;
+}
+
+bool NativeCall::read_array(PyObject* object, OpregTensor& tensor, bool written) {
   PyArrayObject* array = as_array(object);
   const int32_t ndim = PyArray_NDIM(array);
   int64_t* shape = arena_.make<int64_t>(2 * ndim);
   if (!shape) return false;
-  int64_t* strides = shape + ndim;
-  int64_t step = 1;
-  for (int32_t axis = ndim; axis-- > 0; step *= shape[axis]) {
-    shape[axis] = PyArray_DIM(array, axis);
-    strides[axis] = step;
-  }
-  elements_ += step;
-  tensor = {PyArray_DATA(array), {OPREG_DEVICE_CPU, 0}, ndim, {}, shape, strides, 0};
-
+  read_layout(array, tensor, shape);
   bool fits = PyArray_ISALIGNED(array) && PyArray_ISNOTSWAPPED(array);
-  if (OPREG_UNLIKELY(!PyArray_IS_C_CONTIGUOUS(array))) {
-    fits = fits && (kernel().flags & OPREG_STRIDED) && !request_.contiguous;
+  if (!PyArray_IS_C_CONTIGUOUS(array)) {
+    fits = fits && takes_strides();
     const npy_intp itemsize = std::max<npy_intp>(PyArray_ITEMSIZE(array), 1);
     for (int32_t axis = 0; axis < ndim; ++axis) {
-      strides[axis] = PyArray_STRIDE(array, axis) / itemsize;
+      shape[ndim + axis] = PyArray_STRIDE(array, axis) / itemsize;
       fits = fits && (shape[axis] == 1 || PyArray_STRIDE(array, axis) % itemsize == 0);
     }
   }
-  if (OPREG_UNLIKELY(written && !PyArray_ISWRITEABLE(array))) return refuse("read-only");
+  if (written && !PyArray_ISWRITEABLE(array)) return refuse("read-only");
   return read_dtype(PyArray_DESCR(array), tensor.dtype) && (fits || mark_unfit(object));
+}
+
+// The usual argument, with no call and few branches. False, with no exception, for any other.
+OPREG_INLINE bool NativeCall::take_plain(const Argument& argument, PyObject* object,
+                                         OpregValue& value) {
+  value.length = 0;
+  if (argument.type.kind == Kind::Float && PyFloat_CheckExact(object)) {
+    value.tag = OPREG_FLOAT;
+    value.as.real = PyFloat_AS_DOUBLE(object);
+    return true;
+  }
+  if (argument.type.kind != Kind::Tensor || !PyArray_CheckExact(object)) return false;
+  PyArrayObject* array = as_array(object);
+  const auto number = static_cast<unsigned>(PyArray_TYPE(array));
+  const size_t size = sizeof(OpregTensor) + 2 * sizeof(int64_t) * PyArray_NDIM(array);
+  if (!PyArray_CHKFLAGS(array, argument.written ? NPY_ARRAY_CARRAY : NPY_ARRAY_CARRAY_RO) ||
+      !PyArray_ISNOTSWAPPED(array) || number >= dtypes.kSize || !dtypes.known[number].bits ||
+      device.type != OPREG_DEVICE_CPU || !arena_.has_room(size)) {
+    return false;
+  }
+  auto* tensor = static_cast<OpregTensor*>(arena_.take(size));
+  read_layout(array, *tensor, reinterpret_cast<int64_t*>(tensor + 1));
+  tensor->dtype = dtypes.known[number];
+  value.tag = OPREG_TENSOR;
+  value.as.tensor = tensor;
+  return has_tensor_ = true;
 }
 
 // Asks Python for the call's device, and for the stream that its backend has current.
@@ -225,8 +262,7 @@ bool NativeCall::read_foreign(PyObject* object, OpregTensor& tensor, bool writte
   const int alignment = tensor.dtype.bits / (tensor.dtype.code == OPREG_DTYPE_COMPLEX ? 16 : 8);
   const bool aligned = count == 0 || alignment <= 1 || !dlpack::has_addresses(tensor.device.type) ||
                        reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0;
-  const bool strided = (kernel().flags & OPREG_STRIDED) && !request_.contiguous;
-  return (aligned && (ordered || strided)) || mark_unfit(object);
+  return (aligned && (ordered || takes_strides())) || mark_unfit(object);
 }
 
 bool NativeCall::read_buffer(PyObject* object, OpregTensor& tensor, bool written) {
@@ -234,20 +270,16 @@ bool NativeCall::read_buffer(PyObject* object, OpregTensor& tensor, bool written
                                : read_foreign(object, tensor, written);
 }
 
-OPREG_INLINE bool NativeCall::take_tensor(PyObject* object, OpregValue& value) {
+bool NativeCall::take_tensor(PyObject* object, OpregValue& value) {
   auto* tensor = arena_.make<OpregTensor>();
   const bool written = request_.plan.arguments[argument_].written;
-  if (!tensor ||
-      !(OPREG_LIKELY(PyArray_CheckExact(object)) ? read_array(object, *tensor, written)
-                                                 : read_buffer(object, *tensor, written))) {
-    return false;
-  }
+  if (!tensor || !read_buffer(object, *tensor, written)) return false;
   value.tag = OPREG_TENSOR;
   value.as.tensor = tensor;
   if (!has_tensor_) device = tensor->device;
   has_tensor_ = true;
   const bool together = tensor->device.type == device.type && tensor->device.index == device.index;
-  return OPREG_LIKELY(together) || refuse("device", object);
+  return together || refuse("device", object);
 }
 
 bool NativeCall::take_list(const Type& type, PyObject* object, OpregValue& value) {
@@ -367,13 +399,13 @@ bool NativeCall::take_arguments() {
   const Plan& plan = request_.plan;
   values_ = arena_.make<OpregValue>(plan.count + plan.returns.size());
   if (!values_) return false;
-  for (Py_ssize_t i = 0; i < plan.count; ++i) {
-    const Type& type = plan.arguments[i].type;
-    argument_ = i;
-    values_[i].length = 0;
-    const bool taken = type.kind == Kind::Tensor ? take_tensor(request_.values[i], values_[i])
-                                                 : take(type, request_.values[i], values_[i]);
-    if (!taken) return false;
+  const Argument* argument = plan.arguments.data();
+  PyObject* const* object = request_.values;
+  for (OpregValue *value = values_, *end = value + plan.count; value != end;
+       ++value, ++argument, ++object) {
+    if (OPREG_LIKELY(take_plain(*argument, *object, *value))) continue;
+    argument_ = value - values_;
+    if (!take(argument->type, *object, *value)) return false;
   }
   argument_ = -1;
   count_ = plan.count;

@@ -42,9 +42,11 @@ class Arena {
   OPREG_INLINE T* make(size_t count = 1) {
     static_assert(alignof(T) <= 8 && sizeof(T) % 8 == 0);
     const size_t size = count * sizeof(T);
-    if (OPREG_UNLIKELY(size > static_cast<size_t>(end_ - next_)) && !grow(size)) return nullptr;
-    return reinterpret_cast<T*>(std::exchange(next_, next_ + size));
+    return OPREG_LIKELY(has_room(size)) || grow(size) ? static_cast<T*>(take(size)) : nullptr;
   }
+
+  bool has_room(size_t size) const { return size <= static_cast<size_t>(end_ - next_); }
+  void* take(size_t size) { return std::exchange(next_, next_ + size); }
 
  private:
   OPREG_COLD bool grow(size_t size) {
@@ -79,6 +81,7 @@ class NativeCall : public OpregCall {
  private:
   // Arguments.
   bool take_arguments();
+  bool take_plain(const Argument& argument, PyObject* object, OpregValue& value);
   bool take(const Type& type, PyObject* object, OpregValue& value);
   bool take_list(const Type& type, PyObject* object, OpregValue& value);
   bool take_other(Kind kind, PyObject* object, OpregValue& value);
@@ -86,6 +89,7 @@ class NativeCall : public OpregCall {
   bool take_tensor(PyObject* object, OpregValue& value);
   bool read_buffer(PyObject* object, OpregTensor& tensor, bool written);
   bool read_array(PyObject* object, OpregTensor& tensor, bool written);
+  void read_layout(PyArrayObject* array, OpregTensor& tensor, int64_t* sizes);
   bool read_foreign(PyObject* object, OpregTensor& tensor, bool written);
   bool read_dlpack(PyObject* object, OpregTensor& tensor, uint64_t& flags);
   bool read_dtype(PyArray_Descr* descr, OpregDType& dtype);
@@ -110,6 +114,7 @@ class NativeCall : public OpregCall {
                          int32_t ndim);
 
   KernelObject& kernel() const { return *reinterpret_cast<KernelObject*>(request_.kernel); }
+  bool takes_strides() const { return (kernel().flags & OPREG_STRIDED) && !request_.contiguous; }
   PyObject* option(Py_ssize_t index) const;  // Null where it is not set.
   PyObject* argument_tuple() const { return tuple_of(request_.values, request_.plan.count); }
   bool keep(PyObject* stolen);  // Until the call ends.

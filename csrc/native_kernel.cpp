@@ -184,6 +184,12 @@ PyMemberDef kernel_members[] = {
     {},
 };
 
+PyObject* kernel_is_strided(PyObject* kernel, void*) {
+  return PyBool_FromLong(as_kernel(kernel)->flags & OPREG_STRIDED);
+}
+
+PyGetSetDef kernel_getset[] = {{"strided", kernel_is_strided, nullptr, nullptr, nullptr}, {}};
+
 PyMethodDef functions[] = {{"tvm_ffi_kernel", make_tvm_kernel, METH_VARARGS, nullptr}, {}};
 
 }  // namespace
@@ -199,6 +205,7 @@ bool add_native_kernels(PyObject* module) {
   KernelType.tp_new = kernel_new;
   KernelType.tp_dealloc = kernel_dealloc;
   KernelType.tp_methods = kernel_methods;
+  KernelType.tp_getset = kernel_getset;
   KernelType.tp_members = kernel_members;
   return PyModule_AddType(module, &KernelType) == 0 &&
          PyModule_AddFunctions(module, functions) == 0;

@@ -40,6 +40,10 @@ class KernelBase:
     address: Final[int]
     context: Final[int]
     flags: Final[int]
+    @property
+    def strided(self) -> bool:
+        """Whether it follows strides, and so needs no C-ordered copies."""
+
     def __new__(cls, address: int, context: int, flags: int, /) -> Self: ...
     def _call(self, op: Any, key: str, values: tuple[Any, ...], options: Any, /) -> Any:
         """Runs a native kernel as the call path does, without the checks around it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from opreg._C import KernelBase
 from opreg._core.buffers import buffer_ops
 from opreg._core.call_errors import mix_error
 from opreg._core.device import CPU, Device
@@ -65,7 +66,7 @@ def _choice(op: Op, key: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             continue
         why = f"its `when` ({predicate}) is true" if impl.when else "it takes every call"
         lines.append(f"runs {_named(impl)}: {why}")
-        if impl.contiguous:
+        if impl.contiguous or (isinstance(impl.fn, KernelBase) and not impl.fn.strided):
             lines += [
                 f"copies {argument.name!r} to C order{' and back' * argument.is_mutable}"
                 for argument, tensor in tensor_arguments(op.schema, args, kwargs)

@@ -59,10 +59,6 @@ class NativeKernel(KernelBase):
         self._owner = owner  # Keeps the context alive.
         self._home: tuple[str, str] | None = None  # The op and key that it was last registered for.
 
-    @property
-    def strided(self) -> bool:
-        return bool(self.flags & abi.STRIDED)
-
     def run(self, op: Op, key: str, values: Sequence[Any], options: Options = Options()) -> Any:  # noqa: B008
         """Runs on checked values in schema order, whose tensors are arrays or DLPack producers."""
         return self._call(op, key, tuple(values), options)
@@ -85,7 +81,7 @@ class NativeKernel(KernelBase):
 
     def _attach_to_schema(self, schema: Schema, key: str) -> str | None:
         if key in ROLE_KEYS:
-            return "cannot be native: only a device's kernel can."
+            return "cannot be native: only a device's kernel can. For shapes, use m.impl_abstract."
         try:
             check_signature(schema, self._signature)
         except Misfit as misfit:

@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from opreg._backends.native import abi
 from opreg._backends.native.kernel import NativeKernel
-from opreg._backends.native.reading import Entry, read_entries, refusal
+from opreg._backends.native.reading import Entry, identify, read_entries
 from opreg._backends.native.shapes import ShapeExpression
 from opreg._core import registry
 from opreg._core.decorators import target_of
@@ -24,7 +24,7 @@ from opreg._schema import Schema, judge, parse_schema
 Claim = tuple[str, str | None]  # An op's name, with a key, or None for its definition.
 
 _lock: Final = threading.RLock()
-_loaded: dict[tuple[int, ...], Plugin] = {}  # By the identity of the file.
+_loaded: dict[tuple[int, int], Plugin] = {}  # By the identity of the file.
 
 
 class Plugin(Library):
@@ -44,12 +44,7 @@ def load(given: Any, inline_name: str | None = None) -> Plugin:
     if not isinstance(given, str | bytes | os.PathLike):
         raise CallError(f"load_plugin takes the path of a shared library, not {describe(given)}")
     path = os.path.abspath(os.fsdecode(given))
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError) as error:
-        raise refusal(path, f"{getattr(error, 'strerror', error)}.") from None
-    identity = status.st_dev, status.st_ino, status.st_size
-    module = caller_site().module
+    identity, module = identify(path), caller_site().module
     with _lock:
         plugin = _loaded.get(identity)
         if plugin is None or plugin._closed:

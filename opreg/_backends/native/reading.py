@@ -17,7 +17,8 @@ _FLAGS: Final = {
     abi.ABSTRACT: abi.OVERRIDE,
 }
 _REBUILD: Final = "Rebuild it with the headers in opreg.get_include()"
-_opened: dict[str, itertools.count[int]] = {}
+_openings: dict[str, itertools.count[int]] = {}
+_mapped: dict[tuple[int, int], tuple[int, int]] = {}  # A file's size and time, by its identity.
 
 
 class Entry(NamedTuple):
@@ -35,6 +36,22 @@ def refusal(path: str, problem: str) -> PluginError:
     return PluginError(f"cannot load the plug-in {path}: {problem}", path=path)
 
 
+def identify(path: str) -> tuple[int, int]:
+    """The same for every path to one file, and for no other file while this one is mapped."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError) as error:
+        raise refusal(path, f"{getattr(error, 'strerror', error)}.") from None
+    identity, state = (status.st_dev, status.st_ino), (status.st_size, status.st_mtime_ns)
+    if _mapped.get(identity, state) != state:
+        raise refusal(
+            path,
+            "it was overwritten while its code was in this process. Restart Python, and remove a "
+            "library before you write a new one in its place.",
+        )
+    return identity
+
+
 def read_entries(path: str) -> list[Entry]:
     plugin = _header(path, _open(path))
     return [
@@ -49,14 +66,16 @@ def _open(path: str) -> ctypes.CDLL:
     # file that was rebuilt. So each opening spells the path in a new way.
     directory, name = os.path.split(path)
     spelling = os.path.join(
-        directory, *"." * next(_opened.setdefault(path, itertools.count())), name
+        directory, *"." * next(_openings.setdefault(path, itertools.count())), name
     )
     try:
         if _is_cut_short(path):
             raise refusal(path, "the file is cut short. Build or install it again.")
-        return ctypes.CDLL(spelling)
+        library, status = ctypes.CDLL(spelling), os.stat(path)
     except OSError as error:
         raise refusal(path, f"{str(error).removeprefix(f'{spelling}: ')}.") from None
+    _mapped[status.st_dev, status.st_ino] = status.st_size, status.st_mtime_ns
+    return library
 
 
 def _is_cut_short(path: str) -> bool:

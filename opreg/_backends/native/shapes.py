@@ -66,8 +66,8 @@ _FUNCTIONS: Final = {
     "result_type": lambda *values: hooks.xp.result_type(*values),
     "broadcast_shapes": lambda *shapes: hooks.xp.broadcast_shapes(*shapes),
     "dynamic_size": dynamic_size,
-    "min": lambda *sizes: functools.reduce(sym_min, sizes),
-    "max": lambda *sizes: functools.reduce(sym_max, sizes),
+    "min": lambda first, *rest: functools.reduce(sym_min, (first, *rest) if rest else first),
+    "max": lambda first, *rest: functools.reduce(sym_max, (first, *rest) if rest else first),
     "prod": math.prod,
     **{function.__name__: function for function in (len, range, sum, zip)},
 }

@@ -61,11 +61,14 @@ class Module {
   template <typename F, typename Scope = detail::DefaultScope>
   void impl(std::string_view op, std::string_view key, F function, uint32_t flags = 0,
             Here here = {}) {
-    using Signature = decltype(detail::signature_of(function));
-    OpregEntry& entry = add(OPREG_ENTRY_KERNEL, flags, op, key, here);
-    entry.kernel = Signature::template kernel<F, Scope>;
-    entry.context = new F(std::move(function));
-    entry.signature = keep(Signature::text());
+    add_kernel<Scope>(op, key, std::move(function), flags, here);
+  }
+
+  // Picks the kernel where the C library has a function of the same name: `round`, `select`, `erf`.
+  template <typename R, typename... Ps, typename Scope = detail::DefaultScope>
+  void impl(std::string_view op, std::string_view key, R (*function)(Tensor, Ps...),
+            uint32_t flags = 0, Here here = {}) {
+    add_kernel<Scope>(op, key, function, flags, here);
   }
 
   const OpregPlugin* plugin() const { return &plugin_; }
@@ -78,6 +81,16 @@ class Module {
     const char* location = keep(here.file + (":" + std::to_string(here.line)));
     return entries_.emplace_back(
         OpregEntry{kind, flags, keep(op), keep(text), nullptr, nullptr, nullptr, location});
+  }
+
+  template <typename Scope, typename F>
+  void add_kernel(std::string_view op, std::string_view key, F function, uint32_t flags,
+                  Here here) {
+    using Signature = decltype(detail::signature_of(function));
+    OpregEntry& entry = add(OPREG_ENTRY_KERNEL, flags, op, key, here);
+    entry.kernel = Signature::template kernel<F, Scope>;
+    entry.context = new F(std::move(function));
+    entry.signature = keep(Signature::text());
   }
 
   std::forward_list<std::string> texts_;

@@ -88,8 +88,12 @@ struct Parameter<std::tuple<Ts...>> {
     return "(" + names + ")";
   }
   static std::tuple<Ts...> read(OpregCall* call, const OpregValue& value) {
-    const OpregValue* item = value.as.items;
-    return std::tuple<Ts...>{Parameter<Ts>::read(call, *item++)...};  // Braces fix the order.
+    return read_items(call, value.as.items, std::index_sequence_for<Ts...>());
+  }
+  template <size_t... I>
+  static std::tuple<Ts...> read_items(OpregCall* call, const OpregValue* items,
+                                      std::index_sequence<I...>) {
+    return std::tuple<Ts...>(Parameter<Ts>::read(call, items[I])...);
   }
 };
 
