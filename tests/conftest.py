@@ -1,4 +1,37 @@
+import importlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_build_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPREG_CACHE_DIR", str(tmp_path_factory.mktemp("opreg-cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def native_kernels(tmp_path_factory):
+    """The package of examples/native_kernels, built and installed by pip."""
+    scratch = tmp_path_factory.mktemp("native-kernels")
+    source = shutil.copytree(ROOT / "examples" / "native_kernels", scratch / "source")
+    pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-build-isolation"]
+    done = subprocess.run(
+        [*pip, "--no-deps", "--target", scratch / "site", source],
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    sys.path.insert(0, str(scratch / "site"))
+    return importlib.import_module("native_kernels")
 
 
 @pytest.fixture(scope="session")
