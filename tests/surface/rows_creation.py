@@ -95,6 +95,20 @@ def partitioned_in_place(xp, x):
     return order
 
 
+def reducing_methods(xp, x):
+    names = "all any argmax argmin argsort cumprod cumsum max mean min prod std sum var"
+    return [getattr(x, name)(1) for name in names.split()]
+
+
+def other_methods(xp, x):
+    x.put([0], 5)
+    return (
+        (x.diagonal(1), x.trace(), x.dot(x.T), x.ravel("F"), x.repeat(2, 0), x.swapaxes(0, 1)),
+        (x[None].squeeze(0), x.take([0], 1), x.compress([True], 0), x.conjugate(), x.view(x.dtype)),
+        (np.sort(x[0]).searchsorted(1), x[0].nonzero()),
+    )
+
+
 def facts(xp, x):
     return np.shape(x), np.ndim(x), np.size(x), np.size(x, 1), np.iscomplexobj(x), np.isrealobj(x)
 
@@ -244,6 +258,8 @@ ROWS = [
     row("fill method", filled, "n m", "", dtypes=FEW),
     row("sort method", sorted_in_place, "n m", dtypes=FEW, signed_zeros=False),
     row("partition method", partitioned_in_place, "n 2", dtypes=FEW[2:], special=False),
+    row("reducing methods", reducing_methods, "n m+1", dtypes=FEW[2:], special=False),
+    row("other methods", other_methods, "n+2 m+2", dtypes=FEW[1:], special=False, layout=False),
     row("iteration", lambda xp, x: [*x, *x[0]], "2 3", dtypes=FEW, pins=True),
     row("facts", facts, "n m", dtypes=FEW[3:], grad=0),
 ]
