@@ -38,7 +38,7 @@ from opreg._errors import (
     UnsupportedError,
 )
 from opreg._functional.eager import functionalize
-from opreg._graph import Graph, Node, Value, capture, compile
+from opreg._graph import Graph, Node, Value, capture, compile, decompose, primitives
 from opreg._prims.basics import require
 from opreg._prims.creation import tensor
 from opreg._schema import Schema, parse_schema
@@ -85,6 +85,7 @@ __all__ = [
     "capture",
     "compile",
     "custom_op",
+    "decompose",
     "define",
     "dynamic_size",
     "from_tvm_ffi",
@@ -99,6 +100,7 @@ __all__ = [
     "numpy",
     "ops",
     "parse_schema",
+    "primitives",
     "require",
     "tensor",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from opreg._autograd.nodes import Call, Edge, Entrance, Kept, Leaf, snapshot
@@ -35,6 +36,9 @@ from opreg._core.views import DETACHES, Path, lineage, path_of, stale_views
 from opreg._errors import GradientError
 from opreg._prims.basics import copy
 from opreg._prims.writes import ASSIGN, shape_at
+
+# Ops that give their results edges by a rule of their own: `rule(results, values, device)`.
+TAPE_RULES: dict[Op, Callable[[Any, list[Any], Device], None]] = {}
 
 
 def carries_grad(dtype: Any) -> bool:
@@ -113,6 +117,11 @@ def record(
     if op._original is not None:
         return hooks.expand_functional(op, values)
     impl = op._impl("Autograd")
+    if impl is None and op in TAPE_RULES:
+        with setting(grad_enabled, None if transform is None else True):
+            result = compute(op, roles, values, tensors, device, transform)
+        TAPE_RULES[op](result, values, device)
+        return result
     if impl is None and transform is None and _opens(op, roles, device):
         # Beside abstract values, the Composite's factories must make abstract ones too.
         is_real = all(t._data is not None for t in tensors)

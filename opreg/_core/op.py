@@ -51,6 +51,7 @@ class Op(OpBase[P, R_co]):
     __signature__ = _Signature()
 
     _builtin = False
+    _leaf = False  # `decompose` never opens it.
     _original: Op | None = None  # Of a functional form.
     _site = Site("")
     _retired = ""  # Why it can no longer be called, as the rest of a sentence about it.

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from opreg._core import Array, Device, Op, Shape
 from opreg._core.describe import describe
-from opreg._core.roles import leaves, roles_of
+from opreg._core.roles import leaves, map_leaves, roles_of
 from opreg._functional.forms import VIEWS
 
 
@@ -94,3 +94,13 @@ def operands(node: Node) -> list[Value]:
         else:
             found += leaves(value, Value)
     return found
+
+
+def renamed(node: Node, names: Mapping[Value, Value]) -> Node:
+    """The node with other Values for those of its operands that have a new name."""
+    if not names or not any(value in names for value in operands(node)):
+        return node
+    values = list(node._values)
+    for i in roles_of(node.op).tensor_at:
+        values[i] = map_leaves(lambda value: names.get(value, value), values[i], Value)
+    return Node(node.op, values, node.outputs, node.source, node.no_grad)

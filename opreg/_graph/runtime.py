@@ -29,9 +29,11 @@ from opreg._functional.outputs import Handle, hand_out, take_results, view_of_te
 from opreg._functional.trees import unflatten
 from opreg._graph import guards
 from opreg._graph.ir import values_in
+from opreg._graph.marks import without_marks
 from opreg._graph.planner import Plan, plan
 from opreg._graph.program import Program
 from opreg._prims.basics import copy
+from opreg._prims.marks import WITH_GRADIENT
 from opreg._prims.writes import assign
 from opreg._symbolic import Sym, current_env
 
@@ -46,7 +48,9 @@ class Runtime:
 
     def __init__(self, graph: Graph) -> None:
         self.epoch = changes.count
-        guards.check_registry(graph._signature, {node.op for node in graph.nodes})
+        ops = {node.op for node in graph.nodes}
+        guards.check_registry(graph._signature, ops)
+        self.has_marks = WITH_GRADIENT in ops
         self.nodes, self.finals = graph.nodes, graph._finals
         self.signature, self.ending, self.tree = graph._signature, graph._ending, graph._tree
         self.parameters = list(graph.parameters)
@@ -56,19 +60,28 @@ class Runtime:
         self.on_cpu = all(value.device is CPU for value in values) and all(
             value.device is CPU for node in self.nodes for value in values_in(node.outputs)
         )
-        self._plan: Plan | None = None
+        self._plans: dict[bool, Plan] = {}
         self._programs: dict[str, Program] = {}
 
     @property
     def plan(self) -> Plan:
-        if self._plan is None:
+        return self._planned(False)
+
+    def _planned(self, marked: bool) -> Plan:
+        """Gradient marks stay only for an enclosing capture, whose graph may be differentiated."""
+        if marked not in self._plans:
+            nodes, finals = self.nodes, self.finals
+            if self.has_marks and not marked:
+                nodes, finals = without_marks(nodes, finals)
             with setting(interpreter, None), setting(current_env, None), setting(baked, None):
-                self._plan = plan(self.nodes, self.signature.sources, self.finals, self.ending)
-        return self._plan
+                self._plans[marked] = plan(nodes, self.signature.sources, finals, self.ending)
+        return self._plans[marked]
 
     def _program(self, way: str) -> Program:
         if way not in self._programs:
-            nodes, finals = (self.nodes, self.finals) if way == "tape" else self.plan[:2]
+            nodes, finals = (
+                (self.nodes, self.finals) if way == "tape" else self._planned(way == "marked")[:2]
+            )
             signature = self.signature
             wanted = [list(finals), [handle.steps for handle in self.ending.handles]]
             symbols = (*signature.symbols, *signature.outer_symbols)
@@ -131,11 +144,13 @@ class Runtime:
         self, tensors: list[Tensor], bindings: Any, bare: bool, taped: bool
     ) -> tuple[Any, Any]:
         if not taped:
-            finals, paths = self._program("tensors")(bindings, tensors)
-            for source, final in self.plan.writes:
+            marked = self.has_marks and current_transform() is not None
+            planned = self._planned(marked)
+            finals, paths = self._program("marked" if marked else "tensors")(bindings, tensors)
+            for source, final in planned.writes:
                 assign(tensors[source], finals[final])
             # With no copy in between, a custom view is the real thing, gradient and all.
-            return self._hand_out(tensors, finals, paths, bare, not self.plan.copies), finals
+            return self._hand_out(tensors, finals, paths, bare, not planned.copies), finals
         # The final write would spoil whatever the tape had saved of the caller's own array.
         specs = self.signature.sources
         starts = [
@@ -156,8 +171,10 @@ class Runtime:
         self, tensors: list[Tensor], finals: Any, paths: Any, bare: bool, by_kernel: bool
     ) -> list[Any]:
         def view(parent: Tensor, handle: Handle, i: int) -> Any:
-            if by_kernel and handle.custom is not None:
-                return finals[handle.custom]
+            made = finals[handle.custom] if by_kernel and handle.custom is not None else None
+            # After a pass it may be a copy, or a view of one.
+            if made is not None and root_of(made) is root_of(parent):
+                return made
             return view_of_tensor(parent, handle, paths[i], finals)
 
         made = take_results(self.ending, tensors, finals, view)

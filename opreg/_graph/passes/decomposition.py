@@ -1,0 +1,122 @@
+"""`decompose`, and the primitives at which it ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from opreg._core import HANDLE_RULES, Device, Op
+from opreg._core.registry import all_ops, lookup
+from opreg._errors import (
+    CallError,
+    CaptureError,
+    ConversionError,
+    MissingKernelError,
+    UnsupportedError,
+)
+from opreg._graph.graph import Graph
+from opreg._graph.ir import Node, values_in
+from opreg._graph.passes.editor import Editor, editing
+from opreg._graph.passes.expansion import composite_of, expand
+from opreg._prims.basics import REQUIRE
+from opreg._prims.marks import WITH_GRADIENT
+from opreg._prims.views import DETACH
+
+Target = Callable[[Node], Any]
+
+_MAX_DEPTH = 1000
+_NEED_NO_KERNEL = {WITH_GRADIENT, DETACH, REQUIRE}
+_UNTRACEABLE = (CaptureError, ConversionError, MissingKernelError, UnsupportedError)
+
+
+def primitives() -> tuple[Op, ...]:
+    """The ops into which `decompose` opens all others. The `__doc__` of each gives its meaning."""
+    found = [op for op in all_ops() if op._builtin and op.name.startswith("prim::")]
+    return tuple(sorted(found, key=lambda op: op.name))
+
+
+def decompose(
+    graph: Graph, *, keep: Iterable[Op | str] = (), to: Device | str | Target | None = None
+) -> Graph:
+    """The graph with each op that has a Composite impl opened, down to `primitives()`.
+
+    Leaves and the ops in `keep` stay whole. `to` is a device, or a function that says whether the
+    target runs a node. With it, the ops that the target runs stay too, and another is opened only
+    if the target runs all that it opens to. Custom gradients, effects and symbolic sizes survive.
+    """
+    kept, runs = _ops_of(keep), _target_of(to)
+    with editing(graph, "decompose") as editor:
+        for node in graph.nodes:
+            _lower(editor, node, kept, runs)
+        return editor.finish()
+
+
+def _lower(editor: Editor, top: Node, kept: set[Op], runs: Target | None) -> None:
+    """Emits what one node of the graph becomes."""
+    undo = None if runs is None else editor.savepoint()
+    # Each entry is a node with its depth and whether it is hidden from the tape, or a renaming.
+    stack: list[Any] = [(top, 0, False)]
+    while stack:
+        if type(entry := stack.pop()) is zip:
+            for old, new in entry:
+                editor.rename(old, new)
+            continue
+        node, depth, hidden = entry
+        op = node.op.original
+        if op in kept or op._leaf or op in _NEED_NO_KERNEL or (runs is not None and runs(node)):
+            editor.emit(node)
+        elif (opened := _open(editor, node, depth, hidden, runs is not None)) is not None:
+            (nodes, results), cut = opened
+            stack.append(zip(values_in(node.outputs), results, strict=True))
+            stack += [(inner, depth + 1, hidden or cut) for inner in reversed(nodes)]
+        elif undo is None:
+            editor.emit(node)
+        else:
+            undo()
+            editor.emit(top)
+            return
+
+
+def _open(editor: Editor, node: Node, depth: int, hidden: bool, on_trial: bool) -> Any:
+    if composite_of(node.op) is None:
+        return None
+    name = node.op.original.name
+    if depth > _MAX_DEPTH:
+        raise CaptureError(
+            f"the Composite impl of {name}, called at {node.source}, leads back to itself without "
+            "end. Write it with other ops, or name the op in `keep`."
+        )
+    undo = editor.savepoint()
+    try:
+        opened = expand(editor, node, hidden)
+    except Exception as error:
+        if not (on_trial and isinstance(error, _UNTRACEABLE)):
+            error.add_note(
+                f"This came up while decompose opened {name}, called at {node.source}. To leave "
+                "that op whole, name it in `keep`."
+            )
+            raise
+        opened = None
+    if opened is None:
+        undo()
+    return opened
+
+
+def _ops_of(keep: Any) -> set[Op]:
+    items = keep if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
+    ops = [lookup(item) if isinstance(item, str) else item for item in items]
+    for op in ops:
+        if not isinstance(op, Op):
+            raise CallError(
+                f"decompose: `keep` takes ops or their names, such as 'opreg::mean', but got {op!r}"
+            )
+    return {op.original for op in ops}
+
+
+def _target_of(to: Any) -> Target | None:
+    if to is None or callable(to):
+        return to  # type: ignore[no-any-return]
+    if not isinstance(to, (str, Device)):
+        raise CallError(f"decompose: `to` is a device or a function of a node, but got {to!r}")
+    key = Device(to)._key
+    return lambda node: node.op in HANDLE_RULES or key in node.op.original._impls

@@ -1,0 +1,260 @@
+"""Builds a changed graph, in order, from old nodes and from pieces that Python code records.
+
+A piece reads the old graph's own Values. They get their new names only as nodes are emitted, so
+that what a piece asks about layouts is answered from the program as the user wrote it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opreg._core import Tensor, blank_like, wrap
+from opreg._core.describe import describe, user_line
+from opreg._core.layout import phantom, tensors_overlap
+from opreg._core.results import wrap_bare
+from opreg._core.roles import map_leaves
+from opreg._core.state import State, baked, call_device, grad_enabled, interpreter, setting
+from opreg._errors import CallError, CaptureError
+from opreg._functional.outputs import Ending
+from opreg._functional.sources import Source
+from opreg._graph import guards
+from opreg._graph.graph import Graph
+from opreg._graph.ir import Node, Passed, Value, renamed
+from opreg._graph.layouts import Layouts
+from opreg._graph.passes.liveness import live_nodes
+from opreg._graph.passes.sizes import GraphEnv, symbols_given
+from opreg._graph.recorder import Recorder
+from opreg._graph.signature import SourceSpec
+from opreg._prims.basics import REQUIRE
+from opreg._symbolic import Guard, Symbol, current_env, example
+
+
+class Piece(NamedTuple):
+    nodes: list[Node]
+    results: Any  # What the code returned, with a Value for each Tensor.
+
+
+class Tracer(Recorder):
+    """Records one piece."""
+
+    def __init__(self, editor: Editor) -> None:
+        super().__init__(editor.env)
+        self.editor = editor
+        self.nodes, self.layouts = editor.history, editor.layouts
+        self._constants, self._known_symbols = editor.constants, editor.env.given
+        self._seen_symbols = len(editor.env.data_symbols)
+        self._generators: list[tuple[np.random.Generator, Any]] = []
+
+    def stand_ins(self, nest: Any, writable: bool = False) -> Any:
+        """A node's arguments as Python code takes them."""
+
+        def stand_in(item: Any) -> Any:
+            if type(item) is Value:
+                tensor = self.track(item, "the graph")
+                tensor._readonly = not writable
+                return tensor
+            generator = np.random.default_rng(0)
+            self._generators.append((generator, generator.bit_generator.state))
+            self.passed[id(generator)] = item
+            return generator
+
+        return map_leaves(stand_in, nest, (Value, Passed, np.random.Generator))
+
+    def has_drawn(self) -> bool:
+        """Whether Python took numbers from a Generator, which no node would do again."""
+        return any(g.bit_generator.state != state for g, state in self._generators)
+
+    def hold(self, tensor: Tensor) -> Value:
+        return self.editor.hold(tensor)
+
+    def values_of(self, nest: Any) -> Any:
+        def value_of(array: Any) -> Any:
+            tensor = wrap_bare(array)
+            return self.read(self.lift(tensor, call_device.get() or tensor.device))
+
+        return map_leaves(value_of, nest, (Tensor, np.ndarray, np.generic))
+
+
+@contextlib.contextmanager
+def editing(graph: Graph, by: str) -> Iterator[Editor]:
+    """An Editor, with no mode or capture of the caller's current."""
+    check_graph(graph, by)
+    guards.check_registry(graph._signature, {node.op for node in graph.nodes})
+    env = GraphEnv(graph)
+    try:
+        with setting(interpreter, None), setting(current_env, env), setting(call_device, None):
+            editor = Editor(graph, env)
+            with setting(baked, editor.baked):
+                yield editor
+    finally:
+        env.closed = True
+        env.on_assertion = None
+
+
+def check_graph(graph: Any, by: str) -> None:
+    if type(graph) is not Graph:
+        raise CallError(
+            f"{by} takes a Graph, but got {type(graph).__name__}. Make one with "
+            "opreg.capture(fn)(*examples)."
+        )
+
+
+class Editor:
+    def __init__(self, graph: Graph, env: GraphEnv) -> None:
+        self.graph, self.env = graph, env
+        self.out: list[Node] = []
+        self.names: dict[Value, Value] = {}
+        self.bound: dict[Symbol, None] = {}  # The symbols of data that the nodes so far give.
+        self.history = list(graph.nodes)  # Every node that has been seen, emitted or not.
+        self.constants: dict[Any, Value] = {}
+        self.baked = dict(graph._signature.baked)
+        self._here = user_line()
+        self._specs = graph._signature.sources
+        outers = [*map(_example_of, self._specs[: len(graph.inputs)]), *graph.parameters]
+        self.sources = [
+            Source(i, spec.name, outer, outer, spec.value, spec.written)
+            for i, (spec, outer) in enumerate(zip(self._specs, outers, strict=True))
+        ]
+        self.layouts = Layouts(self.history, self.sources)
+        self._held = {id(source.outer): source for source in self.sources}
+        self._latest: dict[int, Value] = {}  # Of the new parameters that pieces have written.
+
+    def emit(self, node: Node) -> None:
+        if node.op is REQUIRE and node._values[0] is not False:
+            self.env.assume(node._values[0])
+        if self.env.given:
+            self.bound.update(dict.fromkeys(symbols_given(node)))
+        self.out.append(renamed(node, self.names))
+
+    def rename(self, old: Value, new: Value) -> None:
+        self.names[old] = self.names.get(new, new)
+
+    def record(
+        self, fn: Callable[[Tracer], Any], source: str, no_grad: bool, may_write: bool = False
+    ) -> Piece | None:
+        """What `fn` does, or None if it returns NotImplemented. Nothing is emitted."""
+        tracer, start, known = Tracer(self), len(self.history), len(self.env.guards)
+        try:
+            with setting(interpreter, State((), tracer)), setting(grad_enabled, not no_grad):
+                results = fn(tracer)
+                if results is NotImplemented:
+                    return None
+                results = tracer.values_of(results)
+                written = [self._keep_write(tracer, s, may_write) for s in tracer.sources]
+                tracer.check_bare_writes()
+        finally:
+            tracer.closed = True
+        nodes = live_nodes(self.history[start:], [results, written], self.bound)
+        for node in nodes:
+            node.source, node.no_grad = source, node.no_grad or no_grad
+            if node.op is REQUIRE:
+                node._values = [node._values[0], node._values[1].replace(self._here, source)]
+        for i, guard in enumerate(self.env.guards[known:], known):
+            if guard.location == self._here:
+                self.env.guards[i] = Guard(guard.condition, source)
+        return Piece(nodes, results)
+
+    def hold(self, tensor: Tensor) -> Value:
+        """The present value of a Tensor that a piece closes over, which becomes a parameter."""
+        source = self._held.get(id(tensor))
+        if source is None or source.index < len(self._specs):
+            old = self.sources[len(self.graph.inputs) : len(self._specs)]
+            if any(s.written and tensors_overlap(s.outer, tensor) for s in old):
+                raise CaptureError(
+                    f"a pass met a closed-over {describe(tensor)} that the graph writes, and "
+                    "cannot tell which of its values is meant. Pass it as an argument."
+                )
+        if source is None:
+            value = Value(tensor.shape, tensor.dtype, tensor.device)
+            name = f"a closed-over {describe(tensor)}"
+            source = self._held[id(tensor)] = Source(len(self.sources), name, tensor, tensor, value)
+            self.sources.append(source)
+        return self._latest.get(source.index, source.value)  # type: ignore[no-any-return]
+
+    def _keep_write(self, tracer: Tracer, inner: Source, may_write: bool) -> Value | None:
+        if not inner.written:
+            return None
+        source = self._held[id(inner.outer)]
+        if not may_write:
+            problem = "A Composite writes only the arguments that its schema marks: pass it as one."
+        elif source.index < len(self._specs):
+            problem = "The graph reads it too: give the replacement a Tensor of its own."
+        elif any(other.placement is not None for other in tracer.sources):
+            problem = "It overlaps another: keep their base, and slice it inside."
+        else:
+            source.written = True
+            self._latest[source.index] = tracer.read(inner.tensor)
+            return self._latest[source.index]
+        raise CaptureError(f"{source.name} is written. {problem}")
+
+    def savepoint(self) -> Callable[[], None]:
+        """A function that undoes all that is recorded, assumed and emitted from now on."""
+        out, learnt, known = len(self.out), len(self.env.learnt), len(self.env.guards)
+        sources, layouts, impls = len(self.sources), len(self.layouts.guards), len(self.baked)
+        bound = len(self.bound)
+
+        def undo() -> None:
+            self.env.forget(learnt, known)
+            del self.out[out:]
+            while len(self.bound) > bound:
+                self.bound.popitem()
+            while len(self.baked) > impls:
+                self.baked.popitem()
+            if len(self.sources) > sources or len(self.layouts.guards) > layouts:
+                while len(self.sources) > sources:
+                    del self._held[id(self.sources.pop().outer)]
+                kept = list(self.layouts.guards.items())[:layouts]
+                self.layouts = Layouts(self.history, self.sources)
+                self.layouts.guards.update(kept)
+
+        return undo
+
+    def finish(self) -> Graph:
+        graph, count = self.graph, len(self._specs)
+        old = graph._signature
+        layouts = self.layouts.guards
+        specs = [s._replace(layout=s.layout or layouts.get(i)) for i, s in enumerate(self._specs)]
+        specs += [
+            SourceSpec(s.name, s.value, False, s.written, layouts.get(s.index))
+            for s in self.sources[count:]
+        ]
+        ending, public = graph._ending, graph._ending.public
+        finals = [*graph._finals[:public], *self._latest.values(), *graph._finals[public:]]
+        finals = map_leaves(lambda value: self.names.get(value, value), finals, Value)
+        changed = graph._with(
+            self.out,
+            finals,
+            sources=tuple(specs),
+            guards=(*old.guards, *self.env.guards),
+            baked=self.baked,
+        )
+        changed.parameters += tuple(source.outer for source in self.sources[count:])
+        changed._ending = _with_writes(ending, list(self._latest))
+        return changed
+
+
+def _with_writes(ending: Ending, sources: list[int]) -> Ending:
+    """The ending with more written sources, whose final values follow the other outputs."""
+
+    def moved(final: Any) -> Any:
+        return final if final is None or final < ending.public else final + len(sources)
+
+    handles = tuple(
+        h._replace(at=h.at if h.kind in ("source", "view") else moved(h.at), custom=moved(h.custom))
+        for h in ending.handles
+    )
+    writes = tuple((source, ending.public + i) for i, source in enumerate(sources))
+    return Ending(ending.results, handles, ending.writes + writes, ending.public + len(sources))
+
+
+def _example_of(spec: SourceSpec) -> Tensor:
+    """An argument with the layout that is guarded, or else in C order, which then will be."""
+    value = spec.value
+    strides = spec.layout or (spec.placement and spec.placement.strides)
+    if isinstance(strides, tuple):
+        return wrap(phantom([example(size) for size in value.shape], value.dtype, strides))
+    return blank_like(value)
