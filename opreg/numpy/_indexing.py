@@ -13,7 +13,7 @@ from opreg._errors import CallError, ShapeError
 from opreg._prims import basics, gather, views
 from opreg._prims.pointwise import kind
 from opreg._prims.writes import ASSIGN, assign
-from opreg._symbolic import expect, same
+from opreg._symbolic import example, expect, same
 from opreg.numpy._direct import is_open, plain
 from opreg.numpy._index_keys import Key, read_key
 from opreg.numpy._index_ops import COPYTO, INDEX, INDEX_PUT, flat_indices
@@ -154,7 +154,9 @@ def _fill_under_mask(key: Key, value: Tensor) -> bool:
     if any(same(size, 0) for size in mask.shape):
         return False
     if value.ndim > after:
-        if not same(value.shape[-after - 1], 1):
+        # As in any broadcast, a size whose example is 1 stretches, and is guarded.
+        size = value.shape[-after - 1]
+        if example(size) != 1 or size != 1:
             return False
         value = views.getitem(
             value, (..., *(None,) * (mask.ndim - 1), *(slice(None),) * (after + 1))
