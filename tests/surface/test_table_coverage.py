@@ -89,7 +89,8 @@ def test_every_implemented_numpy_function_has_a_row(reached):
 
 def test_every_builtin_op_has_a_row(reached):
     names = {op.name for op in all_ops() if op._builtin and op._original is None}
-    assert sorted(names - reached[1]) == []
+    # The op of a foreign ufunc exists only once some other test has called that ufunc.
+    assert sorted(name for name in names - reached[1] if not name.startswith("ufunc::")) == []
 
 
 def test_a_missing_row_is_noticed():
