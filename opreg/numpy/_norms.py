@@ -54,7 +54,8 @@ def _backward(ctx: Any, grad: Tensor) -> Tensor:
     share: Tensor = x / xp.where(length == 0, 1, length)
     if ord == 2:
         return grad * share
-    return grad * (abs(xp.where(share == 0, 1, share)) ** (ord - 1) * xp.sign(share))
+    slope: Tensor = xp.sign(share) * abs(xp.where(share == 0, 1, share)) ** (ord - 1)
+    return grad * slope
 
 
 NORM = define_builtin(

@@ -30,11 +30,11 @@ from opreg.numpy._reducing import (
 __all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile"]
 
 # How each method moves the fractional position at which the sorted data is read.
-_METHODS: dict[str, Callable[[Tensor], Tensor]] = {
+_METHODS: dict[str, Callable[[Any], Any]] = {
     "linear": lambda place: place,
-    "lower": lambda place: xp.floor(place),
-    "higher": lambda place: xp.ceil(place),
-    "nearest": lambda place: xp.round(place),
+    "lower": np.floor,
+    "higher": np.ceil,
+    "nearest": np.rint,
     "midpoint": lambda place: (xp.floor(place) + xp.ceil(place)) / 2,
 }
 

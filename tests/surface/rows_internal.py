@@ -30,6 +30,12 @@ def required(xp, x):
     return x.copy()
 
 
+def required_dense(xp, x):
+    result = x.copy()
+    builtin.require_dense(result, "a copy is in C order")
+    return result
+
+
 def about_dtypes(xp, x):
     limits = xp.finfo(x.dtype).bits, xp.iinfo(np.int8).min
     kinds = xp.isdtype(x.dtype, "integral"), xp.can_cast(x, np.float32)
@@ -60,6 +66,15 @@ ROWS = [
         dtypes=FEW,
         oracle=lambda x: x.flatten(),
     ),
+    row(
+        "with_gradient",
+        lambda xp, x: prim.with_gradient([x.detach() * 2], [x * 2], None),
+        "n m",
+        dtypes=FLOATS,
+        oracle=lambda x: [x * 2],
+        layout=False,
+    ),
+    row("require_dense", required_dense, "n", dtypes=["float64"], oracle=np.copy, opaque=True),
     row("require", required, "n", dtypes=["float64"], oracle=np.copy),
     row(
         "to",

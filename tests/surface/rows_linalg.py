@@ -119,7 +119,8 @@ ROWS = [
     row("tensordot", call("linalg.tensordot", axes=1), "n k", "k m", dtypes=F64, special=False),
     row("vecdot", call("linalg.vecdot"), "n m", "n m", dtypes=F64, special=False),
     *(transform(name, "n m") for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")),
-    *(transform(name, "n m", 5, 0, "ortho", dtypes=F32) for name in ("fft", "rfft", "irfft")),
+    # NumPy's irfft reads memory that it never wrote if it has to pad an empty axis.
+    *(transform(name, "n+1 m", 5, 0, "ortho", dtypes=F32) for name in ("fft", "rfft", "irfft")),
     *(
         transform(f"{kind}fft{rank}", "k n m", dtypes=F32)
         for kind in ("", "i", "r", "ir")

@@ -69,3 +69,20 @@ def test_a_graph_refuses_the_data_that_numpy_rejects(function, bad):
 def test_numpys_mark_for_an_absent_option_is_not_a_value():
     x = opreg.numpy.ones((2, 3))
     assert np.sum(x, keepdims=np._NoValue, initial=np._NoValue).shape == ()
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (np.mean, np.float16),
+        (np.linalg.norm, np.float16),
+        (lambda x: np.var(x + 1000), np.float32),
+        (lambda x: np.cumprod(1 + x / 1000), np.float64),
+        (np.maximum.accumulate, np.float32),
+        (lambda x: np.searchsorted(np.sort(x), x), np.float16),
+    ],
+)
+def test_a_decomposition_captured_small_is_accurate_on_a_long_axis(function, dtype):
+    x = np.random.default_rng(0).random(70_000).astype(dtype)
+    graph = opreg.decompose(opreg.capture(function, dynamic=True)(x[:3]))
+    np.testing.assert_allclose(graph(x), function(x), rtol=1e-3 if dtype is np.float16 else 1e-6)

@@ -4,7 +4,7 @@ import numpy as np
 
 import opreg
 import opreg.numpy as xp
-from tests.surface.compare import bare, case, each_row, is_array, leaves, run_numpy
+from tests.surface.compare import bare, capture, case, each_row, is_array, leaves, run_numpy
 from tests.surface.table import SIZES
 
 STEP = 1e-6
@@ -120,3 +120,12 @@ def test_backward_runs_on_an_absent_device(row):
         wanted = [blanks[place] for place in varied(row)]
         for grad, x in zip(opreg.grad([total], wanted), wanted, strict=True):
             assert (grad.shape, grad.dtype, grad.device) == (x.shape, x.dtype, x.device)
+
+
+@each_row(lambda row: differentiable(row) and row.traced and not row.opaque)
+def test_gradients_survive_decomposition(row):
+    with case("decomposed"):
+        arrays, graph = row.inputs(), opreg.decompose(capture(row))
+        tensors = as_leaves(row, arrays)
+        total = loss(xp, graph, tensors)
+        check_first(row, opreg.grad([total], [tensors[place] for place in varied(row)]), arrays)
