@@ -3,6 +3,7 @@
 #include "arguments.h"
 #include "native.h"
 #include "results.h"
+#include "tensor.h"
 #include "walk.h"
 
 namespace opreg {
@@ -181,6 +182,8 @@ PyObject* run_bound(PyObject* op, PyObject* key, PyObject* const* args, Py_ssize
 
 }  // namespace
 
+const Plan* plan_for(PyObject* op) { return plan_of(op); }
+
 PyObject* call_op(PyObject* op, PyObject* const* args, size_t nargsf, PyObject* kwnames) {
   const Plan* plan = plan_of(op);
   if (!plan) return nullptr;
@@ -189,8 +192,12 @@ PyObject* call_op(PyObject* op, PyObject* const* args, size_t nargsf, PyObject* 
   const Py_ssize_t failed = enter<check_argument>(frame, args, nargs, kwnames);
   if (OPREG_UNLIKELY(failed >= 0)) return hand_over_or_refuse(frame, failed, args, nargs, kwnames);
 
-  if (const int elsewhere = frame.transformed ? 1 : is_interpreted()) {
-    return elsewhere < 0 ? nullptr : dispatch(frame, Py_None);
+  if (const int interpreted = is_interpreted()) {
+    return interpreted < 0 ? nullptr : dispatch(frame, Py_None);
+  }
+  if (OPREG_UNLIKELY(frame.transformed)) {
+    Ref result(call_plain(op, frame.values(), frame.positional()));
+    return result.get() == Py_NotImplemented ? dispatch(frame, Py_None) : result.release();
   }
   PyObject* key = config.cpu_key;
   Ref other_key;

@@ -23,6 +23,10 @@ struct Config {
   PyObject* interpreter_var = nullptr;
   PyObject* dispatch = nullptr;
   PyObject* scalar_of = nullptr;
+
+  // Set by `configure_tape`. Until then every call on Tensors goes to `dispatch`.
+  PyObject* grad_var = nullptr;
+  PyObject* record_plain = nullptr;
 };
 
 inline Config config;

@@ -7,6 +7,7 @@
 #include "loop.h"
 #include "native.h"
 #include "op.h"
+#include "tensor.h"
 
 namespace py = pybind11;
 
@@ -40,6 +41,13 @@ void configure(const py::type& tensor_type, const py::type& sym_int, const py::t
   config.scalar_of = keep(scalar_of);
 }
 
+void configure_tape(const py::object& grad_var, const py::function& record_plain) {
+  if (!PyContextVar_CheckExact(grad_var.ptr()))
+    throw py::type_error("grad_var must be a ContextVar");
+  config.grad_var = keep(grad_var);
+  config.record_plain = keep(record_plain);
+}
+
 void set_foreign_handler(const py::type& type, const py::object& handler) {
   auto handlers = py::reinterpret_borrow<py::dict>(config.foreign_handlers);
   if (handler.is_none()) {
@@ -58,6 +66,8 @@ PYBIND11_MODULE(_C, module) {
   if (PyArray_ImportNumPyAPI() < 0 || !ready_op_type()) throw py::error_already_set();
   if (!add_native_kernels(module.ptr())) throw py::error_already_set();
   if (!add_loop_type(module.ptr())) throw py::error_already_set();
+  if (!add_tensor_type(module.ptr()) || !add_plain_calls(module.ptr()))
+    throw py::error_already_set();
   config.cpu_key = PyUnicode_InternFromString("CPU");
   config.foreign_handlers = PyDict_New();
   if (!config.cpu_key || !config.foreign_handlers) throw py::error_already_set();
@@ -66,5 +76,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("connect", &connect, arg("support"), arg("device_type"), arg("cpu"));
   module.def("configure", &configure, arg("tensor_type"), arg("sym_int"), arg("sym_bool"),
              arg("sym_float"), arg("interpreter_var"), arg("dispatch"), arg("scalar_of"));
+  module.def("configure_tape", &configure_tape, arg("grad_var"), arg("record_plain"));
   module.def("set_foreign_handler", &set_foreign_handler, arg("type"), arg("handler"));
 }

@@ -21,6 +21,9 @@ struct OpObject {
 extern PyTypeObject OpType;
 bool ready_op_type();
 
+// The plan of an op, made on first use. Null with an error set if that fails.
+const Plan* plan_for(PyObject* op);
+
 // `op(...)`: binds, checks, and runs a kernel or hands over to the dispatcher.
 PyObject* call_op(PyObject* op, PyObject* const* args, size_t nargsf, PyObject* kwnames);
 

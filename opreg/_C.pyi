@@ -5,7 +5,13 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, Final, Generic, Self, TypeAlias
 
+import numpy as np
 from typing_extensions import ParamSpec, TypeVar
+
+from opreg._core.device import Device
+from opreg._core.state import Transform
+from opreg._core.tensor import Tensor
+from opreg._core.views import View, Watch
 
 _P = ParamSpec("_P", default=...)
 _R_co = TypeVar("_R_co", covariant=True, default=Any)
@@ -22,6 +28,73 @@ class OpBase(Generic[_P, _R_co]):
 
     def _set_kernels(self, kernels: dict[str, tuple[_Kernel, ...]], retired: bool, /) -> None:
         """Replaces the table of (fn, when, contiguous), which a call tries in order."""
+
+class TensorBase:
+    """The fields of a `Tensor`."""
+
+    _data: Any  # The device's buffer. None if abstract or traced.
+    _shape: tuple[Any, ...]  # These two stay empty where `_data` is a NumPy array.
+    _dtype: Any
+    _device: Device
+    _scalar: bool  # NumPy would hold an immutable scalar here.
+    _readonly: bool
+    _bare: bool  # Wraps a bare array for the length of one call.
+    _borrowed: bool  # The user holds its device buffer too, so a write cannot replace that.
+    _strides: tuple[int, ...] | None  # NumPy's, on a device without views. None is C order.
+    _unsaved: str | None  # Why a backward cannot read this one's data.
+
+    # See "The model of views" in _core/views.py.
+    _view: View | None
+    _base: Tensor | None
+    _version: int
+    _watch: Watch | None
+    _memo: tuple[int, dict[Any, Any]] | None
+
+    # What a transform or a device without views holds for it, as of version `_stamp`.
+    _owner: Transform | None
+    _value: Any
+    _stamp: int
+    _source: str | None
+    _ties: Any
+
+    # Its place on the tape, as of version `_edge_stamp`.
+    _edge: Any
+    _edge_stamp: int
+    _grad: Tensor | None
+
+    @property
+    def shape(self) -> tuple[Any, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    @property
+    def device(self) -> Device: ...
+
+def wrap(buffer: Any, device: Device = ..., /) -> Tensor:
+    """A new root Tensor over a buffer of `device`, by default the CPU."""
+
+def blank(shape: Any, dtype: Any, device: Device = ..., /) -> Tensor:
+    """A new abstract Tensor. `dtype` is an `np.dtype`."""
+
+def call_plain(op: Any, values: tuple[Any, ...], /) -> Any:
+    """Runs or records a call with one fresh result, real CPU Tensors and plain numbers.
+
+    No interpreter may be current. Any other call gives NotImplemented.
+    """
+
+def run_plain(op: Any, values: tuple[Any, ...], /) -> Tensor:
+    """Runs the CPU kernel of a call that `call_plain` has accepted."""
+
+class Kept:
+    """What a backward knows of one Tensor: its shape and dtype, and its data if that was saved."""
+
+    shape: Final[tuple[Any, ...]]
+    dtype: Final[np.dtype[Any]]
+    tensor: Final[Tensor | None]
+    watch: Final[Watch | None]
+    def __new__(cls, like: Tensor, saved: Tensor = ..., watch: Watch = ..., /) -> Self: ...
+
+def all_fit(gradients: Any, values: list[Any], /) -> bool:
+    """Whether a tuple has, for each `Kept` in `values`, None or a real CPU Tensor just like it."""
 
 class Loop:
     """Steps of (function, argument slots, result slot, mask of arguments it may overwrite)."""
@@ -64,6 +137,9 @@ def configure(
     scalar_of: Callable[[Any], Any],
 ) -> None:
     """Says which calls leave the call path, and where they go."""
+
+def configure_tape(grad_var: ContextVar[Any], record_plain: Callable[[Any, Any], Any]) -> None:
+    """Says where a plain call goes if it may need a gradient and the variable is True."""
 
 def set_foreign_handler(type: type, handler: _Handler | None) -> None:
     """Sends a call that holds a value of this type to `handler`, unbound and unchecked."""

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import keyword
 from collections.abc import Sequence
 from typing import Any
 
-from opreg._autograd.nodes import Call, Kept, snapshot
+from opreg._autograd.nodes import Call, Kept, loss_of, snapshot
 from opreg._autograd.tape import carries_grad
-from opreg._core import Tensor, blank, constant, is_floating
+from opreg._C import all_fit
+from opreg._core import CPU, Tensor, blank, constant, is_floating
 from opreg._core.results import summarize
-from opreg._core.roles import leaves, map_leaves
+from opreg._core.roles import Roles, leaves, map_leaves
 from opreg._core.state import grad_enabled
 from opreg._errors import CallError, GradientError, UnknownNameError
 from opreg._prims.basics import as_tensor, cast, full
@@ -21,15 +23,17 @@ from opreg._symbolic import expect
 class Context:
     """What a backward gets as `ctx`: `inputs.<name>`, `outputs[i]` and `needs_grad.<name>`."""
 
-    __slots__ = ("_node", "_wanted")
+    __slots__ = ("_node", "_wanted", "inputs")
 
-    def __init__(self, node: Call, wanted: Sequence[bool]) -> None:
+    def __init__(self, node: Call, wanted: Sequence[Any]) -> None:
         self._node = node
         self._wanted = wanted
-
-    @property
-    def inputs(self) -> Any:
-        return _Inputs(self._node)
+        try:
+            inputs = node.op._cache[Context]()
+        except KeyError:
+            inputs = node.op._cache.setdefault(Context, _inputs_class(node.roles))()
+        inputs._Inputs__node = node
+        self.inputs = inputs
 
     @property
     def outputs(self) -> Sequence[Any]:
@@ -59,29 +63,32 @@ def _show(node: Call, kept: Kept, label: str | int) -> Tensor:
             f"Add {label!r} to `saves`."
         )
     else:
-        tensor._unsaved = kept.lost(node.op, what)
+        tensor._unsaved = loss_of(kept, node.op, what)
     return tensor
 
 
-class _Inputs:
-    __slots__ = ("_node",)
+def _inputs_class(roles: Roles) -> type:
+    """A class with a property for each argument, which is thrice as quick as `__getattr__`."""
 
-    def __init__(self, node: Call) -> None:
-        self._node = node
-
-    def __getattribute__(self, name: str) -> Any:
-        # Not __getattr__, which runs only after a slow failed look-up.
-        if name.startswith("__"):
-            return object.__getattribute__(self, name)
-        node = object.__getattribute__(self, "_node")
-        value = node.values[_position(node, name)]
-        if type(value) is Kept:
+    def reader(at: int, name: str) -> property:
+        def read(inputs: Any) -> Any:
+            node = inputs._Inputs__node
+            value = node.values[at]
+            if type(value) is not Kept:
+                return map_leaves(lambda kept: _show(node, kept, name), value, Kept)
+            if value.watch is not None and value.watch.overwritten_by is None:
+                return value.tensor
             return _show(node, value, name)
-        return map_leaves(lambda kept: _show(node, kept, name), value, Kept)
+
+        return property(read)
+
+    members: dict[str, Any] = {name: reader(at, name) for at, name in enumerate(roles.names)}
+    members |= {f"{name}_": members[name] for name in roles.names if keyword.iskeyword(name)}
+    return type("Inputs", (), {**members, "__slots__": ("_Inputs__node",)})
 
 
 class _Needs:
-    def __init__(self, node: Call, wanted: Sequence[bool]) -> None:
+    def __init__(self, node: Call, wanted: Sequence[Any]) -> None:
         self.__node = node
         self.__wanted = wanted
 
@@ -93,7 +100,7 @@ class _Needs:
         if at not in node.roles.tensor_at or node.values[at] is None:
             return False
         flags = iter(self.__wanted[len(leaves(node.values[:at], Kept)) :])
-        return map_leaves(lambda _: next(flags), node.values[at], Kept)
+        return map_leaves(lambda _: bool(next(flags)), node.values[at], Kept)
 
 
 class _Outputs(Sequence[Any]):
@@ -120,22 +127,29 @@ class _Outputs(Sequence[Any]):
         return map_leaves(show_output, node.outputs[at], Kept)
 
 
-def run_autograd_impl(node: Call, grads: dict[int, Tensor], wanted: Sequence[bool]) -> list[Any]:
+def run_autograd_impl(node: Call, grads: dict[int, Tensor], wanted: Sequence[Any]) -> Sequence[Any]:
     """The gradient for each of the node's edges, given those of its outputs by flat position."""
-    if node.roles.is_simple:
-        arguments = handed = [grads[0]]
-    else:
-        arguments = _output_gradients(node, grads)
-        handed = list(grads.values())
+    roles = node.roles
     # Several nodes may share one gradient, so none may write it.
-    handed = [grad for grad in handed if not grad._readonly]
-    for grad in handed:
-        grad._readonly = True
-    try:
-        result = node.impl.fn(Context(node, wanted), *arguments)
-    finally:
+    if roles.is_simple:
+        grad = grads[0]
+        readonly, grad._readonly = grad._readonly, True
+        try:
+            result = node.impl.fn(Context(node, wanted), grad)
+        finally:
+            grad._readonly = readonly
+    else:
+        handed = [grad for grad in grads.values() if not grad._readonly]
         for grad in handed:
-            grad._readonly = False
+            grad._readonly = True
+        try:
+            result = node.impl.fn(Context(node, wanted), *_output_gradients(node, grads))
+        finally:
+            for grad in handed:
+                grad._readonly = False
+    gradients = (result,) if type(result) is Tensor else result
+    if roles.tensors_are_plain and node.device is CPU and all_fit(gradients, node.values):
+        return gradients  # type: ignore[no-any-return]
     found: list[Any] = []
     for at, gradient in zip(node.roles.tensor_at, _by_argument(node, result), strict=True):
         _collect(node, at, node.values[at], gradient, wanted, found)
@@ -192,7 +206,7 @@ def _is_wrapped(result: Any) -> bool:
 
 
 def _collect(
-    node: Call, at: int, value: Any, gradient: Any, wanted: Sequence[bool], found: list[Any]
+    node: Call, at: int, value: Any, gradient: Any, wanted: Sequence[Any], found: list[Any]
 ) -> None:
     if gradient is None or not (type(value) is Kept or leaves(value, Kept)):
         found += [None] * len(leaves(value, Kept))

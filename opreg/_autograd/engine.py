@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from opreg._autograd.context import run_autograd_impl
-from opreg._autograd.nodes import Call, Edge, Junction, Kept, Leaf, Node, snapshot
+from opreg._autograd.nodes import Call, Edge, Junction, Kept, Leaf, Node, loss_of, snapshot
 from opreg._autograd.tape import edge_of, functional_outputs
 from opreg._core import Tensor, constant, hooks, is_floating
 from opreg._core.abstract import AbstractScope
@@ -161,27 +161,41 @@ def _seed(output: Tensor, weight: Any) -> Seed:
 def propagate(seeds: list[Seed], targets: set[Edge] | None) -> dict[Edge, Tensor]:
     """The gradients that reach `targets`, or with None those that reach each leaf."""
     nodes = _nodes_to_run([edge for edge, _ in seeds], targets)
-    useful = set(nodes)
+    useful = None if targets is None else set(nodes)
     pending: dict[Node, dict[int, Tensor]] = {}
     for edge, value in seeds:
         _accumulate(pending, edge, value)
     found = {}
-    for node in nodes:
-        grads = pending.pop(node, None)
-        if grads is None:
-            continue
-        if targets is None:
-            wanted = [edge is not None for edge in node.edges]
-            if not wanted:
+    record, device = baked.get(), call_device.get()
+    token = call_device.set(device)
+    try:
+        for node in nodes:
+            grads = pending.pop(node, None)
+            if grads is None:
+                continue
+            wanted = node.edges  # Those that lead to a target, with None for the others.
+            if targets is not None and useful is not None:
+                found.update({(node, i): g for i, g in grads.items() if (node, i) in targets})
+                wanted = [edge if edge and edge[0] in useful else None for edge in wanted]
+            elif not wanted:
                 found[node, 0] = grads[0]
-        else:
-            found.update({(node, i): g for i, g in grads.items() if (node, i) in targets})
-            wanted = [edge is not None and edge[0] in useful for edge in node.edges]
-        if any(wanted):
-            results = _run(node, grads, wanted) if type(node) is Call else [grads[0]]
-            for maybe, value in zip(node.edges, results, strict=True):
-                if value is not None and maybe is not None:
-                    _accumulate(pending, maybe, value)
+            if not any(wanted):
+                continue
+            results: Sequence[Any] = (grads.get(0),)
+            if type(node) is Call:
+                if node.device is not device:
+                    call_device.set(device := node.device)
+                if record is not None:
+                    record[node.op, "Autograd"] = node.impl
+                results = _run(node, grads, wanted)
+            for at, result in enumerate(results):
+                if result is not None and (to := wanted[at]) is not None:
+                    if to[0] in pending:
+                        _accumulate(pending, to, result)
+                    else:
+                        pending[to[0]] = {to[1]: result}
+    finally:
+        call_device.reset(token)
     return found
 
 
@@ -211,7 +225,7 @@ def _nodes_to_run(starts: list[Edge], targets: set[Edge] | None) -> list[Node]:
     return nodes[::-1]
 
 
-def _run(node: Call, grads: dict[int, Tensor], wanted: list[bool]) -> list[Any]:
+def _run(node: Call, grads: dict[int, Tensor], wanted: Sequence[Any]) -> Sequence[Any]:
     op = node.op
     if node.problem is not None:
         raise GradientError(f"no backward can pass through {op.name}: {node.problem}")
@@ -220,18 +234,14 @@ def _run(node: Call, grads: dict[int, Tensor], wanted: list[bool]) -> list[Any]:
             f"no backward can pass through {op.name} on complex values. Compute with the real and "
             "imaginary parts, or wrap that part in a custom op with an Autograd impl."
         )
-    if (record := baked.get()) is not None:
-        record[op, "Autograd"] = node.impl
-    token = call_device.set(node.device)
-    try:
-        if node.impl is not None:
-            return run_autograd_impl(node, grads, wanted)
-        return _through_composite(node, grads, wanted)
-    finally:
-        call_device.reset(token)
+    if node.impl is not None:
+        return run_autograd_impl(node, grads, wanted)
+    return _through_composite(node, grads, wanted)
 
 
-def _through_composite(node: Call, grads: dict[int, Tensor], wanted: list[bool]) -> list[Any]:
+def _through_composite(
+    node: Call, grads: dict[int, Tensor], wanted: Sequence[Any]
+) -> Sequence[Any]:
     """Runs the Composite again on the tape, on copies of what it writes, and then backward."""
     op, roles = node.op, node.roles
     missing = GradientError(
@@ -252,7 +262,7 @@ def _through_composite(node: Call, grads: dict[int, Tensor], wanted: list[bool])
         if kept.tensor is None or kept.watch is None:
             raise missing
         if kept.watch.overwritten_by is not None:
-            raise GradientError(kept.lost(op, "its arguments"))
+            raise GradientError(loss_of(kept, op, "its arguments"))
         junction, edge = next(feed)
         tensor = snapshot(kept.tensor)
         tensor._edge = None if edge is None else (junction, 0)

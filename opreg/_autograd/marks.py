@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from opreg._autograd.nodes import Call, Kept, snapshot
+from opreg._autograd.nodes import Call, Kept, keep_output
 from opreg._autograd.tape import TAPE_RULES, _keep_inputs, _saves, carries_grad, edge_of
 from opreg._core import Device, Op, Tensor
 from opreg._core.registry import find
@@ -48,7 +48,7 @@ def _node_of(
         values[i] = wrap_typed(values[i], roles.types[i], inputs.__getitem__)
     node = Call(op, roles, impl, _keep_inputs(roles, values, saves, ()), edges, device)
     for i, (output, declared) in enumerate(zip(outputs, op.functional.schema.returns, strict=True)):
-        keep = (lambda t: Kept(t, snapshot(t))) if i in saves else Kept
+        keep = keep_output if i in saves else Kept
         node.outputs.append(
             map_tensors(keep, wrap_typed(output, declared.type, results.__getitem__))
         )

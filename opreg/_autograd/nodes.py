@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from opreg._C import Kept as Kept
 from opreg._core import CPU, Device, Op, Tensor, blank_like, hooks, wrap
 from opreg._core.roles import Roles
 from opreg._core.views import watch
@@ -74,23 +75,22 @@ class Call(Node):
         self.problem: str | None = None  # Why no backward may pass.
 
 
-class Kept:
-    """What a backward knows of one Tensor: its shape and dtype, and its data if that was saved."""
+def keep_input(tensor: Tensor) -> Kept:
+    return Kept(tensor, tensor, watch(tensor))
 
-    __slots__ = ("dtype", "shape", "tensor", "watch")
 
-    def __init__(self, like: Tensor, saved: Tensor | None = None) -> None:
-        self.shape = like.shape
-        self.dtype = like.dtype
-        self.tensor = saved
-        self.watch = None if saved is None else watch(like)
+def keep_output(tensor: Tensor) -> Kept:
+    # Not the Tensor itself, whose edge leads back here: that would be a reference cycle.
+    return Kept(tensor, snapshot(tensor), watch(tensor))
 
-    def lost(self, op: Op, what: str) -> str:
-        assert self.watch is not None
-        return (
-            f"the backward of {op.name} reads {what}, which {self.watch.overwritten_by} has "
-            "overwritten since. Write to a copy instead, or pass the op a copy."
-        )
+
+def loss_of(kept: Kept, op: Op, what: str) -> str:
+    """Why a saved Tensor can no longer be read."""
+    assert kept.watch is not None
+    return (
+        f"the backward of {op.name} reads {what}, which {kept.watch.overwritten_by} has "
+        "overwritten since. Write to a copy instead, or pass the op a copy."
+    )
 
 
 def snapshot(tensor: Tensor) -> Tensor:

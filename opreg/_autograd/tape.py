@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from opreg._autograd.nodes import Call, Edge, Entrance, Kept, Leaf, snapshot
+from opreg._autograd.nodes import Call, Edge, Entrance, Kept, Leaf, keep_input, keep_output
+from opreg._C import configure_tape, run_plain
 from opreg._core import (
     CPU,
     SHAPE_ONLY,
@@ -32,7 +33,7 @@ from opreg._core.state import (
     setting,
     with_transform,
 )
-from opreg._core.views import DETACHES, Path, lineage, path_of, stale_views
+from opreg._core.views import DETACHES, Path, lineage, path_of, stale_views, watch
 from opreg._errors import GradientError
 from opreg._prims.basics import copy
 from opreg._prims.writes import ASSIGN, shape_at
@@ -144,10 +145,36 @@ def record(
         grad_enabled.reset(token)
     if roles.is_simple:
         if carries_grad(result.dtype):
-            node.outputs = [Kept(result, snapshot(result) if 0 in saves else None)]
+            node.outputs = [keep_output(result) if 0 in saves else Kept(result)]
             result._edge = (node, 0)
     else:
         _attach(node, values, result, saves, targets)
+    return result
+
+
+def record_plain(op: Op, args: tuple[Any, ...]) -> Any:
+    """`record`, for the calls that C++ has found to be plain: see `call_plain`."""
+    recipe = op._cache.get(record_plain)
+    if recipe is None:
+        roles, impl = roles_of(op), op._impl("Autograd")
+        saves = _saves(op, roles, impl)
+        places = [(i, roles.names[i] in saves) for i in roles.tensor_at]
+        is_plain = impl is not None and op not in SHAPE_ONLY and roles.tensors_are_plain
+        recipe = op._cache[record_plain] = (roles, impl, places, 0 in saves) if is_plain else ()
+    if not recipe:
+        return NotImplemented
+    roles, impl, places, saves_result = recipe
+    result = run_plain(op, args)
+    if result.dtype.kind == "f" or carries_grad(result.dtype):
+        values, edges = [*args], []
+        for i, saved in places:
+            tensor = args[i]
+            edges.append(tensor._edge if tensor._base is None else edge_of(tensor))
+            values[i] = Kept(tensor, tensor, watch(tensor)) if saved else Kept(tensor)
+        if any(edges):
+            node = Call(op, roles, impl, values, edges, CPU)
+            node.outputs.append(keep_output(result) if saves_result else Kept(result))
+            result._edge = (node, 0)
     return result
 
 
@@ -179,7 +206,7 @@ def _keep_inputs(roles: Roles, values: list[Any], saves: Any, written: Any) -> l
             tensor = copy(tensor, "K")
         elif tensor._bare and tensor._data is not None and _may_change(tensor):
             tensor = wrap_bare(tensor._data.copy("K")) if tensor._device is CPU else copy(tensor)
-        return Kept(tensor, tensor)
+        return keep_input(tensor)
 
     kept = list(values)
     for i in roles.tensor_at:
@@ -241,7 +268,7 @@ def functional_outputs(roles: Roles, values: list[Any], result: Any) -> list[Any
 def _attach(node: Call, values: list[Any], result: Any, saves: Any, targets: Any) -> None:
     outputs = functional_outputs(node.roles, values, result)
     for i, output in enumerate(outputs):
-        keep = (lambda t: Kept(t, snapshot(t))) if i in saves else Kept
+        keep = keep_output if i in saves else Kept
         node.outputs.append(map_tensors(keep, output))
     for i, tensor in enumerate(tensors_in(outputs)):
         if carries_grad(tensor.dtype):
@@ -253,6 +280,7 @@ def _attach(node: Call, values: list[Any], result: Any, saves: Any, targets: Any
         target.write_back()
 
 
+configure_tape(grad_enabled, record_plain)
 hooks.record = record
 hooks.mirror_edge = mirror_edge
 hooks.edge_of = edge_of

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from opreg._C import call_plain
 from opreg._core import hooks
 from opreg._core.abstract import call_abstract
 from opreg._core.call_errors import missing_kernel_error
 from opreg._core.describe import describe
 from opreg._core.device import CPU, Device
-from opreg._core.execute import run, wrap_result
+from opreg._core.execute import as_opreg_error, run, wrap_result
 from opreg._core.modes import innermost_mode
 from opreg._core.results import wrap_bare, wrap_typed
 from opreg._core.roles import (
@@ -62,7 +63,11 @@ def call(op: Op, *args: Any) -> Any:
     """Calls a built-in op with all its arguments, unchecked, and gives Tensors."""
     state = interpreter.get()
     if state is None:
-        return route(op, roles_of(op), list(args), None)
+        try:
+            result = call_plain(op, args)
+        except (ValueError, IndexError, TypeError) as error:
+            raise as_opreg_error(op, error) from error.__cause__
+        return route(op, roles_of(op), list(args), None) if result is NotImplemented else result
     if state.modes and (found := innermost_mode(state)) is not None:
         roles = roles_of(op)
         values = list(args)
@@ -89,6 +94,9 @@ def route(op: Op, roles: Roles, values: list[Any], transform: Transform | None) 
         if tensor._owner is not transform or tensor._device is not device:
             device = _admit(op, roles, values, tensors, transform)
             break
+    else:
+        if tensors and tensors[0]._bare and call_device.get() not in (None, device):
+            device = _admit(op, roles, values, tensors, transform)  # Constants follow an impl.
     if roles.written_at:
         _prepare_writes(op, roles, values, transform)
     elif roles.has_views and any(t._scalar for t in tensors):

@@ -15,7 +15,7 @@ from opreg._core.device import CPU, Device, device_of_buffer
 from opreg._core.results import conform, wrap_typed
 from opreg._core.roles import Roles, map_arguments, map_tensors, tensors_at, tensors_in
 from opreg._core.state import baked_impl, call_device, grad_enabled, interpreter, setting
-from opreg._core.tensor import Tensor, blank_like, wrap
+from opreg._core.tensor import Tensor, blank_like, borrow, wrap
 from opreg._core.views import MAY_COPY, Step, is_writeable, link, link_step, root_of, touch
 from opreg._errors import (
     CallError,
@@ -112,7 +112,7 @@ def _wrap_all(op: Op, roles: Roles, values: list[Any], result: Any, device: Devi
             written = {id(t._data): t for t in tensors_at(values, sources)}
             results[i] = wrap_typed(results[i], type, lambda b, known=written: known[id(b)])  # type: ignore[misc]
         elif kind != "value":
-            results[i] = wrap_typed(results[i], type, partial(wrap, device=device))
+            results[i] = wrap_typed(results[i], type, lambda buffer: wrap(buffer, device))
     if roles.has_views:
         _link_custom_views(op, roles, values, results, device)
     return roles.pack(results)
@@ -173,7 +173,7 @@ def run_composite(op: Op, roles: Roles, values: list[Any], device: Device) -> An
 def _held(tensor: Tensor) -> Tensor:
     """A Composite always gets Tensors proper, whatever the caller passed."""
     if tensor._bare and tensor._data is not None:
-        return wrap(tensor._data, tensor._device)
+        return borrow(tensor._data, tensor._device)
     return tensor
 
 

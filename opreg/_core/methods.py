@@ -65,6 +65,8 @@ class _NoSuchMember(UnsupportedError, AttributeError):
 class ArrayMethods:
     """The part of `Tensor` that follows `np.ndarray`."""
 
+    __slots__ = ()
+
     if TYPE_CHECKING:
 
         @property

@@ -28,6 +28,8 @@ class Roles:
         self.types = tuple(a.type for a in arguments)
         self.keywords = tuple(a.name for a in arguments if a.kwarg_only)
         self.tensor_at = tuple(i for i, a in places if a.type.holds_tensor)
+        self.tensors_are_plain = all(self.types[i].kind == "Tensor" for i in self.tensor_at)
+        self.positions = {a.name: i for i, a in places}
         self.written_at = tuple(i for i, a in places if a.is_mutable)
         self.device_at = tuple(i for i, a in places if str(a.type) in ("Device", "Device?"))
         self.has_others = schema.is_vararg or len(self.tensor_at) < len(arguments)

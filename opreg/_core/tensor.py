@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NoReturn, final
+from typing import Any, NoReturn, final
 
 import numpy as np
 
+from opreg._C import TensorBase
+from opreg._C import blank as blank
+from opreg._C import wrap as wrap
 from opreg._core import hooks
 from opreg._core.describe import describe
 from opreg._core.device import CPU, Device
 from opreg._core.methods import ArrayMethods
-from opreg._core.state import Transform, current_transform, grad_enabled
+from opreg._core.state import current_transform, grad_enabled
 from opreg._errors import CallError, CaptureError, ConversionError, GradientError, ShapeError
-
-if TYPE_CHECKING:
-    from opreg._core.views import View, Watch
 
 Array = np.ndarray[Any, np.dtype[Any]]
 Shape = tuple[Any, ...]  # Of ints and symbolic sizes.
@@ -28,57 +28,16 @@ _KEEP_A_TENSOR = (
 
 
 @final
-class Tensor(ArrayMethods):
+class Tensor(TensorBase, ArrayMethods):
     """An array with a device, a gradient state and a version. It behaves as NumPy's arrays do.
 
     Make one with `opreg.tensor`, `opreg.abstract` or a factory of `opreg.numpy`.
     """
 
-    # The defaults live on the class, so that making a handle sets one field.
-    _data: Any = None  # The device's buffer. None if abstract or traced.
-    _shape: Shape = ()
-    _dtype: Any = None
-    _device: Device = CPU
-    _scalar = False  # NumPy would hold an immutable scalar here.
-    _readonly = False
-    _bare = False  # Wraps a bare array for the length of one call.
-    _unsaved: str | None = None  # Why a backward cannot read this one's data.
+    __slots__ = ()  # Its fields are in C++, and `opreg/_C.pyi` says what they mean.
 
-    # See "The model of views" in views.py.
-    _view: View | None = None
-    _base: Tensor | None = None
-    _version = 0
-    _watch: Watch | None = None
-    _memo: tuple[int, dict[Any, Any]] | None = None
-
-    # What a transform or a device without views holds for it, as of version `_stamp`.
-    _owner: Transform | None = None
-    _value: Any = None
-    _stamp = 0
-    _source: str | None = None
-    _ties: Any = None
-
-    # Its place on the tape, as of version `_edge_stamp`.
-    _edge: Any = None
-    _edge_stamp = 0
-    _grad: Tensor | None = None
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise CallError("opreg.Tensor is not called: use opreg.tensor(data) or opreg.abstract(...)")
-
-    @property
-    def shape(self) -> Shape:
-        data = self._data
-        return self._shape if data is None or self._device is not CPU else data.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        data = self._data
-        return self._dtype if data is None or self._device is not CPU else data.dtype  # type: ignore[no-any-return]
-
-    @property
-    def device(self) -> Device:
-        return self._device
 
     @property
     def ndim(self) -> int:
@@ -264,26 +223,11 @@ class Tensor(ArrayMethods):
         return _rebuild, state
 
 
-_new = object.__new__
-
-
-def wrap(buffer: Any, device: Device = CPU) -> Tensor:
-    """A new root Tensor over a buffer of `device`."""
-    tensor = _new(Tensor)
-    tensor._data = buffer
+def borrow(buffer: Any, device: Device) -> Tensor:
+    """As `wrap`, over a buffer that the caller keeps: a write must reach that very buffer."""
+    tensor = wrap(buffer, device)
     if device is not CPU:
-        tensor._device = device
-        tensor._shape = tuple(buffer.shape)
-        tensor._dtype = np.dtype(buffer.dtype)
-    return tensor
-
-
-def blank(shape: Any, dtype: Any, device: Device = CPU) -> Tensor:
-    """A new abstract Tensor. `dtype` is an `np.dtype`."""
-    tensor = _new(Tensor)
-    tensor._shape = tuple(shape)
-    tensor._dtype = dtype
-    tensor._device = device
+        tensor._borrowed = True
     return tensor
 
 

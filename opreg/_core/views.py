@@ -134,7 +134,7 @@ def touch(tensor: Tensor, by: str = "an in-place operation") -> None:
 
 
 def watch(tensor: Tensor) -> Watch:
-    root = root_of(tensor)
+    root = tensor if tensor._base is None else root_of(tensor)
     if root._watch is None:
         root._watch = Watch()
     return root._watch

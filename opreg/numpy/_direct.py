@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opreg._core import CPU, Op, Tensor, root_of, touch
+from opreg._core import CPU, Op, Tensor, root_of, touch, wrap
 from opreg._core.state import interpreter
 from opreg._errors import ShapeError
 
@@ -20,7 +20,7 @@ Function: TypeAlias = Callable[..., Any]
 
 _KEY = "its one CPU kernel is NumPy's"  # In `op._cache`, which any registration empties.
 _ERRORS = (TypeError, ValueError, OverflowError)
-_current, _new, _ndarray = interpreter.get, object.__new__, np.ndarray
+_current, _ndarray = interpreter.get, np.ndarray
 
 
 def is_open(op: Op, kernel: Any) -> bool:
@@ -46,8 +46,8 @@ def plain(value: Any) -> Any:
 
 
 def _scalar(value: Any) -> Tensor:
-    tensor = _new(Tensor)
-    tensor._data, tensor._scalar = np.asarray(value), True
+    tensor = wrap(np.asarray(value))
+    tensor._scalar = True
     return tensor
 
 
@@ -63,11 +63,7 @@ def unary(ufunc: np.ufunc, op: Op, otherwise: Function) -> Function:
                 except _ERRORS:
                     pass
                 else:
-                    if type(result) is not _ndarray:
-                        return _scalar(result)
-                    tensor = _new(Tensor)
-                    tensor._data = result
-                    return tensor
+                    return wrap(result) if type(result) is _ndarray else _scalar(result)
         return otherwise(x)
 
     return function
@@ -92,11 +88,7 @@ def binary(ufunc: np.ufunc, op: Op, otherwise: Function) -> Function:
                 except _ERRORS:
                     pass
                 else:
-                    if type(result) is not _ndarray:
-                        return _scalar(result)
-                    tensor = _new(Tensor)
-                    tensor._data = result
-                    return tensor
+                    return wrap(result) if type(result) is _ndarray else _scalar(result)
         return otherwise(x, y)
 
     return function

@@ -1,0 +1,213 @@
+// Plain calls on Tensors, and what the tape keeps of them: the inner loop of eager training.
+
+#include "common.h"
+// After Python.h, which it needs.
+#include <structmember.h>
+
+#include "config.h"
+#include "op.h"
+#include "tensor.h"
+
+namespace opreg {
+namespace {
+
+// A value that can hold neither a Tensor nor a symbolic number.
+bool is_plain(PyObject* value, bool nested = false) {
+  if (PyLong_CheckExact(value) || PyFloat_CheckExact(value) || PyBool_Check(value)) return true;
+  if (value == Py_None || PyUnicode_CheckExact(value) || PyArray_DescrCheck(value)) return true;
+  if (nested || !PyList_CheckExact(value)) return false;
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(value); ++i) {
+    if (!is_plain(PyList_GET_ITEM(value, i), true)) return false;
+  }
+  return true;
+}
+
+bool is_real(TensorObject* tensor) {
+  return tensor->data && PyArray_CheckExact(tensor->data) && tensor->device == config.cpu &&
+         tensor->owner == Py_None && tensor->bare == Py_False;
+}
+
+// A real Tensor's base is its root: only a capture turns roots into views.
+bool may_need_grad(TensorObject* tensor) {
+  TensorObject* base = tensor->base ? as_tensor(tensor->base) : nullptr;
+  return tensor->edge != Py_None || (base && base->edge != Py_None);
+}
+
+bool is_simple(const Plan& plan, Py_ssize_t count) {
+  return plan.count == count && plan.positional == count && !plan.varret &&
+         plan.returns.size() == 1 && plan.returns[0].type.kind == Kind::Tensor &&
+         plan.returns[0].role == Role::Fresh;
+}
+
+PyObject* run_unwrapped(PyObject* op, PyObject* const* values, Py_ssize_t count) {
+  Ref arrays(PyTuple_New(count));  // Keeps them alive, whatever the kernel does to the Tensors.
+  if (!arrays) return nullptr;
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    TensorObject* tensor = as_tensor(values[i]);
+    PyObject* value = tensor && tensor->data ? tensor->data : values[i];
+    PyTuple_SET_ITEM(arrays.get(), i, Py_NewRef(value));
+  }
+  Ref result(run_op(op, config.cpu_key, PySequence_Fast_ITEMS(arrays.get()), count, nullptr));
+  if (!result || result.get() == Py_NotImplemented) return result.release();
+  return wrap_array(result.get());
+}
+
+// 1 if the tape is on, 0 if not, -1 after an exception.
+int is_taping() {
+  PyObject* enabled = nullptr;
+  if (PyContextVar_Get(config.grad_var, Py_True, &enabled) < 0) return -1;
+  Ref owner(enabled);
+  return enabled == Py_True;
+}
+
+bool is_call(PyObject* const* args, Py_ssize_t count) {
+  if (count == 2 && PyObject_TypeCheck(args[0], &OpType) && PyTuple_Check(args[1])) return true;
+  PyErr_SetString(PyExc_TypeError, "expected an op and a tuple of its arguments");
+  return false;
+}
+
+PyObject* py_call_plain(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (!is_call(args, count)) return nullptr;
+  return call_plain(args[0], PySequence_Fast_ITEMS(args[1]), PyTuple_GET_SIZE(args[1]));
+}
+
+PyObject* py_run_plain(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (!is_call(args, count)) return nullptr;
+  return run_unwrapped(args[0], PySequence_Fast_ITEMS(args[1]), PyTuple_GET_SIZE(args[1]));
+}
+
+struct Kept {
+  PyObject ob_base;
+  PyObject *shape, *dtype, *tensor, *watch;
+};
+
+PyTypeObject* kept_type;
+
+Kept* as_kept(PyObject* object) { return reinterpret_cast<Kept*>(object); }
+
+// Kept(like, saved=None, watch=None)
+PyObject* make_kept(PyObject*, PyObject* const* args, size_t nargsf, PyObject* kwnames) {
+  const Py_ssize_t count = PyVectorcall_NARGS(nargsf);
+  TensorObject* like = count == 1 || count == 3 ? as_tensor(args[0]) : nullptr;
+  if (!like || kwnames) return PyErr_Format(PyExc_TypeError, "Kept(like[, saved, watch])");
+  Ref self(kept_type->tp_alloc(kept_type, 0));
+  if (!self) return nullptr;
+  Kept* kept = as_kept(self.get());
+  kept->tensor = Py_NewRef(count == 3 ? args[1] : Py_None);
+  kept->watch = Py_NewRef(count == 3 ? args[2] : Py_None);
+  kept->dtype = dtype_of(like);
+  kept->shape = shape_of(like);
+  return kept->shape ? self.release() : nullptr;
+}
+
+int traverse_kept(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  Py_VISIT(as_kept(self)->tensor);
+  Py_VISIT(as_kept(self)->watch);
+  return 0;
+}
+
+void destroy_kept(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  PyObject_GC_UnTrack(self);
+  Kept* kept = as_kept(self);
+  for (PyObject* field : {kept->shape, kept->dtype, kept->tensor, kept->watch}) Py_XDECREF(field);
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+bool is_like(PyObject* gradient, Kept* kept) {
+  TensorObject* tensor = as_tensor(gradient);
+  if (!tensor || !is_real(tensor)) return false;
+  PyArrayObject* array = as_array(tensor->data);
+  if (reinterpret_cast<PyObject*>(PyArray_DESCR(array)) != kept->dtype) return false;
+  if (!PyTuple_Check(kept->shape) || PyTuple_GET_SIZE(kept->shape) != PyArray_NDIM(array)) {
+    return false;
+  }
+  for (int axis = 0; axis < PyArray_NDIM(array); ++axis) {
+    PyObject* size = PyTuple_GET_ITEM(kept->shape, axis);
+    if (!PyLong_CheckExact(size) || PyLong_AsSsize_t(size) != PyArray_DIM(array, axis))
+      return false;
+  }
+  return true;
+}
+
+// all_fit(gradients, values): one for each Kept, and each None or a real Tensor just like it.
+PyObject* all_fit(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count != 2 || !PyTuple_Check(args[0]) || !PyList_Check(args[1])) Py_RETURN_FALSE;
+  Py_ssize_t next = 0;
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(args[1]); ++i) {
+    PyObject* value = PyList_GET_ITEM(args[1], i);
+    if (Py_TYPE(value) != kept_type) continue;
+    if (next == PyTuple_GET_SIZE(args[0])) Py_RETURN_FALSE;
+    PyObject* gradient = PyTuple_GET_ITEM(args[0], next++);
+    if (gradient != Py_None && !is_like(gradient, as_kept(value))) {
+      PyErr_Clear();
+      Py_RETURN_FALSE;
+    }
+  }
+  return PyBool_FromLong(next == PyTuple_GET_SIZE(args[0]));
+}
+
+PyMemberDef kept_members[] = {
+    {"shape", T_OBJECT_EX, offsetof(Kept, shape), READONLY, nullptr},
+    {"dtype", T_OBJECT_EX, offsetof(Kept, dtype), READONLY, nullptr},
+    {"tensor", T_OBJECT_EX, offsetof(Kept, tensor), READONLY, nullptr},
+    {"watch", T_OBJECT_EX, offsetof(Kept, watch), READONLY, nullptr},
+    {nullptr, 0, 0, 0, nullptr},
+};
+
+PyType_Slot kept_slots[] = {
+    {Py_tp_dealloc, reinterpret_cast<void*>(destroy_kept)},
+    {Py_tp_traverse, reinterpret_cast<void*>(traverse_kept)},
+    {Py_tp_members, kept_members},
+    {0, nullptr},
+};
+
+PyType_Spec kept_spec = {"opreg._C.Kept", sizeof(Kept), 0,
+                         Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_IMMUTABLETYPE |
+                             Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                         kept_slots};
+
+PyMethodDef functions[] = {
+    {"call_plain", as_method(py_call_plain), METH_FASTCALL, nullptr},
+    {"run_plain", as_method(py_run_plain), METH_FASTCALL, nullptr},
+    {"all_fit", as_method(all_fit), METH_FASTCALL, nullptr},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+}  // namespace
+
+PyObject* call_plain(PyObject* op, PyObject* const* values, Py_ssize_t count) {
+  if (!config.record_plain || !reinterpret_cast<OpObject*>(op)->cpu_kernel)
+    Py_RETURN_NOTIMPLEMENTED;
+  const Plan* plan = plan_for(op);
+  if (!plan) return nullptr;
+  if (!is_simple(*plan, count)) Py_RETURN_NOTIMPLEMENTED;
+  bool has_tensor = false, has_edge = false;
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    const Argument& argument = plan->arguments[i];
+    TensorObject* tensor = argument.type.kind == Kind::Tensor ? as_tensor(values[i]) : nullptr;
+    if (argument.written || !(tensor ? is_real(tensor) : is_plain(values[i]))) {
+      Py_RETURN_NOTIMPLEMENTED;
+    }
+    has_tensor = has_tensor || tensor;
+    has_edge = has_edge || (tensor && may_need_grad(tensor));
+  }
+  if (!has_tensor) Py_RETURN_NOTIMPLEMENTED;
+  const int taping = has_edge ? is_taping() : 0;
+  if (taping <= 0) return taping ? nullptr : run_unwrapped(op, values, count);
+  Ref arguments(tuple_of(values, count));
+  if (!arguments) return nullptr;
+  PyObject* call[] = {op, arguments.get()};
+  return PyObject_Vectorcall(config.record_plain, call, 2, nullptr);
+}
+
+bool add_plain_calls(PyObject* module) {
+  kept_type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&kept_spec));
+  if (!kept_type) return false;
+  kept_type->tp_vectorcall = make_kept;
+  return PyModule_AddType(module, kept_type) == 0 && PyModule_AddFunctions(module, functions) == 0;
+}
+
+}  // namespace opreg
