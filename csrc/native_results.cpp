@@ -143,7 +143,7 @@ PyObject* NativeCall::new_buffer(const FreshTensor& result) {
   Ref shape(shape_tuple(result.tensor.shape, result.tensor.ndim));
   if (!shape) return nullptr;
   if (empty) return PyObject_CallFunctionObjArgs(empty, shape.get(), result.dtype, nullptr);
-  return ask("_empty", "(OOOO)", request_.op, place_.get(), shape.get(), result.dtype);
+  return ask("_empty", "(OOO)", place_.get(), shape.get(), result.dtype);
 }
 
 bool NativeCall::allocate_result(FreshTensor& result) {

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, final
 
 import numpy as np
 
-import opreg._backends as backends
+from opreg._backends.discovery import get_backend, usable_backend
 from opreg._backends.native import abi, errors
 from opreg._backends.native.shapes import Described, result_specs
 from opreg._backends.native.signatures import Misfit, check_signature
@@ -19,7 +19,7 @@ from opreg._core.device import Device, device_of_buffer
 from opreg._core.keys import ROLE_KEYS
 from opreg._core.roles import roles_of
 from opreg._core.values import describe, tensor_arguments
-from opreg._errors import CallError, MissingKernelError, OpregError, UnsupportedError
+from opreg._errors import CallError, UnsupportedError
 
 if TYPE_CHECKING:
     from opreg._core.op import Op
@@ -113,21 +113,12 @@ class NativeKernel(KernelBase):
         found = [device_of_buffer(tensor) for _, tensor in tensors[:1]] + list(values)
         device = Device(key, next((d.index for d in found if isinstance(d, Device)), 0))
         if stream is None:
-            try:
-                backend = backends.find_backend(device.type)
-            except OpregError:
-                backend = None  # Another library's arrays work without one, on the default stream.
+            backend = usable_backend(device)  # Another library's arrays work without one.
             stream = None if backend is None else backend.stream(device.index)
         return device, abi.device_code(device), stream or 0
 
-    def _empty(self, op: Op, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        backend = backends.find_backend(device.type)
-        if backend is None:
-            raise MissingKernelError(
-                f"{op.name}: its results need memory on {device}, which has no backend. Register "
-                "one, or give the op an argument to write."
-            )
-        return backend.empty(shape, dtype, device.index)
+    def _empty(self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        return get_backend(device).empty(shape, dtype, device.index)
 
     def _export(self, op: Op, key: str, buffer: Any, stream: int) -> object:
         """A DLPack capsule whose data is ready on the stream."""

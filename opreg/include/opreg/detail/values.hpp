@@ -41,7 +41,7 @@ class Tensor {
   std::vector<int64_t> shape() const { return {raw_->shape, raw_->shape + raw_->ndim}; }
   DType dtype() const { return dtype_; }
   Device device() const { return raw_->device; }
-  const OpregTensor& raw() const { return *raw_; }
+  const OpregTensor& raw() const { return *raw_; }  // For a device whose `data` is a handle.
 
   bool is_contiguous() const {
     int64_t step = 1;
@@ -75,7 +75,7 @@ class Tensor {
 
  private:
   void refresh() {
-    data_ = raw_->data;
+    data_ = static_cast<char*>(raw_->data) + raw_->byte_offset;
     numel_ = 1;
     for (int32_t axis = 0; axis < raw_->ndim && numel_ >= 0; ++axis) {
       numel_ = raw_->shape[axis] < 0 ? -1 : numel_ * raw_->shape[axis];
