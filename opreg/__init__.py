@@ -2,6 +2,7 @@
 
 from opreg import numpy
 from opreg._autograd import grad, no_grad
+from opreg._backends import Backend, get_backend, register_backend
 from opreg._backends.native import from_tvm_ffi, get_include, load_inline, load_plugin
 from opreg._core import Device, Op, Tensor
 from opreg._core.abstract import abstract, dynamic_size
@@ -11,6 +12,7 @@ from opreg._core.modes import Mode
 from opreg._core.namespaces import ops
 from opreg._errors import (
     AxisError,
+    BackendError,
     BuildError,
     CallError,
     CaptureError,
@@ -19,6 +21,7 @@ from opreg._errors import (
     DivisionError,
     DuplicateRegistrationError,
     GradientError,
+    GraphFileError,
     GuardError,
     IndexingError,
     KernelError,
@@ -46,6 +49,8 @@ from opreg._symbolic import Dim
 
 __all__ = [
     "AxisError",
+    "Backend",
+    "BackendError",
     "BuildError",
     "CallError",
     "CaptureError",
@@ -57,6 +62,7 @@ __all__ = [
     "DuplicateRegistrationError",
     "GradientError",
     "Graph",
+    "GraphFileError",
     "GuardError",
     "IndexingError",
     "KernelError",
@@ -90,6 +96,7 @@ __all__ = [
     "dynamic_size",
     "from_tvm_ffi",
     "functionalize",
+    "get_backend",
     "get_include",
     "grad",
     "impl",
@@ -101,6 +108,7 @@ __all__ = [
     "ops",
     "parse_schema",
     "primitives",
+    "register_backend",
     "require",
     "tensor",
 ]

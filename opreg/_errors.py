@@ -48,6 +48,10 @@ class DeviceError(OpregError, ValueError):
     """A text names no device. Write a name and an optional index, as in "cuda:1"."""
 
 
+class BackendError(OpregError, RuntimeError):
+    """A device has no backend, or its backend failed to load. The message gives the reason."""
+
+
 class ShapeError(OpregError, ValueError):
     """Shapes, axes or values do not fit a built-in op, as they would not in NumPy."""
 
@@ -88,6 +92,10 @@ class GuardError(OpregError, ValueError):
 
     Capture again with these arguments, or let `opreg.compile` do that.
     """
+
+
+class GraphFileError(OpregError, ValueError):
+    """A graph cannot be saved, or a file loaded. No file was changed. The message says why."""
 
 
 class RequirementError(OpregError, ValueError):

@@ -1,26 +1,34 @@
 """Devices other than the CPU."""
 
-from __future__ import annotations
+from opreg._backends import fallback, opaque, routing, transfers
+from opreg._backends.backend import Backend
+from opreg._backends.discovery import (
+    backend_names,
+    find_backend,
+    get_backend,
+    register_backend,
+    unregister_backend,
+)
+from opreg._backends.events import Event, observing
+from opreg._backends.routing import has_kernel
+from opreg._core import hooks
 
-from typing import Any
+hooks.buffer_of = opaque.buffer_of
+hooks.route_of = routing.route_of
+hooks.run_on_device = routing.run_on_device
+hooks.run_without_kernel = fallback.run_without_kernel
+hooks.store = routing.store
+hooks.strides_on_device = routing.strides_on_device
+hooks.transfer = transfers.transfer
 
-from opreg._core import Device, Tensor, hooks
-from opreg._core.call_errors import missing_kernel_error
-from opreg._core.execute import run_kernel
-from opreg._core.op import Op
-from opreg._core.roles import Roles
-from opreg._errors import MissingKernelError
-
-
-def _run_without_kernel(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
-    raise missing_kernel_error(op, device._key)
-
-
-def _transfer(tensor: Tensor, device: Device) -> Tensor:
-    raise MissingKernelError(f"no backend moves data from {tensor.device} to {device}")
-
-
-hooks.buffer_of = lambda tensor: tensor._data
-hooks.run_on_device = run_kernel
-hooks.run_without_kernel = _run_without_kernel
-hooks.transfer = _transfer
+__all__ = [
+    "Backend",
+    "Event",
+    "backend_names",
+    "find_backend",
+    "get_backend",
+    "has_kernel",
+    "observing",
+    "register_backend",
+    "unregister_backend",
+]

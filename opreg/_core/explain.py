@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from opreg._core import hooks
 from opreg._C import KernelBase
 from opreg._core.buffers import buffer_ops
 from opreg._core.call_errors import mix_error
@@ -13,6 +14,14 @@ from opreg._core.values import bound_values, device_of_value, tensor_arguments
 
 if TYPE_CHECKING:
     from opreg._core.op import Op
+
+
+class Route(NamedTuple):
+    """What a device's backend adds to the choice of a kernel."""
+
+    barred: str | None = None  # Why no kernel of the device can take the call.
+    has_own: bool = False  # The backend has a kernel that is not in the registry.
+    falls_back: bool = False
 
 
 def explain(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
@@ -26,7 +35,8 @@ def explain(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         lines.append(f"{abstract[0]!r} has no data, so no kernel runs")
         lines.append(f"shapes: {_first_of(op, 'Abstract', 'Composite')}")
     else:
-        lines += _choice(op, device._key, args, kwargs)
+        route = Route() if device is CPU else hooks.route_of(op, device, args, kwargs)
+        lines += _choice(op, device._key, args, kwargs, route)
     if any(getattr(tensor, "requires_grad", False) for _, tensor in tensors):
         lines.append(f"gradient: {_first_of(op, 'Autograd', 'Composite')}")
     return "\n  ".join([str(op.schema), *lines])
@@ -57,9 +67,11 @@ def _first_of(op: Op, *keys: str) -> str:
     return f"there is no {' and no '.join(keys)} impl"
 
 
-def _choice(op: Op, key: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+def _choice(
+    op: Op, key: str, args: tuple[Any, ...], kwargs: dict[str, Any], route: Route
+) -> list[str]:
     lines = []
-    for impl in op._impls.get(key, ()):
+    for impl in () if route.barred else op._impls.get(key, ()):
         predicate = getattr(impl.when, "__name__", "predicate")
         if impl.when is not None and not impl.when(*args, **kwargs):
             lines.append(f"skips {_named(impl)}: its `when` ({predicate}) is false")
@@ -74,6 +86,12 @@ def _choice(op: Op, key: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             ]
         return lines
     lack = f"no {key} kernel takes this call" if lines else f"there is no {key} kernel"
+    lack = route.barred or lack
+    if route.has_own:
+        return [*lines, f"runs the {key} backend's own kernel: {lack}"]
     if composite := op._impl("Composite"):
-        return [*lines, f"runs {_named(composite)}: {lack}"]
+        rest = ["falls back to the CPU for what the device lacks of that"] * route.falls_back
+        return [*lines, f"runs {_named(composite)}: {lack}", *rest]
+    if route.falls_back and (on_host := op._impl("CPU")):
+        return [*lines, f"falls back to {_named(on_host)}: {lack}, and cpu_fallback is set"]
     return [*lines, f"runs nothing: {lack}, and there is no Composite"]

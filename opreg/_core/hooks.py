@@ -30,8 +30,11 @@ to_device: Callable[[Tensor, Device], Tensor]
 
 # opreg._backends
 buffer_of: Callable[[Tensor], Any]
+route_of: Callable[[Op, Device, tuple[Any, ...], dict[str, Any]], Any]
 run_on_device: Callable[[Op, Roles, list[Any], Device], Any]
 run_without_kernel: Callable[[Op, Roles, list[Any], Device], Any]
+store: Callable[[Tensor, Tensor, str], None]
+strides_on_device: Callable[[Tensor], tuple[int, ...]]
 transfer: Callable[[Tensor, Device], Tensor]
 
 # opreg._autograd

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from opreg._core import hooks
+from opreg._core.buffers import buffer_ops
 from opreg._core.describe import describe
 from opreg._core.device import CPU
 from opreg._core.indices import ranges_of, same_structure
-from opreg._core.roles import leaves
+from opreg._core.roles import leaves, map_leaves
 from opreg._core.state import current_transform
 from opreg._core.tensor import Array, Tensor, blank, leaked
 from opreg._core.views import MAY_COPY, Path, path_of, root_of
@@ -35,8 +38,8 @@ def strides_of(tensor: Tensor) -> tuple[int, ...]:
                 "kernel or the data decides it. Use its .copy(), which is in C order."
             )
         return strides
-    if hasattr(tensor._data, "strides") and (tensor._device is CPU or tensor._base is None):
-        return tuple(tensor._data.strides)
+    if tensor._data is not None:
+        return tensor._data.strides if tensor._device is CPU else hooks.strides_on_device(tensor)
     root = root_of(tensor)
     return follow(phantom(root.shape, root.dtype), path_of(tensor)).strides
 
@@ -73,6 +76,23 @@ def follow(array: Array, path: Path) -> Array:
         elif op not in MAY_COPY:
             array = op._impl("CPU").fn(array, *args)  # type: ignore[union-attr]
     return array
+
+
+def stand_ins(tensors: Sequence[Tensor]) -> list[Array] | None:
+    """Arrays that lie in memory as the Tensors do, and must not be read. This pins their sizes.
+
+    None if nothing tells where they lie: traced or on a device, they need one root.
+    """
+    if all(type(tensor._data) is np.ndarray for tensor in tensors):
+        return [tensor._data for tensor in tensors]
+    root = root_of(tensors[0])
+    if any(root_of(tensor) is not root for tensor in tensors):
+        return None
+    try:
+        base = phantom(root.shape, root.dtype, strides_of(root))
+        return [follow(base, map_leaves(int, path_of(tensor), Sym)) for tensor in tensors]
+    except (ValueError, CaptureError):
+        return None
 
 
 def arrays_overlap(a: Array, b: Array) -> bool:
@@ -125,7 +145,11 @@ def tensors_overlap(a: Tensor, b: Tensor) -> bool:
         return arrays_overlap(a._data, b._data)
     root = root_of(a)
     if root is not root_of(b):
-        return a._data is not None and a._data is b._data
+        if a._data is None or b._data is None or a._device is not b._device:
+            return False
+        # A view on a device without views has no buffer of its own to compare.
+        first, second = (t._data if hasattr(t._data, "shape") else root_of(t)._data for t in (a, b))
+        return buffer_ops(a._device._key).shares_memory(first, second)
     return paths_overlap(root.shape, root.dtype, path_of(a), path_of(b))
 
 

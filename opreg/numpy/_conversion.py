@@ -12,7 +12,7 @@ from opreg._core import Tensor, as_scalar, blank, constant
 from opreg._core.device import CPU, Device, device_of_buffer
 from opreg._core.results import wrap_bare
 from opreg._core.state import current_transform
-from opreg._core.tensor import wrap
+from opreg._core.tensor import borrow, wrap
 from opreg._errors import CallError, OpregError, RangeError, ShapeError, UnsupportedError
 from opreg._prims import basics
 from opreg._symbolic import Sym, SymBool, SymFloat, SymInt
@@ -135,7 +135,7 @@ def asarray(
     if type(obj) is Tensor and not obj._scalar:
         return converted(obj, dtype, order, copy, device)
     if device_of_buffer(obj) not in (None, CPU) and type(obj) is not Tensor:
-        return converted(wrap(obj, wrap_bare(obj).device), dtype, order, copy, device)
+        return converted(borrow(obj, wrap_bare(obj).device), dtype, order, copy, device)
     if not _holds_tensors(obj):
         place = CPU if device is None and copy is False else as_device(device)
         return _adopt(_to_numpy(obj, dtype, order, copy), place, copy)

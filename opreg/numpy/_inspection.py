@@ -8,6 +8,7 @@ import numpy as np
 
 from opreg._core import Tensor, default_device
 from opreg._core.device import CPU, Device
+from opreg._core.layout import tensors_overlap
 from opreg._errors import ShapeError
 from opreg._prims.shapes import normalize_axis
 from opreg._symbolic import sym_prod
@@ -43,13 +44,21 @@ def _memory(x: Any) -> Any:
     return np.asarray(x.detach()) if type(x) is Tensor else x
 
 
+def _on_device(*values: Any) -> bool:
+    return any(type(x) is Tensor and x._data is not None and x.device is not CPU for x in values)
+
+
 @implements(np.shares_memory)
 def _shares_memory(a: Any, b: Any, /, max_work: Any = -1) -> bool:
+    if _on_device(a, b):
+        return tensors_overlap(tensor_of(a), tensor_of(b))
     return bool(np.shares_memory(_memory(a), _memory(b), max_work))
 
 
 @implements(np.may_share_memory)
 def _may_share_memory(a: Any, b: Any, /, max_work: Any = 0) -> bool:
+    if _on_device(a, b):
+        return tensors_overlap(tensor_of(a), tensor_of(b))
     return bool(np.may_share_memory(_memory(a), _memory(b), max_work))
 
 

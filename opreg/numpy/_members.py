@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._core import CPU, Tensor, as_scalar
+from opreg._core import CPU, Tensor, as_scalar, hooks
 from opreg._core.device import dlpack_code
 from opreg._errors import CallError, ShapeError
 from opreg._prims import basics, views
@@ -109,8 +109,8 @@ def tobytes(x: Tensor, order: Any = "C") -> bytes:
 def to_dlpack(x: Tensor, **options: Any) -> Any:
     """Exports the data, which is refused wherever a bare array would be."""
     real = None if x.device is CPU or x.requires_grad else x._real()
-    if real is not None and hasattr(real._data, "__dlpack__"):
-        return real._data.__dlpack__(**options)
+    if real is not None and hasattr(buffer := hooks.buffer_of(real), "__dlpack__"):
+        return buffer.__dlpack__(**options)
     return np.asarray(x).__dlpack__(**options)
 
 

@@ -1,0 +1,224 @@
+"""The kernels of the built-in ops on CuPy.
+
+An op is listed only where CuPy's function means what NumPy's does. CuPy departs in corners: it
+wraps an index that is out of bounds, lets any of equal indices win, and takes some integer
+functions through floats. Such an op has a kernel of its own here, or runs by its Composite.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opreg._core import Op
+from opreg._core.registry import lookup
+from opreg._core.views import MAY_COPY, Path
+from opreg._errors import IndexingError, LinAlgError
+
+Kernel = Callable[..., Any]
+
+
+def _names(namespace: str, text: str) -> set[str]:
+    return {f"{namespace}::{name}" for name in text.split()}
+
+
+# Their CPU kernels take CuPy's arrays, through methods or NumPy's protocols.
+_AS_ON_CPU = _names(
+    "prim",
+    "transpose reshape broadcast slice detach convert bitcast update_slice take nonzero "
+    "concatenate where",
+) | _names(
+    "opreg",
+    "reshape_copy contiguous getitem view_dtype complex_part flatnonzero "
+    "fft ifft rfft irfft hfft ihfft",
+)
+_SOLVERS = _names("opreg", "inv solve det slogdet eigh eigvalsh svd svdvals qr pinv lstsq")
+# The same, for floating arguments of one dtype.
+_AS_ON_CPU_FOR_FLOATS = _names("opreg", "matmul where")
+# The same, for complex arguments, which no Composite takes.
+_AS_ON_CPU_FOR_COMPLEX = _names("opreg", "dot max min argmax argmin round var std searchsorted")
+
+# Ufuncs that are right for any dtype, and those that are for floats. The primitives ask for no
+# shift or division that C leaves open, so theirs are right too.
+_UFUNCS = frozenset(
+    "add subtract multiply negative absolute maximum minimum equal not_equal less less_equal "  # noqa: SIM905
+    "greater greater_equal logical_and logical_or logical_xor logical_not bitwise_and "
+    "bitwise_or bitwise_xor invert".split()
+)
+_FLOAT_UFUNCS = frozenset(
+    "divide power fmod square reciprocal sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos "  # noqa: SIM905
+    "tan arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh hypot floor ceil "
+    "trunc rint isnan isinf isfinite signbit copysign".split()
+)
+_PRIMITIVE_UFUNCS = _UFUNCS | _FLOAT_UFUNCS | {"left_shift", "right_shift"}
+
+
+class Kernels:
+    """A method that is named for an op is its kernel: `prim_take`, `opreg_full`."""
+
+    def __init__(self, cupy: Any) -> None:
+        self.cp = cupy
+
+    def choose(self, op: Op, dtypes: list[np.dtype[Any]]) -> Kernel | None:
+        # The first record is opreg's own CPU kernel, whatever a user has put above it.
+        name, on_cpu = op.name, op._records[0].fn  # type: ignore[union-attr]
+        namespace, _, short = name.partition("::")
+        kinds = {dtype.kind for dtype in dtypes}
+        if own := getattr(self, f"{namespace}_{short}", None):
+            return own  # type: ignore[no-any-return]
+        if name in _AS_ON_CPU or namespace == "ufunc":
+            return on_cpu
+        if name in _SOLVERS:
+            return partial(self._solve, name, on_cpu)
+        if namespace == "prim" and short in _PRIMITIVE_UFUNCS:
+            return getattr(self.cp, short)  # type: ignore[no-any-return]
+        if isinstance(on_cpu, np.ufunc):
+            return self._ufunc(on_cpu, dtypes)
+        if name in _AS_ON_CPU_FOR_FLOATS and kinds <= {"b", "f"} and "f" in kinds:
+            return on_cpu if dtypes[-1] == dtypes[-2] and dtypes[-1].kind == "f" else None
+        return on_cpu if name in _AS_ON_CPU_FOR_COMPLEX and "c" in kinds else None
+
+    def _ufunc(self, ufunc: np.ufunc, dtypes: list[np.dtype[Any]]) -> Kernel | None:
+        """CuPy's ufunc on operands that are cast first, so that the promotion is NumPy's."""
+        loop = ufunc.resolve_dtypes((*dtypes, *[None] * ufunc.nout))
+        name, kind = ufunc.__name__, loop[0].kind
+        listed = name in _UFUNCS or (name in _FLOAT_UFUNCS and kind == "f")
+        if not (listed or kind == "c") or ufunc.nout > 1 or len(set(loop[: ufunc.nin])) > 1:
+            return None
+        function = getattr(self.cp, name)
+
+        def kernel(*operands: Any) -> Any:
+            if name.startswith("logical_"):
+                return function(*[x.astype(np.bool_, copy=False) for x in operands])
+            result = function(*[x.astype(loop[0], copy=False) for x in operands])
+            return result.astype(loop[-1], copy=False)
+
+        return kernel
+
+    def _solve(self, name: str, kernel: Kernel, *values: Any) -> Any:
+        # By default CuPy answers a singular matrix with NaN.
+        with importlib.import_module("cupyx").errstate(linalg="raise"):
+            try:
+                return kernel(*values)
+            except np.linalg.LinAlgError as error:
+                ours = isinstance(error, LinAlgError)
+                raise (error if ours else LinAlgError(f"{name}: {error}")) from None
+
+    def opreg_cholesky(self, a: Any, upper: bool) -> Any:
+        factor = partial(self._solve, "cholesky", self.cp.linalg.cholesky)
+        return factor(a.swapaxes(-1, -2)).swapaxes(-1, -2) if upper else factor(a)
+
+    def prim_scalar(self, value: Any, dtype: Any, device: Any) -> Any:
+        return self.cp.asarray(np.array(value, dtype))
+
+    def prim_iota(self, size: int, dtype: Any, device: Any) -> Any:
+        return self.cp.arange(size).astype(dtype, copy=False)
+
+    def opreg_empty(self, shape: Any, dtype: Any, device: Any) -> Any:
+        return self.cp.empty(tuple(shape), dtype)
+
+    def opreg_copy(self, x: Any, order: str) -> Any:
+        return x.copy()
+
+    def opreg_restride(self, x: Any, shape: Any, moves: Any, start: Any, writeable: bool) -> Any:
+        strides = [sum(m * s for m, s in zip(move, x.strides, strict=True)) for move in moves]
+        corner = x[(*[slice(first, None) for first in start], ...)]
+        return self.cp.lib.stride_tricks.as_strided(corner, shape, strides)
+
+    def opreg_assign(self, x: Any, value: Any, path: Path) -> None:
+        copies = []
+        for op, args in path:
+            view = self.choose(op, [x.dtype])(x, *args)  # type: ignore[misc]
+            if op in MAY_COPY and not self.cp.may_share_memory(view, x):
+                copies.append((x, view))
+            x = view
+        value = value.astype(x.dtype, copy=self.cp.may_share_memory(x, value))
+        x[...] = value.reshape(value.shape[max(value.ndim - x.ndim, 0) :])
+        for parent, view in reversed(copies):
+            parent[...] = view.reshape(parent.shape)
+
+    def prim_divide(self, x: Any, y: Any) -> Any:
+        if x.dtype.kind not in "iu":
+            return self.cp.divide(x, y)
+        floor = self.cp.floor_divide(x, y)
+        rounded_down = (floor * y != x) & ((x < 0) != (y < 0))
+        return floor + rounded_down.astype(x.dtype)
+
+    def prim_fmod(self, x: Any, y: Any) -> Any:
+        return x - self.prim_divide(x, y) * y if x.dtype.kind in "iu" else self.cp.fmod(x, y)
+
+    def prim_power(self, x: Any, y: Any) -> Any:
+        if x.dtype.kind not in "iu":
+            return self.cp.power(x, y)
+        result, one = self.cp.ones(x.shape, x.dtype), self.cp.ones((), x.dtype)
+        for _ in range(int(y.max()).bit_length() if y.size else 0):
+            result = self.cp.where((y & one).astype(np.bool_), result * x, result)
+            x, y = x * x, y >> one
+        return result
+
+    def prim_erf(self, x: Any) -> Any:
+        erf = importlib.import_module("cupyx.scipy.special").erf
+        wide = x if x.dtype.itemsize > 2 else x.astype(np.float32)
+        return erf(wide).astype(x.dtype, copy=False)
+
+    def prim_matmul(self, x: Any, y: Any) -> Any:
+        if not x.size or not y.size:
+            return self.cp.zeros((*x.shape[:-1], y.shape[-1]), x.dtype)
+        return self.cp.matmul(x, y).astype(x.dtype, copy=False)
+
+    def prim_reduce_sum(self, x: Any, axes: Any) -> Any:
+        return x.sum(tuple(axes), x.dtype) if axes else x.copy()
+
+    def prim_reduce_prod(self, x: Any, axes: Any) -> Any:
+        return x.prod(tuple(axes), x.dtype) if axes else x.copy()
+
+    def prim_reduce_max(self, x: Any, axes: Any) -> Any:
+        if not x.size:
+            on_host = lookup("prim::reduce_max").kernel("CPU")
+            return self.cp.asarray(on_host(np.empty(x.shape, x.dtype), axes))
+        return x.max(tuple(axes)) if axes else x.copy()
+
+    def prim_cumsum(self, x: Any, axis: int) -> Any:
+        return x.cumsum(axis, x.dtype) if x.size else x.copy()
+
+    def prim_argsort(self, x: Any, axis: int) -> Any:
+        if not x.size:
+            return self.cp.empty(x.shape, np.int64)
+        if x.dtype.kind == "f":  # A radix sort would tell zeros apart, and NaNs, by their bits.
+            nan = self.cp.full((), np.nan, x.dtype)
+            x = self.cp.where(self.cp.isnan(x), nan, x + self.cp.zeros((), x.dtype))
+        return x.copy().argsort(axis).astype(np.int64, copy=False)
+
+    def prim_scatter(self, x: Any, indices: Any, updates: Any, axis: int) -> Any:
+        _check_range(indices, x.shape[axis])
+        result = x.copy()
+        if indices.size:
+            order = indices.copy().argsort()
+            ranked = indices.take(order)
+            ends = self.cp.concatenate([ranked[:-1] != ranked[1:], self.cp.ones(1, np.bool_)])
+            last = order.take(ends.nonzero()[0])
+            result[(*[slice(None)] * axis, indices.take(last))] = updates.take(last, axis)
+        return result
+
+    def prim_scatter_add(self, x: Any, indices: Any, updates: Any, axis: int) -> Any:
+        _check_range(indices, x.shape[axis])
+        if x.dtype.kind == "c":
+            result = x.copy()
+            result.real[...] = self.prim_scatter_add(x.real, indices, updates.real, axis)
+            result.imag[...] = self.prim_scatter_add(x.imag, indices, updates.imag, axis)
+            return result
+        # The hardware adds atomically in few dtypes. Integers wrap around alike in any width.
+        wide = np.uint64 if x.dtype.kind in "biu" else np.promote_types(x.dtype, np.float32)
+        total = x.astype(wide)
+        if updates.size:
+            self.cp.add.at(total, (*[slice(None)] * axis, indices), updates.astype(wide))
+        return total.astype(x.dtype, copy=False)
+
+
+def _check_range(indices: Any, size: int) -> None:
+    if indices.size and not 0 <= int(indices.min()) <= int(indices.max()) < size:
+        raise IndexingError(f"An index is out of bounds for an axis of size {size}.")

@@ -1,0 +1,216 @@
+"""The backends by name: those that were registered, CUDA, and those that entry points offer.
+
+No lock is held while a vendor's package is imported, as that import may register a backend.
+"""
+
+from __future__ import annotations
+
+import sys
+from functools import lru_cache
+from typing import Any
+
+from opreg._backends.backend import Backend
+from opreg._backends.copying import OpaqueBuffers
+from opreg._core import CPU, Device, interpreter
+from opreg._core.abstract import as_dtype
+from opreg._core.buffers import set_buffer_ops
+from opreg._core.call_errors import suggestion
+from opreg._core.device import register_buffer_type, unregister_buffer_type
+from opreg._core.registry import changes, lock
+from opreg._core.sites import Site, caller_site
+from opreg._core.state import call_device, setting
+from opreg._errors import (
+    BackendError,
+    DeviceError,
+    DuplicateRegistrationError,
+    OpregError,
+    RegistrationError,
+)
+
+GROUP = "opreg.backends"
+
+_backends: dict[str, Backend] = {}
+_sites: dict[str, Site] = {}
+_failures: dict[str, BackendError] = {}
+
+
+def register_backend(backend: Backend, *, override: bool = False) -> Backend:
+    """Makes the device `backend.name` usable, and gives the backend back.
+
+    A name that is taken is an error, unless `override` is true or its module is being reloaded.
+    """
+    device, site = _checked(backend), caller_site()
+    with lock:
+        old = _backends.get(device.type)
+        if old is backend:
+            return backend
+        if old is not None and not override and not site.reruns(_sites[device.type]):
+            raise DuplicateRegistrationError(
+                f"the device {device.type} already has a backend.\n"
+                f"  first:  {_sites[device.type].location}\n  second: {site.location}\n"
+                "Rename one, or pass override=True to replace the first."
+            )
+        _install(backend, device, site)
+    return backend
+
+
+def unregister_backend(name: str) -> None:
+    with lock:
+        _failures.pop(name, None)
+        if (old := _backends.pop(name, None)) is not None:
+            set_buffer_ops(Device(name)._key, None)
+            if old.buffer_type is not None:
+                unregister_buffer_type(old.buffer_type)
+            changes.count += 1
+
+
+def get_backend(device: Device | str) -> Backend:
+    """The backend of a device, loaded if need be. The error says why there is none."""
+    name = Device(device).type
+    backend = find_backend(name)
+    if backend is not None:
+        return backend
+    if name == "cpu":
+        raise BackendError("the CPU has no backend: its kernels run on NumPy's arrays")
+    raise BackendError(
+        f"no backend serves the device {name}.{suggestion(name, backend_names())} Install its "
+        "vendor's package, or call opreg.register_backend."
+    )
+
+
+def find_backend(name: str) -> Backend | None:
+    """None if nobody offers this type of device. A `BackendError` if it fails to load."""
+    backend = _backends.get(name)
+    if backend is not None:
+        return backend
+    # A second import of a package that failed half way would only report its own leftovers.
+    if name in _failures and name in _offers():
+        raise BackendError(*_failures[name].args) from _failures[name].__cause__
+    if name not in _offers() and name != "cuda":
+        return None
+    try:
+        with setting(interpreter, None), setting(call_device, None):
+            _load(name)
+    except (Exception, SystemExit) as error:
+        unregister_backend(name)
+        _failures[name] = _failure(name, error)
+        raise _failures[name] from error.__cause__ if name not in _offers() else error
+    return _backends[name]
+
+
+def usable_backend(device: Device) -> Backend | None:
+    """As `find_backend`, for a call that may do without: another library's arrays need none."""
+    try:
+        return _backends.get(device.type) or (
+            None if device.type in _failures else find_backend(device.type)
+        )
+    except BackendError:
+        return None
+
+
+def backend_names() -> list[str]:
+    """Every device that is registered or on offer. It loads none."""
+    return sorted({"cuda", *_backends, *_offers()})
+
+
+def check_index(backend: Backend, device: Device) -> None:
+    if device.index and (count := backend.device_count()) is not None and device.index >= count:
+        raise DeviceError(f"there is no {device}: its backend has {count} of them, from index 0.")
+
+
+def _offers() -> dict[str, list[Any]]:
+    return _scan(tuple(sys.path))
+
+
+@lru_cache(maxsize=1)
+def _scan(path: tuple[str, ...]) -> dict[str, list[Any]]:
+    from importlib.metadata import distributions
+
+    offers: dict[str, dict[str, Any]] = {}
+    for distribution in distributions():
+        try:
+            points = distribution.entry_points.select(group=GROUP)
+        except Exception:  # One package's damaged metadata must not hide the others.
+            continue
+        for point in points:
+            offers.setdefault(point.name.lower(), {}).setdefault(point.value, point)
+    return {name: list(points.values()) for name, points in offers.items()}
+
+
+def _load(name: str) -> None:
+    points = _offers().get(name, [])
+    if len(points) > 1:
+        raise RegistrationError(
+            f"{' and '.join(point.value for point in points)} both offer it. Uninstall one, or "
+            "choose with opreg.register_backend."
+        )
+    if points:
+        made = points[0].load()
+    else:
+        from opreg._backends.cuda import Cuda
+
+        made = Cuda
+    if name not in _backends and callable(made):
+        made = made()
+    with lock:
+        if name not in _backends:
+            device = _checked(made)
+            if device.type != name:
+                raise RegistrationError(f"its entry point gives the backend of {device.type}")
+            _install(made, device, Site(points[0].value if points else "opreg"))
+
+
+def _failure(name: str, error: BaseException) -> BackendError:
+    if name not in _offers() and isinstance(error, BackendError):
+        return BackendError(*error.args)
+    origin = " or ".join(point.value for point in _offers().get(name, ())) or "opreg"
+    return BackendError(
+        f"the {name} backend, from {origin}, failed to load: {type(error).__name__}: {error}"
+    )
+
+
+def _checked(backend: Any) -> Device:
+    """The first device of a backend that has all it needs."""
+    if not isinstance(backend, Backend):
+        got = f"the class {backend.__name__}" if isinstance(backend, type) else repr(backend)
+        raise RegistrationError(f"a backend is an instance of opreg.Backend, but got {got}")
+    kind, name = type(backend).__name__, getattr(backend, "name", None)
+    if not isinstance(name, str) or not name.isidentifier():
+        raise RegistrationError(f'{kind} needs a name such as name = "npu", but has {name!r}')
+    if missing := [hook for hook in ("upload", "download") if not backend._overrides(hook)]:
+        raise RegistrationError(f"{kind} must define {' and '.join(missing)}")
+    try:
+        device = Device(name)
+        for dtype in backend.dtypes or ():
+            as_dtype(dtype)
+    except (OpregError, TypeError) as error:
+        raise RegistrationError(f"{kind}: {error}") from None
+    if device is CPU:
+        raise RegistrationError(f"{kind} cannot be named cpu: register CPU kernels instead")
+    _check_buffer_type(backend, device)
+    return device
+
+
+def _check_buffer_type(backend: Backend, device: Device) -> None:
+    cls, kind = backend.buffer_type, type(backend).__name__
+    if cls is None:
+        return
+    if not isinstance(cls, type) or cls.__module__ in ("builtins", "numpy"):
+        raise RegistrationError(f"{kind}.buffer_type must be a class of its own, not {cls!r}")
+    for name, other in tuple(_backends.items()):
+        if other.buffer_type is cls and name != device.type:
+            raise RegistrationError(
+                f"{kind}.buffer_type is also that of {name}, so a bare {cls.__name__} would not "
+                "show its device. Give each backend a class of its own."
+            )
+
+
+def _install(backend: Backend, device: Device, site: Site) -> None:
+    name = device.type
+    unregister_backend(name)
+    if backend.buffer_type is not None:
+        register_buffer_type(backend.buffer_type, lambda b: Device(name, backend.index_of(b)))
+    if not backend._has_views:
+        set_buffer_ops(device._key, OpaqueBuffers(backend))
+    _backends[name], _sites[name] = backend, site
+    changes.count += 1

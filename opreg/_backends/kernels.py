@@ -1,0 +1,56 @@
+"""Runs a device's kernel on buffers, and holds its results against the op's Abstract impl."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opreg._backends.backend import Backend
+from opreg._core import Device, Op, Tensor, hooks, wrap
+from opreg._core.describe import describe
+from opreg._core.execute import run_kernel
+from opreg._core.roles import Roles, leaves, map_arguments, map_tensors, tensors_in
+from opreg._errors import ResultError
+
+
+def unheld_dtype(backend: Backend, values: Any) -> np.dtype[Any] | None:
+    """A dtype among a call's Tensors and dtype arguments that the device does not have."""
+    if backend.dtypes is None:
+        return None
+    dtypes = (getattr(v, "dtype", v) for v in leaves(values, (Tensor, np.dtype)))
+    return next((dtype for dtype in dtypes if not backend._holds(dtype)), None)
+
+
+def run_pure(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+    """The registered kernel of an op that writes nothing. NotImplemented if none takes the call."""
+    if device._key not in op._impls:
+        return NotImplemented
+    return run_kernel(op, roles, map_arguments(as_root, roles, values), device)
+
+
+def as_root(tensor: Tensor) -> Tensor:
+    """A Tensor whose `_data` is the present buffer of `tensor`."""
+    return tensor if tensor._base is None else wrap(hooks.buffer_of(tensor), tensor._device)
+
+
+def detached_roots(result: Any) -> Any:
+    """The results of a Composite, which may be views of its temporaries, as plain roots."""
+    return map_tensors(lambda t: wrap(hooks.buffer_of(t), t._device), result)
+
+
+def check_results(op: Op, device: Device, result: Any, likes: Sequence[Any]) -> None:
+    for have, want in zip(tensors_in(result), tensors_in(list(likes)), strict=True):
+        fits = have.shape == want.shape if _is_static(want) else have.ndim == want.ndim
+        if not fits or have.dtype != want.dtype:
+            impl = op._impl(device._key)
+            where = "" if impl is None else f" at {impl.location}"
+            raise ResultError(
+                f"{op.name}: the {device.type} kernel{where} must give {describe(want)}, but gave "
+                f"{describe(have)}. opreg.testing.check_backend({device.type!r}) finds such faults."
+            )
+
+
+def _is_static(tensor: Tensor) -> bool:
+    return all(type(size) is int for size in tensor.shape)

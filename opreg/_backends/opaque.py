@@ -1,0 +1,129 @@
+"""Calls on a device whose buffers have no views: see "The model of views" in `opreg._core.views`.
+
+A root holds its buffer in `_data`. A view costs nothing until it is read. Then the device's pure
+kernels make its buffer, which it keeps in `_value` until the root is next written. Each Tensor also
+carries the strides that NumPy would give it, which decide whether a `reshape` is a view.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from opreg._backends.backend import Backend
+from opreg._backends.builtin_calls import expanding, run_builtin
+from opreg._backends.discovery import get_backend
+from opreg._backends.kernels import run_pure, unheld_dtype
+from opreg._backends.layouts import dense_strides, result_orders
+from opreg._backends.writes import run_assign, run_writing_kernel
+from opreg._core import PURE_FORMS, Device, Op, Tensor, wrap
+from opreg._core.abstract import infer
+from opreg._core.buffers import buffer_ops
+from opreg._core.execute import as_opreg_error, run_on_buffers
+from opreg._core.layout import follow, phantom
+from opreg._core.roles import Roles, roles_of, tensors_in
+from opreg._core.views import DETACHES, MAY_COPY, Step, link_step, root_of, stale_views
+from opreg._errors import UnsupportedError
+
+
+class _InValue:
+    """The `_data` of a view. It marks the Tensor as real, and is no buffer."""
+
+
+def run(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+    if roles.is_step:
+        return _view(op, roles, values, device)
+    if op._builtin:
+        result = run_builtin(backend, op, roles, values, device, _by_kernel)
+        if not expanding.get():
+            _lay_out(op, values, tensors_in(result))
+        return result
+    if roles.has_views:
+        if op._impl("Composite") is None:
+            raise UnsupportedError(
+                f"{op.name} returns a view, but the buffers of {device.type} have no views. Give "
+                "the op a Composite that takes the view with NumPy's indexing and functions."
+            )
+        return NotImplemented
+    if unheld_dtype(backend, values) is not None:
+        return NotImplemented
+    return _by_kernel(backend, op, roles, values, device)
+
+
+def _by_kernel(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+    if op in PURE_FORMS:
+        return run_assign(backend, op, *values)
+    if roles.written_at:
+        return run_writing_kernel(op, roles, values, device)
+    if roles.is_step:
+        if device._key not in op._impls:
+            return NotImplemented
+        buffer = run_on_buffers(op, roles, [buffer_of(values[0]), *values[1:]], device._key)
+        return buffer if buffer is NotImplemented else wrap(buffer, device)
+    result = run_pure(op, roles, values, device)
+    if result is NotImplemented and op.name == "opreg::empty" and backend._overrides("empty"):
+        return wrap(backend.empty(tuple(values[0]), values[1], device.index), device)
+    return result
+
+
+def strides_of(tensor: Tensor) -> tuple[int, ...]:
+    return tensor._strides or dense_strides(tensor.shape, tensor.dtype.itemsize, None)
+
+
+def _lay_out(op: Op, values: list[Any], results: list[Tensor]) -> None:
+    if op.name == "opreg::copy" and values[1] == "strides" and 0 not in strides_of(values[0]):
+        results[0]._strides = values[0]._strides
+        return
+    for result, order in zip(results, result_orders(op, values, results), strict=True):
+        result._strides = order and dense_strides(result.shape, result.dtype.itemsize, order)
+
+
+def _view(op: Op, roles: Roles, values: list[Any], device: Device) -> Tensor:
+    parent, step = values[0], Step(op, tuple(values[1:]))
+    child: Tensor = infer(op, roles, values, device)[0][0]
+    if not expanding.get():
+        try:
+            child._strides = _strides_after(parent, step)
+        except ValueError as error:
+            if op not in MAY_COPY:
+                raise as_opreg_error(op, error) from None
+            # The kernel may answer with the same memory, where NumPy gives a copy.
+            shown = _take_step(buffer_of(parent), step, child)
+            return wrap(buffer_ops(device._key).copy(shown), device)
+    child._data = _InValue()
+    link_step(child, parent, step)._stamp = -1
+    return child
+
+
+def _strides_after(parent: Tensor, step: Step) -> tuple[int, ...]:
+    """Raises ValueError where NumPy gives no view."""
+    array = phantom(parent.shape, parent.dtype, parent._strides)
+    if step.op in MAY_COPY and not step.args and not array.flags.c_contiguous:
+        raise ValueError
+    return follow(array, (step,)).strides
+
+
+def buffer_of(tensor: Tensor) -> Any:
+    if type(tensor._data) is not _InValue:
+        return tensor._data
+    root = root_of(tensor)
+    version = root._version
+    for view in stale_views(tensor, "_stamp", version):
+        link = view._view
+        assert link is not None
+        parent = link.parent
+        buffer = parent._data if parent is root else parent._value
+        view._value, view._stamp = _take_step(buffer, link.steps[0], view), version
+    return tensor._value
+
+
+def _take_step(buffer: Any, step: Step, like: Tensor) -> Any:
+    op, device = step.op, like._device
+    keeps_order = op in MAY_COPY or op in DETACHES or op.name == "prim::broadcast"
+    if keeps_order and tuple(buffer.shape) == like.shape:
+        return buffer
+    if op.name == "opreg::view_dtype" and np.dtype(buffer.dtype) == like.dtype:
+        return buffer
+    values = [wrap(buffer, device), *step.args]
+    return buffer_of(run_builtin(get_backend(device), op, roles_of(op), values, device, _by_kernel))

@@ -1,0 +1,62 @@
+"""Calls on a device whose buffers alias and are written as NumPy's arrays are, such as CUDA."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from opreg._backends.backend import Backend
+from opreg._backends.builtin_calls import expanding, run_builtin
+from opreg._backends.layouts import inverse, order_of, result_orders
+from opreg._core import Device, Op, Tensor, wrap
+from opreg._core.abstract import infer
+from opreg._core.execute import as_opreg_error, run_kernel
+from opreg._core.roles import Roles, map_arguments, map_leaves, tensors_at, tensors_in
+from opreg._core.views import MAY_COPY, Step, link_step, touch
+
+
+def run(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+    with backend._on(device):
+        if not op._builtin:
+            return run_kernel(op, roles, values, device)
+        if roles.is_step:
+            infer(op, roles, values, device)  # For NumPy's errors, which CuPy words otherwise.
+            return _by_kernel(backend, op, roles, values, device)
+        result = run_builtin(backend, op, roles, values, device, _by_kernel)
+        if not expanding.get():
+            _lay_out(op, values, tensors_in(result))
+        return result
+
+
+def _by_kernel(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+    if device._key in op._impls:
+        result = run_kernel(op, roles, values, device)
+        if result is not NotImplemented:
+            return result
+    buffers = map_arguments(lambda tensor: tensor._data, roles, values)
+    kernel = backend._kernel(op, buffers)
+    if kernel is None:
+        return NotImplemented
+    for tensor in tensors_at(values, roles.written_at):
+        touch(tensor, op.name)
+    try:
+        result = kernel(*buffers)
+    except (ValueError, IndexError, TypeError) as error:
+        raise as_opreg_error(op, error) from error.__cause__
+    if not roles.is_step:
+        return map_leaves(lambda buffer: wrap(buffer, device), result, backend.buffer_type)
+    child = wrap(result, device)
+    if op in MAY_COPY and result.size and not np.may_share_memory(result, buffers[0]):
+        return child
+    return link_step(child, values[0], Step(op, tuple(values[1:])))
+
+
+def _lay_out(op: Op, values: list[Any], results: list[Tensor]) -> None:
+    """Puts each result in NumPy's order, where the device's library has chosen another."""
+    for result, order in zip(results, result_orders(op, values, results), strict=True):
+        buffer = result._data
+        if order is None and not buffer.flags.c_contiguous:
+            result._data = buffer.copy()
+        elif order is not None and order_of(buffer.shape, buffer.strides) != order:
+            result._data = buffer.transpose(order).copy().transpose(inverse(order))

@@ -1,0 +1,83 @@
+"""Moves data between the host and a device. A copy keeps the memory order of its source."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from opreg._backends.backend import Backend
+from opreg._backends.discovery import check_index, get_backend
+from opreg._backends.events import Event, report
+from opreg._backends.layouts import dense_strides, empty_in, inverse, order_of
+from opreg._core import CPU, Array, Device, Tensor, hooks, interpreter, wrap
+from opreg._core.describe import describe
+from opreg._core.results import summarize
+from opreg._core.state import setting
+from opreg._errors import MissingKernelError, ResultError
+
+
+def transfer(tensor: Tensor, device: Device) -> Tensor:
+    """A new root on `device` with the data of a real Tensor."""
+    with setting(interpreter, None):
+        array = tensor._data if tensor._device is CPU else download(tensor)
+        return wrap(array) if device is CPU else upload(array, device)
+
+
+def upload(array: Array, device: Device) -> Tensor:
+    backend = get_backend(device)
+    check_index(backend, device)
+    dtype = array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype
+    if not backend._holds(dtype):
+        raise unheld(backend, dtype)
+    order = order_of(array.shape, array.strides)
+    if backend._has_views:
+        axes = order or range(array.ndim)
+        buffer = backend.upload(np.asarray(array.transpose(axes), dtype, "C"), device.index)
+        buffer = buffer if order is None else buffer.transpose(inverse(order))
+    else:  # A vendor may keep the array, or read it later, so it gets one that nobody else has.
+        buffer = backend.upload(np.array(array, dtype, order="C"), device.index)
+    _check(backend, "upload", buffer, array.shape, dtype)
+    report(Event("upload", device, array.nbytes))
+    result = wrap(buffer, device)
+    if order is not None and not backend._has_views:
+        result._strides = dense_strides(array.shape, dtype.itemsize, order)
+    return result
+
+
+def download(tensor: Tensor) -> Array:
+    backend = get_backend(tensor._device)
+    array = backend.download(hooks.buffer_of(tensor))
+    if not isinstance(array, (np.ndarray, np.generic)):
+        raise ResultError(
+            f"the {backend.name} backend's download must give a NumPy array, but gave "
+            f"{summarize(array)}"
+        )
+    _check(backend, "download", array, tensor.shape, tensor.dtype)
+    report(Event("download", tensor._device, array.nbytes))
+    order = order_of(tensor.shape, hooks.strides_on_device(tensor))
+    if backend._has_views and order is None:
+        return np.asarray(array)
+    # What the vendor gave may be the buffer's own memory.
+    own = empty_in(tensor.shape, tensor.dtype, order)
+    own[...] = array
+    return own
+
+
+def unheld(backend: Backend, dtype: np.dtype[Any]) -> MissingKernelError:
+    held = ", ".join(str(np.dtype(each)) for each in backend.dtypes or ())
+    return MissingKernelError(
+        f"the {backend.name} backend has no {dtype}, and opreg never narrows a dtype. Convert "
+        f"with astype to one that it has: {held}."
+    )
+
+
+def _check(backend: Backend, hook: str, got: Any, shape: Any, dtype: np.dtype[Any]) -> None:
+    is_array = hasattr(got, "shape") and hasattr(got, "dtype")
+    if not is_array or tuple(got.shape) != shape or got.dtype != dtype:
+        wanted = f"{dtype}[{', '.join(map(str, shape))}]"
+        raise ResultError(
+            f"the {backend.name} backend's {hook} must keep .shape and .dtype, but made "
+            f"{describe(got) if is_array else summarize(got)} of {wanted}. If the device lacks "
+            "that dtype, leave it out of the backend's `dtypes`."
+        )

@@ -1,0 +1,129 @@
+"""Writes on a device whose buffers have no views.
+
+A write gives the root a new buffer, made by pure kernels. Only `Backend.write_slice` and a vendor's
+kernel for an op that writes change a buffer in place, and then only a root's, which no other
+Tensor shares: a view's buffer may be any alias of it, so such a kernel gets a copy of that.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opreg._backends.backend import Backend
+from opreg._backends.fallback import refuse_overlap
+from opreg._backends.kernels import as_root
+from opreg._core import PURE_FORMS, Device, Op, Tensor, call, hooks, interpreter, wrap
+from opreg._core.buffers import buffer_ops
+from opreg._core.describe import describe
+from opreg._core.execute import run_kernel
+from opreg._core.indices import expand_key
+from opreg._core.registry import lookup
+from opreg._core.roles import Roles, map_arguments, map_tensors, tensors_at
+from opreg._core.state import grad_enabled, setting
+from opreg._core.views import Path, Step, follow_tensor, path_of, root_of, touch
+from opreg._errors import UnsupportedError
+
+
+def run_assign(backend: Backend, op: Op, x: Tensor, value: Tensor, path: Path) -> None:
+    root, path = root_of(x), path_of(x) + tuple(path)
+    box, shape, rest = _leading_box(root.shape, path)
+    sizes = [len(span) for span in box]
+    starts, steps = [span.start if span else 0 for span in box], [span.step for span in box]
+    if 0 in sizes:
+        touch(root, "an assignment")
+        return
+    part = (Step(lookup("prim::slice"), (starts, sizes, steps)),)
+    if sizes == list(root.shape) and all(step == 1 for step in steps):
+        part = ()  # type: ignore[assignment]
+    shown = (Step(lookup("prim::reshape"), (shape,)), *rest) if shape != sizes else rest
+    if not backend._overrides("write_slice") or not (part or is_borrowed(root)):
+        _replace(backend, root, PURE_FORMS[op](root, value, (*part, *shown))._data)
+        touch(root, "an assignment")
+        return
+    update = PURE_FORMS[op](follow_tensor(root, part), value, shown)._data
+    touch(root, "an assignment")
+    backend.write_slice(root._data, update, starts, steps)
+
+
+def _leading_box(shape: tuple[int, ...], path: Path) -> tuple[list[range], list[int], Path]:
+    """The indexing at the start of a path as one slice, with its result's shape, and the rest."""
+    box = [range(size) for size in shape]
+    axes: list[int | None] = list(range(len(shape)))  # Of the root. None is a new axis.
+    for depth, (op, args) in enumerate(path):
+        if op.name != "opreg::getitem":
+            return box, _shape(box, axes), path[depth:]
+        narrowed, kept, given = list(box), [], iter(axes)
+        for item in expand_key(args[0], len(axes)):
+            axis = None if item is None else next(given)
+            span = range(1) if axis is None else box[axis]
+            if type(item) is slice:
+                span = span[item]
+            elif item is not None:
+                span = range(span[item], span[item] + 1)
+            if axis is not None:
+                narrowed[axis] = span
+            elif not span:
+                return box, _shape(box, axes), path[depth:]
+            if item is None or type(item) is slice:
+                kept.append(axis)
+        box, axes = narrowed, kept
+    return box, _shape(box, axes), ()
+
+
+def _shape(box: list[range], axes: list[int | None]) -> list[int]:
+    return [1 if axis is None else len(box[axis]) for axis in axes]
+
+
+def is_borrowed(root: Tensor) -> bool:
+    """Whether the caller holds the buffer itself, and would not see a new one."""
+    return root._bare or root._borrowed
+
+
+def _replace(backend: Backend, root: Tensor, buffer: Any) -> None:
+    if is_borrowed(root):
+        raise UnsupportedError(
+            f"a bare {describe(root)} cannot be written, as the {backend.name} backend has no "
+            "write_slice. Write to a Tensor: opreg.tensor(buffer) makes one."
+        )
+    root._data = buffer
+
+
+def store(tensor: Tensor, new: Tensor, by: str) -> None:
+    """Gives `tensor` the data of a root that nothing else holds."""
+    if tensor._base is None and not is_borrowed(tensor):
+        touch(tensor, by)
+        tensor._data = new._data
+        return
+    touch(tensor, by)
+    with setting(interpreter, None), setting(grad_enabled, None):
+        call(lookup("opreg::assign"), tensor, new, ())
+
+
+def run_writing_kernel(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+    """The vendor's kernel for an op that writes. NotImplemented if none takes the call."""
+    if device._key not in op._impls:
+        return NotImplemented
+    if not op._builtin:
+        refuse_overlap(op, roles, values, device)
+    written = tensors_at(values, roles.written_at)
+    roots = {id(root_of(tensor)) for tensor in written if tensor._base is None}
+    originals: dict[int, Tensor] = {}
+
+    def own(tensor: Tensor) -> Tensor:
+        copy = wrap(buffer_ops(device._key).copy(hooks.buffer_of(tensor)), device)
+        originals[id(copy)] = tensor
+        return copy
+
+    staged = list(values)
+    for i in roles.tensor_at:
+        if i in roles.written_at:
+            staged[i] = map_tensors(lambda t: t if t._base is None else own(t), values[i])
+        else:  # A built-in write must act as if it had read these first.
+            staged[i] = map_tensors(lambda t: own(t) if id(root_of(t)) in roots else t, values[i])
+    result = run_kernel(op, roles, map_arguments(as_root, roles, staged), device)
+    if result is NotImplemented:
+        return result
+    for copy in tensors_at(staged, roles.written_at):
+        if id(copy) in originals:
+            store(originals[id(copy)], copy, op.name)
+    return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
