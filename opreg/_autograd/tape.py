@@ -133,7 +133,10 @@ def record(
         if result is not NotImplemented:
             return result
     saves = _saves(op, roles, impl)
-    node = Call(op, roles, impl, _keep_inputs(roles, values, saves, written), edges, device)
+    # Eagerly this Composite would be on the tape, and no later write could spoil its arguments.
+    lasting = impl is None and transform is not None and _opens(op, roles, device)
+    kept = _keep_inputs(roles, values, saves, written, lasting)
+    node = Call(op, roles, impl, kept, edges, device)
     if written and not op._builtin and _overlap(written, tensors):
         node.problem = "its written arguments overlap others. Pass copies that do not."
     # A Composite that serves in place of a kernel must stay off the tape. A transform runs
@@ -200,9 +203,13 @@ def _saves(op: Op, roles: Roles, impl: Any) -> frozenset[str | int]:
     return op._cache.setdefault(_saves, frozenset(saves))  # type: ignore[no-any-return]
 
 
-def _keep_inputs(roles: Roles, values: list[Any], saves: Any, written: Any) -> list[Any]:
+def _keep_inputs(
+    roles: Roles, values: list[Any], saves: Any, written: Any, lasting: bool
+) -> list[Any]:
     def save(tensor: Tensor) -> Kept:
-        if written and any(root_of(tensor) is root_of(t) for t in written):
+        if lasting and tensor._owner is not None:
+            tensor = tensor._owner.snapshot(tensor)
+        elif written and any(root_of(tensor) is root_of(t) for t in written):
             tensor = copy(tensor, "K")
         elif tensor._bare and tensor._data is not None and _may_change(tensor):
             tensor = wrap_bare(tensor._data.copy("K")) if tensor._device is CPU else copy(tensor)

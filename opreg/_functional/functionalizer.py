@@ -88,7 +88,7 @@ class Functionalizer(Transform):
         tensor = self.track(value, user_line())
         tensor._scalar = outer._scalar
         tensor._readonly = not outer._scalar and not is_writeable(outer)
-        source = Source(len(self.sources), name, outer, tensor, value)
+        source = Source(len(self.sources), name, outer, tensor, value, enclosing=self.parent)
         ties_of(tensor).source = source
         self.sources.append(source)
         if needs_grad(outer):
@@ -172,11 +172,16 @@ class Functionalizer(Transform):
             self._store(values[0], self.read(values[1]), values[2], line)
             return None
         inputs = map_arguments(self.read, roles, values)
-        shapes = self.shapes(op, roles, values, device)
         if roles.is_simple:
-            like = shapes and shapes[0]
-            return self.track(self.emit(op, inputs, like, not grad_enabled.get(), line)[0], line)
-        return self._call(op, roles, values, inputs, shapes, line)
+            return self.call_simple(op, roles, values, inputs, device, line)
+        return self._call(op, roles, values, inputs, self.shapes(op, roles, values, device), line)
+
+    def call_simple(
+        self, op: Op, roles: Roles, values: list[Any], inputs: list[Any], device: Device, line: str
+    ) -> Tensor:
+        shapes = self.shapes(op, roles, values, device)
+        like = shapes and shapes[0]
+        return self.track(self.emit(op, inputs, like, not grad_enabled.get(), line)[0], line)
 
     def _view(self, child: Tensor, parent: Tensor, step: Step, line: str) -> Tensor:
         """Makes the abstract `child` the result of a step. No node is needed until it is read."""
@@ -265,8 +270,12 @@ class Functionalizer(Transform):
                 view = self._view(shape_at(view, (step,)), view, step, line)
             view._value, view._stamp = child._value, root_of(view)._version
             ties_of(view).custom = child._value
+            self.note_view(view)
             views[id(child)] = view
         return map_leaves(lambda tensor: views.get(id(tensor), tensor), results, Tensor)  # type: ignore[no-any-return]
+
+    def note_view(self, view: Tensor) -> None:
+        """Told of each result of a custom view op whose steps are known."""
 
     def can_replay(self, path: Path) -> bool:
         """Whether each size in a path that an Abstract impl took is known when the graph runs."""

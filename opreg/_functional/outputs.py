@@ -206,6 +206,7 @@ def hand_out(tensor: Tensor, is_scalar: bool, bare: bool) -> Any:
             return tensor._data[()] if is_scalar or tensor._scalar else tensor._data
         if tensor._bare:
             return tensor._data
+    is_scalar = is_scalar or tensor._scalar
     if tensor._bare and tensor._owner is None:
         tensor = wrap(tensor._data, tensor.device)
     if is_scalar and not tensor._scalar:

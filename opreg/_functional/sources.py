@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,16 +11,24 @@ import numpy as np
 
 from opreg._core import Array, Tensor, call, root_of
 from opreg._core.indices import same_structure
-from opreg._core.layout import address, overlaps_itself, same_memory, tensors_overlap
-from opreg._core.state import grad_enabled, setting
-from opreg._core.views import Path, Step, path_of
+from opreg._core.layout import (
+    address,
+    arrays_overlap,
+    overlaps_itself,
+    path_overlaps_itself,
+    same_memory,
+    stand_ins,
+    tensors_overlap,
+)
+from opreg._core.state import Transform, grad_enabled, interpreter, setting, with_transform
+from opreg._core.views import Path, Step, is_writeable, path_of
 from opreg._errors import CaptureError
 from opreg._functional.ties import absorb
-from opreg._prims.basics import full
+from opreg._prims.basics import JOINT_MEMORY
 from opreg._prims.strided import RESTRIDE
 from opreg._prims.views import GETITEM, VIEW_DTYPE
 from opreg._prims.writes import ASSIGN
-from opreg._symbolic import expect
+from opreg._symbolic import current_env, expect
 
 
 class Placement(NamedTuple):
@@ -39,53 +49,99 @@ class Source:
     written: bool = False
     settled: bool = False
     placement: Placement | None = None
+    enclosing: Transform | None = None  # What was current where the function was called.
+
+
+@contextmanager
+def seen_from_outside(sources: list[Source]) -> Iterator[list[Tensor]]:
+    """What the caller has for each source. If any is traced, its transform answers for them."""
+    enclosing, env = sources[0].enclosing, current_env.get()
+    if enclosing is None or all(source.outer._owner is None for source in sources):
+        with setting(interpreter, None):
+            yield [source.outer for source in sources]
+        return
+    with setting(interpreter, with_transform(enclosing)), setting(current_env, env and env.parent):
+        outers = (source.outer for source in sources)
+        yield [t if t._bare else enclosing.lift(t, t.device) for t in outers]
 
 
 def is_same(a: Tensor, b: Tensor) -> bool:
     """Whether two Tensors are the same elements in the same places."""
-    if type(a._data) is np.ndarray and type(b._data) is np.ndarray:
-        return same_memory(a._data, b._data)
-    if root_of(a) is not root_of(b):
-        return a._data is not None and a._data is b._data
-    return same_structure(path_of(a), path_of(b))
+    if type(a._data) is not np.ndarray or type(b._data) is not np.ndarray:
+        if root_of(a) is not root_of(b):
+            return a._data is not None and a._data is b._data
+        if same_structure(path_of(a), path_of(b)):
+            return True
+    arrays = stand_ins([a, b])
+    return arrays is not None and same_memory(*arrays)
+
+
+def share_memory(a: Tensor, b: Tensor) -> bool:
+    """As `tensors_overlap`, but where that cannot tell, this pins sizes and layouts to find out."""
+    if not tensors_overlap(a, b):
+        return False
+    if a is b or (a._data is not None and b._data is not None):
+        return True
+    arrays = None if same_structure(path_of(a), path_of(b)) else stand_ins([a, b])
+    return arrays is None or arrays_overlap(*arrays)
+
+
+def repeats_elements(tensor: Tensor) -> bool:
+    if type(tensor._data) is not np.ndarray and not path_overlaps_itself(path_of(tensor)):
+        return False
+    arrays = stand_ins([tensor])
+    return arrays is None or overlaps_itself(arrays[0])
 
 
 def settle(source: Source, sources: list[Source], by: str) -> None:
     """Before the first write to `source`, gives all that overlap it one root."""
-    group = [source]
-    for member in group:
-        group += [s for s in sources if s not in group and tensors_overlap(member.outer, s.outer)]
-    for member in group:
-        member.settled = True
-    data = source.outer._data
-    plain = not (type(data) is np.ndarray and overlaps_itself(data))
-    if plain and all(is_same(source.outer, member.outer) for member in group):
+    with seen_from_outside(sources) as outers:
+        written = outers[source.index]
+        if written._owner is not None and not written._bare and is_writeable(written):
+            # The enclosing capture, too, has yet to settle what shares this memory.
+            written._owner.prepare_write(written, ASSIGN)
+        group = _closure(source, sources, outers)
+        twins = not repeats_elements(written) and all(
+            is_same(written, outers[member.index]) for member in group[1:]
+        )
+        arrays = None if twins else stand_ins([outers[member.index] for member in group])
+    if twins:
         for member in group[1:]:
             _merge(member, source, by)
     else:
-        _join(group, by)
+        _join(group, arrays, by)
+    for member in group:
+        member.settled = True
 
 
 def admit_late(source: Source, sources: list[Source]) -> None:
     """For a closed-over Tensor that is first used after memory that it shares was written."""
-    touched = [s for s in sources if s.settled and tensors_overlap(source.outer, s.outer)]
-    if not touched:
+    if not any(s.settled for s in sources):
         return
-    source.settled = True
-    twin = next((s for s in touched if is_same(source.outer, s.outer)), None)
-    if twin is not None and (twin.placement is None or twin.placement.strides is None):
-        _merge(
-            source, twin if twin.placement is None else sources[twin.placement.leader], "a write"
-        )
-        return
-    others = [s for s in sources if not s.settled and tensors_overlap(source.outer, s.outer)]
-    shared = {s.placement.leader for s in sources if s.placement is not None}
-    if others or any(s.placement is not None or s.index in shared for s in touched):
-        raise CaptureError(
-            f"a closed-over Tensor overlaps {touched[0].name}, which was written before its first "
-            "use. Pass it as an argument."
-        )
-    _join([source, *touched], "a write")
+    with seen_from_outside(sources) as outers:
+        own = outers[source.index]
+        touched = [s for s in sources if s.settled and share_memory(own, outers[s.index])]
+        if not touched:
+            return
+        group = _closure(source, sources, outers)
+        leader = next((s for s in touched if s.tensor._base is None), None)
+        twins = leader is not None and is_same(own, outers[leader.index])
+        arrays = None if twins else stand_ins([outers[member.index] for member in group])
+    if leader is not None and twins:
+        _merge(source, leader, "a write")
+    else:
+        _join(group, arrays, "a write")
+    for member in group:
+        member.settled = True
+
+
+def _closure(source: Source, sources: list[Source], outers: list[Tensor]) -> list[Source]:
+    """`source`, those that overlap it, those that overlap one of these, and so on."""
+    group = [source]
+    for member in group:
+        own = outers[member.index]
+        group += [s for s in sources if s not in group and share_memory(own, outers[s.index])]
+    return group
 
 
 def _merge(member: Source, leader: Source, by: str) -> None:
@@ -98,43 +154,59 @@ def _merge(member: Source, leader: Source, by: str) -> None:
     member.tensor._stamp = member.tensor._edge_stamp = -1
 
 
-def _join(group: list[Source], by: str) -> None:
+def _join(group: list[Source], arrays: list[Array] | None, by: str) -> None:
     """Copies sources that overlap in part into one flat array, and makes them views of it."""
-    arrays = [member.outer._data for member in group]
-    if any(type(array) is not np.ndarray for array in arrays):
+    if arrays is None:
         names = " and ".join(member.name for member in group)
         raise CaptureError(
-            f"{names} may overlap, and {by} writes one of them. That is supported only for real "
-            "arrays on the CPU: pass their common base and slice it inside, or pass a copy."
+            f"{names} may overlap in a way that capture cannot know, and {by} writes one of them. "
+            "Pass their common base and slice it inside, or pass a copy."
         )
-    spans = [np.lib.array_utils.byte_bounds(array) for array in arrays]
-    low, high = min(span[0] for span in spans), max(span[1] for span in spans)
+    low, high = _bounds(arrays)
     dtype = arrays[0].dtype
     places = [n for a in arrays for n in (address(a) - low, *a.strides)]
     if any(a.dtype != dtype for a in arrays) or any(n % dtype.itemsize for n in places):
         dtype = np.dtype(np.uint8)
-    paths = [_path_in_flat(array, low, dtype) for array in arrays]
+    paths = [_path_in_flat(address(a) - low, a.shape, a.strides, a.dtype, dtype) for a in arrays]
     with setting(grad_enabled, True):
-        flat = full([(high - low) // dtype.itemsize], 0, dtype, group[0].outer.device)
-        for member, path in zip(group, paths, strict=True):
+        flat = call(JOINT_MEMORY, (high - low) // dtype.itemsize, dtype, group[0].outer.device)
+        # Those that were written already hold the newer data, so they come last.
+        for member, path in sorted(zip(group, paths, strict=True), key=lambda p: p[0].settled):
             for size in member.tensor.shape:
                 int(size)  # The paths hold for these sizes alone.
             call(ASSIGN, flat, member.tensor, path)
-    for member, array, path in zip(group, arrays, paths, strict=True):
+    roots = [root_of(member.tensor) for member in group]
+    for member, array, path, root in zip(group, arrays, paths, roots, strict=True):
         offset = address(array) - address(arrays[0])
         member.placement = Placement(group[0].index, offset, array.strides)
-        absorb(member.tensor, flat, path, False, by)
-        member.tensor._stamp = member.tensor._edge_stamp = -1
+        if root is member.tensor:
+            _move(root, flat, path, by)
+        elif root._base is None and not any(root is other.tensor for other in group):
+            # The flat array of an earlier join becomes a stretch of this one.
+            start, _ = _bounds([a for a, r in zip(arrays, roots, strict=True) if r is root])
+            strides = (root.dtype.itemsize,)
+            _move(
+                root, flat, _path_in_flat(start - low, root.shape, strides, root.dtype, dtype), by
+            )
 
 
-def _path_in_flat(array: Array, low: int, dtype: np.dtype[Any]) -> Path:
-    unit = dtype.itemsize
-    shape, moves = list(array.shape), [[stride // unit] for stride in array.strides]
-    start = [(address(array) - low) // unit]
-    if dtype == array.dtype:
-        return (Step(RESTRIDE, (shape, moves, start, True)),)
+def _move(root: Tensor, flat: Tensor, path: Path, by: str) -> None:
+    absorb(root, flat, path, False, by)
+    root._stamp = root._edge_stamp = -1
+
+
+def _bounds(arrays: list[Array]) -> tuple[int, int]:
+    spans = [np.lib.array_utils.byte_bounds(array) for array in arrays]
+    return min(span[0] for span in spans), max(span[1] for span in spans)
+
+
+def _path_in_flat(offset: int, shape: Any, strides: Any, dtype: Any, flat_dtype: Any) -> Path:
+    unit = flat_dtype.itemsize
+    moves, start = [[stride // unit] for stride in strides], [offset // unit]
+    if dtype == flat_dtype:
+        return (Step(RESTRIDE, (list(shape), moves, start, True)),)
     return (
-        Step(RESTRIDE, ([*shape, array.itemsize], [*moves, [1]], start, True)),
-        Step(VIEW_DTYPE, (array.dtype,)),
+        Step(RESTRIDE, ([*shape, dtype.itemsize], [*moves, [1]], start, True)),
+        Step(VIEW_DTYPE, (dtype,)),
         Step(GETITEM, ((..., 0),)),
     )

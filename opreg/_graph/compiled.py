@@ -94,10 +94,11 @@ class Compiled(Generic[P, R]):
         if len(self._graphs) >= _CACHE_SIZE // 2 and not self._warned:
             self._warned = True
             cure = "" if self._dynamic else " If sizes or numbers vary, pass dynamic=True."
+            guard = failure.partition(". ")[0]  # Without its own cure, which is to use compile.
             name = getattr(self._fn, "__qualname__", "a function")
             warnings.warn(
                 f"opreg.compile has captured {name} {len(self._graphs)} times, and keeps at most "
-                f"{_CACHE_SIZE} graphs. The guard that failed last: {failure}.{cure}",
+                f"{_CACHE_SIZE} graphs. The guard that failed last: {guard}.{cure}",
                 stacklevel=3,
             )
         graph = capture(self._fn, dynamic=self._dynamic)(*args, **kwargs)

@@ -8,25 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Tensor, root_of
+from opreg._core import CPU, Tensor
 from opreg._core.call_support import accepted_device
 from opreg._core.describe import describe
 from opreg._core.layout import (
     address,
     arrays_overlap,
     is_contiguous,
-    overlaps_itself,
-    path_overlaps_itself,
+    stand_ins,
     strides_of,
-    tensors_overlap,
 )
 from opreg._core.results import summarize, wrap_bare
 from opreg._core.state import Transform
-from opreg._core.views import is_writeable, path_of
+from opreg._core.views import is_writeable
 from opreg._errors import GuardError
 from opreg._functional.eager import is_array
 from opreg._functional.outputs import PLAIN
-from opreg._functional.sources import is_same
+from opreg._functional.sources import is_same, repeats_elements, share_memory
 from opreg._functional.trees import flatten, sketch
 from opreg._graph.signature import Signature, Slot, SourceSpec, canonical
 from opreg._prims.writes import ASSIGN
@@ -219,38 +217,44 @@ def check_memory(
     """Checks layouts, and that the written sources can be written and overlap as they did."""
     if transform is not None:
         tensors = [transform.lift(t, t.device) if not t._bare else t for t in tensors]
+        # Until it is asked, an enclosing capture has not settled which of them share memory.
+        for spec, tensor in zip(specs, tensors, strict=True):
+            if spec.written:
+                transform.prepare_write(transform.lift(tensor, tensor.device), ASSIGN)
     leaders = {spec.placement.leader for spec in specs if spec.placement is not None}
     groups = [
         spec.placement.leader if spec.placement is not None else i if i in leaders else None
         for i, spec in enumerate(specs)
     ]
     for i, (spec, tensor) in enumerate(zip(specs, tensors, strict=True)):
-        if spec.written and transform is not None:
-            transform.prepare_write(transform.lift(tensor, tensor.device), ASSIGN)
         if spec.layout is not None and not _has_layout(tensor, spec.layout):
             want = "C order" if spec.layout == "C" else f"the strides {spec.layout}"
-            raise GuardError(f"{spec.name} must have {want}, which decided what shares its memory")
+            raise _moved(f"{spec.name} must have {want}, which decided what shares its memory")
         if spec.placement is not None and not _is_placed(spec, tensor, tensors):
             other = specs[spec.placement.leader].name
-            raise GuardError(f"{spec.name} must overlap {other} just as it did in the capture")
+            raise _moved(f"{spec.name} must overlap {other} just as it did in the capture")
         if not spec.written:
             continue
         if not is_writeable(tensor):
-            raise GuardError(f"{spec.name} is written, but is read-only")
-        if spec.placement is None and _overlaps_itself(tensor):
-            raise GuardError(f"{spec.name} is written, but has elements that share memory")
+            raise GuardError(f"{spec.name} is written, but is read-only. Pass a copy of it.")
+        if spec.placement is None and repeats_elements(tensor):
+            raise _moved(f"{spec.name} is written, but has elements that share memory")
         for j in _overlapping(tensor, tensors):
             if j != i and (groups[i] is None or groups[i] != groups[j]):
-                raise GuardError(
+                raise _moved(
                     f"{spec.name} is written and overlaps {specs[j].name}, which it did not in "
                     "the capture"
                 )
 
 
+def _moved(problem: str) -> GuardError:
+    return GuardError(f"{problem}. Capture again with these arguments, or use opreg.compile.")
+
+
 def _overlapping(tensor: Tensor, tensors: list[Tensor]) -> list[int]:
     data = tensor._data
-    if type(data) is not np.ndarray:
-        return [j for j, other in enumerate(tensors) if tensors_overlap(tensor, other)]
+    if tensor._device is not CPU or data is None:
+        return [j for j, other in enumerate(tensors) if share_memory(tensor, other)]
     # Two arrays that each own their memory are apart, and that is quick to see.
     owner = data if data.base is None else data.base
     owns = type(owner) is np.ndarray and owner.flags.owndata
@@ -265,17 +269,14 @@ def _overlapping(tensor: Tensor, tensors: list[Tensor]) -> list[int]:
     return found
 
 
-def _overlaps_itself(tensor: Tensor) -> bool:
-    if type(tensor._data) is np.ndarray:
-        return overlaps_itself(tensor._data)
-    return root_of(tensor) is not tensor and path_overlaps_itself(path_of(tensor))
-
-
 def _has_layout(tensor: Tensor, layout: Any) -> bool:
     if layout == "C":
         return is_contiguous(tensor)
-    axes = zip(tensor.shape, strides_of(tensor), layout, strict=True)
-    return tensor.size == 0 or all(size == 1 or have == want for size, have, want in axes)
+    return _same_strides(tensor.shape, strides_of(tensor), layout)
+
+
+def _same_strides(shape: Any, a: Any, b: Any) -> bool:
+    return 0 in shape or all(size == 1 or x == y for size, x, y in zip(shape, a, b, strict=True))
 
 
 def _is_placed(spec: SourceSpec, tensor: Tensor, tensors: list[Tensor]) -> bool:
@@ -283,10 +284,11 @@ def _is_placed(spec: SourceSpec, tensor: Tensor, tensors: list[Tensor]) -> bool:
     leader, offset, strides = spec.placement
     if strides is None:
         return is_same(tensor, tensors[leader])
-    a, b = tensor._data, tensors[leader]._data
-    if type(a) is not np.ndarray or type(b) is not np.ndarray:
+    arrays = stand_ins([tensor, tensors[leader]])
+    if arrays is None:
         return False
-    return address(a) - address(b) == offset and _has_layout(tensor, strides)
+    a, b = arrays
+    return address(a) - address(b) == offset and _same_strides(a.shape, a.strides, strides)
 
 
 def check_registry(signature: Signature, ops: set[Any]) -> None:

@@ -2,7 +2,11 @@
 
 The first way is structural: a value is in C order if the inputs behind it are, which becomes their
 guard and leaves all sizes free. Failing that, the built-in kernels are run on zeros with the
-examples' strides, which pins those strides and sizes. A custom kernel's results are unknown.
+examples' strides, which pins those strides and sizes.
+
+A custom view lies as its Abstract impl says. Nothing is known of a custom kernel's fresh result.
+Where the function cannot go on without its strides, it is taken to be in C order, and each run
+checks that.
 """
 
 from __future__ import annotations
@@ -12,22 +16,27 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Array, Tensor
+from opreg._core import Array, blank
+from opreg._core.describe import describe
 from opreg._core.indices import expand_key
 from opreg._core.layout import is_contiguous, phantom, strides_of
 from opreg._core.roles import map_leaves, roles_of
 from opreg._core.state import interpreter, setting
-from opreg._core.views import Step
-from opreg._functional.sources import Source
+from opreg._core.views import Path, Step
+from opreg._errors import CaptureError
+from opreg._functional.sources import Source, seen_from_outside
 from opreg._graph.ir import Node, Value, operands, values_in
 from opreg._prims import basics, views
+from opreg._prims.strided import REQUIRE_C_ORDER
+from opreg._prims.writes import ASSIGN, shape_at
 from opreg._symbolic import Sym, known
 
 Layout = str | tuple[int, ...]  # "C", or the very strides.
 
 _ALWAYS_C = {basics.FULL, basics.EMPTY, basics.IOTA, views.RESHAPE_COPY, views.CONTIGUOUS}
+_ALWAYS_C.add(basics.JOINT_MEMORY)
 _KEEPS_ORDER = {views.RESHAPE, views.DETACH, views.VIEW_DTYPE}
-_FOLLOWS_ORDER = {basics.CONVERT, basics.COPY, basics.FULL_LIKE, basics.EMPTY_LIKE}
+_FOLLOWS_ORDER = {basics.CONVERT, basics.COPY, basics.TO, basics.FULL_LIKE, basics.EMPTY_LIKE}
 
 
 class Layouts:
@@ -38,6 +47,15 @@ class Layouts:
         self._origins: dict[Value, Node | Source] = {}
         self._indexed = (0, 0)
         self._in_c_order: dict[Value, bool] = {}
+        self._views: dict[Value, Node] = {}  # The steps that stand for custom views.
+
+    def note_view(self, value: Value, base: Value, path: Path) -> None:
+        for step in path:
+            like = shape_at(blank(base.shape, base.dtype), (step,))
+            view = Value(like.shape, like.dtype, base.device)
+            self._views[view] = Node(step.op, [base, *step.args], [view], "", False)
+            base = view
+        self._views[value] = Node(views.DETACH, [base], [value], "", False)
 
     def _origin(self, value: Value) -> Node | Source | None:
         nodes, sources = self._indexed
@@ -45,7 +63,7 @@ class Layouts:
             self._origins.update(dict.fromkeys(values_in(node.outputs), node))
         self._origins.update({source.value: source for source in self._sources[sources:]})
         self._indexed = (len(self._nodes), len(self._sources))
-        return self._origins.get(value)
+        return self._views.get(value) or self._origins.get(value)
 
     def producer(self, value: Value) -> Node:
         node = self._origin(value)
@@ -89,6 +107,27 @@ class Layouts:
                 self.guards.setdefault(source.index, "C")
         return True
 
+    def assume_c_order(self, value: Value) -> None:
+        """Takes the results of custom kernels behind `value` to be in C order, and checks them."""
+        for unknown in [at for at in self._ancestors(value) if self._is_unknown(at)]:
+            self._add_check(self.producer(unknown), unknown)
+            self._in_c_order = {at: True for at, proven in self._in_c_order.items() if proven}
+            self._in_c_order[unknown] = True
+
+    def _add_check(self, node: Node, value: Value) -> None:
+        message = (
+            f"{node.op.original.name} at {node.source} returned a {describe(value)} that is not "
+            "in C order, and the function reads its strides. Take a .copy() of it."
+        )
+        at = self._nodes.index(node) + 1
+        # The assignments that store its written views must stay right behind it.
+        news = [new for new in values_in(node.outputs) if _old_value(node, new) is not None]
+        while at < len(self._nodes) and self._nodes[at].op._original is ASSIGN:
+            if self._nodes[at]._values[1] not in news:
+                break
+            at += 1
+        self._nodes.insert(at, Node(REQUIRE_C_ORDER, [value, message], (), node.source, False))
+
     def _needs(self, value: Value) -> list[Value] | None:
         """Values whose C order gives this one's, or None if no such rule applies."""
         if not value.shape:
@@ -97,7 +136,7 @@ class Layouts:
             return [] if value.constant.flags.c_contiguous else None
         node = self._origin(value)
         if not isinstance(node, Node):
-            return [] if node is not None and _example_is_contiguous(node.outer) else None
+            return [] if node is not None and _example_is_contiguous(node) else None
         op = node.op
         if (old := _old_value(node, value)) is not None:
             return [old]
@@ -116,7 +155,7 @@ class Layouts:
     def _simulate(self, value: Value) -> Array | None:
         """Zeros with the layout that `value` will have, if built-in kernels alone decide that."""
         order = self._ancestors(value)
-        if order is None:
+        if any(map(self._is_unknown, order)):
             return None
         arrays: dict[Value, Any] = {}
         try:
@@ -128,7 +167,7 @@ class Layouts:
             return None
         return arrays[value]  # type: ignore[no-any-return]
 
-    def _ancestors(self, value: Value) -> list[Value] | None:
+    def _ancestors(self, value: Value) -> list[Value]:
         """The values whose layouts decide this one's, each after those that it needs."""
         order: dict[Value, None] = {}
         stack = [(value, False)]
@@ -139,12 +178,17 @@ class Layouts:
             elif at not in order:
                 stack.append((at, True))
                 node = self._origin(at)
-                if isinstance(node, Node) and not self.is_contiguous(at):
+                if isinstance(node, Node) and not (self.is_contiguous(at) or self._is_unknown(at)):
                     old = _old_value(node, at)
-                    if old is None and not node.op._builtin:
-                        return None
                     stack += [(v, False) for v in (operands(node) if old is None else [old])]
         return list(order)
+
+    def _is_unknown(self, value: Value) -> bool:
+        """Whether a custom kernel alone decides its layout."""
+        node = self._origin(value)
+        if not isinstance(node, Node) or node.op._builtin or self.is_contiguous(value):
+            return False
+        return _old_value(node, value) is None
 
     def _stand_in(self, value: Value, arrays: dict[Value, Any]) -> Array:
         if value.constant is not None:
@@ -154,13 +198,14 @@ class Layouts:
             return np.zeros(shape, value.dtype)
         node = self._origin(value)
         if isinstance(node, Source):
-            strides = self.guards[node.index] = strides_of(node.outer)
+            with seen_from_outside([node]) as [outer]:
+                strides = self.guards[node.index] = strides_of(outer)
             return _zeros_with(shape, value.dtype, strides)
         assert node is not None
         if (old := _old_value(node, value)) is not None:
             return arrays[old]  # type: ignore[no-any-return]
         if node.op is basics.TO:
-            return np.zeros(shape, value.dtype)
+            return np.zeros_like(arrays[node._values[0]])
         arguments = map_leaves(arrays.__getitem__, list(node._values), Value)
         arguments = map_leaves(lambda n: int(n) if hasattr(n, "__index__") else 1, arguments, Sym)
         results = roles_of(node.op).unpack(node.op._run("CPU", tuple(arguments), {}))
@@ -171,11 +216,12 @@ class Layouts:
         return array
 
 
-def _example_is_contiguous(outer: Tensor) -> bool:
-    if outer._owner is not None:
-        return True  # Guarded all the same: the enclosing capture answers when the graph runs.
-    with setting(interpreter, None):
-        return is_contiguous(outer)
+def _example_is_contiguous(source: Source) -> bool:
+    with seen_from_outside([source]) as [outer]:
+        try:
+            return is_contiguous(outer)
+        except CaptureError:  # The enclosing capture does not know either.
+            return False
 
 
 def _old_value(node: Node, value: Value) -> Value | None:

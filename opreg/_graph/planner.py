@@ -95,6 +95,10 @@ class _Planner:
                 self.copies.append(
                     Copy(spec.value, f"{spec.name} overlaps a written input in part")
                 )
+        if not self.copies:
+            reason = "the inputs of an inner graph overlap in part, and one is written"
+            joins = [node for node in self.nodes if node.op is basics.JOINT_MEMORY]
+            self.copies += [Copy(node.outputs[0], reason, node) for node in joins]
         at = 0
         while at < len(self.nodes):
             node = self.nodes[at]

@@ -11,8 +11,8 @@ from opreg._core.abstract import infer
 from opreg._core.describe import user_line
 from opreg._core.layout import address, is_frozen
 from opreg._core.roles import Roles, leaves, map_leaves, roles_of
-from opreg._core.state import baked_impl
-from opreg._core.views import Path
+from opreg._core.state import baked_impl, grad_enabled
+from opreg._core.views import Path, path_of, root_of
 from opreg._errors import CaptureError
 from opreg._functional.functionalizer import Functionalizer
 from opreg._functional.ties import Doubt
@@ -61,6 +61,20 @@ class Recorder(Functionalizer):
                 # No shape rule can know such a result, whatever stand-in it returns.
                 results[i] = map_leaves(lambda _: data_symbol("float"), results[i], (int, float))
         return results, aliases
+
+    def call_simple(
+        self, op: Op, roles: Roles, values: list[Any], inputs: list[Any], device: Device, line: str
+    ) -> Tensor:
+        """Most calls in a capture are of pointwise built-ins, whose Abstract result is kept."""
+        if not op._builtin or roles.has_others or (impl := op._impl("Abstract")) is None:
+            return super().call_simple(op, roles, values, inputs, device, line)
+        result: Tensor = impl.fn(*values)
+        value = result._value = Value(result._shape, result._dtype, device)
+        result._device, result._owner, result._source = device, self, line
+        self.nodes.append(Node(op, inputs, (value,), line, not grad_enabled.get()))
+        if len(self.env.data_symbols) > self._seen_symbols:
+            self._bind_symbols(op, [value])
+        return result
 
     def emit(
         self, op: Op, inputs: list[Any], like: list[Any] | None, no_grad: bool, line: str
@@ -113,6 +127,11 @@ class Recorder(Functionalizer):
         made = self.env._made_by_data
         return [s for s in symbols_of(term) if made(s) and s not in self._known_symbols]
 
+    def note_view(self, view: Tensor) -> None:
+        root = root_of(view)
+        if root._value is not None:
+            self.layouts.note_view(view._value, root._value, path_of(view))
+
     def can_replay(self, path: Path) -> bool:
         return not any(self._unknown(size) for size in leaves(path, Sym))
 
@@ -160,7 +179,9 @@ class Recorder(Functionalizer):
         return answer
 
     def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
-        return self.layouts.strides(self.read(tensor))
+        value = self.read(tensor)
+        self.layouts.assume_c_order(value)
+        return self.layouts.strides(value)
 
     def is_contiguous(self, tensor: Tensor) -> bool | None:
         return self.layouts.is_contiguous(self.read(tensor)) or None

@@ -148,6 +148,14 @@ EMPTY = define_builtin(
     abstract=_new,
     composite=lambda shape, dtype, device: full(shape, 0, dtype, device),
 )
+# The zeros into which a capture copies inputs that overlap in part. It is an op of its own so that
+# `copies()` still finds it once its graph has become part of another.
+JOINT_MEMORY = define_builtin(
+    "opreg::joint_memory(int size, ScalarType dtype, Device device) -> Tensor",
+    cpu=lambda size, dtype, device: np.zeros(size, dtype),
+    abstract=lambda size, dtype, device: _new([size], dtype, device),
+    composite=lambda size, dtype, device: full([size], 0, dtype, device),
+)
 FULL_LIKE = define_builtin(
     "opreg::full_like(Tensor x, Scalar value, ScalarType dtype, SymInt[] shape) -> Tensor",
     cpu=lambda x, value, dtype, shape: np.full_like(x, value, dtype, shape=shape),

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.lib import stride_tricks
 
-from opreg._core import Array, Tensor, blank, call, define_builtin, hooks
+from opreg._core import HANDLE_RULES, SHAPE_ONLY, Array, Tensor, blank, call, define_builtin, hooks
 from opreg._core.describe import describe
 from opreg._core.layout import is_contiguous
 from opreg._core.roles import leaves
 from opreg._core.views import READ_ONLY
-from opreg._errors import IndexingError, ShapeError, UnsupportedError
+from opreg._errors import IndexingError, RequirementError, ShapeError, UnsupportedError
 from opreg._prims import gather
 from opreg._prims.basics import as_tensor, full, iota, scalar
 from opreg._prims.shapes import as_shape, check_sizes, show
@@ -101,6 +101,21 @@ def restride(x: Any, shape: Any, moves: Any, start: Any = None, writeable: bool 
     """The view with `result[i] = x[start + sum(i[k] * moves[k])]`."""
     first = [0] * x.ndim if start is None else list(start)
     return call(RESTRIDE, x, list(shape), [list(m) for m in moves], first, bool(writeable))  # type: ignore[no-any-return]
+
+
+def _require_c_order(x: Any, message: str) -> None:
+    if not (is_contiguous(x) if type(x) is Tensor else x.flags.c_contiguous):
+        raise RequirementError(message)
+
+
+# It has no Composite, as a decomposed graph rests on the same assumption.
+REQUIRE_C_ORDER = define_builtin(
+    "opreg::require_c_order(Tensor x, str message) -> ()",
+    cpu=_require_c_order,
+    abstract=lambda x, message: None,
+)
+HANDLE_RULES[REQUIRE_C_ORDER] = _require_c_order
+SHAPE_ONLY.add(REQUIRE_C_ORDER)
 
 
 def as_strided(x: Any, shape: Any = None, strides: Any = None, *, writeable: bool = True) -> Tensor:

@@ -10,13 +10,14 @@ import numpy as np
 from opreg._core import Tensor, as_scalar, call, needs_grad, wrap
 from opreg._core.views import Step, is_writeable, link_step, touch
 from opreg._errors import CallError, ShapeError
-from opreg._prims import basics, gather, views
+from opreg._prims import basics, views
 from opreg._prims.pointwise import kind
 from opreg._prims.writes import ASSIGN, assign
 from opreg._symbolic import example, expect, same
 from opreg.numpy._direct import is_open, plain
 from opreg.numpy._index_keys import Key, read_key
-from opreg.numpy._index_ops import COPYTO, INDEX, INDEX_PUT, flat_indices
+from opreg.numpy._index_ops import COPYTO, INDEX, INDEX_PUT
+from opreg.numpy._mask_ops import MASK_PUT, MASK_SELECT
 from opreg.numpy._operands import (
     INT64,
     beside,
@@ -79,12 +80,10 @@ def getitem(x: Tensor, key: Any) -> Tensor:
 
 def _getitem(x: Tensor, items: tuple[Any, ...]) -> Tensor:
     found = read_key(x, items, needs_view=True)
-    if len(items) == len(found.arrays) == 1 and _is_whole_mask(items[0], x):
-        # One flat index is several times cheaper than one for each axis.
-        flat = views.reshape(x, (x.size,))
-        return gather.take(flat, flat_indices(found.arrays[0]), 0)
-    if found.arrays:
-        result: Tensor = call(INDEX, found.view, found.integer_indices(), found.axis)
+    if (mask := _lone_mask(found)) is not None:
+        result: Tensor = call(MASK_SELECT, found.view, mask, found.axis)
+    elif found.arrays:
+        result = call(INDEX, found.view, found.integer_indices(), found.axis)
     elif found.is_element or found.has_bare_integer:
         result = basics.copy(found.view, "K")
     else:
@@ -92,8 +91,10 @@ def _getitem(x: Tensor, items: tuple[Any, ...]) -> Tensor:
     return as_scalar(result) if found.is_element else result
 
 
-def _is_whole_mask(item: Any, x: Tensor) -> bool:
-    return isinstance(item, Tensor) and item.dtype == np.bool_ and 1 < item.ndim == x.ndim
+def _lone_mask(key: Key) -> Tensor | None:
+    """The one array of a key, if it is a mask whose count only the data tells."""
+    mask = key.arrays[0] if len(key.arrays) == 1 else None
+    return beside(key.view, mask) if isinstance(mask, Tensor) and mask.dtype == np.bool_ else None
 
 
 def setitem(x: Tensor, key: Any, value: Any) -> None:
@@ -123,7 +124,11 @@ def _setitem(x: Tensor, items: tuple[Any, ...], value: Any) -> None:
     new = without_leading_ones(new, ndim)
     if not found.arrays:
         assign(found.view, new)
-    elif not (is_one_mask and _fill_under_mask(found, new)):
+    elif is_one_mask and _fill_under_mask(found, new):
+        return
+    elif (mask := _lone_mask(found)) is not None:
+        call(MASK_PUT, found.view, mask, found.axis, new)
+    else:
         call(INDEX_PUT, found.view, found.integer_indices(), found.axis, new)
 
 

@@ -30,9 +30,9 @@ def required(xp, x):
     return x.copy()
 
 
-def required_dense(xp, x):
+def in_c_order(xp, x):
     result = x.copy()
-    builtin.require_dense(result, "a copy is in C order")
+    builtin.require_c_order(result, "a copy is in C order")
     return result
 
 
@@ -74,7 +74,14 @@ ROWS = [
         oracle=lambda x: [x * 2],
         layout=False,
     ),
-    row("require_dense", required_dense, "n", dtypes=["float64"], oracle=np.copy, opaque=True),
+    row("require_c_order", in_c_order, "n", dtypes=["float64"], oracle=np.copy, opaque=True),
+    row(
+        "joint_memory",
+        lambda xp, x: x + builtin.joint_memory(1, x.dtype, x.device),
+        "n",
+        dtypes=["float64"],
+        oracle=np.copy,
+    ),
     row("require", required, "n", dtypes=["float64"], oracle=np.copy),
     row(
         "to",

@@ -13,7 +13,7 @@ from tests.fuzz.programs.runners import GRAPH, opreg_names
 # Any other error on a program that NumPy runs is a crash, though it be one of opreg's.
 REFUSALS = (
     *(opreg.CaptureError, opreg.GuardError, opreg.GradientError),
-    *(opreg.UnsupportedError, opreg.MissingKernelError),
+    *(opreg.UnsupportedError, opreg.MissingKernelError, opreg.RequirementError),
 )
 _CURE = re.compile(
     r"(?:[.:;] |, or )(?:Take|Use|Pass|Make|Wrap|Write|Return|Give|Register|Capture|Add|Call) ",
@@ -22,7 +22,7 @@ _CURE = re.compile(
 
 
 class Verdict(NamedTuple):
-    kind: Literal["right", "refused", "wrong", "crashed", "invalid"]
+    kind: Literal["right", "refused", "wrong", "crashed", "invalid", "copies"]
     cause: str = ""  # Free of names and sizes, so that like verdicts can be counted together.
     detail: str = ""
 
@@ -98,6 +98,8 @@ def _try_guards(program, runner, run, examples):
     buffers = _buffers(program, examples, 3)
     try:
         found = oracle.observe(run, program.given(buffers, rearranged=True), buffers)
+    except opreg.RequirementError:  # It is raised in mid-run.
+        return
     except REFUSALS:
         _compare_arrays("buffers after a failed guard", program.data(3), buffers)
         return

@@ -8,6 +8,9 @@ import numpy as np
 from tests.fuzz.programs import kernels
 from tests.fuzz.programs.kernels import JOURNAL
 
+# What NumPy raises for a program that the shrinker, or another layout, has broken.
+INVALID = (ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError)
+
 
 def addresses(array):
     """The address of each of its bytes, in the order of its indices."""
@@ -65,7 +68,7 @@ def expected(program, buffers, rearranged=False):
     try:
         fn = program.function(buffers, NAMES)
         return observe(fn, program.given(buffers, rearranged), buffers)
-    except (ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError):
+    except INVALID:
         return None
 
 

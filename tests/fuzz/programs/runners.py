@@ -1,5 +1,7 @@
 """The ways to run a program on opreg. Another test adds its own by making a `Runner`."""
 
+import pickle
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -87,9 +89,24 @@ def _eager(fn, examples):
     return lambda *arguments: fn(*map(_held_scalar, as_tensors(arguments)))
 
 
+def _saved_and_loaded(fn, examples):
+    with tempfile.TemporaryDirectory() as folder:
+        _graph(fn, examples, dynamic=True).save(f"{folder}/graph")
+        return opreg.Graph.load(f"{folder}/graph")
+
+
+def _pickled(fn, examples):
+    return pickle.loads(pickle.dumps(_graph(fn, examples)))
+
+
 GRAPH = Runner("graph", _graph)
+# A copy of a graph has parameters of its own, so it does not write the program's.
+SAVED = Runner("saved graph", _saved_and_loaded, without=frozenset({"closed-over Tensor"}))
+PICKLED = Runner("pickled graph", _pickled, without=SAVED.without)
 RUNNERS = (
     GRAPH,
+    SAVED,
+    PICKLED,
     Runner("graph on Tensors", lambda fn, xs: on_tensors(_graph(fn, as_tensors(xs)))),
     Runner("graph under a mode", _under_a_mode),
     Runner("dynamic graph", lambda fn, xs: _graph(fn, xs, dynamic=True)),

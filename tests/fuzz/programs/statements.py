@@ -74,13 +74,13 @@ def _operand(b, text):
 
 
 def _assigned(b, text):
-    """A value for `text[...] = value`. Along one axis, NumPy heeds overlap only at equal strides."""
+    """A value for `text[...] = value`. In 1-d, NumPy heeds overlap only at equal strides."""
     operand = _operand(b, text)
     target, value = b.value(text), b.value(operand)
-    if np.ndim(target) == 1 and np.may_share_memory(target, value):
-        if target.strides != value.strides[-1:] or target.dtype != value.dtype:
-            return f"{operand}.copy()"
-    return operand
+    if np.ndim(target) != 1 or not np.may_share_memory(target, value):
+        return operand
+    heeded = (target.strides, target.dtype) == (value.strides[-1:], value.dtype)
+    return operand if heeded else f"{operand}.copy()"
 
 
 # Views

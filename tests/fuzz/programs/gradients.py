@@ -1,0 +1,93 @@
+"""Holds the gradient of a smooth program against finite differences on plain NumPy.
+
+The loss weighs each output and the final contents of each buffer, so every write counts.
+"""
+
+import numpy as np
+
+import opreg
+from tests.fuzz.programs import oracle
+from tests.fuzz.programs.checking import Wrong, judged
+from tests.fuzz.programs.kernels import JOURNAL
+from tests.fuzz.programs.runners import GRAPH, opreg_names
+
+_STEP = 1e-6
+
+
+def check_gradient(program, runner=GRAPH):
+    """Differentiates through what the runner makes of the program."""
+
+    def gradient(data):
+        leaves = [runner.hold(buffer) for buffer in data]
+
+        def prepare(fn, work):
+            return runner.prepare(fn, program.given([buffer.detach() for buffer in work]))
+
+        return _loss_and_gradients(program, opreg_names(program), leaves, prepare)
+
+    return judged(lambda: _trial(program, gradient))
+
+
+def check_joint_gradient(program, runner=GRAPH):
+    """Gives the runner one function that computes both the loss and its gradient."""
+
+    def gradient(data):
+        names = opreg_names(program)
+
+        def joint(*buffers):
+            leaves = [opreg.numpy.asarray(buffer).detach() for buffer in buffers]
+            return _loss_and_gradients(program, names, leaves, lambda fn, work: fn)
+
+        run = runner.prepare(joint, program.data(0))
+        JOURNAL.clear()
+        return run(*data)
+
+    return judged(lambda: _trial(program, gradient))
+
+
+def _loss_and_gradients(program, names, leaves, prepare):
+    for leaf in leaves:
+        leaf.requires_grad = True
+    work = [leaf * 1 for leaf in leaves]  # A leaf may not be written.
+    run = prepare(program.function(work, names), work)
+    JOURNAL.clear()
+    loss = _loss([*run(*program.given(work)), *work])
+    return [loss, *opreg.grad(loss + sum(0 * leaf.sum() for leaf in leaves), leaves)]
+
+
+def _loss(arrays):
+    total = 0
+    for i, x in enumerate(arrays):
+        weights = np.cos(np.arange(int(x.size)) + i).reshape([int(size) for size in x.shape])
+        if isinstance(x, opreg.Tensor):
+            weights = opreg.numpy.asarray(weights, device=x.device)
+        total = total + (x * weights).sum()
+    return total
+
+
+def _trial(program, gradient):
+    def loss_at(buffers):
+        outcome = oracle.expected(program, buffers)
+        return outcome and (_loss(outcome.outputs + outcome.buffers), len(outcome.effects))
+
+    if (wanted := loss_at(program.data(1))) is None:
+        return False
+    loss, *gradients = map(_as_numpy, gradient(program.data(1)))
+    if len(JOURNAL.effects) != wanted[1]:
+        raise Wrong("the effects differ in number")
+    if not np.isclose(loss, wanted[0], rtol=1e-9, atol=1e-9):
+        raise Wrong("the losses differ", f"NumPy: {wanted[0]}\nopreg: {loss}")
+    for run in (2, 3):
+        direction = program.data(run)
+        ends = [
+            loss_at([x + step * d for x, d in zip(program.data(1), direction, strict=True)])[0]
+            for step in (_STEP, -_STEP)
+        ]
+        slope = (ends[0] - ends[1]) / (2 * _STEP)
+        terms = np.concatenate([g * d for g, d in zip(gradients, direction, strict=True)])
+        if not abs(terms.sum() - slope) <= 1e-6 * (np.abs(terms).sum() + abs(loss) + 1):
+            raise Wrong("the gradients differ", f"differences: {slope}\nopreg: {terms.sum()}")
+
+
+def _as_numpy(x):
+    return x.detach().numpy() if isinstance(x, opreg.Tensor) else x
