@@ -6,6 +6,7 @@
 #include "config.h"
 #include "loop.h"
 #include "native.h"
+#include "nests.h"
 #include "op.h"
 #include "tensor.h"
 
@@ -68,6 +69,7 @@ PYBIND11_MODULE(_C, module) {
   if (!add_loop_type(module.ptr())) throw py::error_already_set();
   if (!add_tensor_type(module.ptr()) || !add_plain_calls(module.ptr()))
     throw py::error_already_set();
+  if (!add_nest_functions(module.ptr())) throw py::error_already_set();
   config.cpu_key = PyUnicode_InternFromString("CPU");
   config.foreign_handlers = PyDict_New();
   if (!config.cpu_key || !config.foreign_handlers) throw py::error_already_set();

@@ -96,6 +96,15 @@ class Kept:
 def all_fit(gradients: Any, values: list[Any], /) -> bool:
     """Whether a tuple has, for each `Kept` in `values`, None or a real CPU Tensor just like it."""
 
+def map_leaves(fn: Callable[[Any], Any], value: Any, kind: Any, /) -> Any:
+    """`value` with `fn` applied to each instance of `kind` in its lists, tuples, dicts, slices."""
+
+def leaves(value: Any, kind: Any, /) -> list[Any]:
+    """The instances of `kind` that `map_leaves` would find, in its order."""
+
+def line_outside(folders: tuple[str, ...], /) -> str:
+    """The innermost "file:line" on the stack whose file is in none of these folders."""
+
 class Loop:
     """Steps of (function, argument slots, result slot, mask of arguments it may overwrite)."""
 

@@ -1,5 +1,8 @@
 """Define a custom operator once: run it, differentiate it, capture it and lower it."""
 
+import importlib as _importlib
+import typing as _typing
+
 from opreg import numpy
 from opreg._autograd import grad, no_grad
 from opreg._backends import Backend, get_backend, register_backend
@@ -40,12 +43,33 @@ from opreg._errors import (
     UnknownOpError,
     UnsupportedError,
 )
-from opreg._functional.eager import functionalize
-from opreg._graph import Graph, Node, Value, capture, compile, decompose, primitives
+from opreg._functional import forms as _forms  # noqa: F401
 from opreg._prims.basics import require
 from opreg._prims.creation import tensor
 from opreg._schema import Schema, parse_schema
 from opreg._symbolic import Dim
+
+if _typing.TYPE_CHECKING:
+    from opreg._functional.eager import functionalize
+    from opreg._graph import Graph, Node, Value, capture, compile, decompose, primitives
+
+# These load on first use, so that a package which only defines ops does not pay for them.
+_SUBMODULES = ("jax", "onnx", "testing", "torch")
+_HOMES = {"functionalize": "_functional.eager"}  # Any other name is one of `_graph`.
+
+if not _typing.TYPE_CHECKING:  # Or any misspelt name would pass the type check.
+
+    def __getattr__(name):
+        if name in _SUBMODULES:
+            return _importlib.import_module(f"opreg.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module 'opreg' has no attribute {name!r}")
+        home = _importlib.import_module(f"opreg.{_HOMES.get(name, '_graph')}")
+        return globals().setdefault(name, getattr(home, name))
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "AxisError",

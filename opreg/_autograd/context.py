@@ -23,17 +23,11 @@ from opreg._symbolic import expect
 class Context:
     """What a backward gets as `ctx`: `inputs.<name>`, `outputs[i]` and `needs_grad.<name>`."""
 
+    # No __init__: `run_autograd_impl` fills these in, which saves a call for each node.
     __slots__ = ("_node", "_wanted", "inputs")
-
-    def __init__(self, node: Call, wanted: Sequence[Any]) -> None:
-        self._node = node
-        self._wanted = wanted
-        try:
-            inputs = node.op._cache[Context]()
-        except KeyError:
-            inputs = node.op._cache.setdefault(Context, _inputs_class(node.roles))()
-        inputs._Inputs__node = node
-        self.inputs = inputs
+    _node: Call
+    _wanted: Sequence[Any]
+    inputs: Any
 
     @property
     def outputs(self) -> Sequence[Any]:
@@ -130,12 +124,18 @@ class _Outputs(Sequence[Any]):
 def run_autograd_impl(node: Call, grads: dict[int, Tensor], wanted: Sequence[Any]) -> Sequence[Any]:
     """The gradient for each of the node's edges, given those of its outputs by flat position."""
     roles = node.roles
+    if roles.inputs_class is None:
+        roles.inputs_class = _inputs_class(roles)
+    ctx = Context()
+    ctx.inputs = inputs = roles.inputs_class()
+    ctx._node = inputs._Inputs__node = node
+    ctx._wanted = wanted
     # Several nodes may share one gradient, so none may write it.
     if roles.is_simple:
         grad = grads[0]
         readonly, grad._readonly = grad._readonly, True
         try:
-            result = node.impl.fn(Context(node, wanted), grad)
+            result = node.impl.fn(ctx, grad)
         finally:
             grad._readonly = readonly
     else:
@@ -143,7 +143,7 @@ def run_autograd_impl(node: Call, grads: dict[int, Tensor], wanted: Sequence[Any
         for grad in handed:
             grad._readonly = True
         try:
-            result = node.impl.fn(Context(node, wanted), *_output_gradients(node, grads))
+            result = node.impl.fn(ctx, *_output_gradients(node, grads))
         finally:
             for grad in handed:
                 grad._readonly = False

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
+
+import numpy as np
 
 from opreg._autograd.context import run_autograd_impl
 from opreg._autograd.nodes import Call, Edge, Junction, Kept, Leaf, Node, loss_of, snapshot
 from opreg._autograd.tape import edge_of, functional_outputs
-from opreg._core import Tensor, constant, hooks, is_floating
+from opreg._core import CPU, Tensor, constant, hooks, is_floating, wrap
 from opreg._core.abstract import AbstractScope
 from opreg._core.describe import describe
 from opreg._core.execute import run_composite
@@ -126,13 +127,24 @@ def _edge(tensor: Tensor, what: str) -> Edge:
     return edge
 
 
-@contextmanager
-def _backward_scope(outputs: list[Tensor], create_graph: bool) -> Iterator[None]:
-    state = interpreter.get()
-    if any(y._data is None and y._owner is None for y in outputs):
-        state = with_transform(AbstractScope())
-    with setting(interpreter, state), setting(grad_enabled, create_graph or None):
-        yield
+class _backward_scope:
+    """The tape records a backward only if asked to, and an abstract one makes no data."""
+
+    def __init__(self, outputs: list[Tensor], create_graph: bool) -> None:
+        self.is_abstract = False
+        for output in outputs:
+            self.is_abstract |= output._data is None and output._owner is None
+        self.taping = create_graph or None
+
+    def __enter__(self) -> None:
+        if self.is_abstract:
+            self.outer = interpreter.set(with_transform(AbstractScope()))
+        self.token = grad_enabled.set(self.taping)
+
+    def __exit__(self, *exception: object) -> None:
+        grad_enabled.reset(self.token)
+        if self.is_abstract:
+            interpreter.reset(self.outer)
 
 
 def _seed(output: Tensor, weight: Any) -> Seed:
@@ -140,10 +152,12 @@ def _seed(output: Tensor, weight: Any) -> Seed:
     if not is_floating(output.dtype):
         raise GradientError(f"only real floating Tensors have gradients, not {describe(output)}")
     if weight is None:
-        if not known(output.size == 1):
+        if output.shape and not known(output.size == 1):
             raise GradientError(
                 f"the output {describe(output)} is no scalar: sum it, or pass its gradient"
             )
+        if output._data is not None and output.device is CPU and interpreter.get() is None:
+            return edge, wrap(np.array(1, output.dtype, ndmin=output.ndim))
         return edge, full(output.shape, 1, output.dtype, output.device)
     given = as_tensor(weight)
     given = constant(given, output.device) if given._bare else given
@@ -187,7 +201,10 @@ def propagate(seeds: list[Seed], targets: set[Edge] | None) -> dict[Edge, Tensor
                     call_device.set(device := node.device)
                 if record is not None:
                     record[node.op, "Autograd"] = node.impl
-                results = _run(node, grads, wanted)
+                if node.roles.is_builtin or node.problem is not None:
+                    _check_passable(node)
+                run = _through_composite if node.impl is None else run_autograd_impl
+                results = run(node, grads, wanted)
             for at, result in enumerate(results):
                 if result is not None and (to := wanted[at]) is not None:
                     if to[0] in pending:
@@ -212,9 +229,9 @@ def _nodes_to_run(starts: list[Edge], targets: set[Edge] | None) -> list[Node]:
     stack = list(seen)
     while stack:
         for edge in stack.pop().edges:
-            if edge is not None and edge[0] not in seen and edge[0].order >= oldest:
-                seen.add(edge[0])
-                stack.append(edge[0])
+            if edge is not None and (node := edge[0]) not in seen and node.order >= oldest:
+                seen.add(node)
+                stack.append(node)
     nodes = sorted(seen, key=attrgetter("order"))
     if targets is not None:
         useful = {node for node, _ in targets}
@@ -225,18 +242,16 @@ def _nodes_to_run(starts: list[Edge], targets: set[Edge] | None) -> list[Node]:
     return nodes[::-1]
 
 
-def _run(node: Call, grads: dict[int, Tensor], wanted: Sequence[Any]) -> Sequence[Any]:
+def _check_passable(node: Call) -> None:
     op = node.op
     if node.problem is not None:
         raise GradientError(f"no backward can pass through {op.name}: {node.problem}")
-    if op._builtin and any(k.dtype.kind == "c" for k in leaves([node.values, node.outputs], Kept)):
-        raise GradientError(
-            f"no backward can pass through {op.name} on complex values. Compute with the real and "
-            "imaginary parts, or wrap that part in a custom op with an Autograd impl."
-        )
-    if node.impl is not None:
-        return run_autograd_impl(node, grads, wanted)
-    return _through_composite(node, grads, wanted)
+    for kept in leaves((node.values, node.outputs), Kept) if op._builtin else ():
+        if kept.dtype.kind == "c":
+            raise GradientError(
+                f"no backward can pass through {op.name} on complex values. Compute with the real "
+                "and imaginary parts, or wrap that part in a custom op with an Autograd impl."
+            )
 
 
 def _through_composite(

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import os
-import sys
 from typing import Any
 
 import numpy as np
+
+from opreg._C import line_outside
 
 _HIDDEN = tuple(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), np.__file__))
 
 
 def user_line() -> str:
     """The innermost line on the stack that belongs neither to opreg nor to NumPy."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_HIDDEN):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return line_outside(_HIDDEN)
 
 
 def describe(array: Any) -> str:

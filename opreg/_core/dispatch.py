@@ -99,7 +99,7 @@ def route(op: Op, roles: Roles, values: list[Any], transform: Transform | None) 
             device = _admit(op, roles, values, tensors, transform)  # Constants follow an impl.
     if roles.written_at:
         _prepare_writes(op, roles, values, transform)
-    elif roles.has_views and any(t._scalar for t in tensors):
+    elif roles.has_views and True in [t._scalar for t in tensors]:
         # A NumPy scalar has no memory to share: what it gives is a view of a new array.
         values = map_arguments(lambda t: hooks.copy(t) if t._scalar else t, roles, values)
         tensors = tensors_at(values, roles.tensor_at)

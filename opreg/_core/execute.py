@@ -13,7 +13,7 @@ from opreg._core import hooks
 from opreg._core.abstract import steps_of_view
 from opreg._core.device import CPU, Device, device_of_buffer
 from opreg._core.results import conform, wrap_typed
-from opreg._core.roles import Roles, map_arguments, map_tensors, tensors_at, tensors_in
+from opreg._core.roles import Roles, map_arguments, map_leaves, map_tensors, tensors_at, tensors_in
 from opreg._core.state import baked_impl, call_device, grad_enabled, interpreter, setting
 from opreg._core.tensor import Tensor, blank_like, borrow, wrap
 from opreg._core.views import MAY_COPY, Step, is_writeable, link, link_step, root_of, touch
@@ -57,7 +57,7 @@ def run(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
 
 def run_kernel(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
     """Calls the kernel on the Tensors' own buffers. NotImplemented if none takes the call."""
-    buffers = map_arguments(_data_of, roles, values)
+    buffers = map_leaves(_data_of, values, Tensor)
     if roles.written_at:
         # Before the call, as a kernel that fails may have written.
         for tensor in tensors_at(values, roles.written_at):
@@ -142,6 +142,8 @@ def _link_custom_views(
 
 
 def _shares(child: Tensor, parent: Tensor) -> bool:
+    if getattr(child._data, "base", None) is parent._data:
+        return True
     if not hasattr(child._data, "__array_function__"):
         return True
     if child._data.size == 0:

@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from opreg._C import leaves as leaves
+from opreg._C import map_leaves as map_leaves
 from opreg._core.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -29,7 +31,8 @@ class Roles:
         self.keywords = tuple(a.name for a in arguments if a.kwarg_only)
         self.tensor_at = tuple(i for i, a in places if a.type.holds_tensor)
         self.tensors_are_plain = all(self.types[i].kind == "Tensor" for i in self.tensor_at)
-        self.positions = {a.name: i for i, a in places}
+        self.is_builtin = builtin
+        self.inputs_class: type | None = None  # Of a backward's `ctx.inputs`, once one has run.
         self.written_at = tuple(i for i, a in places if a.is_mutable)
         self.device_at = tuple(i for i, a in places if str(a.type) in ("Device", "Device?"))
         self.has_others = schema.is_vararg or len(self.tensor_at) < len(arguments)
@@ -85,43 +88,6 @@ def roles_of(op: Op) -> Roles:
     except KeyError:
         roles = op._cache[Roles] = Roles(op.schema, op._builtin)
         return roles
-
-
-def map_leaves(fn: Callable[[Any], Any], value: Any, kind: Any) -> Any:
-    """`value` with `fn` applied to each instance of `kind` in its lists, tuples, dicts, slices."""
-    if isinstance(value, kind):
-        return fn(value)
-    shape = type(value)
-    if shape is list:
-        return [map_leaves(fn, v, kind) for v in value]
-    if shape is tuple:
-        return tuple([map_leaves(fn, v, kind) for v in value])
-    if shape is slice:
-        return slice(*[map_leaves(fn, v, kind) for v in (value.start, value.stop, value.step)])
-    if shape is dict:
-        return {key: map_leaves(fn, v, kind) for key, v in value.items()}
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make([map_leaves(fn, v, kind) for v in value])
-    return value
-
-
-def leaves(value: Any, kind: Any) -> list[Any]:
-    """The instances of `kind` that `map_leaves` would find, in its order."""
-    if isinstance(value, kind):
-        return [value]
-    if type(value) is slice:
-        value = (value.start, value.stop, value.step)
-    elif type(value) is dict:
-        value = value.values()
-    elif not isinstance(value, (list, tuple)):
-        return []
-    found = []
-    for item in value:
-        if isinstance(item, kind):
-            found.append(item)
-        elif item is not None and type(item) is not int:
-            found += leaves(item, kind)
-    return found
 
 
 def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:

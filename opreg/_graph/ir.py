@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Array, Device, Op, Shape
+from opreg._core import CPU, Array, Device, Op, Shape
 from opreg._core.describe import describe
 from opreg._core.roles import leaves, map_leaves, roles_of
 from opreg._functional.forms import VIEWS
@@ -76,6 +76,11 @@ class Node:
             del kwargs[VIEWS]
         return kwargs
 
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        """The Values among `args` and `kwargs`, in order."""
+        return tuple(operands(self))
+
     def __repr__(self) -> str:
         return f"<Node {self.op.name} at {self.source}>"
 
@@ -86,14 +91,13 @@ def values_in(nest: Any) -> list[Value]:
 
 def operands(node: Node) -> list[Value]:
     """The Values that a node reads, in order."""
-    found = []
-    for i in roles_of(node.op).tensor_at:
-        value = node._values[i]
-        if type(value) is Value:
-            found.append(value)
-        else:
-            found += leaves(value, Value)
-    return found
+    return leaves(node._values, Value)
+
+
+def device_of(node: Node) -> Device:
+    """The device of the call."""
+    values = operands(node) or values_in(node.outputs)
+    return values[0].device if values else CPU
 
 
 def renamed(node: Node, names: Mapping[Value, Value]) -> Node:

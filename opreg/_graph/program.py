@@ -66,6 +66,7 @@ class _Assembler:
         self.ops: dict[int, Op] = {}  # The steps that are built-in kernels.
         self._places: dict[Any, int] = {value: i + 1 for i, value in enumerate(sources)}
         self._bound = set(symbols)
+        self._kernels: dict[Op, Any] = {}
 
     def step(self, fn: Callable[..., Any], arguments: Sequence[int], reuse: int = 0) -> int:
         self.slots.append(None)
@@ -119,13 +120,18 @@ class _Assembler:
 
     def _add(self, node: Node) -> None:
         op, outputs = node.op, node.outputs
-        arguments = [self.operand(value) for value in node._values]
-        kernel = own_kernel(op) if self.direct else None
+        arguments = tuple(map(self.operand, node._values))
+        if op not in self._kernels:
+            self._kernels[op] = own_kernel(op) if self.direct else None
+        kernel = self._kernels[op]
         if kernel is None:
             slot = self.step(self._caller(node), arguments)
         else:
             self.ops[len(self.steps)] = op
             slot = self.step(kernel, arguments, _reusable(kernel, node))
+        if type(kernel) is np.ufunc and len(outputs) == 1 and outputs[0].shape:
+            self._places[outputs[0]] = slot  # A ufunc gives no new sizes.
+            return
         new = self._new_symbols(outputs)
         if new or not op._builtin:
             self.step(result_check(node, new), [slot, _BINDINGS])

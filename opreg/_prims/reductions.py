@@ -14,6 +14,7 @@ import numpy as np
 
 from opreg._core import Tensor, blank, call, define_builtin, hooks
 from opreg._errors import CallError, ShapeError
+from opreg._prims.views import BROADCAST, RESHAPE
 from opreg._symbolic import Size, sym_prod
 
 
@@ -75,12 +76,12 @@ def lowest(dtype: np.dtype[Any]) -> Any:
 def _with_axes(reduced: Tensor, ctx: Any) -> Tensor:
     """A result, or its gradient, in the shape that broadcasts against the argument."""
     shape = reduced_shape(ctx.inputs.x.shape, ctx.inputs.axes, True)
-    result: Tensor = hooks.xp.reshape(reduced, shape)
+    result: Tensor = call(RESHAPE, reduced, list(shape))
     return result
 
 
 def sum_backward(ctx: Any, grad: Tensor) -> Tensor:
-    result: Tensor = hooks.xp.broadcast_to(_with_axes(grad, ctx), ctx.inputs.x.shape)
+    result: Tensor = call(BROADCAST, _with_axes(grad, ctx), list(ctx.inputs.x.shape))
     return result
 
 

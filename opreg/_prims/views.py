@@ -131,8 +131,19 @@ def _broadcast_abstract(x: Tensor, shape: list[Any]) -> Tensor:
     return _shaped(x, shape)
 
 
+def _broadcast(x: Array, shape: list[int]) -> Array:
+    if type(x) is not np.ndarray or x.size != 1 or x.ndim != len(shape):
+        return np.broadcast_to(x, shape)
+    # One element, as each backward begins with. This is five times as quick as broadcast_to.
+    result = np.ndarray(shape, x.dtype, x, 0, (0,) * x.ndim)
+    result.setflags(False)
+    return result
+
+
 def sum_to(x: Tensor, shape: Any) -> Tensor:
     """Undoes a broadcast, for a gradient."""
+    if x._data is not None and x.shape == shape:
+        return x
     extra = x.ndim - len(shape)
     stretched = [extra + i for i, size in enumerate(shape) if not same(size, x.shape[extra + i])]
     axes = (*range(extra), *[axis for axis in stretched if known(shape[axis - extra] == 1)])
@@ -143,7 +154,7 @@ def sum_to(x: Tensor, shape: Any) -> Tensor:
 
 BROADCAST = define_builtin(
     "prim::broadcast(Tensor(a) x, SymInt[] shape) -> Tensor(a)",
-    cpu=lambda x, shape: np.broadcast_to(x, shape),
+    cpu=_broadcast,
     abstract=_broadcast_abstract,
     autograd=lambda ctx, grad: sum_to(grad, ctx.inputs.x.shape),
     saves=(),

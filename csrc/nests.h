@@ -1,0 +1,11 @@
+// Walks over nests of plain arguments, and over the call stack. Every layer does both on each call.
+#pragma once
+
+#include "common.h"
+
+namespace opreg {
+
+// Adds `leaves`, `map_leaves` and `line_outside` to the module. False with an error set if not.
+bool add_nest_functions(PyObject* module);
+
+}  // namespace opreg
