@@ -46,7 +46,7 @@ def _node_of(
     values = list(arguments)
     for i in roles.tensor_at:
         values[i] = wrap_typed(values[i], roles.types[i], inputs.__getitem__)
-    node = Call(op, roles, impl, _keep_inputs(roles, values, saves, ()), edges, device)
+    node = Call(op, roles, impl, _keep_inputs(roles, values, saves, (), False), edges, device)
     for i, (output, declared) in enumerate(zip(outputs, op.functional.schema.returns, strict=True)):
         keep = keep_output if i in saves else Kept
         node.outputs.append(
