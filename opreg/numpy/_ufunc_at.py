@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor, define_builtin, hooks
+from opreg._errors import CallError
 from opreg._prims import gather, views
 from opreg._prims.pointwise import kind
 from opreg._prims.shapes import check_broadcast
@@ -29,14 +30,21 @@ _MOST_STEPS = 1024
 _MOST_UPDATES = 2**40
 
 
+def _named(name: str) -> np.ufunc:
+    ufunc = vars(np).get(name)  # The name may come from a file, and getattr imports submodules.
+    if not isinstance(ufunc, np.ufunc):
+        raise CallError(f"{name!r} is not a ufunc of NumPy.")
+    return ufunc
+
+
 def _cpu(x: Any, indices: Sequence[Any], axis: int, value: Any, ufunc: str) -> None:
     key = key_of(x, [apart_from(x, index) for index in indices], axis)
-    getattr(np, ufunc).at(x, key, *(() if value is None else (apart_from(x, value),)))
+    _named(ufunc).at(x, key, *(() if value is None else (apart_from(x, value),)))
 
 
 def _result_dtype(ufunc: str, x: Tensor, value: Tensor | None) -> np.dtype[Any]:
     dtypes = (x.dtype, None) if value is None else (x.dtype, value.dtype, None)
-    dtype: np.dtype[Any] = translated(getattr(np, ufunc).resolve_dtypes)(dtypes)[-1]
+    dtype: np.dtype[Any] = translated(_named(ufunc).resolve_dtypes)(dtypes)[-1]
     return dtype
 
 
@@ -100,11 +108,11 @@ def _updated(
         if steps is None or steps > _MOST_STEPS:
             return None
         updates = None if value is None else picked.updates(value)
-        return _one_by_one(getattr(np, ufunc), old, places, updates, axis)
+        return _one_by_one(_named(ufunc), old, places, updates, axis)
     updates = picked.updates(cast(value, x.dtype))
     if ufunc in ("add", "subtract") and x.dtype != np.bool_:
         return gather.scatter_add(old, places, updates if ufunc == "add" else -updates, axis)
-    return _by_scan(getattr(np, ufunc), old, places, updates, axis)
+    return _by_scan(_named(ufunc), old, places, updates, axis)
 
 
 def _composite(
