@@ -24,6 +24,7 @@ from opreg._errors import (
     DivisionError,
     DuplicateRegistrationError,
     GradientError,
+    GraphError,
     GraphFileError,
     GuardError,
     IndexingError,
@@ -51,7 +52,20 @@ from opreg._symbolic import Dim
 
 if _typing.TYPE_CHECKING:
     from opreg._functional.eager import functionalize
-    from opreg._graph import Graph, Node, Value, capture, compile, decompose, primitives
+    from opreg._graph import (
+        Graph,
+        Node,
+        Value,
+        capture,
+        compile,
+        decompose,
+        leaf,
+        merge_repeats,
+        primitives,
+        remove_dead_code,
+        replace_nodes,
+        rewrite,
+    )
 
 # These load on first use, so that a package which only defines ops does not pay for them.
 _SUBMODULES = ("jax", "onnx", "testing", "torch")
@@ -86,6 +100,7 @@ __all__ = [
     "DuplicateRegistrationError",
     "GradientError",
     "Graph",
+    "GraphError",
     "GraphFileError",
     "GuardError",
     "IndexingError",
@@ -125,14 +140,19 @@ __all__ = [
     "grad",
     "impl",
     "impl_abstract",
+    "leaf",
     "load_inline",
     "load_plugin",
+    "merge_repeats",
     "no_grad",
     "numpy",
     "ops",
     "parse_schema",
     "primitives",
     "register_backend",
+    "remove_dead_code",
+    "replace_nodes",
     "require",
+    "rewrite",
     "tensor",
 ]

@@ -94,6 +94,10 @@ class GuardError(OpregError, ValueError):
     """
 
 
+class GraphError(OpregError, ValueError):
+    """A pass would leave, or has left, a malformed graph. The message names the node."""
+
+
 class GraphFileError(OpregError, ValueError):
     """A graph cannot be saved, or a file loaded. No file was changed. The message says why."""
 

@@ -52,6 +52,7 @@ class Op(OpBase[P, R_co]):
 
     _builtin = False
     _leaf = False  # `decompose` never opens it.
+    _followers: Any = ()  # For a leaf's name, the ops of its nodes, which share its impls.
     _original: Op | None = None  # Of a functional form.
     _site = Site("")
     _retired = ""  # Why it can no longer be called, as the rest of a sentence about it.
@@ -134,6 +135,8 @@ class Op(OpBase[P, R_co]):
         }
         self._set_kernels(kernels, bool(self._retired))
         self._cache.clear()
+        for follower in list(self._followers):
+            follower._follow()
 
     if not TYPE_CHECKING:  # Or any misspelt member would pass the type check.
 

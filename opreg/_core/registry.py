@@ -157,7 +157,8 @@ def add_impl(target: Op | str, impl: Impl) -> None:
         elif op._retired:
             raise RegistrationError(f"{op.name} {op._retired}")
         else:
-            check_impl(op.schema, impl)
+            for each in (op, *op._followers):
+                check_impl(each.schema, impl)
             op._install(place(op.name, op._records, impl, op._body))
             impl.op = op
         changes.count += 1

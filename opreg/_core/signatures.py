@@ -16,6 +16,10 @@ from opreg._schema import Schema
 _IDLE: Final = {"RESUME", "NOP", "RETURN_VALUE", "COPY_FREE_VARS"}
 
 
+class OpenSchema(Schema):
+    """That of a leaf's name. Only a call shows the arguments that its impls are checked against."""
+
+
 def does_nothing(fn: object) -> bool:
     """Whether the body is only `...`, `pass` or a docstring."""
     if not isinstance(fn, types.FunctionType) or len(fn.__code__.co_code) > 32:
@@ -35,6 +39,8 @@ def output_names(schema: Schema) -> list[str]:
 
 def check_impl(schema: Schema, impl: Impl) -> None:
     """Raises RegistrationError unless the call path can call it."""
+    if type(schema) is OpenSchema:
+        return
     # What comes from a plug-in has no Python signature, and checks itself.
     attach = getattr(type(impl.fn), "_attach_to_schema", None)
     if attach and (problem := attach(impl.fn, schema, impl.key)):

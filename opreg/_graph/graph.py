@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Any, final
 
@@ -12,6 +13,7 @@ from opreg._errors import CallError
 from opreg._functional.outputs import Ending
 from opreg._functional.trees import Tree
 from opreg._graph.ir import Node, Value
+from opreg._graph.links import Links
 from opreg._graph.planner import Copy
 from opreg._graph.printing import format_graph
 from opreg._graph.runtime import Runtime
@@ -34,6 +36,7 @@ class Graph:
     _ending: Ending
     _tree: Tree | None  # Of the function's result.
     _runtime: Runtime | None = None
+    _links: Links | None = None
 
     def __init__(self) -> None:
         raise CallError("Graph is not called: use opreg.capture(fn)(*examples) or Graph.load(path)")
@@ -76,6 +79,30 @@ class Graph:
         """The arrays and symbolic numbers returned, then the new value of each written source."""
         return self._finals[: self._ending.public]
 
+    def producer(self, value: Value) -> Node | None:
+        """The node that gives `value`. None for an input, a parameter or a constant."""
+        return self._linked(value).producers.get(value)
+
+    def users(self, value: Value) -> tuple[Node, ...]:
+        """The nodes that read `value`, in order, each once. It may be among `outputs` too."""
+        return tuple(self._linked(value).users[value])
+
+    def parameter_of(self, value: Value) -> Tensor | None:
+        """The Tensor among `parameters` that `value` stands for, if it is one."""
+        return self._linked(value).parameters.get(value)
+
+    def _linked(self, value: Value) -> Links:
+        links = self._links = self._links or Links(self)
+        if type(value) is not Value or value not in links.users:
+            raise CallError(f"expected a Value of the graph {self._name}, but got {value!r}")
+        return links
+
+    def verify(self) -> None:
+        """Raises `GraphError` for a node that writes, is out of order, or has wrong outputs."""
+        from opreg._graph.passes.verification import verify
+
+        verify(self)
+
     def _ready(self) -> Runtime:
         runtime = self._runtime
         if runtime is None or runtime.epoch != changes.count:
@@ -89,6 +116,27 @@ class Graph:
     def copies(self) -> list[Copy]:
         """Each copy that a run makes and eager NumPy would not, with its `reason`."""
         return list(self._ready().plan.copies)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the graph, with its parameters, to a file. A failure leaves `path` as it was."""
+        from opreg._graph import files
+
+        files.save(self, path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Graph:
+        """Reads and verifies a saved graph. It imports nothing: register the graph's ops first."""
+        from opreg._graph import files
+
+        return files.load(path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from opreg._graph import files
+
+        return files.reduce(self)
+
+    def __copy__(self) -> Graph:
+        return self
 
     def __str__(self) -> str:
         return format_graph(self)

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from opreg._autograd.tape import carries_grad
 from opreg._core.results import wrap_typed
 from opreg._core.roles import map_leaves, roles_of
 from opreg._graph.ir import Node, Value, operands, renamed
@@ -25,9 +26,17 @@ def gradient_of(node: Node, results: list[Value]) -> Node:
     return _mark(results, operands(node), (op.name, None if views else values, outputs), node)
 
 
-def in_place_of(olds: list[Value], news: list[Value], node: Node) -> Node:
-    """A mark for a write under `no_grad`, which leaves its target's place on the tape as it is."""
-    return _mark(news, olds, None, node)
+def keep_places(olds: list[Value], news: list[Value], nodes: list[Node], at: Node) -> list[Value]:
+    """`news`, marked at the end of `nodes` with the places that `olds` have on the tape.
+
+    That is what a write under `no_grad` does: it leaves its target's gradient as it is.
+    """
+    floats = [i for i, old in enumerate(olds) if carries_grad(old.dtype)]
+    if not floats:
+        return news
+    nodes.append(_mark([news[i] for i in floats], [olds[i] for i in floats], None, at))
+    marked = dict(zip(floats, nodes[-1].outputs[0], strict=True))
+    return [marked.get(i, new) for i, new in enumerate(news)]
 
 
 def _mark(outputs: list[Value], inputs: list[Value], call: Any, node: Node) -> Node:

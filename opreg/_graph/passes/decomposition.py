@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from opreg._core import HANDLE_RULES, Device, Op
+from opreg._backends import has_kernel
+from opreg._core import Device, Op, blank
 from opreg._core.registry import all_ops, lookup
+from opreg._core.roles import map_leaves
 from opreg._errors import (
     CallError,
     CaptureError,
@@ -15,7 +17,8 @@ from opreg._errors import (
     UnsupportedError,
 )
 from opreg._graph.graph import Graph
-from opreg._graph.ir import Node, values_in
+from opreg._graph.ir import Node, Value, values_in
+from opreg._graph.leaves import Leaf
 from opreg._graph.passes.editor import Editor, editing
 from opreg._graph.passes.expansion import composite_of, expand
 from opreg._prims.basics import REQUIRE
@@ -45,13 +48,22 @@ def decompose(
     if the target runs all that it opens to. Custom gradients, effects and symbolic sizes survive.
     """
     kept, runs = _ops_of(keep), _target_of(to)
+    return _decompose(graph, lambda op: op in kept or op._leaf, runs)
+
+
+def decompose_for(graph: Graph, runs: Target) -> Graph:
+    """For a run on a device, which opens the leaves that it has no kernel for as well."""
+    return _decompose(graph, lambda op: False, runs)
+
+
+def _decompose(graph: Graph, keeps: Callable[[Op], bool], runs: Target | None) -> Graph:
     with editing(graph, "decompose") as editor:
         for node in graph.nodes:
-            _lower(editor, node, kept, runs)
+            _lower(editor, node, keeps, runs)
         return editor.finish()
 
 
-def _lower(editor: Editor, top: Node, kept: set[Op], runs: Target | None) -> None:
+def _lower(editor: Editor, top: Node, keeps: Callable[[Op], bool], runs: Target | None) -> None:
     """Emits what one node of the graph becomes."""
     undo = None if runs is None else editor.savepoint()
     # Each entry is a node with its depth and whether it is hidden from the tape, or a renaming.
@@ -63,7 +75,7 @@ def _lower(editor: Editor, top: Node, kept: set[Op], runs: Target | None) -> Non
             continue
         node, depth, hidden = entry
         op = node.op.original
-        if op in kept or op._leaf or op in _NEED_NO_KERNEL or (runs is not None and runs(node)):
+        if keeps(op) or op in _NEED_NO_KERNEL or (runs is not None and runs(node)):
             editor.emit(node)
         elif (opened := _open(editor, node, depth, hidden, runs is not None)) is not None:
             (nodes, results), cut = opened
@@ -104,6 +116,7 @@ def _open(editor: Editor, node: Node, depth: int, hidden: bool, on_trial: bool) 
 
 def _ops_of(keep: Any) -> set[Op]:
     items = keep if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
+    items = [item.name if type(item) is Leaf else item for item in items]
     ops = [lookup(item) if isinstance(item, str) else item for item in items]
     for op in ops:
         if not isinstance(op, Op):
@@ -118,5 +131,14 @@ def _target_of(to: Any) -> Target | None:
         return to  # type: ignore[no-any-return]
     if not isinstance(to, (str, Device)):
         raise CallError(f"decompose: `to` is a device or a function of a node, but got {to!r}")
-    key = Device(to)._key
-    return lambda node: node.op in HANDLE_RULES or key in node.op.original._impls
+    device = Device(to)
+    return lambda node: runs_whole(node, device)
+
+
+def runs_whole(node: Node, device: Device) -> bool:
+    """Whether the device has a kernel that takes this node, its dtypes included."""
+    values = node._values if node.op._original is None else node._values[:-1]
+    arguments, results = map_leaves(
+        lambda value: blank(value.shape, value.dtype, device), [list(values), node.outputs], Value
+    )
+    return has_kernel(node.op, arguments, results, device)

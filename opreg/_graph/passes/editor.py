@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg._core import Tensor, blank_like, wrap
+from opreg._core import Device, Op, Tensor, blank_like, wrap
 from opreg._core.describe import describe, user_line
 from opreg._core.layout import phantom, tensors_overlap
 from opreg._core.results import wrap_bare
-from opreg._core.roles import map_leaves
+from opreg._core.roles import Roles, map_leaves
 from opreg._core.state import State, baked, call_device, grad_enabled, interpreter, setting
 from opreg._errors import CallError, CaptureError
-from opreg._functional.outputs import Ending
 from opreg._functional.sources import Source
 from opreg._graph import guards
 from opreg._graph.graph import Graph
 from opreg._graph.ir import Node, Passed, Value, renamed
 from opreg._graph.layouts import Layouts
+from opreg._graph.passes.endings import changed_ending
 from opreg._graph.passes.liveness import live_nodes
 from opreg._graph.passes.sizes import GraphEnv, symbols_given
 from opreg._graph.recorder import Recorder
@@ -40,6 +40,8 @@ class Piece(NamedTuple):
 
 class Tracer(Recorder):
     """Records one piece."""
+
+    watch: Callable[[Op, Roles, list[Any]], None] | None = None  # Sees each call as it begins.
 
     def __init__(self, editor: Editor) -> None:
         super().__init__(editor.env)
@@ -68,13 +70,27 @@ class Tracer(Recorder):
         """Whether Python took numbers from a Generator, which no node would do again."""
         return any(g.bit_generator.state != state for g, state in self._generators)
 
+    def refuse_draws(self, who: str) -> None:
+        if self.has_drawn():
+            raise CaptureError(f"{who} draws from a Generator in Python. Pass it to a custom op.")
+
+    def call(self, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+        if self.watch is not None:
+            self.watch(op, roles, values)
+        return super().call(op, roles, values, device)
+
+    def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
+        # Unlike a capture, a piece cannot put a check behind a node that came before it.
+        return self.layouts.strides(self.read(tensor))
+
     def hold(self, tensor: Tensor) -> Value:
         return self.editor.hold(tensor)
 
     def values_of(self, nest: Any) -> Any:
         def value_of(array: Any) -> Any:
             tensor = wrap_bare(array)
-            return self.read(self.lift(tensor, call_device.get() or tensor.device))
+            device = (call_device.get() if tensor._bare else None) or tensor.device
+            return self.read(self.lift(tensor, device))
 
         return map_leaves(value_of, nest, (Tensor, np.ndarray, np.generic))
 
@@ -108,6 +124,7 @@ class Editor:
         self.graph, self.env = graph, env
         self.out: list[Node] = []
         self.names: dict[Value, Value] = {}
+        self.replaced: set[Value] = set()  # Those that may now have other elements.
         self.bound: dict[Symbol, None] = {}  # The symbols of data that the nodes so far give.
         self.history = list(graph.nodes)  # Every node that has been seen, emitted or not.
         self.constants: dict[Any, Value] = {}
@@ -132,6 +149,14 @@ class Editor:
 
     def rename(self, old: Value, new: Value) -> None:
         self.names[old] = self.names.get(new, new)
+
+    def replace(self, nodes: list[Node], olds: list[Value], news: list[Value]) -> None:
+        """Emits a piece that need not compute what the old values were."""
+        for node in nodes:
+            self.emit(node)
+        for old, new in zip(olds, news, strict=True):
+            self.rename(old, new)
+        self.replaced.update(olds)
 
     def record(
         self, fn: Callable[[Tracer], Any], source: str, no_grad: bool, may_write: bool = False
@@ -222,9 +247,7 @@ class Editor:
             SourceSpec(s.name, s.value, False, s.written, layouts.get(s.index))
             for s in self.sources[count:]
         ]
-        ending, public = graph._ending, graph._ending.public
-        finals = [*graph._finals[:public], *self._latest.values(), *graph._finals[public:]]
-        finals = map_leaves(lambda value: self.names.get(value, value), finals, Value)
+        ending, finals = changed_ending(graph, self.out, self.names, self.replaced, self._latest)
         changed = graph._with(
             self.out,
             finals,
@@ -233,22 +256,8 @@ class Editor:
             baked=self.baked,
         )
         changed.parameters += tuple(source.outer for source in self.sources[count:])
-        changed._ending = _with_writes(ending, list(self._latest))
+        changed._ending = ending
         return changed
-
-
-def _with_writes(ending: Ending, sources: list[int]) -> Ending:
-    """The ending with more written sources, whose final values follow the other outputs."""
-
-    def moved(final: Any) -> Any:
-        return final if final is None or final < ending.public else final + len(sources)
-
-    handles = tuple(
-        h._replace(at=h.at if h.kind in ("source", "view") else moved(h.at), custom=moved(h.custom))
-        for h in ending.handles
-    )
-    writes = tuple((source, ending.public + i) for i, source in enumerate(sources))
-    return Ending(ending.results, handles, ending.writes + writes, ending.public + len(sources))
 
 
 def _example_of(spec: SourceSpec) -> Tensor:

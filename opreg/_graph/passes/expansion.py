@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from opreg._autograd.tape import carries_grad, functional_outputs
-from opreg._core import CPU, Device, Op, Tensor
+from opreg._core import Op, Tensor
 from opreg._core.execute import run_composite
 from opreg._core.roles import roles_of
 from opreg._core.state import baked_impl
@@ -14,7 +14,7 @@ from opreg._core.views import Path, link_step
 from opreg._errors import UnsupportedError
 from opreg._functional.forms import map_call
 from opreg._graph import marks
-from opreg._graph.ir import Node, operands, values_in
+from opreg._graph.ir import Node, Value, device_of, operands, values_in
 from opreg._graph.passes.editor import Editor, Piece, Tracer
 from opreg._graph.passes.fitting import fit
 from opreg._prims.writes import shape_at
@@ -50,15 +50,15 @@ def expand(editor: Editor, node: Node, hidden: bool) -> tuple[Piece, bool] | Non
         nodes.append(marks.gradient_of(node, results))
         results = list(nodes[-1].outputs[0])
     elif node.no_grad and op is not node.op and not hidden:
-        olds = values_in([node._values[i] for i in roles_of(op).written_at])
-        first = len(results) - len(olds)
-        at = [i for i, old in enumerate(olds) if carries_grad(old.dtype)]
-        if at:
-            news = [results[first + i] for i in at]
-            nodes.append(marks.in_place_of([olds[i] for i in at], news, node))
-            for i, result in zip(at, nodes[-1].outputs[0], strict=True):
-                results[first + i] = result
+        results = keep_places(node, nodes, results)
     return Piece(nodes, results), cut
+
+
+def keep_places(node: Node, nodes: list[Node], results: list[Value]) -> list[Value]:
+    """The results of the piece for a functional node with `no_grad`."""
+    olds = values_in([node._values[i] for i in roles_of(node.op.original).written_at])
+    first = len(results) - len(olds)
+    return results[:first] + marks.keep_places(olds, results[first:], nodes, node)
 
 
 def _keeps_effect(op: Op, piece: Piece) -> bool:
@@ -70,7 +70,7 @@ def _keeps_effect(op: Op, piece: Piece) -> bool:
 def _run(node: Node, tracer: Tracer) -> Any:
     op = composite_of(node.op)
     assert op is not None
-    roles, device = roles_of(op), _device_of(node)
+    roles, device = roles_of(op), device_of(node)
     values = tracer.stand_ins(list(node._values))
     given = values
     if op is not node.op:
@@ -111,8 +111,3 @@ def _follow(tracer: Tracer, tensor: Tensor, path: Path) -> Tensor:
         tensor = link_step(child, tensor, step)
         tensor._stamp = -1
     return tensor
-
-
-def _device_of(node: Node) -> Device:
-    values = operands(node) or values_in(node.outputs)
-    return values[0].device if values else CPU

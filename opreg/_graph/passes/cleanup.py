@@ -1,0 +1,97 @@
+"""Dead-code removal, and the merging of repeated pure calls."""
+
+from __future__ import annotations
+
+import enum
+import struct
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from opreg._core import Device, Op
+from opreg._core.roles import roles_of
+from opreg._graph.graph import Graph
+from opreg._graph.ir import Node, Value, renamed, values_in
+from opreg._graph.passes.editor import check_graph
+from opreg._graph.passes.endings import viewed
+from opreg._graph.passes.liveness import live_nodes
+from opreg._graph.recorder import sizes_in
+from opreg._prims.basics import EMPTY, EMPTY_LIKE
+from opreg._prims.marks import WITH_GRADIENT
+from opreg._symbolic import Sym, structure_key
+
+_SMALL = 64  # Bytes. Constants up to this size are compared by content, others by identity.
+_IMMUTABLE = (type(None), type(...), int, str, bytes, np.dtype, Device, Op, enum.Enum)
+
+
+def remove_dead_code(graph: Graph) -> Graph:
+    """The graph without the nodes that no result, written input or effect needs."""
+    check_graph(graph, "remove_dead_code")
+    wanted = [graph._finals, [handle.steps for handle in graph._ending.handles]]
+    nodes = live_nodes(graph.nodes, wanted, set(graph._signature.outer_symbols))
+    return graph._with(nodes, graph._finals)
+
+
+def merge_repeats(graph: Graph) -> Graph:
+    """The graph with one node for each set of equal calls.
+
+    Effectful calls stay apart, and so do those whose results are written later, as sharing one of
+    these would cost a copy.
+    """
+    check_graph(graph, "merge_repeats")
+    private = _private_values(graph)
+    names: dict[Value, Value] = {}
+    first: dict[Hashable, Node] = {}
+    nodes = []
+    for old in graph.nodes:
+        node = renamed(old, names)
+        results = values_in(node.outputs)
+        if not (node.op.effectful or node.op in (EMPTY, EMPTY_LIKE)) and private.isdisjoint(
+            results
+        ):
+            call = key_of([node._values, sizes_in(node.outputs)])
+            twin = first.setdefault((node.op, node.no_grad, call), node)
+            if twin is not node:
+                names.update(zip(results, values_in(twin.outputs), strict=True))
+                continue
+        nodes.append(node)
+    return graph._with(nodes, [names.get(f, f) if type(f) is Value else f for f in graph._finals])
+
+
+def _private_values(graph: Graph) -> set[Value]:
+    """Those whose memory is written later, or is handed out as a custom kernel shares it."""
+    private = {graph._finals[h.at] for h in graph._ending.handles if h.kind == "loose"}
+    for node in reversed(graph.nodes):
+        if node.op._original is not None:
+            written_at = roles_of(node.op._original).written_at
+            private.update(values_in([node._values[i] for i in written_at]))
+        if private and not private.isdisjoint(values_in(node.outputs)):
+            private.update(node._values[0] if node.op is WITH_GRADIENT else viewed(node))
+    return private
+
+
+def key_of(item: Any, opaque: Callable[[Any], Hashable] = lambda item: object()) -> Hashable:
+    """Equal for two arguments that no kernel can tell apart: 1 is not 1.0, nor 0.0 -0.0.
+
+    An unknown object may change between two calls, so by default it does not even equal itself.
+    """
+    kind = type(item)
+    if kind is Value:
+        known = item.constant is not None and item.constant.nbytes <= _SMALL
+        return (key_of(item.constant), item.device) if known else item  # type: ignore[no-any-return]
+    if isinstance(item, (list, tuple)):
+        return kind, *[key_of(each, opaque) for each in item]
+    if isinstance(item, _IMMUTABLE):
+        return kind, item
+    if isinstance(item, Sym):
+        return structure_key(item)
+    if kind is float or kind is complex:
+        return kind, struct.pack("dd", item.real, item.imag)
+    if kind is slice:
+        return kind, key_of((item.start, item.stop, item.step))
+    if kind is dict:
+        return kind, key_of(list(item.items()), opaque)
+    if isinstance(item, (np.ndarray, np.generic)) and not item.dtype.hasobject:
+        return kind, item.dtype, item.shape, item.tobytes()
+    return opaque(item)

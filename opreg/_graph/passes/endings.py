@@ -1,0 +1,135 @@
+"""The ending of a changed graph.
+
+A run takes a result that is a view again from its root, by the steps in the ending. Where a pass
+has given such a view another meaning, those steps are read anew from the nodes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any
+
+from opreg._core.roles import roles_of
+from opreg._core.views import Step
+from opreg._functional.outputs import Ending, Handle, Result
+from opreg._graph.graph import Graph
+from opreg._graph.ir import Node, Value, values_in
+
+
+def returned(graph: Graph) -> Iterator[tuple[int, Value]]:
+    """The handle and the Value of each array that the graph returns."""
+    results = [result for result in graph._ending.results if result.kind != "constant"]
+    for (kind, handle), final in zip(results, graph._finals, strict=False):
+        if kind == "array":
+            yield handle, final
+
+
+def viewed(node: Node | None) -> list[Value]:
+    """The operands that a node's results may be views of."""
+    if node is None or not (roles := roles_of(node.op)).has_views:
+        return []
+    return values_in([node._values[i] for role in roles.returns for i in role.sources])
+
+
+def changed_ending(
+    graph: Graph,
+    nodes: Sequence[Node],
+    names: Mapping[Value, Value],
+    replaced: Container[Value],
+    written: Mapping[int, Value],
+) -> tuple[Ending, list[Any]]:
+    """The ending and the final values. `written` has the last value of each new written source."""
+    old = graph._ending
+    builder = _Builder(graph, names, list(written.values()))
+    stale = _stale_views(graph, replaced) if replaced else set()
+    handles = {at: builder.carry(at) for at, _ in returned(graph) if at not in stale}
+    if stale:
+        builder.learn_roots(nodes, handles)
+        handles |= {at: builder.derive(value) for at, value in returned(graph) if at in stale}
+    results = tuple(Result(k, handles[c] if k == "array" else c) for k, c in old.results)
+    writes = old.writes + tuple((source, old.public + i) for i, source in enumerate(written))
+    ending = Ending(results, tuple(builder.handles), writes, old.public + len(written))
+    return ending, builder.finals
+
+
+def _stale_views(graph: Graph, replaced: Container[Value]) -> set[int]:
+    """The handles of the views that a replaced node had a part in."""
+    changed: set[Value] = set()
+    for node in graph.nodes:
+        if bases := viewed(node):
+            follows = not changed.isdisjoint(bases)
+            changed.update(v for v in values_in(node.outputs) if follows or v in replaced)
+    handles = graph._ending.handles
+    return {at for at, value in returned(graph) if handles[at].kind == "view" and value in changed}
+
+
+class _Builder:
+    def __init__(self, graph: Graph, names: Mapping[Value, Value], written: list[Value]) -> None:
+        self.graph, self.names, self.old = graph, names, graph._ending
+        self.finals = [self._name(v) for v in (*graph._finals[: self.old.public], *written)]
+        self.handles: list[Handle] = []
+        self._carried: dict[int, int] = {}
+        self._known: dict[Value, int] = {}  # The handle of each value that has one.
+        self._sources: dict[Value, int] = {}
+        self._steps: dict[Value, Node] = {}
+
+    def _name(self, final: Any) -> Any:
+        return self.names.get(final, final) if type(final) is Value else final
+
+    def _final(self, at: Any) -> Any:
+        if at is None or at < self.old.public:
+            return at
+        self.finals.append(self._name(self.graph._finals[at]))
+        return len(self.finals) - 1
+
+    def _add(self, handle: Handle) -> int:
+        self.handles.append(handle)
+        return len(self.handles) - 1
+
+    def carry(self, at: int) -> int:
+        """The new index of an old handle."""
+        chain = [at]
+        while chain[-1] not in self._carried and self.old.handles[chain[-1]].kind == "view":
+            chain.append(self.old.handles[chain[-1]].at)
+        for index in reversed(chain):
+            if index not in self._carried:
+                handle = self.old.handles[index]
+                if handle.kind == "view":
+                    parent, custom = self._carried[handle.at], self._final(handle.custom)
+                    handle = handle._replace(at=parent, custom=custom)
+                elif handle.kind != "source":
+                    handle = handle._replace(at=self._final(handle.at))
+                self._carried[index] = self._add(handle)
+        return self._carried[at]
+
+    def learn_roots(self, nodes: Sequence[Node], handles: Mapping[int, int]) -> None:
+        self._steps = {node.outputs[0]: node for node in nodes if roles_of(node.op).is_step}
+        last = dict(self.old.writes)
+        for i, spec in enumerate(self.graph._signature.sources):
+            self._sources[self.finals[last[i]] if i in last else spec.value] = i
+        for i, handle in enumerate(self.handles):
+            if handle.kind in ("fresh", "loose"):
+                self._known[self.finals[handle.at]] = i
+        for at, value in returned(self.graph):
+            if at in handles and self.old.handles[at].kind != "scalar":
+                self._known.setdefault(self._name(value), handles[at])
+
+    def derive(self, value: Value) -> int:
+        """A handle for what the new nodes make of an old result."""
+        value, chain = self._name(value), []
+        while value not in self._known and value not in self._sources and value in self._steps:
+            chain.append(self._steps[value])
+            value = chain[-1]._values[0]
+        if value not in self._known:
+            if value not in self._sources:
+                self.finals.append(value)
+            self._known[value] = self._add(
+                Handle("source", self._sources[value])
+                if value in self._sources
+                else Handle("fresh", len(self.finals) - 1)
+            )
+        at = self._known[value]
+        for node in reversed(chain):
+            steps = (Step(node.op, tuple(node._values[1:])),)
+            at = self._known[node.outputs[0]] = self._add(Handle("view", at, steps, node.no_grad))
+        return at

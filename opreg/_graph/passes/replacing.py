@@ -1,0 +1,66 @@
+"""`replace_nodes`: a pass of the user's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from opreg._core.describe import describe
+from opreg._core.state import call_device, setting
+from opreg._errors import CallError, GraphError
+from opreg._graph.graph import Graph
+from opreg._graph.ir import Node, Value, device_of, values_in
+from opreg._graph.passes.editor import Editor, Tracer, editing
+from opreg._graph.passes.expansion import keep_places
+from opreg._graph.passes.fitting import fit
+
+Rule = Callable[[Node, Callable[[Any], Any]], Any]
+
+
+def replace_nodes(graph: Graph, rule: Rule) -> Graph:
+    """A graph in which each node is what `rule(node, read)` makes of it.
+
+    `read(node.args)` gives a traced Tensor for each Value in a nest, and takes any Value that comes
+    before the node. The rule computes with them as a captured function does. It returns the node's
+    new outputs, of the same shapes and dtypes, or None to keep the node. Tensors that it closes
+    over become parameters, and may be written.
+    """
+    if not callable(rule):
+        raise CallError(f"replace_nodes takes a function (node, read), but got {rule!r}")
+    with editing(graph, "replace_nodes") as editor:
+        defined = {spec.value for spec in graph._signature.sources}
+        for node in graph.nodes:
+            _replace(editor, node, partial(_apply, rule, node, defined))
+            defined.update(values_in(node.outputs))
+        return editor.finish()
+
+
+def _apply(rule: Rule, node: Node, defined: set[Value], tracer: Tracer) -> Any:
+    def read(nest: Any) -> Any:
+        for value in values_in(nest):
+            if value not in defined and value.constant is None:
+                raise GraphError(
+                    f"the rule for {node.op.name} at {node.source} reads a {describe(value)} that "
+                    "does not come before that node. To use its result, call node.op again."
+                )
+        return tracer.stand_ins(nest)
+
+    with setting(call_device, device_of(node)):
+        results = tracer.values_of(rule(node, read))
+    tracer.refuse_draws(f"the rule for {node.op.name} at {node.source}")
+    return results
+
+
+def _replace(editor: Editor, node: Node, apply: Callable[[Tracer], Any]) -> None:
+    piece = editor.record(apply, node.source, node.no_grad, may_write=True)
+    if piece is None or piece.results is None:
+        for each in (*(piece.nodes if piece else ()), node):
+            editor.emit(each)
+        return
+    wanted = node.outputs[0] if len(node.outputs) == 1 else node.outputs
+    nodes, made = fit(editor, piece, wanted, node.source, f"the rule for {node.op.name}")
+    results = values_in(made)
+    if node.no_grad and node.op._original is not None:
+        results = keep_places(node, nodes, results)
+    editor.replace(nodes, values_in(node.outputs), results)
