@@ -8,6 +8,7 @@
 #include "native.h"
 #include "nests.h"
 #include "op.h"
+#include "setting.h"
 #include "tensor.h"
 
 namespace py = pybind11;
@@ -70,6 +71,7 @@ PYBIND11_MODULE(_C, module) {
   if (!add_tensor_type(module.ptr()) || !add_plain_calls(module.ptr()))
     throw py::error_already_set();
   if (!add_nest_functions(module.ptr())) throw py::error_already_set();
+  if (!add_setting_type(module.ptr())) throw py::error_already_set();
   config.cpu_key = PyUnicode_InternFromString("CPU");
   config.foreign_handlers = PyDict_New();
   if (!config.cpu_key || !config.foreign_handlers) throw py::error_already_set();

@@ -14,6 +14,7 @@ from opreg._core.tensor import Tensor
 from opreg._core.views import View, Watch
 
 _P = ParamSpec("_P", default=...)
+_T = TypeVar("_T")
 _R_co = TypeVar("_R_co", covariant=True, default=Any)
 _Handler: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _Kernel: TypeAlias = tuple[Callable[..., Any], Callable[..., Any] | None, bool]
@@ -104,6 +105,13 @@ def leaves(value: Any, kind: Any, /) -> list[Any]:
 
 def line_outside(folders: tuple[str, ...], /) -> str:
     """The innermost "file:line" on the stack whose file is in none of these folders."""
+
+class setting:
+    """`with setting(variable, value, ...):` gives up to four context variables values."""
+
+    def __new__(cls, variable: ContextVar[_T], value: _T, /, *more: Any) -> Self: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
 
 class Loop:
     """Steps of (function, argument slots, result slot, mask of arguments it may overwrite)."""

@@ -127,24 +127,13 @@ def _edge(tensor: Tensor, what: str) -> Edge:
     return edge
 
 
-class _backward_scope:
+def _backward_scope(outputs: list[Tensor], create_graph: bool) -> setting:
     """The tape records a backward only if asked to, and an abstract one makes no data."""
-
-    def __init__(self, outputs: list[Tensor], create_graph: bool) -> None:
-        self.is_abstract = False
-        for output in outputs:
-            self.is_abstract |= output._data is None and output._owner is None
-        self.taping = create_graph or None
-
-    def __enter__(self) -> None:
-        if self.is_abstract:
-            self.outer = interpreter.set(with_transform(AbstractScope()))
-        self.token = grad_enabled.set(self.taping)
-
-    def __exit__(self, *exception: object) -> None:
-        grad_enabled.reset(self.token)
-        if self.is_abstract:
-            interpreter.reset(self.outer)
+    for output in outputs:
+        if output._data is None and output._owner is None:
+            state = with_transform(AbstractScope())
+            return setting(grad_enabled, create_graph or None, interpreter, state)
+    return setting(grad_enabled, create_graph or None)
 
 
 def _seed(output: Tensor, weight: Any) -> Seed:
@@ -181,8 +170,7 @@ def propagate(seeds: list[Seed], targets: set[Edge] | None) -> dict[Edge, Tensor
         _accumulate(pending, edge, value)
     found = {}
     record, device = baked.get(), call_device.get()
-    token = call_device.set(device)
-    try:
+    with setting(call_device, device):
         for node in nodes:
             grads = pending.pop(node, None)
             if grads is None:
@@ -211,8 +199,6 @@ def propagate(seeds: list[Seed], targets: set[Edge] | None) -> dict[Edge, Tensor
                         _accumulate(pending, to, result)
                     else:
                         pending[to[0]] = {to[1]: result}
-    finally:
-        call_device.reset(token)
     return found
 
 

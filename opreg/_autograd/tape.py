@@ -141,11 +141,8 @@ def record(
         node.problem = "its written arguments overlap others. Pass copies that do not."
     # A Composite that serves in place of a kernel must stay off the tape. A transform runs
     # none, and notes with each call whether the tape was on.
-    token = grad_enabled.set(None if transform is None else True)
-    try:
+    with setting(grad_enabled, None if transform is None else True):
         result = compute(op, roles, values, tensors, device, transform)
-    finally:
-        grad_enabled.reset(token)
     if roles.is_simple:
         if carries_grad(result.dtype):
             node.outputs = [keep_output(result) if 0 in saves else Kept(result)]

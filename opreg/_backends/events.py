@@ -21,7 +21,7 @@ Observer = Callable[[Event], object]
 _observers: ContextVar[tuple[Observer, ...]] = ContextVar("opreg.observers", default=())
 
 
-def observing(observer: Observer) -> setting[tuple[Observer, ...]]:
+def observing(observer: Observer) -> setting:
     """A `with` block whose events, in its own context, go to `observer`."""
     return setting(_observers, (*_observers.get(), observer))
 

@@ -77,14 +77,13 @@ def run_kernel(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
 
 def run_on_buffers(op: Op, roles: Roles, buffers: list[Any], key: str) -> Any:
     """Device kernels run with no interpreter current."""
-    token = None if interpreter.get() is None else interpreter.set(None)
+    if interpreter.get() is not None:
+        with setting(interpreter, None):
+            return run_on_buffers(op, roles, buffers, key)
     try:
         return op._run(key, *roles.split(buffers))
     except (ValueError, IndexError, TypeError) as error:
         raise as_opreg_error(op, error) from error.__cause__
-    finally:
-        if token is not None:
-            interpreter.reset(token)
 
 
 def as_opreg_error(op: Op, error: Exception) -> Exception:

@@ -10,7 +10,9 @@ one that passes calls on (`functionalize`) makes its parent current to do so.
 from __future__ import annotations
 
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opreg._C import setting as setting
 
 if TYPE_CHECKING:
     import numpy as np
@@ -20,8 +22,6 @@ if TYPE_CHECKING:
     from opreg._core.op import Op
     from opreg._core.roles import Roles
     from opreg._core.tensor import Tensor
-
-T = TypeVar("T")
 
 
 class Transform:
@@ -112,19 +112,3 @@ def baked_impl(op: Op, key: str) -> Any:
     if record is not None:
         record[op, key] = impl
     return impl
-
-
-class setting(Generic[T]):
-    """`with setting(variable, value):` gives a context variable a value for a block."""
-
-    __slots__ = ("token", "value", "variable")
-
-    def __init__(self, variable: ContextVar[T], value: T) -> None:
-        self.variable = variable
-        self.value = value
-
-    def __enter__(self) -> None:
-        self.token = self.variable.set(self.value)
-
-    def __exit__(self, *exception: object) -> None:
-        self.variable.reset(self.token)

@@ -18,7 +18,6 @@ from opreg._core.state import current_transform, grad_enabled, interpreter, sett
 from opreg._functional.forms import expand_functional
 from opreg._functional.functionalizer import Functionalizer
 from opreg._functional.outputs import (
-    describe_ending,
     hand_out,
     take_results,
     view_of_tensor,
@@ -65,8 +64,7 @@ def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         else leaf
         for i, leaf in enumerate(given)
     ]
-    with run_traced(runner, fn, tree, inner) as (returned, out_tree):
-        ending, finals = describe_ending(runner, returned, inner)
+    ending, finals, out_tree = run_traced(runner, fn, tree, inner)
     outers = [source.outer for source in runner.sources]
     for source, final in ending.writes:
         write_back(outers[source], finals[final], outers[source])

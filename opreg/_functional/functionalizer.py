@@ -16,8 +16,8 @@ import numpy as np
 from opreg._core import Array, Device, Op, Tensor, blank, hooks, needs_grad, root_of, touch
 from opreg._core.abstract import infer
 from opreg._core.describe import describe, user_line
-from opreg._core.layout import arrays_overlap, path_overlaps_itself, paths_overlap
-from opreg._core.roles import Roles, leaves, map_arguments, map_leaves, tensors_at, tensors_in
+from opreg._core.layout import arrays_overlap, paths_overlap, view_overlaps_itself
+from opreg._core.roles import Roles, leaves, map_leaves, tensors_at, tensors_in
 from opreg._core.state import Transform, current_transform, grad_enabled
 from opreg._core.tensor import leaked
 from opreg._core.views import (
@@ -171,10 +171,10 @@ class Functionalizer(Transform):
             infer(op, roles, values, device)
             self._store(values[0], self.read(values[1]), values[2], line)
             return None
-        inputs = map_arguments(self.read, roles, values)
         if roles.is_simple:
+            inputs = map_leaves(self.read, values, Tensor)
             return self.call_simple(op, roles, values, inputs, device, line)
-        return self._call(op, roles, values, inputs, self.shapes(op, roles, values, device), line)
+        return self._call(op, roles, values, device, line)
 
     def call_simple(
         self, op: Op, roles: Roles, values: list[Any], inputs: list[Any], device: Device, line: str
@@ -196,15 +196,13 @@ class Functionalizer(Transform):
         add_doubt(child, Doubt(parent, step, detached, cause, (old, child._value)))
         return child
 
-    def _call(
-        self, op: Op, roles: Roles, values: list[Any], inputs: list[Any], shapes: Any, line: str
-    ) -> Any:
+    def _call(self, op: Op, roles: Roles, values: list[Any], device: Device, line: str) -> Any:
         """A call with several results, views or writes."""
         kept = [i for i, role in enumerate(roles.returns) if role.kind != "written"]
-        targets = values
-        if roles.written_at:
-            targets, views = (values, None) if op._builtin else _overlaps(roles, values)
-            inputs = [*(map_arguments(self.read, roles, targets) if views else inputs), views]
+        may_overlap = roles.written_at and not op._builtin
+        targets, views = _overlaps(roles, values) if may_overlap else (values, None)
+        inputs = map_leaves(self.read, targets, Tensor) + [views] * bool(roles.written_at)
+        shapes = self.shapes(op, roles, values, device)
         written = [targets[i] for i in roles.written_at]
         like = shapes and [shapes[0][i] for i in kept] + written
         outputs = self.emit(op.functional, inputs, like, not grad_enabled.get(), line)
@@ -353,7 +351,7 @@ def _overlaps(roles: Roles, values: list[Any]) -> tuple[list[Any], Views]:
     for i, (root, path, written) in enumerate(places):
         kin = (other for j, (base, other, _) in enumerate(places) if base is root and j != i)
         if written and (
-            path_overlaps_itself(path)
+            view_overlaps_itself(root, path)
             or any(paths_overlap(root.shape, root.dtype, path, other) for other in kin)
         ):
             groups.setdefault(id(root), len(groups))

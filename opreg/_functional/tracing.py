@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
 from opreg._core.state import call_device, interpreter, setting, with_transform
 from opreg._errors import CaptureError, OpregError
 from opreg._functional.functionalizer import Functionalizer
+from opreg._functional.outputs import Ending, describe_ending
 from opreg._functional.trees import Tree, flatten, unflatten
 
 
-@contextmanager
 def run_traced(
     tracer: Functionalizer, fn: Callable[..., Any], tree: Tree | None, leaves: list[Any]
-) -> Iterator[tuple[list[Any], Tree | None]]:
-    """Gives the leaves and the structure of the result, with `tracer` current until the end."""
+) -> tuple[Ending, list[Any], Tree | None]:
+    """Gives the ending of `fn`, its final values and the structure of its result."""
     arguments = unflatten(tree, iter(leaves))
     try:
         with setting(interpreter, with_transform(tracer)), setting(call_device, None):
-            returned = flatten(_call(tracer, fn, *arguments))
+            returned, out_tree = flatten(_call(tracer, fn, *arguments))
             after, tree_after = flatten(arguments)
             if tree_after != tree or any(a is not b for a, b in zip(leaves, after, strict=True)):
                 raise CaptureError(
                     "the function changes a list, dict or record among its arguments, which a "
                     "graph cannot do. Return the new value, or write into the array: x[...] = new."
                 )
-            yield returned
+            ending, finals = describe_ending(tracer, returned, leaves)
             tracer.check_bare_writes()
+            return ending, finals, out_tree
     finally:
         tracer.closed = True
         tracer.refusal = None

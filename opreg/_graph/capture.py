@@ -16,7 +16,7 @@ from opreg._core.roles import leaves
 from opreg._core.state import baked, grad_enabled, setting
 from opreg._errors import CallError, CaptureError, GuardError
 from opreg._functional.eager import is_array
-from opreg._functional.outputs import PLAIN, describe_ending
+from opreg._functional.outputs import PLAIN
 from opreg._functional.tracing import run_traced
 from opreg._functional.trees import flatten, leaf_names
 from opreg._graph.graph import Graph
@@ -88,8 +88,7 @@ class _Capture:
         inner = [leaf for _, leaf in admitted]
         arguments = len(recorder.sources)
         before = self._attributes(slots)
-        with run_traced(recorder, self.fn, tree, inner) as (returned, out_tree):
-            ending, finals = describe_ending(recorder, returned, inner)
+        ending, finals, out_tree = run_traced(recorder, self.fn, tree, inner)
         sources = tuple(
             SourceSpec(
                 s.name,

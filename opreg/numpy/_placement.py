@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from opreg._core import CPU, Device, Tensor, as_scalar, blank, default_device
@@ -29,12 +28,10 @@ def is_abstract(values: Iterable[Any]) -> bool:
     )
 
 
-@contextmanager
-def beside(values: Sequence[Any]) -> Iterator[None]:
+def beside(values: Sequence[Any]) -> setting:
     """Factories in this block follow `values` to their device, and are abstract if one is."""
     state = with_transform(AbstractScope()) if is_abstract(values) else interpreter.get()
-    with setting(call_device, device_among(values)), setting(interpreter, state):
-        yield
+    return setting(call_device, device_among(values), interpreter, state)
 
 
 def gathered(operands: Sequence[Tensor]) -> Sequence[Tensor]:
