@@ -1,5 +1,7 @@
 """Every error that opreg raises. Each also derives from the built-in a Python user would catch."""
 
+from typing import Any
+
 from numpy.exceptions import AxisError as NumpyAxisError
 from numpy.linalg import LinAlgError as NumpyLinAlgError
 
@@ -102,12 +104,26 @@ class GraphFileError(OpregError, ValueError):
     """A graph cannot be saved, or a file loaded. No file was changed. The message says why."""
 
 
+class ExportError(OpregError, ValueError):
+    """ONNX cannot express a graph. No file was changed. The message names the node and its line."""
+
+
 class RequirementError(OpregError, ValueError):
     """A condition given to `opreg.require`, or a declared bound on a size, does not hold."""
 
 
 class GradientError(OpregError, RuntimeError):
     """A gradient cannot be computed rightly. The message names the op and what it lacks."""
+
+
+class OpCheckError(OpregError, AssertionError):
+    """An op does not do what its schema or impls claim. `faults` lists each fault, with a cure."""
+
+    faults: tuple[Any, ...] = ()
+
+
+class MissingExtraError(OpregError, ImportError):
+    """An optional package is missing. The message names the extra that installs it."""
 
 
 class PluginError(OpregError, ImportError):
