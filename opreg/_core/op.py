@@ -66,6 +66,8 @@ class Op(OpBase[P, R_co]):
         self.__name__ = schema.name.partition("::")[2]
         self._impls: dict[str, list[Impl]] = {}
         self._cache: dict[Any, Any] = {}  # Derived from the impls, so emptied when they change.
+        # As `_cache`, but it outlasts a change of device kernels, which no compiler bakes in.
+        self._derived: dict[str, Any] = {}
 
     def impl(
         self,
@@ -127,7 +129,10 @@ class Op(OpBase[P, R_co]):
     def _install(self, records: Sequence[Record]) -> None:
         """Puts these records in force. Only the registry calls this, under its lock."""
         self._records = records
+        before = self._impls
         self._impls = {} if self._retired else table_of(records, self._body)
+        if self._retired or any(before.get(key) != self._impls.get(key) for key in ROLE_KEYS):
+            self._derived.clear()
         kernels = {
             key: tuple([(impl.fn, impl.when, impl.contiguous) for impl in row])
             for key, row in self._impls.items()

@@ -38,6 +38,7 @@ class _Changes:
 
 lock: Final = threading.RLock()
 changes: Final = _Changes()  # For hot paths: `changes.count` is `epoch()` without the call.
+watchers: list[Callable[[Op], None]] = []  # Told of each op that comes into force. None may fail.
 _ops: dict[str, Op] = {}
 _definitions: dict[str, list[Definition]] = {}
 _overloaded: dict[
@@ -283,6 +284,8 @@ def _publish(stack: list[Definition]) -> None:
     _definitions[op.name], _ops[op.name] = stack, op
     if op.schema.overload:
         _overloaded.setdefault(op.schema.name, set()).add(op.name)
+    for watcher in watchers:
+        watcher(op)
 
 
 def _dress(op: Op, fn: Function | None) -> None:
