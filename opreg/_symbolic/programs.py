@@ -34,10 +34,11 @@ def fold_term(term: Term, leaf: Callable[[Any], T], apply: Callable[..., T]) -> 
 
 
 def _chain(op: str, operands: list[T], apply: Callable[..., T]) -> T:
-    result = operands[0]
-    for operand in operands[1:]:
-        result = apply(op, result, operand)
-    return result
+    # In pairs, since a sum that is built again one term at a time takes quadratic time.
+    while len(operands) > 1:
+        pairs = zip(operands[::2], operands[1::2], strict=False)
+        operands = [apply(op, a, b) for a, b in pairs] + operands[len(operands) // 2 * 2 :]
+    return operands[0]
 
 
 def to_steps(term: Term) -> list[Step]:

@@ -18,6 +18,7 @@ from .values import unwrap, wrap
 _MAX_STEPS = 20_000
 _MAX_BITS = 4096
 _MAX_DEGREE = 4096
+_ALLOWANCE = 16  # For each step: enough for a sum of as many symbols as there may be steps.
 
 
 def to_json(value: Any, index_of_symbol: Mapping[Symbol, int] | Callable[[Symbol], int]) -> Any:
@@ -38,7 +39,22 @@ def to_json(value: Any, index_of_symbol: Mapping[Symbol, int] | Callable[[Symbol
     return data
 
 
-def from_json(data: Any, symbols: Sequence[Symbol] | Mapping[int, Symbol]) -> Any:
+class Budget:
+    """Keeps the memory of the expressions that are read with it linear in their steps."""
+
+    left = 100_000
+
+    def spend(self, term: Term) -> None:
+        self.left += _ALLOWANCE
+        if isinstance(term, Node):
+            self.left -= len(term.terms) + len(term.symbols)
+        if self.left < 0:
+            raise ValueError("it expands too far")
+
+
+def from_json(
+    data: Any, symbols: Sequence[Symbol] | Mapping[int, Symbol], budget: Budget | None = None
+) -> Any:
     """The inverse of `to_json`. Raises ValueError for malformed or unreasonably large data."""
     if type(data) in (int, bool):
         return data
@@ -48,9 +64,11 @@ def from_json(data: Any, symbols: Sequence[Symbol] | Mapping[int, Symbol]) -> An
         )
     terms: list[Term] = []
     degrees: list[int] = []
+    budget = budget or Budget()
     for position, step in enumerate(data):
         try:
             term, degree = _read(step, symbols, terms, degrees)
+            budget.spend(term)
         except (ValueError, TypeError, ArithmeticError) as error:
             raise ValueError(f"step {position} of a symbolic expression: {error}") from None
         terms.append(term)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import opreg
 from examples.gpt2.graphs import capture_forward, capture_step, generate
 
 pytestmark = pytest.mark.peer
@@ -71,3 +72,31 @@ def test_the_command_line_continues_its_prompt(reference):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     assert done.stdout == reference[3] + "\n"
     assert "0 copies" in done.stderr
+
+
+def test_a_saved_forward_graph_runs_at_other_shapes_in_a_new_process(distilgpt2, tmp_path):
+    capture_forward(distilgpt2).save(tmp_path / "gpt2.opreg")
+    rng = np.random.default_rng(0)
+    batches = [rng.integers(0, 50257, shape) for shape in [(1, 1), (3, 5), (2, 17)]]
+    np.savez(tmp_path / "tokens.npz", *batches)
+    script = """
+import sys, numpy as np, opreg, examples.gpt2.ops
+graph = opreg.Graph.load(sys.argv[1] + "/gpt2.opreg")
+np.savez(sys.argv[1] + "/logits.npz", *map(graph, np.load(sys.argv[1] + "/tokens.npz").values()))
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], cwd=ROOT, check=True)
+    (tmp_path / "gpt2.opreg").unlink()
+    with np.load(tmp_path / "logits.npz") as results:
+        for tokens, logits in zip(batches, results.values(), strict=True):
+            np.testing.assert_allclose(logits, distilgpt2.forward(tokens), 0, 1e-3, strict=True)
+
+
+def test_it_runs_on_primitives_alone(distilgpt2, reference):
+    prompt, continuation, logits, _ = reference
+    cache = distilgpt2.new_cache(32)
+    forward = opreg.decompose(capture_forward(distilgpt2))
+    step = opreg.decompose(capture_step(distilgpt2, cache))
+    assert {node.op for node in forward.nodes + step.nodes} <= set(opreg.primitives())
+    got = forward(np.array([prompt + continuation]))
+    np.testing.assert_allclose(got[0], logits, rtol=0, atol=1e-3)
+    assert list(generate(step, cache, prompt, 3)) == continuation[:3]

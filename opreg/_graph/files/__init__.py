@@ -1,0 +1,74 @@
+"""Graphs in files and in pickles. docs/graph-files.md describes the format."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from opreg._core import Array
+from opreg._core.state import baked, call_device, grad_enabled, interpreter, setting
+from opreg._errors import CallError, GraphFileError
+from opreg._graph.files import container, pickling
+from opreg._graph.files.container import Refusal
+from opreg._graph.files.reader import Reader
+from opreg._graph.files.writer import Unsavable, Writer
+from opreg._graph.graph import Graph
+from opreg._symbolic import current_env
+
+
+def save(graph: Graph, path: str | os.PathLike[str]) -> None:
+    path = as_path(path, "save")
+    with _working(f"save the graph {graph._name} to {path}"):
+        container.write(path, *Writer().write(graph))
+
+
+def load(path: str | os.PathLike[str]) -> Graph:
+    path = as_path(path, "load")
+    with _working(f"load {path}"):
+        manifest, buffers = container.read(path)
+        return Reader(buffers).read(manifest)
+
+
+def reduce(graph: Graph) -> tuple[Any, ...]:
+    writer = pickling.PickleWriter()
+    with _working(f"pickle the graph {graph._name}"):
+        manifest, buffers = writer.write(graph)
+    attributes = pickling.attributes_of(graph)
+    return unpickle, (container.VERSION, manifest, buffers, writer.objects, attributes)
+
+
+def unpickle(
+    version: int, manifest: bytes, buffers: list[Array], objects: list[Any], attributes: Any
+) -> Graph:
+    with _working("unpickle a graph"):
+        container.check_version(version)
+        graph = pickling.PickleReader(buffers, objects).read(manifest)
+    pickling.guard_attributes(graph, attributes)
+    return graph
+
+
+def as_path(path: Any, action: str) -> str:
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        raise CallError(f"{action} takes a path, but got {type(path).__name__}")
+    name = os.fsdecode(path)
+    if not name or "\0" in name:
+        raise CallError(f"{action} takes a path, but got {name!r}")
+    return name
+
+
+@contextlib.contextmanager
+def _working(action: str) -> Iterator[None]:
+    """Hides the work from the caller's modes and captures, and gives a refusal its subject."""
+    try:
+        with (
+            setting(interpreter, None),
+            setting(current_env, None),
+            setting(call_device, None),
+            setting(baked, None),
+            setting(grad_enabled, True),
+        ):
+            yield
+    except (Refusal, Unsavable) as error:
+        raise GraphFileError(f"cannot {action}: {error}") from error.__cause__

@@ -1,0 +1,39 @@
+"""Files of format 1 load for good. If one of these fails, mend opreg and leave the records be."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import opreg
+from tests.saving import format_1, samples
+
+
+@pytest.mark.parametrize("path", [format_1.GRAPH, format_1.DECOMPOSED], ids=lambda path: path.stem)
+def test_a_file_of_format_1_runs(path):
+    graph, (fn, parameters, arguments) = opreg.Graph.load(path), samples.tour()
+    for size in (2, 5):
+        given, eager = arguments(size), arguments(size)
+        (hidden, rest), count = graph(*given, mode="fast")
+        (want, others), _ = fn(*eager, mode="fast")
+        assert count == size
+        assert_allclose(hidden.detach(), want.detach())
+        assert_allclose(rest["positive"], others["positive"])
+        assert_allclose(rest["rest"].values, others["rest"].values)
+        assert_allclose(given[1]["total"], eager[1]["total"])
+        assert np.shares_memory(rest["tail"], given[1]["total"])
+        got, expected = (
+            opreg.grad(hidden.sum(), graph.parameters[:1]),
+            opreg.grad(want.sum(), parameters[:1]),
+        )
+        assert_allclose(got[0], expected[0])
+    assert graph.parameters[2].item() == 2
+    with pytest.raises(opreg.GuardError, match=r"samples\.py"):
+        graph(*arguments(1), mode="fast")
+    with pytest.raises(opreg.RequirementError):
+        graph(given[0]._replace(second=np.int64(0)), *given[1:], mode="fast")
+
+
+def test_each_built_in_op_that_a_file_may_name_is_unchanged():
+    recorded, present = format_1.SCHEMAS.read_text().splitlines(), format_1.built_in_schemas()
+    assert set(recorded) - set(present) == set(), "saved graphs name these: add a new op instead"
+    assert set(present) - set(recorded) == set(), f"add these lines to {format_1.SCHEMAS.name}"
