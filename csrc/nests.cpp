@@ -97,6 +97,23 @@ PyObject* map_leaves(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return map(args[0], args[1], args[2]);
 }
 
+void untrack_within(PyObject* value, PyObject* kind, int depth) {
+  const bool is_sequence = PyTuple_Check(value) || PyList_CheckExact(value);
+  if (is_sequence || reinterpret_cast<PyObject*>(Py_TYPE(value)) == kind) {
+    if (PyObject_GC_IsTracked(value)) PyObject_GC_UnTrack(value);
+  }
+  for (Py_ssize_t i = 0; is_sequence && depth && i < PySequence_Fast_GET_SIZE(value); ++i) {
+    untrack_within(PySequence_Fast_GET_ITEM(value, i), kind, depth - 1);
+  }
+}
+
+PyObject* untrack(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count != 3) return PyErr_Format(PyExc_TypeError, "untrack(holder, nest, kind)");
+  if (PyObject_GC_IsTracked(args[0])) PyObject_GC_UnTrack(args[0]);
+  untrack_within(args[1], args[2], 8);
+  Py_RETURN_NONE;
+}
+
 bool starts_with_any(PyObject* text, PyObject* prefixes) {
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(prefixes); ++i) {
     if (PyUnicode_Tailmatch(text, PyTuple_GET_ITEM(prefixes, i), 0, PY_SSIZE_T_MAX, -1))
@@ -124,6 +141,7 @@ PyObject* line_outside(PyObject*, PyObject* folders) {
 PyMethodDef functions[] = {
     {"leaves", as_method(leaves), METH_FASTCALL, nullptr},
     {"map_leaves", as_method(map_leaves), METH_FASTCALL, nullptr},
+    {"untrack", as_method(untrack), METH_FASTCALL, nullptr},
     {"line_outside", line_outside, METH_O, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };

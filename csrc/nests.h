@@ -5,7 +5,7 @@
 
 namespace opreg {
 
-// Adds `leaves`, `map_leaves` and `line_outside` to the module. False with an error set if not.
+// Adds the functions to the module. False with an error set if not.
 bool add_nest_functions(PyObject* module);
 
 }  // namespace opreg

@@ -95,9 +95,51 @@ PyObject* make_kept(PyObject*, PyObject* const* args, size_t nargsf, PyObject* k
   Kept* kept = as_kept(self.get());
   kept->tensor = Py_NewRef(count == 3 ? args[1] : Py_None);
   kept->watch = Py_NewRef(count == 3 ? args[2] : Py_None);
+  if (count == 1) PyObject_GC_UnTrack(kept);  // With no Tensor it is in no cycle.
   kept->dtype = dtype_of(like);
   kept->shape = shape_of(like);
   return kept->shape ? self.release() : nullptr;
+}
+
+// The Watch of a Tensor's root, made by `make` if there is none. Borrowed; null after an error.
+PyObject* watch_of(TensorObject* tensor, PyObject* make) {
+  TensorObject* base = tensor->base ? as_tensor(tensor->base) : nullptr;
+  TensorObject* root = base ? base : tensor;
+  if (root->watch && root->watch != Py_None) return root->watch;
+  Ref keep_alive = Ref::borrow(&root->ob_base);
+  PyObject* watch = PyObject_CallNoArgs(make);
+  if (!watch) return nullptr;
+  if (PyObject_GC_IsTracked(watch)) PyObject_GC_UnTrack(watch);  // It only ever holds a str.
+  if (root->watch && root->watch != Py_None) {
+    Py_DECREF(watch);  // Another thread came first.
+  } else {
+    Py_XSETREF(root->watch, watch);
+  }
+  return root->watch;
+}
+
+// keep_plain(values, saved, Watch, edge_of) gives the values with a Kept for each Tensor, and
+// their edges. `saved` has True at the positions whose data is kept.
+PyObject* keep_plain(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count != 4 || !PyTuple_Check(args[0]) || !PyTuple_Check(args[1]) ||
+      PyTuple_GET_SIZE(args[0]) != PyTuple_GET_SIZE(args[1])) {
+    return PyErr_Format(PyExc_TypeError, "keep_plain(values, saved, Watch, edge_of)");
+  }
+  Ref values(PySequence_List(args[0])), edges(PyList_New(0));
+  for (Py_ssize_t i = 0; values && edges && i < PyTuple_GET_SIZE(args[0]); ++i) {
+    PyObject* value = PyTuple_GET_ITEM(args[0], i);
+    TensorObject* tensor = as_tensor(value);
+    if (!tensor) continue;
+    const bool is_root = tensor->base == Py_None && tensor->edge;
+    Ref edge(is_root ? Py_NewRef(tensor->edge) : PyObject_CallOneArg(args[3], value));
+    if (!edge || PyList_Append(edges.get(), edge.get()) < 0) return nullptr;
+    const bool saved = PyTuple_GET_ITEM(args[1], i) == Py_True;
+    Ref watch = Ref::borrow(saved ? watch_of(tensor, args[2]) : Py_None);
+    PyObject* fields[] = {value, value, watch.get()};
+    PyObject* kept = watch ? make_kept(nullptr, fields, saved ? 3 : 1, nullptr) : nullptr;
+    if (!kept || PyList_SetItem(values.get(), i, kept) < 0) return nullptr;
+  }
+  return values && edges ? PyTuple_Pack(2, values.get(), edges.get()) : nullptr;
 }
 
 int traverse_kept(PyObject* self, visitproc visit, void* arg) {
@@ -172,6 +214,7 @@ PyType_Spec kept_spec = {"opreg._C.Kept", sizeof(Kept), 0,
 PyMethodDef functions[] = {
     {"call_plain", as_method(py_call_plain), METH_FASTCALL, nullptr},
     {"run_plain", as_method(py_run_plain), METH_FASTCALL, nullptr},
+    {"keep_plain", as_method(keep_plain), METH_FASTCALL, nullptr},
     {"all_fit", as_method(all_fit), METH_FASTCALL, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };

@@ -94,6 +94,11 @@ class Kept:
     watch: Final[Watch | None]
     def __new__(cls, like: Tensor, saved: Tensor = ..., watch: Watch = ..., /) -> Self: ...
 
+def keep_plain(
+    values: tuple[Any, ...], saved: tuple[bool, ...], watch: type, edge_of: Callable[..., Any], /
+) -> tuple[list[Any], list[Any]]:
+    """The values of a plain call with a `Kept` for each Tensor, and the Tensors' edges."""
+
 def all_fit(gradients: Any, values: list[Any], /) -> bool:
     """Whether a tuple has, for each `Kept` in `values`, None or a real CPU Tensor just like it."""
 
@@ -102,6 +107,9 @@ def map_leaves(fn: Callable[[Any], Any], value: Any, kind: Any, /) -> Any:
 
 def leaves(value: Any, kind: Any, /) -> list[Any]:
     """The instances of `kind` that `map_leaves` would find, in its order."""
+
+def untrack(holder: object, nest: Any, kind: type, /) -> None:
+    """Hides `holder`, and the lists, tuples and `kind`s of a nest, from the cycle collector."""
 
 def line_outside(folders: tuple[str, ...], /) -> str:
     """The innermost "file:line" on the stack whose file is in none of these folders."""
@@ -112,6 +120,15 @@ class setting:
     def __new__(cls, variable: ContextVar[_T], value: _T, /, *more: Any) -> Self: ...
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
+
+def set_allocator(choice: object, /) -> object:
+    """Makes NumPy fill new memory with a byte, between guard zones. Gives the choice to go back."""
+
+def count_overruns() -> int:
+    """How many of this thread's guarded allocations since the last count were written beyond."""
+
+def take_alias(op: Any, /) -> int:
+    """The argument that a fresh result of this thread's last call shared memory with, or -1."""
 
 class Loop:
     """Steps of (function, argument slots, result slot, mask of arguments it may overwrite)."""

@@ -93,6 +93,8 @@ class _Needs:
         at = _position(node, name)
         if at not in node.roles.tensor_at or node.values[at] is None:
             return False
+        if node.roles.tensors_are_plain:
+            return bool(self.__wanted[node.roles.tensor_at.index(at)])
         flags = iter(self.__wanted[len(leaves(node.values[:at], Kept)) :])
         return map_leaves(lambda _: bool(next(flags)), node.values[at], Kept)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opreg._autograd.nodes import Call, Edge, Entrance, Kept, Leaf, keep_input, keep_output
-from opreg._C import configure_tape, run_plain
+from opreg._C import configure_tape, keep_plain, run_plain
 from opreg._core import (
     CPU,
     SHAPE_ONLY,
@@ -33,7 +33,7 @@ from opreg._core.state import (
     setting,
     with_transform,
 )
-from opreg._core.views import DETACHES, Path, lineage, path_of, stale_views, watch
+from opreg._core.views import DETACHES, Path, Watch, lineage, path_of, stale_views
 from opreg._errors import GradientError
 from opreg._prims.basics import copy
 from opreg._prims.writes import ASSIGN, shape_at
@@ -158,19 +158,15 @@ def record_plain(op: Op, args: tuple[Any, ...]) -> Any:
     if recipe is None:
         roles, impl = roles_of(op), op._impl("Autograd")
         saves = _saves(op, roles, impl)
-        places = [(i, roles.names[i] in saves) for i in roles.tensor_at]
+        saved = tuple(name in saves for name in roles.names)
         is_plain = impl is not None and op not in SHAPE_ONLY and roles.tensors_are_plain
-        recipe = op._cache[record_plain] = (roles, impl, places, 0 in saves) if is_plain else ()
+        recipe = op._cache[record_plain] = (roles, impl, saved, 0 in saves) if is_plain else ()
     if not recipe:
         return NotImplemented
-    roles, impl, places, saves_result = recipe
+    roles, impl, saved, saves_result = recipe
     result = run_plain(op, args)
     if result.dtype.kind == "f" or carries_grad(result.dtype):
-        values, edges = [*args], []
-        for i, saved in places:
-            tensor = args[i]
-            edges.append(tensor._edge if tensor._base is None else edge_of(tensor))
-            values[i] = Kept(tensor, tensor, watch(tensor)) if saved else Kept(tensor)
+        values, edges = keep_plain(args, saved, Watch, edge_of)
         if any(edges):
             node = Call(op, roles, impl, values, edges, CPU)
             node.outputs.append(keep_output(result) if saves_result else Kept(result))

@@ -16,6 +16,7 @@ import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from opreg._C import untrack
 from opreg._core.device import CPU
 from opreg._core.state import current_transform, grad_enabled
 from opreg._core.tensor import Tensor
@@ -90,7 +91,9 @@ def link_step(child: Tensor, parent: Tensor, step: Step) -> Tensor:
     rule = READ_ONLY.get(step.op)
     if rule is not None and rule(*step.args):
         child._readonly = True
-    return link(child, parent, (step,), grad_enabled.get() is False or step.op in DETACHES)
+    steps = (step,)
+    untrack(steps, steps, Step)  # Plain data, which need not slow the cycle collector down.
+    return link(child, parent, steps, grad_enabled.get() is False or step.op in DETACHES)
 
 
 def lineage(tensor: Tensor) -> list[View]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opreg._C import untrack
 from opreg._core import CPU, Array, Device, Op, Shape
 from opreg._core.describe import describe
 from opreg._core.roles import leaves, map_leaves, roles_of
@@ -64,6 +65,12 @@ class Node:
         self.outputs = tuple(outputs)
         self.source = source
         self.no_grad = no_grad
+        if (op._original or op)._builtin:
+            # Such a node is plain data and in no cycle. Left to the collector, the full passes
+            # over a large graph would cost half as much again as building it.
+            untrack(self, (values, self.outputs), Value)
+        elif not roles_of(op._original or op).has_others:
+            untrack(values, self.outputs, Value)
 
     @property
     def args(self) -> tuple[Any, ...]:

@@ -12,11 +12,12 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from opreg._C import untrack
 from opreg._core import Op, Tensor, blank
 from opreg._core.abstract import infer
 from opreg._core.describe import describe
 from opreg._core.indices import same_structure
-from opreg._core.layout import path_overlaps_itself, paths_overlap
+from opreg._core.layout import path_overlaps_itself, paths_overlap, view_overlaps_itself
 from opreg._core.roles import Roles, map_leaves, roles_of, tensors_in
 from opreg._core.views import DETACHES, MAY_COPY, READ_ONLY, Path, Step
 from opreg._errors import OpregError
@@ -128,6 +129,7 @@ class _Planner:
 
     def _put(self, value: Value, place: _Place) -> _Place:
         self.places[value] = place
+        untrack(place, place, Value)  # As for a Node.
         last = self.last.get(value, -1)
         for buffer in place.buffers:
             buffer.until = max(buffer.until, last)
@@ -147,7 +149,9 @@ class _Planner:
             node = Node(
                 node.op, self._rename(node._values), node.outputs, node.source, node.no_grad
             )
-        self.out.append(node)
+        # The copy that lets a wrapped array be written must not part a ufunc from its assignment.
+        is_thawed = node.op is basics.COPY and node._values[0].constant is not None
+        self.out.insert(len(self.out) - is_thawed, node)
 
     def _place_views(self, op: Op, roles: Roles, values: Any, results: Any) -> None:
         paths = _view_paths(op, roles, values, results)
@@ -160,10 +164,10 @@ class _Planner:
                     self._put(value, _after(self._place(paths[value][0]), paths[value][1]))
                 else:
                     buffers = tuple(b for place in candidates for b in place.buffers)
-                    self._put(value, _Place(buffers, None, all(p.writable for p in candidates)))
+                    self._put(value, _Place(buffers, None, all(map(_is_writable, candidates))))
 
     def _write(self, node: Node, at: int) -> int:
-        """Plans a functional node and the write-backs that follow it. Gives the last one's index."""
+        """Plans a functional node and the write-backs after it. Gives the last one's index."""
         op = node.op.original
         roles = roles_of(op)
         *values, views = node._values
@@ -274,7 +278,7 @@ class _Planner:
                 return f"its memory is that of {buffer.owner}, which must not change"
             if buffer.until > end:
                 return "its old value is used later"
-        if not place.writable:
+        if not _is_writable(place):
             return "it is a read-only view"
         if backs and not self._is_written_back(flat[position], backs):
             return "its base is used later"
@@ -304,7 +308,7 @@ class _Planner:
         for i in dict.fromkeys(fresh + [h.at for h in self.ending.handles if h.kind == "scalar"]):
             place = self._place(finals[i])
             owner = next((b.owner for b in place.buffers if b.owner is not None), None)
-            if owner is not None or not place.writable or not taken.isdisjoint(place.buffers):
+            if owner is not None or not _is_writable(place) or not taken.isdisjoint(place.buffers):
                 reason = f"a result must not share memory with {owner or 'another value'}"
                 finals[i] = self._copy(finals[i], reason if i in fresh else None, None)
             taken.update(self._place(finals[i]).buffers)
@@ -349,10 +353,16 @@ def _written_positions(roles: Roles, values: Any) -> list[int]:
 
 
 def _after(place: _Place, steps: Path) -> _Place:
-    writable = place.writable and not path_overlaps_itself(steps)
-    writable = writable and not any(op in READ_ONLY and READ_ONLY[op](*args) for op, args in steps)
+    writable = place.writable and not any(op in READ_ONLY and READ_ONLY[op](*a) for op, a in steps)
+    if place.path is None:
+        return _Place(place.buffers, None, writable and not path_overlaps_itself(steps))
     steps = tuple(step for step in steps if step.op not in DETACHES)
-    return _Place(place.buffers, None if place.path is None else place.path + steps, writable)
+    return _Place(place.buffers, place.path + steps, writable)
+
+
+def _is_writable(place: _Place) -> bool:
+    """Whether it can be written, with each element in a place of its own."""
+    return place.writable and not view_overlaps_itself(place.buffers[0].root, place.path or ())
 
 
 def _may_overlap(a: _Place, b: _Place) -> bool:

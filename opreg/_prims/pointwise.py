@@ -38,13 +38,15 @@ def autograd_options(names: Sequence[str], rules: Sequence[Rule]) -> dict[str, A
     if not rules:
         return {}
     reads = [_parameters(rule)[1:] if rule else () for rule in rules]
+    operands = list(zip(names, rules, reads, strict=True))
 
-    def backward(ctx: Any, grad: Tensor) -> dict[str, Any]:
-        return {
-            name: rule(grad, *[_saved(ctx, each, grad) for each in read])
-            for name, rule, read in zip(names, rules, reads, strict=True)
-            if rule and getattr(ctx.needs_grad, name)
-        }
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        needs, gradients = ctx.needs_grad, []
+        for name, rule, read in operands:
+            wanted = rule and getattr(needs, name)
+            saved = [_saved(ctx, each, grad) for each in read] if wanted and read else ()
+            gradients.append(rule(grad, *saved) if rule and wanted else None)
+        return tuple(gradients)
 
     saves = dict.fromkeys(0 if name == "out" else name for read in reads for name in read)
     return {"autograd": backward, "saves": list(saves)}

@@ -14,7 +14,7 @@ from .nodes import Monomial, Node, Term, Terms, make, polynomial, rank, terms_of
 MAX_DEGREE = 32
 _MAX_TERMS = 256
 
-_cached = lru_cache(maxsize=2048)
+_cached = lru_cache(maxsize=1024)
 
 
 def combine(a: Term, a_factor: int, b: Term, b_factor: int) -> Term:
