@@ -31,10 +31,11 @@ from opreg._graph import guards
 from opreg._graph.ir import values_in
 from opreg._graph.marks import without_marks
 from opreg._graph.planner import Plan, plan
-from opreg._graph.program import Program
+from opreg._graph.program import Program, own_kernel
+from opreg._graph.updates import as_assignments
 from opreg._prims.basics import copy
 from opreg._prims.marks import WITH_GRADIENT
-from opreg._prims.writes import assign
+from opreg._prims.writes import UPDATE_SLICE, assign
 from opreg._symbolic import Sym, current_env
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class Runtime:
         self.epoch = changes.count
         ops = {node.op for node in graph.nodes}
         guards.check_registry(graph._signature, ops)
-        self.has_marks = WITH_GRADIENT in ops
+        self.has_marks, self.has_updates = WITH_GRADIENT in ops, UPDATE_SLICE in ops
         self.nodes, self.finals = graph.nodes, graph._finals
         self.signature, self.ending, self.tree = graph._signature, graph._ending, graph._tree
         self.parameters = list(graph.parameters)
@@ -73,6 +74,8 @@ class Runtime:
             nodes, finals = self.nodes, self.finals
             if self.has_marks and not marked:
                 nodes, finals = without_marks(nodes, finals)
+            if self.has_updates and not marked and own_kernel(UPDATE_SLICE):
+                nodes = as_assignments(nodes, self.signature.sources)
             with setting(interpreter, None), setting(current_env, None), setting(baked, None):
                 self._plans[marked] = plan(nodes, self.signature.sources, finals, self.ending)
         return self._plans[marked]

@@ -19,6 +19,7 @@ from opreg._errors import (
 from opreg._graph.graph import Graph
 from opreg._graph.ir import Node, Value, values_in
 from opreg._graph.leaves import Leaf
+from opreg._graph.passes.aliasing import ordered_values, restore_order, sharing_nodes
 from opreg._graph.passes.editor import Editor, editing
 from opreg._graph.passes.expansion import composite_of, expand
 from opreg._prims.basics import REQUIRE
@@ -58,9 +59,24 @@ def decompose_for(graph: Graph, runs: Target) -> Graph:
 
 def _decompose(graph: Graph, keeps: Callable[[Op], bool], runs: Target | None) -> Graph:
     with editing(graph, "decompose") as editor:
+        ordered, sharing = ordered_values(graph), sharing_nodes(graph)
         for node in graph.nodes:
-            _lower(editor, node, keeps, runs)
+            if node in sharing:
+                editor.emit(node)
+            else:
+                _lower(editor, node, keeps, runs)
+            for value in values_in(node.outputs) if ordered else ():
+                if value in ordered and (runs is None or value in editor.names):
+                    _reorder(editor, value, node.source, runs)
         return editor.finish()
+
+
+def _reorder(editor: Editor, value: Value, source: str, runs: Target | None) -> None:
+    nodes = restore_order(editor, value, source)
+    if nodes and (runs is None or all(map(runs, nodes))):
+        for node in nodes:
+            editor.emit(node)
+        editor.rename(value, nodes[-1].outputs[0])
 
 
 def _lower(editor: Editor, top: Node, keeps: Callable[[Op], bool], runs: Target | None) -> None:

@@ -129,7 +129,6 @@ class Editor:
         self.history = list(graph.nodes)  # Every node that has been seen, emitted or not.
         self.constants: dict[Any, Value] = {}
         self.baked = dict(graph._signature.baked)
-        self._here = user_line()
         self._specs = graph._signature.sources
         outers = [*map(_example_of, self._specs[: len(graph.inputs)]), *graph.parameters]
         self.sources = [
@@ -174,12 +173,13 @@ class Editor:
         finally:
             tracer.closed = True
         nodes = live_nodes(self.history[start:], [results, written], self.bound)
+        here = user_line()  # The call of the pass, which built-in code would name.
         for node in nodes:
             node.source, node.no_grad = source, node.no_grad or no_grad
             if node.op is REQUIRE:
-                node._values = [node._values[0], node._values[1].replace(self._here, source)]
+                node._values = [node._values[0], node._values[1].replace(here, source)]
         for i, guard in enumerate(self.env.guards[known:], known):
-            if guard.location == self._here:
+            if guard.location == here:
                 self.env.guards[i] = Guard(guard.condition, source)
         return Piece(nodes, results)
 

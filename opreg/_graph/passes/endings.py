@@ -31,6 +31,14 @@ def viewed(node: Node | None) -> list[Value]:
     return values_in([node._values[i] for role in roles.returns for i in role.sources])
 
 
+def roots_of(handles: Sequence[Handle]) -> list[int]:
+    """For each handle, the one that it is a view of in the end, or itself."""
+    roots: list[int] = []
+    for at, handle in enumerate(handles):
+        roots.append(roots[handle.at] if handle.kind == "view" else at)
+    return roots
+
+
 def changed_ending(
     graph: Graph,
     nodes: Sequence[Node],
@@ -59,8 +67,16 @@ def _stale_views(graph: Graph, replaced: Container[Value]) -> set[int]:
         if bases := viewed(node):
             follows = not changed.isdisjoint(bases)
             changed.update(v for v in values_in(node.outputs) if follows or v in replaced)
-    handles = graph._ending.handles
-    return {at for at, value in returned(graph) if handles[at].kind == "view" and value in changed}
+    handles, specs = graph._ending.handles, graph._signature.sources
+    # The nodes show inputs that overlap as views of one array, which the caller does not have.
+    joined = {i for i, spec in enumerate(specs) if spec.placement is not None}
+    roots = roots_of(handles)
+    return {
+        at
+        for at, value in returned(graph)
+        if handles[at].kind == "view" and value in changed
+        if not (handles[roots[at]].kind == "source" and handles[roots[at]].at in joined)
+    }
 
 
 class _Builder:
@@ -72,6 +88,7 @@ class _Builder:
         self._known: dict[Value, int] = {}  # The handle of each value that has one.
         self._sources: dict[Value, int] = {}
         self._steps: dict[Value, Node] = {}
+        self._loose: set[Value] = set()  # The results of custom views.
 
     def _name(self, final: Any) -> Any:
         return self.names.get(final, final) if type(final) is Value else final
@@ -103,7 +120,11 @@ class _Builder:
         return self._carried[at]
 
     def learn_roots(self, nodes: Sequence[Node], handles: Mapping[int, int]) -> None:
-        self._steps = {node.outputs[0]: node for node in nodes if roles_of(node.op).is_step}
+        for node in filter(viewed, nodes):
+            if roles_of(node.op).is_step:
+                self._steps[node.outputs[0]] = node
+            else:
+                self._loose.update(values_in(node.outputs))
         last = dict(self.old.writes)
         for i, spec in enumerate(self.graph._signature.sources):
             self._sources[self.finals[last[i]] if i in last else spec.value] = i
@@ -126,7 +147,7 @@ class _Builder:
             self._known[value] = self._add(
                 Handle("source", self._sources[value])
                 if value in self._sources
-                else Handle("fresh", len(self.finals) - 1)
+                else Handle("loose" if value in self._loose else "fresh", len(self.finals) - 1)
             )
         at = self._known[value]
         for node in reversed(chain):

@@ -11,6 +11,7 @@ from opreg._core.state import call_device, setting
 from opreg._errors import CallError, GraphError
 from opreg._graph.graph import Graph
 from opreg._graph.ir import Node, Value, device_of, values_in
+from opreg._graph.passes.cleanup import key_of
 from opreg._graph.passes.editor import Editor, Tracer, editing
 from opreg._graph.passes.expansion import keep_places
 from opreg._graph.passes.fitting import fit
@@ -23,8 +24,8 @@ def replace_nodes(graph: Graph, rule: Rule) -> Graph:
 
     `read(node.args)` gives a traced Tensor for each Value in a nest, and takes any Value that comes
     before the node. The rule computes with them as a captured function does. It returns the node's
-    new outputs, of the same shapes and dtypes, or None to keep the node. Tensors that it closes
-    over become parameters, and may be written.
+    new outputs, of the same shapes and dtypes, or None to keep the node, or `()` to drop one
+    with no outputs. Tensors that it closes over become parameters, and may be written.
     """
     if not callable(rule):
         raise CallError(f"replace_nodes takes a function (node, read), but got {rule!r}")
@@ -55,8 +56,14 @@ def _apply(rule: Rule, node: Node, defined: set[Value], tracer: Tracer) -> Any:
 def _replace(editor: Editor, node: Node, apply: Callable[[Tracer], Any]) -> None:
     piece = editor.record(apply, node.source, node.no_grad, may_write=True)
     if piece is None or piece.results is None:
-        for each in (*(piece.nodes if piece else ()), node):
+        nodes = piece.nodes if piece else []
+        # `return node.op(...)` gives None too, where that op returns nothing.
+        is_made_again = not node.outputs and any(each.op is node.op for each in nodes)
+        for each in nodes if is_made_again else [*nodes, node]:
             editor.emit(each)
+        return
+    if len(piece.nodes) == 1 and _is_same_call(piece.nodes[0], node, piece.results):
+        editor.emit(node)
         return
     wanted = node.outputs[0] if len(node.outputs) == 1 else node.outputs
     nodes, made = fit(editor, piece, wanted, node.source, f"the rule for {node.op.name}")
@@ -64,3 +71,11 @@ def _replace(editor: Editor, node: Node, apply: Callable[[Tracer], Any]) -> None
     if node.no_grad and node.op._original is not None:
         results = keep_places(node, nodes, results)
     editor.replace(nodes, values_in(node.outputs), results)
+
+
+def _is_same_call(new: Node, old: Node, results: Any) -> bool:
+    return (
+        (new.op, new.no_grad) == (old.op, old.no_grad)
+        and key_of(list(new._values), id) == key_of(list(old._values), id)
+        and values_in(results) == values_in(new.outputs)
+    )

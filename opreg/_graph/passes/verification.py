@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from opreg._core import blank_like
 from opreg._core.abstract import infer
 from opreg._core.describe import describe
 from opreg._core.roles import map_leaves, roles_of, tensors_in
 from opreg._errors import GraphError, OpregError
 from opreg._graph.graph import Graph
-from opreg._graph.ir import Node, Value, device_of, operands, values_in
+from opreg._graph.ir import Node, Passed, Value, device_of, operands, values_in
 from opreg._graph.passes.editor import editing
 from opreg._graph.passes.sizes import symbols_given, symbols_in, symbols_read
 from opreg._graph.recorder import sizes_in
@@ -55,6 +57,8 @@ def _problem(node: Node, defined: set[Value], bound: set[Symbol]) -> str | None:
     values = list(node._values)
     for i in roles.tensor_at:
         values[i] = map_leaves(blank_like, values[i], Value)
+    if not op.original._builtin:
+        values = map_leaves(lambda _: np.random.default_rng(0), values, Passed)
     try:
         likes = tensors_in(infer(op, roles, values, device_of(node))[0])
     except OpregError as error:

@@ -1,0 +1,89 @@
+"""Keeps what shares memory as it is in NumPy, where an expansion may change a layout.
+
+Whether a reshape gives a view depends on its operand's layout. That shows in two places: between
+results, and between the overlapping arguments of a call. There the operand is put back in the order
+that it has eagerly, which may guard the inputs' layouts as a write through that reshape would.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from opreg._core import Tensor, blank_like
+from opreg._core.views import MAY_COPY, Path
+from opreg._functional.functionalizer import _always_views
+from opreg._graph.graph import Graph
+from opreg._graph.ir import Node, Value, operands, values_in
+from opreg._graph.passes.editor import Editor
+from opreg._graph.passes.endings import roots_of, viewed
+from opreg._prims.views import RESHAPE, TRANSPOSE, inverse_order
+from opreg._prims.writes import shape_at
+
+
+def ordered_values(graph: Graph) -> set[Value]:
+    """Those whose layout decides what shares memory."""
+    found = set(_shared_roots(graph))
+    for node in graph.nodes:
+        if node.op._original is not None:
+            for position, _, path in node._values[-1] or ():
+                base = operands(node)[position]
+                found.update([base] if _follow(blank_like(base), path)[1] else [])
+    return found
+
+
+def _shared_roots(graph: Graph) -> Iterator[Value]:
+    """Fresh arrays with results on both sides of a reshape that may copy."""
+    handles, roots = graph._ending.handles, roots_of(graph._ending.handles)
+    below = Counter({at: 1 for kind, at in graph._ending.results if kind == "array"})
+    for at, handle in reversed(list(enumerate(handles))):
+        below[handle.at if handle.kind == "view" else -1] += below[at]
+    likes: dict[int, Tensor] = {}
+    for at, handle in enumerate(handles):
+        if handles[roots[at]].kind != "fresh" or below[roots[at]] < 2:
+            continue
+        root = graph._finals[handles[roots[at]].at]
+        parent = likes[handle.at] if handle.kind == "view" else blank_like(root)
+        likes[at], may_copy = _follow(parent, handle.steps)
+        if may_copy and below[at] < below[roots[at]]:
+            yield root
+
+
+def _follow(like: Tensor, path: Path) -> tuple[Tensor, bool]:
+    may_copy = False
+    for step in path:
+        old, like = like, shape_at(like, (step,))
+        may_copy |= step.op in MAY_COPY and not _always_views(step, old.shape, like.shape)
+    return like, may_copy
+
+
+def restore_order(editor: Editor, value: Value, source: str) -> list[Node]:
+    """Nodes that give the elements of `value` in its eager order in memory, if that is known."""
+    axes = list(range(value.ndim))
+    if value.ndim < 2:
+        return []
+    if not editor.layouts.is_contiguous(value):
+        if (strides := editor.layouts.strides(value)) is None:
+            return []
+        axes.sort(key=lambda axis: -strides[axis])
+    shape = [value.shape[axis] for axis in axes]
+    steps = [(RESHAPE, [blank_like(value).size]), (RESHAPE, shape)]
+    if axes != sorted(axes):
+        steps = [(TRANSPOSE, axes), *steps, (TRANSPOSE, inverse_order(axes))]
+    nodes = []
+    for op, argument in steps:
+        sizes = argument if op is RESHAPE else [value.shape[axis] for axis in argument]
+        old, value = value, Value(tuple(sizes), value.dtype, value.device)
+        nodes.append(Node(op, [old, argument], [value], source, False))
+    return nodes
+
+
+def sharing_nodes(graph: Graph) -> set[Node]:
+    """The views behind a result that shares whatever a custom kernel made it share."""
+    values = {graph._finals[h.at] for h in graph._ending.handles if h.kind == "loose"}
+    found = set()
+    for node in reversed(graph.nodes) if values else ():
+        if not values.isdisjoint(values_in(node.outputs)) and (bases := viewed(node)):
+            found.add(node)
+            values.update(bases)
+    return found

@@ -1,0 +1,186 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import opreg
+import opreg.numpy as xp
+from tests.fuzz import passes
+from tests.fuzz.programs import campaign
+
+X = np.array([[-1.5, 0.25, 2.0], [0.5, -0.75, 3.0]])
+OPS = opreg.ops.opreg
+
+
+def names(graph):
+    graph.verify()
+    return [node.op.name.partition("::")[2] for node in graph.nodes]
+
+
+def test_values_know_their_producer_and_users():
+    w = opreg.tensor(2.0)
+    graph = opreg.capture(lambda x: (y := x * w) * y + y)(X)
+    scale, square, add = graph.nodes
+    (x, weight), (y,) = scale.inputs, scale.outputs
+    assert (graph.producer(x), graph.producer(y)) == (None, scale)
+    assert (graph.users(y), graph.users(graph.outputs[0])) == ((square, add), ())
+    assert graph.parameter_of(weight) is w and graph.parameter_of(x) is None
+    with pytest.raises(opreg.CallError, match="Value of the graph"):
+        opreg.capture(np.sin)(X).users(y)
+
+
+def test_a_rule_may_fuse_nodes(make):
+    fma = make("fma(Tensor a, Tensor b, Tensor c) -> Tensor", Composite=lambda a, b, c: a * b + c)
+    graph = opreg.capture(lambda x: np.sin(x * x + x) + x, dynamic=True)(X)
+
+    def fuse(node, read):
+        first = graph.producer(node.args[0])
+        if node.op is OPS.add and first.op is OPS.multiply:
+            return fma(*read(first.args), read(node.args[1]))
+
+    fused = opreg.remove_dead_code(opreg.replace_nodes(graph, fuse))
+    assert names(fused) == ["fma", "sin", "add"]
+    assert_allclose(fused(X[:1]), graph(X[:1]))
+
+
+def test_a_rule_may_add_state_and_effects_or_drop_an_effect(make):
+    log, total = [], opreg.tensor(0.0)
+    note = make("note(Tensor x) -> ()", CPU=lambda x: log.append(float(x)))
+
+    def rule(node, read):
+        if node.op is note:
+            return ()
+        total[...] += read(node.args[0]).sum()
+        note(total)
+
+    graph = opreg.capture(lambda x: (note(x[0, 0]), np.abs(-x).T)[1])(X)
+    changed = opreg.replace_nodes(
+        graph, lambda n, read: None if "get" in n.op.name else rule(n, read)
+    )
+    assert_array_equal(changed(X), np.abs(X).T)
+    assert log == np.cumsum([-1.5, 3.5, -3.5, 8]).tolist() and total.item() == log[-1]
+
+
+def test_a_rule_is_held_to_the_graph():
+    w = opreg.tensor(2.0)
+    graph = opreg.capture(lambda x: np.sin(x) * w)(X)
+    with pytest.raises(opreg.GraphError, match="does not come before"):
+        opreg.replace_nodes(graph, lambda node, read: read(node.outputs[0]))
+    with pytest.raises(opreg.ResultError, match="rule for opreg::sin gives float32"):
+        opreg.replace_nodes(graph, lambda node, read: read(node.args[0]).astype(np.float32))
+    with pytest.raises(opreg.ReadOnlyError):
+        opreg.replace_nodes(graph, lambda node, read: read(node.args[0]).fill(0))
+    with pytest.raises(opreg.CaptureError, match="The graph reads it too"):
+        opreg.replace_nodes(graph, lambda node, read: w.fill(0))
+
+
+def test_verify_finds_what_is_malformed():
+    def broken(change):
+        graph = opreg.capture(lambda x: np.sin(x[x > 0]) + xp.ones(x[x > 0].shape[0]))(X)
+        graph.verify()
+        change(graph)
+        with pytest.raises(opreg.GraphError) as caught:
+            graph.verify()
+        return str(caught.value)
+
+    assert "nothing before it" in broken(lambda g: setattr(g, "nodes", g.nodes[1:]))
+    assert "nothing before it" in broken(lambda g: setattr(g, "nodes", g.nodes[:-1]))
+    assert "the size u" in broken(lambda g: setattr(g, "nodes", g.nodes[-2:]))
+    assert "has already" in broken(lambda g: setattr(g, "nodes", g.nodes * 2))
+    assert "but its op gives" in broken(lambda g: setattr(g.nodes[0], "op", OPS.add))
+    assert "arguments for the schema" in broken(lambda g: setattr(g.nodes[0], "op", OPS.sin))
+    assert "writes an argument" in broken(lambda g: setattr(g.nodes[0], "op", OPS.assign))
+
+
+def test_dead_code_goes_but_writes_sizes_and_assertions_stay():
+    def f(x, n):
+        np.exp(x).fill(0)
+        x[0] = 1
+        size = (n + 1).item()
+        opreg.require((n * 2).item() < 10)
+        np.nonzero(x)
+        return xp.zeros(size)
+
+    graph = opreg.remove_dead_code(opreg.capture(f)(X, np.array(3)))
+    assert not {"exp", "nonzero"} & set(names(graph))
+    assert graph(x := X.copy(), np.array(2)).shape == (3,) and x[0, 0] == 1
+    with pytest.raises(opreg.RequirementError):
+        graph(x, np.array(5))
+
+
+def test_equal_calls_merge_and_results_stay_apart():
+    graph = opreg.merge_repeats(opreg.capture(lambda x: [np.sin(x + 1) for _ in range(2)])(X))
+    assert names(graph) == ["add", "sin"]
+    a, b = graph(X)
+    assert not np.shares_memory(a, b)
+    assert_array_equal([a, b], [np.sin(X + 1)] * 2)
+
+
+def test_calls_that_only_look_equal_stay_apart(make):
+    op = make("f(Tensor x, Any k) -> Tensor", Abstract=lambda x, k: np.empty_like(x))
+    ks = [1, 1.0, True, 0.0, -0.0, [1], (1,), "1", None, np.ones(1), np.ones(1, int), *[set()] * 2]
+
+    def f(x):
+        with opreg.no_grad():
+            untaped = op(x, 1)
+        return untaped, [op(x, k) for k in ks * 2]
+
+    assert len(opreg.merge_repeats(opreg.capture(f)(X)).nodes) == 1 + len(ks) + 2
+
+
+def test_arrays_that_are_written_later_are_not_merged(make):
+    fill = make("fill(Tensor(a!) x, int n) -> ()", CPU=lambda x, n: x.fill(n))
+
+    def f(x):
+        arrays = [new(x) for new in (np.empty_like, np.zeros_like, np.sin) for _ in range(2)]
+        for n, array in enumerate(arrays):
+            fill(array[...], n)
+        return arrays
+
+    graph = opreg.merge_repeats(opreg.capture(f)(X))
+    assert graph.copies() == [] and [x.mean() for x in graph(X)] == list(range(6))
+
+
+@pytest.mark.parametrize(
+    "apply",
+    [
+        opreg.decompose,
+        opreg.remove_dead_code,
+        opreg.merge_repeats,
+        passes.each_node_again,
+        lambda graph: opreg.rewrite(graph, np.negative, lambda x: 0 - x)[0],
+    ],
+)
+def test_two_logs_of_a_temporary_stay_in_order(make, apply):
+    entries = []
+    log = make("log(Tensor x) -> ()", CPU=lambda x: entries.append(x.item()))
+
+    def f(x):
+        y = -x.sum()
+        log(y), log(y), log(y * 2)
+
+    apply(opreg.capture(f)(X))(X)
+    assert entries == [-3.5, -3.5, -7]
+
+
+def test_no_pass_recurses_over_a_long_graph():
+    def chain(x):
+        for _ in range(1500):
+            x = (-x)[::-1]
+        return x
+
+    graph = opreg.capture(chain)(X)
+    graph, count = opreg.rewrite(graph, np.negative, lambda x: x * 1)
+    graph = opreg.remove_dead_code(opreg.merge_repeats(opreg.decompose(graph)))
+    graph.verify()
+    assert count == 1500
+    assert_array_equal(graph(X), X)
+
+
+@pytest.mark.parametrize("runner", passes.RUNNERS, ids=lambda runner: runner.name)
+def test_random_programs_after_a_pass(runner):
+    start = 1000 * passes.RUNNERS.index(runner)
+    tally = campaign(runner, range(start, start + 60))
+    assert tally.passed, str(tally)
+    for trial in ("gradients", "joint gradients"):
+        tally = campaign(runner, range(start, start + 12), **passes.TRIALS[trial])
+        assert not tally.failures and tally.kinds["right"] >= 6, str(tally)
