@@ -1,10 +1,19 @@
-"""After `import opreg.torch`, every op takes torch tensors. See docs/bridges.md."""
+"""After `import opreg.torch`, every op takes torch tensors: eagerly, compiled and exported."""
+
+from opreg._errors import MissingExtraError as _MissingExtraError
 
 try:
-    import torch  # noqa: F401
-except ImportError as error:
-    from opreg._errors import MissingExtraError
+    import torch as _torch
+except ImportError as _error:
+    raise _MissingExtraError(
+        f"opreg.torch needs PyTorch ({_error}). Install it: pip install 'opreg[torch]'"
+    ) from _error
+if _torch.__version__ < "2.13.dev0":
+    raise _MissingExtraError(
+        f"opreg.torch needs PyTorch 2.13, not {_torch.__version__}. Install it: "
+        "pip install 'opreg[torch]'"
+    )
 
-    raise MissingExtraError(
-        f"opreg.torch needs PyTorch ({error}). Install it with: pip install 'opreg[torch]'"
-    ) from error
+from opreg.torch._entry import install as _install
+
+_install()

@@ -1,0 +1,146 @@
+"""The two ways in: from the call path when it meets a torch value, and from Dynamo."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Final, NoReturn
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from opreg._C import set_foreign_handler
+from opreg._core import Op, registry
+from opreg._core.roles import map_leaves, roles_of
+from opreg._core.state import interpreter
+from opreg._errors import CallError, UnsupportedError
+from opreg._functional.forms import apply_form
+from opreg.torch import _eager
+from opreg.torch._arrays import from_array, to_array
+from opreg.torch._fingerprints import fingerprint
+from opreg.torch._kernels import bound, refuse_other_arrays, torch_tensors
+from opreg.torch._library import bridge_of
+from opreg.torch._signatures import Binder
+from opreg.torch._tracing import PLAIN, is_traced, is_watched, untraced
+
+_FOREIGN: Final = (torch.Tensor, torch.dtype, torch.device)
+_SYMBOLIC: Final = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_NUMBERS: Final = (int, float, bool, str, type(None))
+
+
+def install() -> None:
+    for kind in (*_FOREIGN, *_SYMBOLIC):
+        set_foreign_handler(kind, call)
+    torch.compiler.substitute_in_graph(Op.__call__, skip_signature_check=True)(_call_in_graph)
+    with registry.lock:
+        registry.watchers.append(_announce)
+        for op in registry.all_ops():
+            _announce(op)
+
+
+def _announce(op: Op) -> None:
+    """Defines the torch op ahead of any call, as `torch.export.load` looks it up by name."""
+    if not op._builtin:
+        # The first traced call gets this error, or PyTorch's about a name that it cannot parse.
+        with contextlib.suppress(UnsupportedError, RuntimeError):
+            bridge_of(op)
+
+
+@untraced
+def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    roles = roles_of(op)
+    if roles.is_simple and not kwargs and (result := _call_plain(op, args)) is not None:
+        return result
+    values = _binder(op).bind(args, kwargs)
+    if values is None:
+        _refuse_binding(op, args, kwargs)
+    refuse_other_arrays(op, roles, values)
+    if op._original is not None:
+        outputs = apply_form(op._original, values[:-1], None, torch.clone, None)
+        return roles.pack(outputs)
+    tensors = torch_tensors(values, roles.tensor_at)
+    if is_traced(tensors):
+        bound(op, map_leaves(lambda value: value.node.pytype(), values, _SYMBOLIC), torch.Tensor)
+        try:
+            bridge = bridge_of(op)
+        except UnsupportedError:
+            if is_traced(tensors, by_any_mode=False):
+                raise
+        else:
+            return bridge.call(values)
+    return _eager.call(op, roles, values, tensors)
+
+
+def _call_plain(op: Op, args: tuple[Any, ...]) -> torch.Tensor | None:
+    """The common case, in few steps: CPU tensors that need no gradient, and one fresh result."""
+    if is_watched() or interpreter.get() is not None or forward_ad._current_level >= 0:
+        return None
+    arrays, tensor_at = list(args), roles_of(op).tensor_at
+    for i, value in enumerate(args):
+        if type(value) in PLAIN:
+            if i not in tensor_at or not value.is_cpu:
+                return None
+            if value.requires_grad and torch.is_grad_enabled():
+                return None
+            arrays[i] = to_array(value)
+        elif type(value) not in _NUMBERS:
+            return None
+    result = op(*arrays)
+    return from_array(result if type(result) is np.ndarray else result.detach().numpy())
+
+
+def _binder(op: Op) -> Binder:
+    if "torch binder" not in op._derived:
+        op._derived["torch binder"] = Binder(op)
+    return op._derived["torch binder"]  # type: ignore[no-any-return]
+
+
+def _refuse_binding(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
+    op._bind(*args, **kwargs)  # It says what is wrong, before it looks at any type.
+    raise CallError(f"{op.name}: the arguments do not fit {op.schema}")
+
+
+def _call_in_graph(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    """What Dynamo traces in place of an op's call, which is C++ to it."""
+    refusal = _prepare(op)
+    if not refusal:
+        # Reading these makes Dynamo guard on them, and a change to the op removes them.
+        binder = op._derived["torch binder"]
+        bridge = op._derived["torch export" if torch.compiler.is_exporting() else "torch compile"]
+        values = binder.bind(args, kwargs)
+        refusal = _refusal_of(binder, bridge, values)
+        if not refusal:
+            return bridge.call(values)
+    torch._dynamo.graph_break(msg=refusal)
+    return _call_outside(op, args, kwargs)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _prepare(op: Op) -> str:
+    """Why Dynamo cannot trace this op, or nothing once all that it needs is there."""
+    if op._retired:
+        return f"{op.name} {op._retired}"
+    try:
+        _binder(op)
+        op._derived["torch export"] = bridge_of(op)
+        op._derived["torch compile"] = bridge_of(op, fingerprint(op))
+    except UnsupportedError as error:
+        return str(error)
+    return ""
+
+
+def _refusal_of(binder: Binder, bridge: Any, values: list[Any] | None) -> str:
+    if values is None:
+        return f"{binder.name}: the arguments do not fit its schema."
+    has_torch = not any(dtype is None for dtype in bridge.signature.numbers)
+    for i, value in enumerate(values):
+        for item in value if isinstance(value, (list, tuple)) else (value,):
+            if i in binder.tensor_at and not (item is None or isinstance(item, torch.Tensor)):
+                return f"{binder.name}: argument '{binder.names[i]}' is no torch tensor."
+            has_torch = has_torch or (isinstance(item, _FOREIGN) and item is not binder.defaults[i])
+    return "" if has_torch else f"{binder.name} returns NumPy arrays here. Pass it a torch.device."
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _call_outside(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op(*args, **kwargs)

@@ -1,0 +1,175 @@
+"""An op's backward, and its derivatives, as functions of opreg's Tensors.
+
+PyTorch never looks inside these. So a backward may be any NumPy code, and none of PyTorch's
+caches can keep an old one.
+"""
+
+from __future__ import annotations
+
+import copy
+import dis
+import inspect
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from opreg._autograd.engine import grad, propagate
+from opreg._autograd.nodes import Call, Edge, Junction, Kept
+from opreg._core import Device, Op, Tensor, blank, is_floating, root_of, wrap
+from opreg._core.execute import fresh_result
+from opreg._core.roles import leaves, map_leaves, roles_of
+from opreg._core.state import call_device, grad_enabled, setting
+from opreg._core.views import Watch, watch
+from opreg.torch._arrays import numpy_dtype
+from opreg.torch._devices import host_of
+from opreg.torch._kernels import bound
+
+Tensors = Sequence[Tensor | None]
+
+
+class Slot(NamedTuple):
+    """A tensor of the forward call. `index` is its place among the saved ones, if it has one."""
+
+    shape: tuple[Any, ...]
+    dtype: torch.dtype
+    index: int | None  # type: ignore[assignment]
+
+
+class Function(Protocol):
+    @property
+    def op(self) -> Op: ...
+
+    def run(self, tensors: Tensors, device: Device) -> Tensors: ...
+
+
+class Pullback(NamedTuple):
+    """From the saved tensors and then the outputs' gradients, to the inputs' gradients.
+
+    None stands for a saved tensor that has been overwritten, or a gradient that is zero.
+    """
+
+    op: Op
+    values: list[Any]  # These two have a Slot for each tensor.
+    outputs: list[Any]
+    wanted: Sequence[bool]
+
+    def run(self, tensors: Tensors, device: Device) -> Tensors:
+        op, roles = self.op, roles_of(self.op)
+
+        def keep(slot: Slot) -> Kept:
+            tensor = None if slot.index is None else tensors[slot.index]
+            if tensor is not None:
+                return Kept(tensor, tensor, watch(tensor))
+            like = blank(slot.shape, numpy_dtype(slot.dtype), device)
+            if slot.index is None:
+                return Kept(like)
+            lost = Watch()
+            lost.overwritten_by = "an in-place operation of PyTorch"
+            return Kept(like, like, lost)
+
+        values = bound(op, map_leaves(keep, self.values, Slot), Kept)
+        edges: list[Edge | None] = [
+            (Junction([None if kept.tensor is None else kept.tensor._edge]), 0) if want else None
+            for kept, want in zip(leaves(values, Kept), self.wanted, strict=True)
+        ]
+        node = Call(op, roles, op._impl("Autograd"), values, edges, device)
+        node.outputs = map_leaves(keep, self.outputs, Slot)
+        if grad_enabled.get() and node.impl is not None:
+            node.impl = _with_own_outputs(node)
+        count = len(leaves(node.outputs, Kept))
+        grads = enumerate(tensors[len(tensors) - count :])
+        seeds = [((node, i), gradient) for i, gradient in grads if gradient is not None]
+        found = propagate(list(seeds), {edge for edge in edges if edge is not None})
+        return [None if edge is None else found.get(edge) for edge in edges]
+
+
+def _with_own_outputs(node: Call) -> Any:
+    """The node's impl, for which an output's history is PyTorch's and does not lead to the node."""
+    impl = node.impl
+
+    def backward(ctx: Any, *grads: Any) -> Any:
+        with setting(grad_enabled, None):
+            outputs = list(ctx.outputs)
+        own = SimpleNamespace(inputs=ctx.inputs, needs_grad=ctx.needs_grad, outputs=outputs)
+        return impl.fn(own, *grads)
+
+    changed = copy.copy(impl)
+    changed.fn = backward
+    return changed
+
+
+class Derivative(NamedTuple):
+    """The pullback of `function`: from its `count` arguments and then its results' gradients."""
+
+    function: Function
+    count: int  # type: ignore[assignment]
+
+    @property
+    def op(self) -> Op:
+        return self.function.op
+
+    def run(self, tensors: Tensors, device: Device) -> Tensors:
+        inputs, weights = tensors[: self.count], tensors[self.count :]
+        varied = [x for x in inputs if x is not None and is_floating(x.dtype)]
+        for x in varied:
+            x.requires_grad = True
+        create_graph = bool(grad_enabled.get())
+        with setting(grad_enabled, True):
+            pairs = zip(self.function.run(inputs, device), weights, strict=True)
+            live = [(y, w) for y, w in pairs if y is not None and w is not None and y.requires_grad]
+            if not live:
+                return [None] * self.count
+            found = grad([y for y, _ in live], varied, [w for _, w in live], create_graph)
+        by_input = dict(zip(map(id, varied), found, strict=True))
+        return [by_input.get(id(x)) for x in inputs]
+
+
+def evaluate(
+    function: Function, tensors: Sequence[torch.Tensor | None], place: torch.device
+) -> list[torch.Tensor | None]:
+    """Runs a function on real torch tensors. No result shares memory with them or another."""
+    host = host_of(function.op, place)
+
+    def lend(tensor: torch.Tensor) -> Tensor:
+        lent = wrap(host.to_buffer(tensor), host.device)
+        lent._readonly = True
+        return lent
+
+    with host.current(), setting(grad_enabled, None), setting(call_device, host.device):
+        given = [None if tensor is None else lend(tensor) for tensor in tensors]
+        taken = {id(root_of(tensor)) for tensor in given if tensor is not None}
+        found = [
+            y if y is None else fresh_result(y, taken) for y in function.run(given, host.device)
+        ]
+        return [None if y is None else host.from_buffer(y._data) for y in found]
+
+
+def ignored_gradients(op: Op) -> frozenset[int]:
+    """The positions of the written outputs whose gradient the Autograd impl never looks at.
+
+    Such a state, as a running maximum, must get no history: PyTorch frees each step's graph, and
+    would fail when the next step's backward walked into it.
+    """
+    if "ignored" not in op._derived:
+        roles, impl = roles_of(op), op._impl("Autograd")
+        first = sum(role.kind != "written" for role in roles.returns)
+        written = range(first, first + len(roles.written_at))
+        op._derived["ignored"] = frozenset(
+            i for i in written if impl is not None and _never_reads(impl.fn, i + 1)
+        )
+    return op._derived["ignored"]  # type: ignore[no-any-return]
+
+
+def _never_reads(fn: Any, position: int) -> bool:
+    if not inspect.isfunction(fn) or {"locals", "vars", "eval"} & set(fn.__code__.co_names):
+        return False
+    code = fn.__code__
+    is_named = position < code.co_argcount
+    name = code.co_varnames[position if is_named else code.co_argcount + code.co_kwonlyargcount]
+    for instruction in dis.get_instructions(code):
+        named = instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
+        if "LOAD_FAST" in instruction.opname and name in named:
+            return False
+    return name not in code.co_cellvars

@@ -1,0 +1,105 @@
+"""A traced call that writes in place, in a form that PyTorch's compilers get right.
+
+They rebuild a written view from an offset that is wrong where its base has one of its own, and
+give a read argument that overlaps it the old values. So they are never shown a view. They get its
+base, and the view is made again at run time, with every other argument that has the same base.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from opreg._core import Op
+from opreg._core.roles import Roles, map_leaves
+from opreg._errors import UnsupportedError
+from opreg.torch._arrays import view_at
+from opreg.torch._devices import overlap
+from opreg.torch._kernels import torch_tensors
+from opreg.torch._packing import pack, unpack
+from opreg.torch._tracing import LIBRARY, keep_in_order
+
+ARGUMENTS = "str call, Tensor(a!)[] bases, Tensor[] tensors, SymInt[] sizes, Tensor? after"
+
+
+def _base_of(tensor: torch.Tensor) -> torch.Tensor:
+    base = tensor._base
+    if base is None:
+        base = getattr(tensor, "_inference_mode_base", None)
+    return tensor if base is None else base
+
+
+def has_overlap(roles: Roles, values: list[Any]) -> bool:
+    written, tensors = (torch_tensors(values, at) for at in (roles.written_at, roles.tensor_at))
+    return any(sum(t is target or overlap(target, t) for t in tensors) > 1 for target in written)
+
+
+def by_base(op: Op, roles: Roles, values: list[Any]) -> tuple[Any, ...]:
+    """The call as `ARGUMENTS`, but for the last."""
+    written = torch_tensors(values, roles.written_at)
+    bases = list({id(base): base for base in map(_base_of, written)}.values())
+    places = {id(base): i for i, base in enumerate(bases)}
+
+    def locate(tensor: torch.Tensor) -> Any:
+        base = _base_of(tensor)
+        if any(_base_of(t) is not base and overlap(t, tensor) for t in written):
+            raise UnsupportedError(
+                f"{op.name}: a written argument overlaps another by way of detach(), which "
+                "PyTorch's compilers would lose. Take both from one tensor, or pass a clone()."
+            )
+        if id(base) not in places:
+            return tensor
+        if base is tensor:
+            return {"base": places[id(base)]}
+        if (tensor.is_conj(), tensor.is_neg()) != (False, False):
+            return tensor.clone()
+        offset = tensor.storage_offset() * tensor.itemsize - base.storage_offset() * base.itemsize
+        view = [tensor.dtype, [*tensor.shape], [*tensor.stride()], offset]
+        return {"base": places[id(base)], "view": view}
+
+    located = map_leaves(locate, values, torch.Tensor)
+    text, tensors, sizes = pack([located, [[*base.stride()] for base in bases]])
+    return text, bases, tensors, sizes
+
+
+def restored(
+    roles: Roles, text: str, bases: list[torch.Tensor], tensors: Any, sizes: Any, is_fake: bool
+) -> tuple[list[Any], list[torch.Tensor]]:
+    """The values of the call, and their bases. A base that is not the one given is a copy."""
+    values, strides = unpack(text, tensors, sizes)
+    if not is_fake:
+        bases = [_laid_out(base, own) for base, own in zip(bases, strides, strict=True)]
+
+    def find(record: dict[str, Any]) -> torch.Tensor:
+        base = bases[record["base"]]
+        if "view" not in record:
+            return base
+        dtype, shape, *_ = record["view"]
+        return base.new_empty(shape, dtype=dtype) if is_fake else view_at(base, *record["view"])
+
+    for i in roles.tensor_at:
+        values[i] = map_leaves(find, values[i], dict)
+    return values, bases
+
+
+def _laid_out(base: torch.Tensor, strides: list[int]) -> torch.Tensor:
+    """The places of the views hold only for the strides that the base was traced with."""
+    if all(n < 2 or a == b for n, a, b in zip(base.shape, base.stride(), strides, strict=True)):
+        return base
+    return base.new_empty_strided(base.shape, strides).copy_(base)
+
+
+# PyTorch keeps the order only of effects that write nothing. One that writes takes a tensor from
+# one fence, and gives one to the next.
+
+
+def _fence(after: torch.Tensor | None) -> torch.Tensor:
+    return torch.empty(0, device="cpu")
+
+
+LIBRARY.define("fence(Tensor? after) -> Tensor")
+LIBRARY.impl("fence", _fence, "CompositeExplicitAutograd")
+torch.library.register_fake("opreg::fence", _fence, lib=LIBRARY)
+FENCE = torch.ops.opreg.fence.default
+keep_in_order(FENCE)
