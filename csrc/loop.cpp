@@ -1,5 +1,6 @@
 #include "loop.h"
 
+#include <cstdlib>
 #include <new>
 #include <vector>
 
@@ -104,18 +105,35 @@ class Frame {
   PyObject** items_;
 };
 
+// Whether `other`, which broadcasts to `array`, has its axes in the same order in memory.
+bool follows_order(PyArrayObject* array, PyArrayObject* other) {
+  int rank = PyArray_NDIM(other), extra = PyArray_NDIM(array) - rank;
+  if (extra < 0) return false;
+  auto step = [](PyArrayObject* a, int axis) {
+    return PyArray_DIM(a, axis) > 1 ? std::abs(PyArray_STRIDE(a, axis)) : 0;
+  };
+  for (int i = 0; i < rank; ++i) {
+    for (int j = i + 1; j < rank && step(other, i); ++j) {
+      bool turned = step(array, extra + i) < step(array, extra + j);
+      if (step(other, j) && turned != (step(other, i) < step(other, j))) return false;
+    }
+  }
+  return true;
+}
+
 // Whether a ufunc that writes into `array` gives what it would give in a new one. Views and
 // kernels that kept the array hold references, so a count of one means that it is ours alone.
 bool can_reuse(PyObject* array, PyObject* const* operands, size_t count) {
   if (Py_REFCNT(array) != 1 || !PyArray_CheckExact(array)) return false;
   if (!PyArray_CHKFLAGS(as_array(array), NPY_ARRAY_OWNDATA | NPY_ARRAY_BEHAVED)) return false;
-  // NumPy lays a new result out like its operands, and later kernels may depend on that.
-  int order = NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_F_CONTIGUOUS;
+  // NumPy lays a new result out like its operands, in C order where they disagree, and later
+  // kernels may depend on that.
+  bool in_c_order = PyArray_IS_C_CONTIGUOUS(as_array(array));
   for (size_t k = 0; k < count; ++k) {
     if (!PyArray_CheckExact(operands[k])) return false;
-    order &= PyArray_FLAGS(as_array(operands[k]));
+    if (!in_c_order && !follows_order(as_array(array), as_array(operands[k]))) return false;
   }
-  return order != 0;
+  return true;
 }
 
 PyObject* run_step(const Step& step, const Operand* operands, Frame& frame) {

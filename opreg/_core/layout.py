@@ -83,7 +83,7 @@ def stand_ins(tensors: Sequence[Tensor]) -> list[Array] | None:
 
     None if nothing tells where they lie: traced or on a device, they need one root.
     """
-    if all(type(tensor._data) is np.ndarray for tensor in tensors):
+    if all(tensor._data is not None and tensor._device is CPU for tensor in tensors):
         return [tensor._data for tensor in tensors]
     root = root_of(tensors[0])
     if any(root_of(tensor) is not root for tensor in tensors):
@@ -186,6 +186,18 @@ def _parted(shape: Any, dtype: np.dtype[Any], a: Path, b: Path) -> bool:
 def path_overlaps_itself(path: Path) -> bool:
     """Whether the view at `path` may show one element twice. Only `restride` can."""
     return any(op.name == "opreg::restride" and not _one_to_one(*args[:2]) for op, args in path)
+
+
+def view_overlaps_itself(base: Any, path: Path) -> bool:
+    """As `path_overlaps_itself`, but it heeds later steps that leave each element once."""
+    if not path_overlaps_itself(path):
+        return False
+    if leaves((base.shape, path), Sym):
+        return True
+    try:
+        return overlaps_itself(follow(phantom(base.shape, base.dtype), path))
+    except (ValueError, OpregError):
+        return True
 
 
 def _one_to_one(shape: Any, moves: Any) -> bool:

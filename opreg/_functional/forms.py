@@ -19,7 +19,7 @@ from opreg._core import PURE_FORMS, Op, Tensor, hooks
 from opreg._core.registry import lock, make_op
 from opreg._core.results import wrap_typed
 from opreg._core.roles import Roles, roles_of
-from opreg._core.state import grad_enabled
+from opreg._core.state import grad_enabled, setting
 from opreg._core.views import Path, follow_tensor
 from opreg._prims.basics import copy, copy_with_strides
 from opreg._schema import Argument, Schema, Type
@@ -121,10 +121,13 @@ def follow_array(array: np.ndarray[Any, Any], path: Path) -> np.ndarray[Any, Any
 
 
 def _copy_tensor(tensor: Tensor) -> Tensor:
-    result = copy(tensor, "strides")
-    if not grad_enabled.get():
-        # A write under no_grad leaves its target's place on the tape as it is.
-        result._edge = hooks.edge_of(tensor)
+    if grad_enabled.get():
+        return copy(tensor, "strides")
+    # A write under no_grad leaves its target's place on the tape as it is. An enclosing graph
+    # knows no edges, so there the copy must be a call that passes the gradient on.
+    with setting(grad_enabled, tensor._owner is not None or grad_enabled.get()):
+        result = copy(tensor, "strides")
+    result._edge = hooks.edge_of(tensor)
     return result
 
 

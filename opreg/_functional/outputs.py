@@ -15,6 +15,7 @@ import numpy as np
 
 from opreg._core import CPU, Array, Device, Tensor, hooks, wrap
 from opreg._core.describe import describe
+from opreg._core.device import device_of_buffer
 from opreg._core.layout import arrays_overlap
 from opreg._core.results import wrap_bare
 from opreg._core.state import grad_enabled, setting
@@ -194,7 +195,9 @@ def view_of_tensor(parent: Tensor, handle: Handle, steps: Path, finals: Sequence
 def write_back(target: Tensor, new: Tensor, old: Tensor) -> None:
     """Stores a source's final value. `old` is the value that the run started from."""
     # An edge that has not changed means that all the writes were made under no_grad.
-    untaped = hooks.edge_of(new) is hooks.edge_of(old)
+    # With no edge at all that is not known, and an enclosing graph may be differentiated later.
+    edge = hooks.edge_of(old)
+    untaped = edge is not None and hooks.edge_of(new) is edge
     with setting(grad_enabled, False if untaped else grad_enabled.get()):
         assign(target, new)
 
@@ -204,8 +207,8 @@ def hand_out(tensor: Tensor, is_scalar: bool, bare: bool) -> Any:
     if bare and tensor._data is not None and hooks.edge_of(tensor) is None:
         if tensor.device is CPU:
             return tensor._data[()] if is_scalar or tensor._scalar else tensor._data
-        if tensor._bare:
-            return tensor._data
+        if device_of_buffer(root_of(tensor)._data) is tensor.device:  # It can go back in bare.
+            return hooks.buffer_of(tensor)
     is_scalar = is_scalar or tensor._scalar
     if tensor._bare and tensor._owner is None:
         tensor = wrap(tensor._data, tensor.device)

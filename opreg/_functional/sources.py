@@ -28,7 +28,7 @@ from opreg._prims.basics import JOINT_MEMORY
 from opreg._prims.strided import RESTRIDE
 from opreg._prims.views import GETITEM, VIEW_DTYPE
 from opreg._prims.writes import ASSIGN
-from opreg._symbolic import current_env, expect
+from opreg._symbolic import current_env, expect, known
 
 
 class Placement(NamedTuple):
@@ -78,7 +78,7 @@ def is_same(a: Tensor, b: Tensor) -> bool:
 
 def share_memory(a: Tensor, b: Tensor) -> bool:
     """As `tensors_overlap`, but where that cannot tell, this pins sizes and layouts to find out."""
-    if not tensors_overlap(a, b):
+    if not tensors_overlap(a, b) or known(a.size == 0) or known(b.size == 0):
         return False
     if a is b or (a._data is not None and b._data is not None):
         return True

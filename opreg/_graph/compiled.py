@@ -8,13 +8,16 @@ import threading
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
-from opreg._core import Device
+from opreg._core import CPU, Device
 from opreg._core.state import current_transform
 from opreg._errors import CallError, GuardError
 from opreg._graph.capture import capture
 from opreg._graph.graph import Graph
+
+if TYPE_CHECKING:
+    from opreg._graph.placement import Placed, Residents
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -38,7 +41,9 @@ def compile(
 ) -> Any:
     """`fn`, run as a graph. It is captured on first use, and again when no graph's guards hold.
 
-    Use it as a function or as a decorator, on methods too. `dynamic` is as for `capture`.
+    Use it as a function or as a decorator, on methods too. `dynamic` is as for `capture`. With
+    `device`, all that this device can do runs there and the rest on the CPU, while arguments and
+    results stay where `fn` has them.
     """
     if fn is None:
         return functools.partial(compile, dynamic=dynamic, device=device)
@@ -53,7 +58,9 @@ class Compiled(Generic[P, R]):
     def __init__(self, fn: Callable[P, R], dynamic: bool, device: Device | None) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._dynamic, self._device = fn, dynamic, device
-        self._graphs: tuple[Graph, ...] = ()  # Replaced whole, so that calls need no lock.
+        # Replaced whole, so that calls need no lock.
+        self._graphs: tuple[Graph | Placed, ...] = ()
+        self._residents: Residents | None = None
         self._lock = threading.RLock()
         self._warned = False
 
@@ -72,7 +79,7 @@ class Compiled(Generic[P, R]):
         runtime, bound = found
         return runtime.run(*bound)  # type: ignore[no-any-return]
 
-    def _find(self, graphs: tuple[Graph, ...], args: Any, kwargs: Any) -> tuple[Any, Any] | str:
+    def _find(self, graphs: tuple[Any, ...], args: Any, kwargs: Any) -> tuple[Any, Any] | str:
         """A graph that takes the call, or else why the most recent one does not."""
         failure = ""
         for graph in graphs:
@@ -101,10 +108,19 @@ class Compiled(Generic[P, R]):
                 f"{_CACHE_SIZE} graphs. The guard that failed last: {guard}.{cure}",
                 stacklevel=3,
             )
-        graph = capture(self._fn, dynamic=self._dynamic)(*args, **kwargs)
+        graph = self._placed(capture(self._fn, dynamic=self._dynamic)(*args, **kwargs))
         self._graphs = (graph, *self._graphs[: _CACHE_SIZE - 1])
         runtime = graph._ready()
         return runtime, runtime.bind(args, kwargs)
+
+    def _placed(self, graph: Graph) -> Any:
+        if self._device is None or self._device is CPU:
+            return graph
+        from opreg._graph.placement import Placed, Residents
+
+        if self._residents is None:
+            self._residents = Residents()
+        return Placed(graph, self._device, self._residents)
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = f"_compiled_{owner.__name__}_{name}"

@@ -121,7 +121,7 @@ class Layouts:
         )
         at = self._nodes.index(node) + 1
         # The assignments that store its written views must stay right behind it.
-        news = [new for new in values_in(node.outputs) if _old_value(node, new) is not None]
+        news = [new for new in values_in(node.outputs) if old_value(node, new) is not None]
         while at < len(self._nodes) and self._nodes[at].op._original is ASSIGN:
             if self._nodes[at]._values[1] not in news:
                 break
@@ -138,7 +138,7 @@ class Layouts:
         if not isinstance(node, Node):
             return [] if node is not None and _example_is_contiguous(node) else None
         op = node.op
-        if (old := _old_value(node, value)) is not None:
+        if (old := old_value(node, value)) is not None:
             return [old]
         if op in _ALWAYS_C or (op is basics.COPY and node._values[1] == "C"):
             return []
@@ -179,7 +179,7 @@ class Layouts:
                 stack.append((at, True))
                 node = self._origin(at)
                 if isinstance(node, Node) and not (self.is_contiguous(at) or self._is_unknown(at)):
-                    old = _old_value(node, at)
+                    old = old_value(node, at)
                     stack += [(v, False) for v in (operands(node) if old is None else [old])]
         return list(order)
 
@@ -188,7 +188,7 @@ class Layouts:
         node = self._origin(value)
         if not isinstance(node, Node) or node.op._builtin or self.is_contiguous(value):
             return False
-        return _old_value(node, value) is None
+        return old_value(node, value) is None
 
     def _stand_in(self, value: Value, arrays: dict[Value, Any]) -> Array:
         if value.constant is not None:
@@ -202,7 +202,7 @@ class Layouts:
                 strides = self.guards[node.index] = strides_of(outer)
             return _zeros_with(shape, value.dtype, strides)
         assert node is not None
-        if (old := _old_value(node, value)) is not None:
+        if (old := old_value(node, value)) is not None:
             return arrays[old]  # type: ignore[no-any-return]
         if node.op is basics.TO:
             return np.zeros_like(arrays[node._values[0]])
@@ -224,7 +224,7 @@ def _example_is_contiguous(source: Source) -> bool:
             return False
 
 
-def _old_value(node: Node, value: Value) -> Value | None:
+def old_value(node: Node, value: Value) -> Value | None:
     """The argument that `value` is the new value of. It keeps that one's strides."""
     if node.op._original is None:
         return None

@@ -14,17 +14,16 @@ from typing import Any
 import numpy as np
 
 from opreg._C import Loop
-from opreg._core import CPU, Array, Op, Tensor, blank, call, constant
+from opreg._core import CPU, Op, Tensor, blank, call, constant
 from opreg._core.abstract import AbstractScope
 from opreg._core.execute import as_opreg_error
 from opreg._core.roles import leaves, roles_of
 from opreg._core.state import current_transform, grad_enabled, setting
-from opreg._core.views import MAY_COPY
-from opreg._functional.forms import expand_functional, follow_array
+from opreg._functional.forms import expand_functional
 from opreg._graph.checks import result_check
-from opreg._graph.ir import Node, Passed, Value, operands
+from opreg._graph.fusing import fused_pairs, own_kernel
+from opreg._graph.ir import Node, Passed, Value
 from opreg._graph.recorder import sizes_in
-from opreg._prims.writes import ASSIGN, assign_arrays, shape_at
 from opreg._symbolic import Sym, Symbol, evaluator, same_shape, structure_key, symbols_of
 
 _VARYING = (Value, Sym, Passed)
@@ -111,11 +110,11 @@ class _Assembler:
         return self.step(_DeviceConstant(value), [])
 
     def add_all(self, nodes: Sequence[Node], wanted: Any) -> None:
-        fusable = _fusable(nodes, wanted) if self.direct else set()
+        fused = fused_pairs(nodes, wanted) if self.direct else {}
         for at, node in enumerate(nodes):
-            if at in fusable:
-                self._add_fused(node, nodes[at + 1])
-            elif at - 1 not in fusable:
+            if at in fused:
+                self._add_fused(fused[at], node, nodes[at + 1])
+            elif at - 1 not in fused:
                 self._add(node)
 
     def _add(self, node: Node) -> None:
@@ -162,18 +161,11 @@ class _Assembler:
             return partial(_call_without_grad, op)
         return partial(call, op)
 
-    def _add_fused(self, compute: Node, store: Node) -> None:
-        """A ufunc whose result is only assigned writes straight into its target."""
+    def _add_fused(self, kernel: Callable[..., Any], compute: Node, store: Node) -> None:
         target, _, path = store._values
         arguments = [self.operand(value) for value in (target, path, *compute._values)]
         self.ops[len(self.steps)] = compute.op
-        self.step(partial(_ufunc_into, own_kernel(compute.op)), arguments)
-
-
-def own_kernel(op: Op) -> Callable[..., Any] | None:
-    """A built-in op's CPU kernel, unless a user has put another above it."""
-    row = op._impls.get("CPU", ())
-    return row[0].fn if op._builtin and len(row) == 1 and not row[0].site.location else None
+        self.step(kernel, arguments)
 
 
 def _reusable(kernel: Any, node: Node) -> int:
@@ -187,37 +179,6 @@ def _reusable(kernel: Any, node: Node) -> int:
         ):
             mask |= 1 << i
     return mask
-
-
-def _fusable(nodes: Sequence[Node], wanted: Any) -> set[int]:
-    """The ufunc nodes whose one use is the assignment that follows."""
-    found = {}
-    for at, store in enumerate(nodes):
-        if store.op is ASSIGN and at and own_kernel(ASSIGN):
-            target, value, path = store._values
-            kernel = own_kernel(nodes[at - 1].op)
-            if type(kernel) is np.ufunc and nodes[at - 1].outputs == (value,):
-                view = shape_at(blank(target.shape, target.dtype), path)
-                fits = same_shape(view.shape, value.shape)
-                if fits and np.can_cast(value.dtype, view.dtype, "same_kind"):
-                    found[value] = at - 1
-    if found:
-        for at, node in enumerate(nodes):
-            for value in operands(node):
-                if found.get(value, at - 1) != at - 1 or (
-                    node.op is ASSIGN and value is node._values[0]
-                ):
-                    found.pop(value, None)
-        for value in leaves(wanted, Value):
-            found.pop(value, None)
-    return set(found.values())
-
-
-def _ufunc_into(ufunc: Any, target: Array, path: Any, *inputs: Array) -> None:
-    view = follow_array(target, path) if path else target
-    ufunc(*inputs, view)
-    if path and any(step.op in MAY_COPY for step in path):
-        assign_arrays(target, view, path)
 
 
 def _make_list(*items: Any) -> list[Any]:

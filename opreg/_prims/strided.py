@@ -128,6 +128,8 @@ def as_strided(x: Any, shape: Any = None, strides: Any = None, *, writeable: boo
             f"as_strided: shape {show(sizes)} and strides {show(steps)} differ in rank"
         )
     steps = [0 if known(size <= 1) else step for size, step in zip(sizes, steps, strict=True)]
+    if any(known(size == 0) for size in sizes):
+        return restride(x, sizes, [[0] * x.ndim] * len(sizes), None, writeable)
     if is_contiguous(x):
         itemsize = x.dtype.itemsize
         for step in steps:
@@ -157,7 +159,7 @@ def _default_strides(x: Tensor, sizes: list[Any]) -> Any:
 def _in_memory_order(x: Tensor) -> tuple[Tensor, list[int], list[int]]:
     """`x` with rising addresses and its dense axes merged; its strides; where `x` began."""
     strides, shape = x.strides, [int(size) for size in x.shape]
-    order = sorted(range(x.ndim), key=lambda axis: -abs(strides[axis]))
+    order = sorted(range(x.ndim), key=lambda axis: (-abs(strides[axis]), -shape[axis]))
     upright = getitem(x, tuple(slice(None, None, -1 if s < 0 else 1) for s in strides))
     sizes: list[int] = []
     own: list[int] = []

@@ -8,8 +8,8 @@ import numpy as np
 
 from opreg._core import PURE_FORMS, Array, Tensor, blank_like, call, define_builtin, hooks
 from opreg._core.describe import describe
-from opreg._core.layout import path_overlaps_itself
-from opreg._core.views import MAY_COPY, Path, follow_tensor
+from opreg._core.layout import path_overlaps_itself, view_overlaps_itself
+from opreg._core.views import MAY_COPY, Path, Step, follow_tensor
 from opreg._errors import GradientError, ShapeError, UnsupportedError
 from opreg._prims import gather, strided, views
 from opreg._prims.basics import bitcast, cast, convert, copy, full
@@ -82,7 +82,7 @@ def _assign_abstract(x: Tensor, value: Tensor, path: Path) -> None:
 
 def _assign_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     value, path = ctx.inputs.value, ctx.inputs.path
-    if path_overlaps_itself(path):
+    if view_overlaps_itself(grad, path):
         raise GradientError(
             "a backward passes a write to a strided view that shows elements twice: "
             "use np.add.at, or write to a copy"
@@ -130,6 +130,10 @@ def assigned(x: Tensor, value: Tensor, path: Path) -> Tensor:
     for depth, (op, args) in reversed(list(enumerate(path))):
         if op not in _INVERSES:
             raise UnsupportedError(f"a write through {op.name} has no form in primitives")
+        if depth + 1 < len(path) and path_overlaps_itself(path[depth : depth + 1]):
+            written = _written_part(shapes[depth + 1], path[depth + 1 :])
+            new = _undo_windows(follow_tensor(x, path[:depth]), new, written, *args)
+            continue
         # Only a step that hides elements reads the old value, so that is made on demand.
         new = _INVERSES[op](
             lambda: follow_tensor(x, path[:depth]),  # noqa: B023
@@ -153,6 +157,31 @@ def _undo_restride(old: Any, like: Tensor, new: Tensor, *args: Any) -> Tensor:
     flat = views.reshape(old(), [like.size])
     updates = views.reshape(new, [new.size])
     return views.reshape(gather.scatter(flat, positions, updates, 0), like.shape)
+
+
+def _written_part(like: Tensor, path: Path) -> Tensor:
+    """A mask of the elements that a write at `path` reaches, through dtype views too."""
+
+    def bits(dtype: np.dtype[Any]) -> np.dtype[Any]:
+        return np.dtype(f"i{dtype.itemsize}")
+
+    steps = tuple(
+        Step(op, (bits(args[0]),) if op is views.VIEW_DTYPE else args) for op, args in path
+    )
+    dtype = bits(like.dtype) if any(op is views.VIEW_DTYPE for op, _ in path) else np.dtype(bool)
+    nothing = full(like.shape, 0, dtype, like.device)
+    ones = full((), -1, shape_at(blank_like(nothing), steps).dtype, like.device)
+    return cast(assigned(nothing, ones, steps), np.dtype(bool))
+
+
+def _undo_windows(old: Tensor, new: Tensor, written: Tensor, *args: Any) -> Tensor:
+    """Undoes a view that shows elements twice, whose unwritten copies must not be stored."""
+    size, flat = old.size, views.reshape(old, [old.size])
+    positions = strided.flat_positions(old, *args[:3])
+    positions = hooks.xp.where(views.reshape(written, [written.size]), positions, size)
+    longer = hooks.xp.concatenate([flat, full([1], 0, old.dtype, old.device)])
+    stored = gather.scatter(longer, positions, views.reshape(new, [new.size]), 0)
+    return views.reshape(call(views.SLICE, stored, [0], [size], [1]), old.shape)
 
 
 _INVERSES: dict[Any, Any] = {

@@ -113,7 +113,10 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
 def _setitem(x: Tensor, items: tuple[Any, ...], value: Any) -> None:
     check_target(x, "Assignment")
     found = read_key(x, items, needs_view=False)
-    new = value if isinstance(value, Tensor) and not found.arrays else stored(x, value)
+    # With no array in the key, or only a mask, NumPy casts as it stores and makes no copy.
+    mask = _lone_mask(found)
+    as_it_is = isinstance(value, Tensor) and (not found.arrays or mask is not None)
+    new = value if as_it_is else stored(x, value)
     is_basic = all(array.ndim == 0 for array in found.arrays)
     ndim = _selected_ndim(found)
     if new.ndim > ndim and (found.is_element or (is_basic and isinstance(value, list | tuple))):
@@ -126,8 +129,8 @@ def _setitem(x: Tensor, items: tuple[Any, ...], value: Any) -> None:
         assign(found.view, new)
     elif is_one_mask and _fill_under_mask(found, new):
         return
-    elif (mask := _lone_mask(found)) is not None:
-        call(MASK_PUT, found.view, mask, found.axis, new)
+    elif mask is not None:
+        call(MASK_PUT, found.view, mask, found.axis, beside(x, new))
     else:
         call(INDEX_PUT, found.view, found.integer_indices(), found.axis, new)
 
@@ -166,7 +169,7 @@ def _fill_under_mask(key: Key, value: Tensor) -> bool:
         value = views.getitem(
             value, (..., *(None,) * (mask.ndim - 1), *(slice(None),) * (after + 1))
         )
-    mask = beside(x, mask)
+    mask, value = beside(x, mask), stored(x, value)
     call(COPYTO, x, value, views.getitem(mask, (..., *(None,) * after)) if after else mask)
     return True
 

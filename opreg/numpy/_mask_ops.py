@@ -12,6 +12,7 @@ import numpy as np
 from opreg._core import Tensor, blank, call, define_builtin, hooks
 from opreg._prims import basics, gather, views
 from opreg._prims.shapes import check_broadcast
+from opreg.numpy._dtypes import cast
 from opreg.numpy._index_ops import INDEX, INDEX_PUT, apart_from, flat_indices, mask_indices
 
 
@@ -59,6 +60,10 @@ def _put_abstract(x: Tensor, mask: Tensor, axis: int, value: Tensor) -> None:
     check_broadcast(value.shape, (*x.shape[:axis], count, *after))
 
 
+def _put_composite(x: Tensor, mask: Tensor, axis: int, value: Tensor) -> None:
+    call(INDEX_PUT, x, mask_indices(mask), axis, cast(value, x.dtype))
+
+
 def _put_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
     mask, axis = ctx.inputs.mask, ctx.inputs.axis
     grads = {}
@@ -70,12 +75,11 @@ def _put_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
     return grads
 
 
-# `value` has the dtype of `x`.
 MASK_PUT = define_builtin(
     "opreg::mask_put(Tensor(a!) x, Tensor mask, int axis, Tensor value) -> ()",
     cpu=_put_cpu,
     abstract=_put_abstract,
     autograd=_put_backward,
-    composite=lambda x, mask, axis, value: call(INDEX_PUT, x, mask_indices(mask), axis, value),
+    composite=_put_composite,
     saves=["mask"],
 )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._core import Tensor, needs_grad
+from opreg._core import Tensor, call, define_builtin, needs_grad
 from opreg._core.state import grad_enabled
 from opreg._core.views import root_of
 from opreg._errors import CallError, ShapeError
@@ -18,6 +18,8 @@ from opreg.numpy import _direct
 from opreg.numpy._conversion import is_operand, operand_of
 from opreg.numpy._dtypes import BOOL, as_dtype, cast, check_cast
 from opreg.numpy._foreign import function_of
+from opreg.numpy._index_ops import apart_from
+from opreg.numpy._operands import beside
 from opreg.numpy._outputs import check_fits, check_out, write_out
 from opreg.numpy._pointwise import (
     OPS,
@@ -90,6 +92,8 @@ def call_with_options(ufunc: np.ufunc, args: Sequence[Any], options: dict[str, A
     simple = ufunc.nout == 1 and "where" not in options
     if simple and _direct.write(ufunc, OPS[ufunc], inputs, outs[0], options):
         return outs[0]
+    if options.keys() == {"where"} and _write_masked(ufunc, inputs, outs, options["where"]):
+        return outs[0]
     results = _store(ufunc, inputs, outs, options)
     if out is ...:
         results = [xp.asarray(result) for result in results]
@@ -122,6 +126,52 @@ def _store(
         _deliver(result, out, mask, targets, options.get("order"))
         for result, out in zip(results, outs, strict=True)
     ]
+
+
+def _write_masked(ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], where: Any) -> bool:
+    """Calls MASKED_UFUNC if that can stand for the call."""
+    name, out, mask = ufunc.__name__, outs[0], _mask(where, inputs)
+    if mask is None or len(outs) > 1 or type(out) is not Tensor or vars(np).get(name) is not ufunc:
+        return False
+    values, types = typed(inputs)
+    loop = resolve(ufunc, types)
+    if loop[-1] == BOOL or ufunc is np.power:  # These have rules of their own for Python ints.
+        return False
+    check_out(out)
+    check_cast(loop[-1], out.dtype, "same_kind")
+    operands = constants(values, loop)
+    if resolve(ufunc, [x.dtype for x in operands]) != loop:
+        return False
+    call(MASKED_UFUNC, out, [beside(out, x) for x in operands], beside(out, mask), name)
+    return True
+
+
+def _masked_abstract(out: Tensor, inputs: list[Tensor], mask: Tensor, name: str) -> None:
+    check_fits(common_shape([*inputs, mask]), out, broadcast=True)
+
+
+def _masked_composite(out: Tensor, inputs: list[Tensor], mask: Tensor, name: str) -> None:
+    _store(_named(name), inputs, (out,), {"where": mask})
+
+
+def _masked_cpu(out: Any, inputs: list[Any], mask: Any, name: str) -> None:
+    _named(name)(*inputs, out=out, where=apart_from(out, mask))
+
+
+def _named(name: str) -> np.ufunc:
+    ufunc = vars(np).get(name)
+    if not isinstance(ufunc, np.ufunc):
+        raise CallError(f"NumPy has no ufunc called {name!r}.")
+    return ufunc
+
+
+# `ufunc(*inputs, out=out, where=mask)`, for which NumPy needs no temporary and the pure form four.
+MASKED_UFUNC = define_builtin(
+    "opreg::masked_ufunc(Tensor(a!) out, Tensor[] inputs, Tensor mask, str name) -> ()",
+    cpu=_masked_cpu,
+    abstract=_masked_abstract,
+    composite=_masked_composite,
+)
 
 
 def _deliver(result: Tensor, out: Any, mask: Tensor | None, targets: list[Any], order: Any) -> Any:

@@ -48,7 +48,7 @@ def about_memory(xp, x):
 
 ROWS = [
     row("dtypes", about_dtypes, "n", dtypes=FLOATS, grad=0),
-    row("memory", about_memory, "n", dtypes=["float64"], traced=False, grad=0),
+    row("memory", about_memory, "n", dtypes=["float64"], traced=False, devices=False, grad=0),
     row("erf", lambda xp, x: prim.erf(x), "n m", dtypes=FLOATS, oracle=erf, layout=False),
     row("slice", every_other, "n m", dtypes=FEW, oracle=lambda x: x[::-1, ::2]),
     row(
@@ -79,6 +79,7 @@ ROWS = [
         "joint_memory",
         lambda xp, x: x + builtin.joint_memory(1, x.dtype, x.device),
         "n",
+        devices=False,
         dtypes=["float64"],
         oracle=np.copy,
     ),

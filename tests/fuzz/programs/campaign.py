@@ -4,10 +4,11 @@ import collections
 from dataclasses import dataclass, field
 
 from tests.fuzz.programs.checking import check
-from tests.fuzz.programs.generator import generate
+from tests.fuzz.programs.generator import FEATURES, generate
 from tests.fuzz.programs.shrinking import script, shrink
 
 MAX_REFUSED = 0.02
+MIN_SHARE = 0.02  # Of the programs, for each feature.
 _MAX_SHRUNK = 10
 
 
@@ -26,6 +27,9 @@ class Tally:
     @property
     def refused(self):
         return self.kinds["refused"] / self.count
+
+    def rare_features(self):
+        return [name for name in FEATURES if self.features[name] < MIN_SHARE * self.count]
 
     @property
     def passed(self):

@@ -52,7 +52,7 @@ def judged(trial):
 
 
 def _general(error):
-    text = re.sub(r"\S*(?:::|\d)\S*(?: \d\S*)*( cpu)?", "_", str(error))
+    text = re.sub(r"\S*(?:::|\d)\S*(?: \d\S*)*( cpu)?", "_", str(error).partition("\n")[0])
     return f"{type(error).__name__}: {text[:160]}"
 
 

@@ -26,8 +26,14 @@ OPS.maybe.impl_abstract(lambda x, out: like(x))
 OPS.observe.impl_abstract(lambda low, x, *, high: (like(x), like(x)))
 OPS.tick.impl_abstract(lambda x: like(x))
 
-# The body of a view is its own Abstract impl, and the Composite that a device without views needs.
-for _view in (kernels.every_other, kernels.turned, kernels.halves, kernels.scale_tail):
+# The body of a view is its Abstract impl, and the Composite that a device without views needs.
+for _view in (
+    kernels.every_other,
+    kernels.turned,
+    kernels.halves,
+    kernels.pick,
+    kernels.scale_tail,
+):
     getattr(OPS, _view.__name__).impl_abstract(_view)
     getattr(OPS, _view.__name__).impl("Composite")(_view)
 
@@ -42,7 +48,7 @@ def _scale_tail_backward(ctx, tail, new):
     return total * ctx.inputs.n
 
 
-# `every_other` and `halves` get their gradients from the Composite.
+# `every_other`, `halves` and `pick` get their gradients from the Composite.
 _backward(OPS.scale, lambda ctx, g: g * ctx.inputs.n)
 _backward(OPS.spread, lambda ctx, g, gs: g + gs[0] + 2 * gs[1])
 _backward(OPS.stamp_layout, lambda ctx, g: g)

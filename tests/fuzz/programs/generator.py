@@ -1,5 +1,6 @@
 """Builds a program line by line, running each on NumPy to learn its shapes and its aliases."""
 
+import itertools
 import random
 
 import numpy as np
@@ -58,6 +59,9 @@ class Builder:
         values = evaluate([text for _, text in arguments + held], self.buffers)
         self.scope.update(zip(self.visible, values, strict=True))
         self.held = [self.scope[name] for name, _ in held]
+        pairs = itertools.combinations(values, 2)
+        if not any(a is not b and np.shares_memory(a, b) for a, b in pairs):
+            self.features.discard("overlapping inputs")  # They only share a buffer.
         self._block(rng.randint(4, 14))
         outputs = self._outputs()
         return Program(
@@ -94,8 +98,10 @@ class Builder:
             exec(line, self.scope)
             if any(overlaps for _, _, overlaps in JOURNAL.calls):
                 self.tags.add("overlapping arguments")
-            # No backward passes such a call, and one refusal in a hundred programs shows that.
-            rare = self.smooth and "overlapping arguments" in self.tags and self.rng.random() > 0.01
+            # By design no backward passes such a call, so a few are enough to see it refused.
+            rare = (
+                self.smooth and "overlapping arguments" in self.tags and self.rng.random() > 0.004
+            )
             if rare or self.tags & self.without:
                 raise Unfit
         except (Unfit, IndexError, OverflowError, TypeError, ValueError):

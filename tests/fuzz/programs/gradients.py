@@ -11,7 +11,7 @@ from tests.fuzz.programs.checking import Wrong, judged
 from tests.fuzz.programs.kernels import JOURNAL
 from tests.fuzz.programs.runners import GRAPH, opreg_names
 
-_STEP = 1e-6
+_STEPS = (1e-6, 2e-8)  # The second is for when the first takes an element across a mask's edge.
 
 
 def check_gradient(program, runner=GRAPH):
@@ -77,16 +77,20 @@ def _trial(program, gradient):
         raise Wrong("the effects differ in number")
     if not np.isclose(loss, wanted[0], rtol=1e-9, atol=1e-9):
         raise Wrong("the losses differ", f"NumPy: {wanted[0]}\nopreg: {loss}")
-    for run in (2, 3):
-        direction = program.data(run)
+
+    def slope(direction, step):
         ends = [
-            loss_at([x + step * d for x, d in zip(program.data(1), direction, strict=True)])[0]
-            for step in (_STEP, -_STEP)
+            loss_at([x + shift * d for x, d in zip(program.data(1), direction, strict=True)])[0]
+            for shift in (step, -step)
         ]
-        slope = (ends[0] - ends[1]) / (2 * _STEP)
+        return (ends[0] - ends[1]) / (2 * step)
+
+    for direction in (program.data(2), program.data(3)):
         terms = np.concatenate([g * d for g, d in zip(gradients, direction, strict=True)])
-        if not abs(terms.sum() - slope) <= 1e-6 * (np.abs(terms).sum() + abs(loss) + 1):
-            raise Wrong("the gradients differ", f"differences: {slope}\nopreg: {terms.sum()}")
+        tolerance = 1e-6 * (np.abs(terms).sum() + abs(loss) + 1)
+        if not any(abs(terms.sum() - slope(direction, step)) <= tolerance for step in _STEPS):
+            detail = f"differences: {slope(direction, _STEPS[0])}\nopreg: {terms.sum()}"
+            raise Wrong("the gradients differ", detail)
 
 
 def _as_numpy(x):

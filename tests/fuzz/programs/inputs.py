@@ -9,6 +9,7 @@ INPUT_FEATURES = (
     *("strided input", "transposed input", "offset input", "input passed twice"),
     *("overlapping inputs", "read-only input", "NumPy scalar input", "Python number input"),
     *("closed-over Tensor", "closed-over Tensor that overlaps an input"),
+    *("0-d input", "input of another dtype"),
 )
 
 
@@ -27,15 +28,22 @@ class Inputs:
         if self.chance(0.3, "closed-over Tensor"):
             shared = self.chance(0.15, "closed-over Tensor that overlaps an input")
             self.held.append(self._array(rng.choice(self._places)[0] if shared else None))
+            if self.chance(0.15, "overlapping inputs"):
+                self.held.append(self._array(self._places[-1][0]))
+        if self.chance(0.06, "0-d input"):
+            shared = self.chance(0.5, "overlapping inputs")
+            self.arguments.append(f"b{0 if shared else self._buffer(self.dtype, 1)}[0, ...]")
+        if not smooth and self.chance(0.04, "overlapping inputs", "input of another dtype"):
+            self.arguments.append("b0[:1].view(np.uint8)[1:]")
         if self.chance(0.15, "NumPy scalar input"):
             self.arguments.append(f"b{self._buffer(self.dtype, 1)}[0]")
         if self.chance(0.15, "Python number input"):
             self.arguments.append(str(rng.randint(1, 2)))
 
-    def chance(self, probability, feature):
-        if self.rng.random() >= probability or feature in self.without:
+    def chance(self, probability, *features):
+        if self.rng.random() >= probability or not self.without.isdisjoint(features):
             return False
-        self.features.add(feature)
+        self.features.update(features)
         return True
 
     def new_shape(self):
@@ -57,7 +65,7 @@ class Inputs:
                 shared = self.chance(0.3, "overlapping inputs")
                 at = self.rng.choice(kin) if shared else self._buffer(dtype, 0)
                 texts[i] = self._lay_out(at, tuple(size + 2 * grow for size in shape))
-        self.features = features
+        self.features &= features
         return tuple(texts)
 
     def _argument(self):

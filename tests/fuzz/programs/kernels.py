@@ -136,6 +136,11 @@ def halves(x):
     return [x[: x.shape[0] // 2], x[x.shape[0] // 2 :]]
 
 
+@kernel("(Tensor(a) x, Tensor(b) y, bool first) -> Tensor(a|b)")
+def pick(x, y, first):
+    return (x if first else y)[...]
+
+
 @kernel("(Tensor(a!) x, int n) -> Tensor(a)")
 def scale_tail(x, n):
     x *= n

@@ -100,6 +100,10 @@ def _pickled(fn, examples):
 
 
 GRAPH = Runner("graph", _graph)
+DYNAMIC = Runner("dynamic graph", lambda fn, xs: _graph(fn, xs, dynamic=True))
+RECAPTURED = Runner("graph captured again", lambda fn, xs: _graph(_graph(fn, xs), xs))
+FUNCTIONALIZE = Runner("functionalize", lambda fn, xs: opreg.functionalize(fn))
+EAGER = Runner("eager Tensors", _eager, guards=False)
 # A copy of a graph has parameters of its own, so it does not write the program's.
 SAVED = Runner("saved graph", _saved_and_loaded, without=frozenset({"closed-over Tensor"}))
 PICKLED = Runner("pickled graph", _pickled, without=SAVED.without)
@@ -109,9 +113,9 @@ RUNNERS = (
     PICKLED,
     Runner("graph on Tensors", lambda fn, xs: on_tensors(_graph(fn, as_tensors(xs)))),
     Runner("graph under a mode", _under_a_mode),
-    Runner("dynamic graph", lambda fn, xs: _graph(fn, xs, dynamic=True)),
-    Runner("graph captured again", lambda fn, xs: _graph(_graph(fn, xs), xs)),
+    DYNAMIC,
+    RECAPTURED,
     Runner("compile", lambda fn, xs: opreg.compile(fn)),
-    Runner("functionalize", lambda fn, xs: opreg.functionalize(fn)),
-    Runner("eager Tensors", _eager, guards=False),
+    FUNCTIONALIZE,
+    EAGER,
 )

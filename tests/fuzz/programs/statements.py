@@ -124,7 +124,7 @@ def _reshape(b, shares):
         f"reshape({shape[::-1]})",
     ]
     forms += [f"reshape({x}.shape[0], -1)", f"reshape(-1, {shape[-1]})", "squeeze()"]
-    text = f"{x}.{b.rng.choice(forms)}"
+    text = f"{x}.{b.rng.choice(forms)}" if b.rng.random() < 0.9 else f"np.ravel({x}, order='F')"
     if np.may_share_memory(b.value(text), b.scope[x]) != shares:
         raise Unfit
     return f"{b.new()} = {text}"
@@ -321,6 +321,24 @@ def _(b):
     return b.rng.choice([*forms, f"{m} = {mask}; {x}[{m}] = {b.alike(x)}[{m}]"])
 
 
+@maker("other function that writes", 1)
+def _(b):
+    x = _part(b, lambda x: x.ndim and x.size)
+    y = b.alike(x)
+    forms = [f"np.cumsum({y} + 0, axis=0, out={x})", f"np.sum({y} + 0, axis=0, out={x}[0, ...])"]
+    forms += [f"np.clip({y}, -1.25, 1.25, out={x})", f"np.negative({y}, {x})"]
+    forms += [f"np.put({x}, [0, -1], {b.number()})", f"np.fill_diagonal({x}, {b.number()})"]
+    return b.rng.choice(forms + [f"{x}.sort()"] * (not b.smooth))
+
+
+@maker("position that the data decides", 0.5, smooth=False)
+def _(b):
+    x, n = b.target(lambda x: x.ndim and len(x) > 1), b.new("n", visible=False)
+    position = f"{n} = ({b.array()} > 0.25).sum().item() % 2"
+    forms = [f"{x}[{n}] = {b.number()}", f"ops.step({x}[{n}, ...])", f"{x}[{n}:] += 1"]
+    return f"{position}; {b.rng.choice(forms)}"
+
+
 # Custom ops
 
 
@@ -381,6 +399,11 @@ def _(b):
 def _(b):
     x, name = b.array(), b.rng.choice(["every_other", "turned", "halves"])
     return f"{b.new()}{f', {b.new()}' if name == 'halves' else ''} = ops.{name}({x})"
+
+
+@maker("view of one of two arguments", 0.6)
+def _(b):
+    return f"{b.new()} = ops.pick({b.array()}, {b.array()}, {b.rng.random() < 0.5})"
 
 
 @maker("view of a written argument", 1)
