@@ -10,6 +10,7 @@ PYTEST := $(PY) -m pytest -n 2 $(PYTEST_ARGS)
 CORE_DEPS := $(VENV)/.core-deps
 TEST_DEPS := $(VENV)/.test-deps
 BUILT := $(VENV)/.built
+OPENCL := $(VENV)/.opencl
 
 NATIVE := $(shell find $(wildcard csrc opreg examples tests benchmarks) -name build -prune -o \
 	-type f \( -name '*.[ch]' -o -name '*.cc' -o -name '*.[ch]pp' -o -name '*.cu' \) -print)
@@ -19,6 +20,7 @@ NATIVE := $(shell find $(wildcard csrc opreg examples tests benchmarks) -name bu
 install = $(PY) -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb")); \
 	print(*$(1), sep="\n")' > $@.txt && $(PIP) -r $@.txt
 
+.PHONY: test-install test-versions sanitize
 .PHONY: demo build test test-core test-gpu lint bench fuzz
 .NOTPARALLEL:
 
@@ -27,14 +29,29 @@ demo: build
 
 build: $(BUILT)
 
-test: $(TEST_DEPS) build
+test: $(TEST_DEPS) $(OPENCL) build
 	$(PYTEST) -m "not gpu"
 
 test-core: $(TEST_DEPS) build
 	$(PYTEST) -m "not peer and not gpu"
 
-test-gpu: $(TEST_DEPS) build
-	$(PY) -m pytest $(PYTEST_ARGS) -m gpu
+# GPU machines come with their own Python, and often no network, so this installs nothing:
+# $(PYTHON) needs the build's and the core's dependencies, pytest and CuPy. No GPU is a failure.
+test-gpu:
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -c 'import opreg; opreg.get_backend("cuda")'
+	$(PYTHON) -m pytest $(PYTEST_ARGS) -m gpu tests/backends/test_cuda*.py \
+		$$(grep -rl --include='test_*.py' --exclude='test_cuda*' 'mark\.gpu' tests)
+
+# These three work on copies, in environments of their own.
+test-install:
+	PYTHON=$(PYTHON) .ci/install
+
+test-versions:
+	PYTHON=$(PYTHON) .ci/versions
+
+sanitize: $(TEST_DEPS)
+	.ci/sanitize $(PY)
 
 # mypy reads the types of the frameworks that the bridges import, so this needs them too.
 lint: $(TEST_DEPS)
@@ -76,6 +93,14 @@ $(TEST_DEPS): $(CORE_DEPS)
 	@$(PIP) torch==2.13.0
 	@$(call install,p["project"]["optional-dependencies"]["test"])
 	@touch $@
+
+# The wheel of PoCL cannot compile for a CPU that is newer than its LLVM, such as AMD's Zen 5.
+# There the tests use conda-forge's build.
+$(OPENCL): $(TEST_DEPS)
+	@if $(PY) -c 'import pyopencl as cl; \
+		cl.Program(cl.create_some_context(False), "kernel void f() {}").build()' 2>/dev/null \
+		|| micromamba create --quiet --yes -p $(abspath $(VENV))/pocl -c conda-forge pocl-cpu; \
+	then touch $@; else echo "No OpenCL works here, so its tests will fail: install a newer PoCL"; fi
 
 # An editable install compiles the extension in place. A stamp that outlived it does not count.
 ifeq ($(wildcard opreg/_C.*.so),)

@@ -1,5 +1,6 @@
 import importlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A file that is all `peer` may import its peer at the top, so the core's run leaves it shut."""
+    if "not peer" in config.option.markexpr and collection_path.match("test_*.py"):
+        return re.search(r"^pytestmark = .*mark\.peer", collection_path.read_text(), re.M) and True
+    return None
 
 
 @pytest.fixture(scope="session", autouse=True)

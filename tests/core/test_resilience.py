@@ -4,6 +4,7 @@ import contextlib
 import gc
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -186,8 +187,8 @@ def test_many_backwards_leave_memory_flat():
 
 def test_a_long_tape_and_a_long_chain_of_views_are_freed():
     y = view = opreg.tensor([1.0], requires_grad=True)
+    first = weakref.ref(y)
     for _ in range(20_000):
         y, view = same(y), view[...]
-    before = sys.getallocatedblocks()
     del y, view
-    assert before - sys.getallocatedblocks() > 40_000
+    assert first() is None
