@@ -112,7 +112,9 @@ def _wrapping(value: Any, dtype: np.dtype[Any], others: list[Any]) -> Tensor:
 )
 def _clip(x: Any, min: Any, max: Any) -> Any:
     held = xp.minimum(xp.maximum(x, min), max)
-    return where(held == x, x, held)  # On a bound, the extrema would give x half of the gradient.
+    # On a tie, the extrema would share the gradient that one operand gets whole.
+    chosen = where((x > max) | (min > max), max, where(x < min, min, x))
+    return where(held == chosen, chosen, held)
 
 
 @implements(np.clip)

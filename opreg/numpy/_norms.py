@@ -17,7 +17,7 @@ from opreg.numpy._conversion import tensor_of
 from opreg.numpy._dtypes import cast
 from opreg.numpy._protocols import implements
 from opreg.numpy._reducing import Axes, axes_of, finish, keep_axes, reduced
-from opreg.numpy._statistics import root, squared_length
+from opreg.numpy._statistics import level_root, squared_length
 
 
 def _inexact(a: Any) -> Tensor:
@@ -42,8 +42,15 @@ def _composite(x: Tensor, axes: Sequence[int], keepdims: bool, ord: float) -> Te
         # NumPy takes the whole of a float16 array through dot, which sums in float32.
         wide = np.promote_types(x.dtype, np.float32) if len(axes) == x.ndim else x.dtype
         total = xp.sum(squared_length(cast(x, wide)), axes, keepdims=keepdims)
-        return root(cast(total, np.finfo(x.dtype).dtype))
-    return xp.sum(xp.abs(x) ** ord, axes, keepdims=keepdims) ** (1 / ord)
+        return level_root(cast(total, np.finfo(x.dtype).dtype))
+    total = xp.sum(_level_power(xp.abs(x), ord), axes, keepdims=keepdims)
+    return _level_power(total, 1 / ord)
+
+
+def _level_power(x: Tensor, exponent: float) -> Tensor:
+    """`x ** exponent`, with no slope at zero, as in `_backward`."""
+    zero = x == 0
+    return xp.where(zero, 0 if exponent > 0 else inf, xp.where(zero, 1, x) ** exponent)
 
 
 def _backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -55,7 +62,7 @@ def _backward(ctx: Any, grad: Tensor) -> Tensor:
     if ord == 2:
         return grad * share
     slope: Tensor = xp.sign(share) * abs(xp.where(share == 0, 1, share)) ** (ord - 1)
-    return grad * slope
+    return grad * xp.where(length == 0, 0, slope)
 
 
 NORM = define_builtin(

@@ -166,7 +166,7 @@ VAR = _spread_op(
 )
 STD = _spread_op(
     "std",
-    composite=lambda x, axes, keepdims, dtype, ddof: root(_var(x, axes, keepdims, dtype, ddof)),
+    composite=lambda *arguments: level_root(_var(*arguments)),
     autograd=_std_backward,
     saves=["x", 0],
 )

@@ -1,0 +1,49 @@
+"""Built-in ops carry no gradient mark, so their Composites must have their gradients."""
+
+import numpy as np
+import pytest
+
+import opreg
+import opreg.numpy as xp
+from tests.surface.compare import bare, case, each_row
+from tests.surface.test_table_gradient import as_leaves, differentiable, loss, varied
+
+
+@each_row(lambda row: differentiable(row) and row.traced and not row.opaque)
+def test_a_decomposed_row_has_the_rows_gradient(row):
+    """Whole numbers bring the ties, zeros and bounds at which the two could part."""
+
+    def total(*xs):
+        return loss(xp, lambda *xs: row.fn(xp, *xs), xs)
+
+    def gradients(fn, arrays):
+        leaves = as_leaves(row, arrays)
+        wanted = [leaves[place] for place in varied(row)]
+        result = fn(*leaves) + sum(0 * x.sum() for x in wanted)
+        return bare(result), np.concatenate([bare(g).ravel() for g in opreg.grad(result, wanted)])
+
+    smooth = row.inputs()
+    whole = [np.array(np.rint(x)) if i in varied(row) else x for i, x in enumerate(smooth)]
+    with case("decomposed"):
+        captured = opreg.capture(total)(*smooth)
+        graph = opreg.decompose(captured)
+        np.testing.assert_allclose(
+            gradients(graph, smooth)[1], gradients(total, smooth)[1], 1e-6, 1e-9
+        )
+    if any(node.op.name == "opreg::argpartition" for node in captured.nodes):
+        return  # NumPy leaves open which of two equal elements it picks.
+    with case("at whole numbers"), np.errstate(all="ignore"):
+        try:
+            value, want = gradients(total, whole)
+        except (opreg.LinAlgError, opreg.DivisionError):
+            return
+        if np.isfinite(value) and np.isfinite(want).all():
+            np.testing.assert_allclose(gradients(graph, whole)[1], want, 1e-6, 1e-9)
+
+
+@pytest.mark.parametrize("ord", [2, 3, 0.5, -1.5])
+def test_a_decomposed_norm_has_no_slope_at_zero(ord):
+    graph = opreg.decompose(opreg.capture(lambda x: np.linalg.norm(x, ord))(np.ones(3)))
+    x = opreg.tensor(np.zeros(3), requires_grad=True)
+    with np.errstate(divide="ignore"):
+        assert opreg.grad(graph(x), x)[0].tolist() == [0, 0, 0]
