@@ -19,7 +19,7 @@ def _record(results: list[Tensor], values: list[Any], device: Device) -> None:
     if call is not None:
         if not any(edges):
             return
-        node = _node_of(*call, inputs, results, edges, device)
+        node = _node_of(call, inputs, results, edges, device)
         edges = [(node, i) for i in range(len(results))]
     for result, edge in zip(results, edges, strict=True):
         if carries_grad(result.dtype):
@@ -27,14 +27,9 @@ def _record(results: list[Tensor], values: list[Any], device: Device) -> None:
 
 
 def _node_of(
-    name: str,
-    arguments: Any,
-    outputs: Any,
-    inputs: list[Tensor],
-    results: list[Tensor],
-    edges: list[Any],
-    device: Device,
+    call: Any, inputs: list[Tensor], results: list[Tensor], edges: list[Any], device: Device
 ) -> Call:
+    name, arguments, outputs = call
     op = find(name)
     if op is None or (problem := _problem(op, arguments, outputs)) is not None:
         node = Call(WITH_GRADIENT, roles_of(WITH_GRADIENT), None, [], edges, device)

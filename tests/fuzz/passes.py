@@ -65,7 +65,7 @@ RUNNERS = (
     after("decomposed for a target", without_slices, without=OTHER_STRIDES),
     captured_again(DECOMPOSED),
     after("without dead code", opreg.remove_dead_code),
-    after("with repeats merged", opreg.merge_repeats, dynamic=True),
+    after("with symbolic sizes and repeats merged", opreg.merge_repeats, dynamic=True),
     after("with each node recorded again", each_node_again),
     after("rewritten", sums_as_differences),
 )

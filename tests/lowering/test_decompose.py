@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import opreg
 import opreg.numpy as xp
+from tests.lowering import primitives_table
 
 X = np.array([[-1.5, 0.25, 2.0], [0.5, -0.75, 3.0]])
 
@@ -386,3 +387,17 @@ def test_a_write_to_part_of_an_input_still_costs_no_copy(make):
     got, want = np.ones((4, 3)), np.ones((4, 3))
     assert graph(got, X[1], 2) == step(want, X[1], 2)
     assert_array_equal(got, want)
+
+
+def test_the_page_has_the_primitives_own_words():
+    assert primitives_table.PAGE.read_text() == primitives_table.page()
+
+
+def test_an_update_opens_to_no_more_nodes_than_it_needs():
+    def f(x, y):
+        x[1:] += x[:1]
+        y *= y
+        return y.mean()
+
+    ops = [name.removeprefix("prim::") for name in names(lowered(f, X, X.copy()))]
+    assert ops.count("update_slice") == 1 and "convert" not in ops

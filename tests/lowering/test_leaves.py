@@ -285,3 +285,21 @@ def test_a_graph_of_leaves_runs_from_many_threads():
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda k: plain(graph(X * k)), range(40)))
     assert_allclose(results, [plain(layer(X * k)) for k in range(40)])
+
+
+def test_a_compiled_method_with_leaves_is_captured_once_for_each_shape():
+    class Model:
+        def __init__(self):
+            self.dense, self.act = opreg.leaf("low::dense", Dense(0)), opreg.leaf("low::f", np.tanh)
+
+        @opreg.compile
+        def __call__(self, x):
+            captures.append(x.shape)
+            return self.act(self.dense(x))
+
+    model, captures = Model(), []
+    for x in (X, X[:1], X, X[:1]):
+        assert_allclose(plain(model(x)), np.tanh(plain(Dense(0)(x))))
+    assert len(captures) == 2
+    model.dense.slope = 0.5
+    assert_allclose(plain(opreg.functionalize(model.dense)(X)), plain(Dense(0, 0.5)(X)))

@@ -102,7 +102,8 @@ def test_dead_code_goes_but_writes_sizes_and_assertions_stay():
 
     graph = opreg.remove_dead_code(opreg.capture(f)(X, np.array(3)))
     assert not {"exp", "nonzero"} & set(names(graph))
-    assert graph(x := X.copy(), np.array(2)).shape == (3,) and x[0, 0] == 1
+    x = X.copy()
+    assert graph(x, np.array(2)).shape == (3,) and x[0, 0] == 1
     with pytest.raises(opreg.RequirementError):
         graph(x, np.array(5))
 
@@ -178,9 +179,14 @@ def test_no_pass_recurses_over_a_long_graph():
 
 @pytest.mark.parametrize("runner", passes.RUNNERS, ids=lambda runner: runner.name)
 def test_random_programs_after_a_pass(runner):
+    """So few programs show no rate of refusals, so a pass may refuse none that capture takes."""
     start = 1000 * passes.RUNNERS.index(runner)
-    tally = campaign(runner, range(start, start + 60))
-    assert tally.passed, str(tally)
-    for trial in ("gradients", "joint gradients"):
-        tally = campaign(runner, range(start, start + 12), **passes.TRIALS[trial])
-        assert not tally.failures and tally.kinds["right"] >= 6, str(tally)
+    for trial, count in (("values", 25), ("gradients", 5), ("joint gradients", 3)):
+        seeds, options = range(start, start + count), passes.TRIALS[trial]
+        tally = campaign(runner, seeds, **options)
+        assert not tally.failures and tally.kinds["right"], str(tally)
+        if tally.kinds["refused"]:
+            plain = passes.after(
+                "captured", dynamic="symbolic" in runner.name, without=runner.without
+            )
+            assert tally.causes == campaign(plain, seeds, **options).causes

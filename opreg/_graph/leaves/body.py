@@ -40,10 +40,17 @@ class Outcome(NamedTuple):
 
 
 class Body:
+    # With no __dict__, a capture that gets a leaf among its arguments guards none of these.
+    __slots__ = (
+        *("__weakref__", "declaration", "effectful", "fn", "last"),
+        *("name", "signature", "variants", "written"),
+    )
+
     def __init__(self, declaration: Op, fn: Any, written: tuple[str, ...], effectful: bool) -> None:
         self.declaration, self.name, self.fn = declaration, declaration.name, fn
         self.written, self.effectful = written, effectful
         self.variants: weakref.WeakValueDictionary[Any, Op] = weakref.WeakValueDictionary()
+        self.last: Op | None = None  # Kept alive, as the next call will want it again.
         self.signature: inspect.Signature | None = None
         if not isinstance(fn, np.ufunc):  # Its signature has options that are best left out.
             try:

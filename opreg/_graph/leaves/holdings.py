@@ -103,7 +103,7 @@ class Holdings:
 
     def rebound(self, tensors: Mapping[tuple[Any, ...], Tensor]) -> Rebound:
         new = {id(self.tensors[path]): tensor for path, tensor in tensors.items()}
-        copied, stack = set(), list(new)
+        copied, stack = set[int](), list(new)
         while stack:
             holders = set(self._holders.get(stack.pop(), ())) - copied
             copied |= holders

@@ -92,8 +92,7 @@ class Leaf(Generic[P, R]):
         outcome = self._probe(layout, values)
         if outcome is None:
             return self._fn(*args, **kwargs)  # type: ignore[no-any-return]
-        op = variant(body, layout, outcome.schema, outcome.effectful)
-        self._last = op  # Variants are held weakly, and the next call will want this one.
+        op = body.last = variant(body, layout, outcome.schema, outcome.effectful)
         positional, keywords = roles_of(op).split(values)
         arrays = iter(roles_of(op).unpack(op(*positional, **keywords)))
         results = (

@@ -63,7 +63,7 @@ class Variant(Op):
             values[i] = wrap(values[i])
         with setting(grad_enabled, None):
             result = _packed(self._leaf_body.run(self._layout, values, is_real=True))
-            return map_leaves(Tensor.numpy, result, Tensor)
+            return map_leaves(lambda tensor: tensor.numpy(), result, Tensor)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from opreg._graph.leaves.leaf import pickled

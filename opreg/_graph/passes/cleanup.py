@@ -76,10 +76,10 @@ def key_of(item: Any, opaque: Callable[[Any], Hashable] = lambda item: object())
 
     An unknown object may change between two calls, so by default it does not even equal itself.
     """
-    kind = type(item)
+    kind: Any = type(item)
     if kind is Value:
         known = item.constant is not None and item.constant.nbytes <= _SMALL
-        return (key_of(item.constant), item.device) if known else item  # type: ignore[no-any-return]
+        return (key_of(item.constant), item.device) if known else item
     if isinstance(item, (list, tuple)):
         return kind, *[key_of(each, opaque) for each in item]
     if isinstance(item, _IMMUTABLE):

@@ -22,6 +22,7 @@ from opreg._graph.leaves import Leaf
 from opreg._graph.passes.aliasing import ordered_values, restore_order, sharing_nodes
 from opreg._graph.passes.editor import Editor, editing
 from opreg._graph.passes.expansion import composite_of, expand
+from opreg._graph.passes.idle import is_spare_copy, stores_own_view
 from opreg._prims.basics import REQUIRE
 from opreg._prims.marks import WITH_GRADIENT
 from opreg._prims.views import DETACH
@@ -63,6 +64,8 @@ def _decompose(graph: Graph, keeps: Callable[[Op], bool], runs: Target | None) -
         for node in graph.nodes:
             if node in sharing:
                 editor.emit(node)
+            elif runs is None and stores_own_view(graph, node) and not keeps(node.op.original):
+                editor.rename(node.outputs[0], node._values[0])
             else:
                 _lower(editor, node, keeps, runs)
             for value in values_in(node.outputs) if ordered else ():
@@ -91,7 +94,9 @@ def _lower(editor: Editor, top: Node, keeps: Callable[[Op], bool], runs: Target 
             continue
         node, depth, hidden = entry
         op = node.op.original
-        if keeps(op) or op in _NEED_NO_KERNEL or (runs is not None and runs(node)):
+        if is_spare_copy(editor, node, top):
+            editor.rename(node.outputs[0], node._values[0])
+        elif keeps(op) or op in _NEED_NO_KERNEL or (runs is not None and runs(node)):
             editor.emit(node)
         elif (opened := _open(editor, node, depth, hidden, runs is not None)) is not None:
             (nodes, results), cut = opened

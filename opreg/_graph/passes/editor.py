@@ -14,7 +14,7 @@ import numpy as np
 
 from opreg._core import Device, Op, Tensor, blank_like, wrap
 from opreg._core.describe import describe, user_line
-from opreg._core.layout import phantom, tensors_overlap
+from opreg._core.layout import phantom
 from opreg._core.results import wrap_bare
 from opreg._core.roles import Roles, map_leaves
 from opreg._core.state import State, baked, call_device, grad_enabled, interpreter, setting
@@ -186,19 +186,18 @@ class Editor:
     def hold(self, tensor: Tensor) -> Value:
         """The present value of a Tensor that a piece closes over, which becomes a parameter."""
         source = self._held.get(id(tensor))
-        if source is None or source.index < len(self._specs):
-            old = self.sources[len(self.graph.inputs) : len(self._specs)]
-            if any(s.written and tensors_overlap(s.outer, tensor) for s in old):
-                raise CaptureError(
-                    f"a pass met a closed-over {describe(tensor)} that the graph writes, and "
-                    "cannot tell which of its values is meant. Pass it as an argument."
-                )
+        # One that only overlaps a written source fails a guard, as in any graph.
+        if source is not None and source.index < len(self._specs) and source.written:
+            raise CaptureError(
+                f"a pass met a closed-over {describe(tensor)} that the graph writes, and cannot "
+                "tell which of its values is meant. Pass it as an argument."
+            )
         if source is None:
             value = Value(tensor.shape, tensor.dtype, tensor.device)
             name = f"a closed-over {describe(tensor)}"
             source = self._held[id(tensor)] = Source(len(self.sources), name, tensor, tensor, value)
             self.sources.append(source)
-        return self._latest.get(source.index, source.value)  # type: ignore[no-any-return]
+        return self._latest.get(source.index, source.value)
 
     def _keep_write(self, tracer: Tracer, inner: Source, may_write: bool) -> Value | None:
         if not inner.written:

@@ -50,7 +50,7 @@ def fit(editor: Editor, piece: Piece, wanted: Any, source: str, who: str) -> Pie
     renaming = Substitution()
     for old, new in sizes:
         if (symbol := as_symbol(new)) in given and type(old) in (int, type(new)):
-            renaming.setdefault(symbol, old)  # type: ignore[arg-type]
+            renaming.setdefault(symbol, old)
     if renaming:
         for node in nodes:
             renaming.update_node(node)

@@ -169,4 +169,5 @@ def _exact(trace: Trace, pairs: Pairs) -> Match | None:
     if any(value not in pairs or value in trace.inputs for value in trace.outputs):
         return None
     nodes = list(dict.fromkeys(found))
-    return Match(nodes, *in_graph([trace.inputs, trace.returned, trace.written]), no_grad)
+    inputs, returned, written = in_graph([trace.inputs, trace.returned, trace.written])
+    return Match(nodes, inputs, returned, written, no_grad)
