@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 
 #define OPREG_IMPORTS_NUMPY
+#include "checking.h"
 #include "config.h"
 #include "loop.h"
 #include "native.h"
@@ -72,6 +73,7 @@ PYBIND11_MODULE(_C, module) {
     throw py::error_already_set();
   if (!add_nest_functions(module.ptr())) throw py::error_already_set();
   if (!add_setting_type(module.ptr())) throw py::error_already_set();
+  if (!add_checking_functions(module.ptr())) throw py::error_already_set();
   config.cpu_key = PyUnicode_InternFromString("CPU");
   config.foreign_handlers = PyDict_New();
   if (!config.cpu_key || !config.foreign_handlers) throw py::error_already_set();

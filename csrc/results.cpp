@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "checking.h"
 #include "scalars.h"
 #include "walk.h"
 
@@ -96,6 +97,7 @@ struct ResultLeaf {
     for (Buffer& buffer : frame.buffers) {
       if (buffer.value == value ||
           (PyArray_Check(buffer.value) && may_overlap(as_array(buffer.value), array))) {
+        if (buffer.argument >= 0) note_alias(frame.op, buffer.argument);
         return PyArray_NewCopy(array, NPY_KEEPORDER);
       }
     }

@@ -33,6 +33,7 @@ from opreg._errors import (
     LinAlgError,
     MissingExtraError,
     MissingKernelError,
+    OpCheckError,
     OpregError,
     PluginError,
     RangeError,
@@ -68,10 +69,12 @@ if _typing.TYPE_CHECKING:
         replace_nodes,
         rewrite,
     )
+    from opreg.testing import checked, opcheck
 
 # These load on first use, so that a package which only defines ops does not pay for them.
 _SUBMODULES = ("jax", "onnx", "testing", "torch")
-_HOMES = {"functionalize": "_functional.eager"}  # Any other name is one of `_graph`.
+# Any other name is one of `_graph`.
+_HOMES = {"checked": "testing", "functionalize": "_functional.eager", "opcheck": "testing"}
 
 if not _typing.TYPE_CHECKING:  # Or any misspelt name would pass the type check.
 
@@ -115,6 +118,7 @@ __all__ = [
     "Mode",
     "Node",
     "Op",
+    "OpCheckError",
     "OpregError",
     "PluginError",
     "RangeError",
@@ -132,6 +136,7 @@ __all__ = [
     "Value",
     "abstract",
     "capture",
+    "checked",
     "compile",
     "custom_op",
     "decompose",
@@ -150,6 +155,7 @@ __all__ = [
     "merge_repeats",
     "no_grad",
     "numpy",
+    "opcheck",
     "ops",
     "parse_schema",
     "primitives",

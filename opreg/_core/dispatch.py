@@ -48,6 +48,12 @@ def dispatch(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if state.modes and (found := innermost_mode(state)) is not None:
             return _through_mode(found, op, args, kwargs)
         transform = live_transform(state.transform)
+    return below_modes(op, args, kwargs, transform)
+
+
+def below_modes(
+    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], transform: Transform | None
+) -> Any:
     roles = roles_of(op)
     values = roles.join(args, kwargs)
     if op._retired:

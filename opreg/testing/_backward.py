@@ -1,0 +1,133 @@
+"""The checks of an op's backward: that it runs, reads only what it saved, and is right."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from opreg._errors import GradientError, OpregError
+from opreg.testing._cases import Case
+from opreg.testing._contract import Call
+from opreg.testing._gradients import Differences, Tape, Verdict, float_outputs, in_float64, jittered
+from opreg.testing._report import Findings
+from opreg.testing._running import Run
+from opreg.testing._values import Rng
+
+_UNSAVED = re.compile(r"reads the data of (.*), which was not saved\. Add (.*) to `saves`")
+
+
+class BackwardCheck:
+    """`evaluate` runs the forward, and gives None for an input that is rejected."""
+
+    def __init__(self, found: Findings, evaluate: Callable[[Case], Run | None], rng: Rng) -> None:
+        self.found, self.op, self.evaluate, self.rng = found, found.op, evaluate, rng
+        self.impl = self.op._impl("Autograd")
+        impl = self.impl or self.op._impl("Composite")
+        assert impl is not None
+        kind = "the backward" if self.impl else "the gradient through the Composite"
+        self.who = f"{kind} at {impl.location}"
+
+    def check(self, run: Run, wanted: Sequence[int], *, is_example: bool, numeric: bool) -> None:
+        case = run.case
+        wanted = [k for k in wanted if case.arrays[k].size]
+        if not wanted or not any(y.size for y in float_outputs(run)):
+            return
+        gradients = self._backward(run, wanted, None, is_example)
+        if gradients is None:
+            return
+        self.found.note_tried(self.who, case.label)
+        for k in wanted[:6] if is_example and self.impl and len(wanted) > 1 else ():
+            alone = self._backward(run, [k], None, is_example)
+            if alone is not None and numeric:
+                self._compare_alone(case, k, alone[k], gradients[k])
+        if numeric and "gradient" not in self.found.skipped:
+            self._check_numbers(case, wanted, is_example)
+
+    def _backward(
+        self, run: Run, wanted: Sequence[int], weights: Sequence[np.ndarray] | None, strict: bool
+    ) -> dict[int, np.ndarray] | None:
+        """The gradients, or None after noting why there are none."""
+        case = run.case
+        try:
+            tape = Tape(case, wanted, run.runner.device)
+        except Exception as error:
+            self.found.note_untried(f"{self.who}, on {case.label}: {reason(error)}", "tape")
+            return None
+        try:
+            return tape.gradients(weights)
+        except Exception as error:
+            self._explain(case, error, strict)
+            return None
+
+    def _explain(self, case: Case, error: Exception, strict: bool) -> None:
+        call = Call(self.found, self.who, case.__str__)
+        unsaved = _UNSAVED.search(str(error)) if isinstance(error, GradientError) else None
+        if unsaved and self.impl is not None:
+            saves = self.impl.saves
+            claim = "by default the old value of a written argument is not saved"
+            claim = claim if saves is None else f"the Autograd impl has saves={list(saves)}"
+            happened = f"{self.who} reads the data of {unsaved[1]}"
+            call.fault("saves", unsaved[2], claim, happened, f"add {unsaved[2]} to `saves`.")
+            return
+        # A backward may refuse an input. opreg's own errors say that it has got one wrong.
+        is_refusal = isinstance(error, NotImplementedError) and not isinstance(error, OpregError)
+        if self.op._builtin or self.impl is None:
+            is_refusal = isinstance(error, GradientError | NotImplementedError)
+        if is_refusal or not (strict or isinstance(error, OpregError)):
+            self.found.note_untried(f"{self.who}, on {case.label}: {reason(error)}", "backward")
+        else:
+            claim = f"{self.who} should give the gradient of this call"
+            call.fault("gradient", "raises", claim, f"it raised {reason(error)}", "")
+
+    def _compare_alone(self, case: Case, k: int, alone: np.ndarray, together: np.ndarray) -> None:
+        scale = np.abs(together[np.isfinite(together)]).max(initial=0)
+        if not np.allclose(alone, together, rtol=0, atol=0.05 * scale, equal_nan=True):
+            name = case.slots[k].name
+            Call(self.found, self.who, case.__str__).fault(
+                "gradient",
+                case.slots[k].at,
+                f"{self.who} should give one gradient for argument {name!r}",
+                "it gives another when no other argument needs one",
+                "check its use of ctx.needs_grad.",
+            )
+
+    def _check_numbers(self, case: Case, wanted: Sequence[int], is_example: bool) -> None:
+        wide = in_float64(case)
+        verdicts, point = self._verdicts(wide, wanted)
+        # A kernel that rounds its input to the example's dtype is flat on any finer scale.
+        if wide is not case and (not verdicts or any(v.is_flat for v in verdicts.values())):
+            verdicts, point = self._verdicts(case, wanted)
+        for k in wanted:
+            verdict, slot = verdicts.get(k, Verdict(False)), case.slots[k]
+            if verdict.wrong is not None:
+                Call(self.found, self.who, point.__str__).fault(
+                    "gradient",
+                    slot.at,
+                    f"{self.who} should give the gradient for argument {slot.name!r}",
+                    f"for a weighted sum of the outputs it gives {verdict.wrong}",
+                    'mend the backward. If it is meant to differ, pass skip=["gradient"].',
+                )
+            elif verdict.is_proven:
+                self.found.note_tried(f"finite differences for {slot.name!r}", point.label)
+            elif is_example:
+                self.found.note_untried(
+                    f"finite differences for {slot.name!r}: they do not settle near the example"
+                )
+
+    def _verdicts(self, case: Case, wanted: Sequence[int]) -> tuple[dict[int, Verdict], Case]:
+        point = jittered(case, wanted, self.rng)
+        run = self.evaluate(point)
+        if run is None or not any(y.size for y in float_outputs(run)):
+            return {}, point
+        differences = Differences(run, self.evaluate, self.rng)
+        gradients = self._backward(run, wanted, differences.weights, False)
+        return {
+            k: differences.judge(k, gradient) for k, gradient in (gradients or {}).items()
+        }, point
+
+
+def reason(error: BaseException) -> str:
+    text = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__

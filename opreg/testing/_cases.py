@@ -1,0 +1,183 @@
+"""One input of an op, held as NumPy arrays that no kernel ever gets: each run has copies."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+
+from opreg._core import CPU, Array, Op, Tensor, hooks, is_floating, needs_grad
+from opreg._core.describe import describe
+from opreg._core.results import wrap_bare, wrap_typed
+from opreg._core.roles import leaves, roles_of
+from opreg._errors import CallError
+from opreg._schema import Type
+from opreg._symbolic import Sym
+from opreg.testing._report import CHECKS
+
+EVERYTHING: Final = frozenset(CHECKS)
+# An input that may break a precondition which the kernel does not test can give any values. It
+# still must not make the op break its schema.
+CONTRACT: Final = frozenset({"results", "writes", "aliases", "abstract", "overrun"})
+
+
+class Slot(NamedTuple):
+    """One tensor of a call."""
+
+    name: str  # Such as "xs[1]".
+    at: int  # The position of its argument, or of its return.
+    value: Any
+
+
+def slots_in(name: str, at: int, type: Type, value: Any) -> Iterator[Slot]:
+    """The tensors of a checked value, in the order of `wrap_typed`."""
+    if value is None or not type.holds_tensor:
+        return
+    if type.kind == "Tensor":
+        yield Slot(name, at, value)
+    elif type.kind == "Optional":
+        yield from slots_in(name, at, type.elements[0], value)
+    else:
+        for key, item in value.items() if type.kind == "Dict" else enumerate(value):
+            inner = type.elements[key if type.kind == "Tuple" else -1]
+            yield from slots_in(f"{name}[{key!r}]", at, inner, item)
+
+
+def argument_slots(op: Op, values: Sequence[Any]) -> list[Slot]:
+    roles = roles_of(op)
+    return [
+        s for i in roles.tensor_at for s in slots_in(roles.names[i], i, roles.types[i], values[i])
+    ]
+
+
+def result_name(op: Op, at: int) -> str:
+    returns = op.schema.returns
+    if len(returns) <= 1:
+        return "the result"
+    return f"result {returns[at].name!r}" if returns[at].name else f"result {at}"
+
+
+def result_slots(op: Op, results: Sequence[Any]) -> list[Slot]:
+    """The tensors among a call's results, given one entry for each return."""
+    if op.schema.is_varret:
+        found = leaves(list(results), (np.ndarray, np.generic, Tensor))
+        return [Slot(f"result {i}", 0, value) for i, value in enumerate(found)]
+    pairs = enumerate(zip(op.schema.returns, results, strict=True))
+    return [s for i, (r, value) in pairs for s in slots_in(result_name(op, i), i, r.type, value)]
+
+
+def map_slots(op: Op, values: Sequence[Any], fn: Callable[[Any], Any]) -> list[Any]:
+    roles, mapped = roles_of(op), list(values)
+    for i in roles.tensor_at:
+        mapped[i] = wrap_typed(values[i], roles.types[i], fn)
+    return mapped
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    op: Op
+    label: str
+    values: Sequence[Any]
+    judged: frozenset[str] = EVERYTHING
+    # For each tensor, a name from `LAYOUTS`. With none, the arrays' own strides and overlap.
+    layouts: tuple[str, ...] = ()
+    # Whether its values are so unlike the example's that a kernel may never return.
+    wild: bool = False
+
+    @cached_property
+    def slots(self) -> list[Slot]:
+        return argument_slots(self.op, self.values)
+
+    @cached_property
+    def arrays(self) -> list[Array]:
+        return [slot.value for slot in self.slots]
+
+    @property
+    def is_derived(self) -> bool:
+        return self.label != "the example"
+
+    def holding(self, tensors: Sequence[Any]) -> list[Any]:
+        """The values with these in place of the arrays."""
+        feed = iter(tensors)
+        return map_slots(self.op, self.values, lambda _: next(feed))
+
+    def derive(self, label: str, arrays: Sequence[Array] | None = None, **changes: Any) -> Case:
+        if arrays is not None:
+            changes["values"] = self.holding(arrays)
+        changes["judged"] = self.judged & changes.get("judged", EVERYTHING)
+        start = f"{self.label}, " if self.is_derived else ""
+        return replace(self, label=start + label if label else self.label, **changes)
+
+    def assign(self, at: int, value: Any, **changes: Any) -> Case:
+        values = [*self.values[:at], value, *self.values[at + 1 :]]
+        return self.derive(f"{roles_of(self.op).names[at]}={show(value)}", values=values, **changes)
+
+    def __str__(self) -> str:
+        return f"{self.label} ({show_arguments(self.op, self.values)})"
+
+
+def show_arguments(op: Op, values: Sequence[Any]) -> str:
+    pairs = zip(roles_of(op).names, values, strict=False)
+    return ", ".join(f"{name}={show(value)}" for name, value in pairs) or "no arguments"
+
+
+def show(value: Any) -> str:
+    """A short text for a value. It never holds an array's data."""
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join([*map(show, value[:6]), *['...'] * (len(value) > 6)])}]"
+    if isinstance(value, (np.dtype, Sym)):
+        return str(value)
+    if hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, type):
+        return describe(value)
+    if value is None or isinstance(value, (int, float, complex, str)):
+        return repr(value)[:40]
+    return str(value) if type(value) is type(CPU) else f"a {type(value).__name__}"
+
+
+def example_of(op: Op, args: Any, kwargs: Any) -> tuple[Case, list[bool]]:
+    """The user's call, and for each of its tensors whether to check that gradient."""
+    if not isinstance(args, (tuple, list)):
+        raise CallError(f"opcheck: args is a tuple of arguments, as in (x,), but got {show(args)}")
+    if not isinstance(kwargs, Mapping | None):
+        raise CallError(f"opcheck: kwargs is a dict or None, but got {show(kwargs)}")
+    values = roles_of(op).join(*op._bind(*args, **(kwargs or {})))
+    tensors = [wrap_bare(slot.value) for slot in argument_slots(op, values)]
+    if leaves(values, Sym) or any(tensor._data is None for tensor in tensors):
+        raise CallError(f"opcheck runs the kernels of {op.name}, so its example needs real data")
+    if any(tensor.dtype.hasobject for tensor in tensors):
+        raise CallError("opcheck compares bits, so its example cannot hold arrays of objects")
+    asked = [needs_grad(tensor) for tensor in tensors]
+    wanted = asked if any(asked) else [is_floating(tensor.dtype) for tensor in tensors]
+    feed = (t._data if t._device is CPU else hooks.transfer(t, CPU)._data for t in tensors)
+    return Case(op, "the example", map_slots(op, values, lambda _: next(feed))), wanted
+
+
+def private(value: Any) -> Any:
+    """A copy of an argument that is no tensor, as far as it is plain data or a generator."""
+    if type(value) in (list, tuple):
+        return type(value)(map(private, value))
+    if type(value) is dict:
+        return {key: private(item) for key, item in value.items()}
+    plain = (np.ndarray, set, bytearray, np.random.Generator, np.random.RandomState)
+    return copy.deepcopy(value) if isinstance(value, plain) else value
+
+
+def fingerprint(value: Any) -> Any:
+    """A value that changes whenever a `private` one does."""
+    if type(value) in (list, tuple):
+        return list(map(fingerprint, value))
+    if type(value) is dict:
+        return {key: fingerprint(item) for key, item in value.items()}
+    if isinstance(value, np.random.Generator):
+        return fingerprint(value.bit_generator.state)
+    if isinstance(value, np.random.RandomState):
+        return fingerprint(value.get_state(legacy=False))
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    if isinstance(value, (set, bytearray)):
+        return copy.copy(value)
+    return repr(value) if isinstance(value, (int, float, complex, str)) else id(value)
