@@ -8,13 +8,16 @@ functions through floats. Such an op has a kernel of its own here, or runs by it
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from opreg._backends.layouts import span_of
 from opreg._core import Op
+from opreg._core.layout import overlaps_itself, phantom
 from opreg._core.registry import lookup
 from opreg._core.views import MAY_COPY, Path
 from opreg._errors import IndexingError, LinAlgError
@@ -29,7 +32,7 @@ def _names(namespace: str, text: str) -> set[str]:
 # Their CPU kernels take CuPy's arrays, through methods or NumPy's protocols.
 _AS_ON_CPU = _names(
     "prim",
-    "transpose reshape broadcast slice detach convert bitcast update_slice take nonzero "
+    "transpose reshape broadcast slice detach convert bitcast update_slice nonzero "
     "concatenate where",
 ) | _names(
     "opreg",
@@ -122,7 +125,17 @@ class Kernels:
         return self.cp.empty(tuple(shape), dtype)
 
     def opreg_copy(self, x: Any, order: str) -> Any:
-        return x.copy()
+        if (
+            order != "strides"
+            or not x.size
+            or overlaps_itself(phantom(x.shape, x.dtype, x.strides))
+        ):
+            return x.copy()
+        nbytes, first = span_of(x.shape, x.strides, x.itemsize)
+        memory = self.cp.empty(nbytes, np.uint8)[first : first + x.itemsize].view(x.dtype)
+        result = self.cp.lib.stride_tricks.as_strided(memory, x.shape, x.strides)
+        result[...] = x
+        return result
 
     def opreg_restride(self, x: Any, shape: Any, moves: Any, start: Any, writeable: bool) -> Any:
         strides = [sum(m * s for m, s in zip(move, x.strides, strict=True)) for move in moves]
@@ -171,7 +184,7 @@ class Kernels:
         return self.cp.matmul(x, y).astype(x.dtype, copy=False)
 
     def prim_reduce_sum(self, x: Any, axes: Any) -> Any:
-        return x.sum(tuple(axes), x.dtype) if axes else x.copy()
+        return x.sum(tuple(axes), x.dtype) if axes else x + self.cp.zeros((), x.dtype)
 
     def prim_reduce_prod(self, x: Any, axes: Any) -> Any:
         return x.prod(tuple(axes), x.dtype) if axes else x.copy()
@@ -193,16 +206,40 @@ class Kernels:
             x = self.cp.where(self.cp.isnan(x), nan, x + self.cp.zeros((), x.dtype))
         return x.copy().argsort(axis).astype(np.int64, copy=False)
 
+    def prim_take(self, x: Any, indices: Any, axis: int) -> Any:
+        _check_range(indices, x.shape[axis])
+        shape = (*x.shape[:axis], indices.size, *x.shape[axis + 1 :])
+        return self.cp.empty(shape, x.dtype) if 0 in shape else x.take(indices, axis)
+
     def prim_scatter(self, x: Any, indices: Any, updates: Any, axis: int) -> Any:
         _check_range(indices, x.shape[axis])
         result = x.copy()
-        if indices.size:
-            order = indices.copy().argsort()
-            ranked = indices.take(order)
-            ends = self.cp.concatenate([ranked[:-1] != ranked[1:], self.cp.ones(1, np.bool_)])
-            last = order.take(ends.nonzero()[0])
-            result[(*[slice(None)] * axis, indices.take(last))] = updates.take(last, axis)
+        self.opreg_index_put(result, [indices], axis, updates)
         return result
+
+    def opreg_index_put(self, x: Any, indices: Any, axis: int, value: Any) -> None:
+        picks = np.broadcast_shapes(*[index.shape for index in indices])
+        before, after, count = x.shape[:axis], x.shape[axis + len(indices) :], math.prod(picks)
+        if not count:
+            return
+        flat, places = [], self.cp.zeros(count, np.int64)
+        for index, size in zip(indices, x.shape[axis:], strict=False):
+            index = self.cp.broadcast_to(index, picks).astype(np.int64).reshape(count)
+            _check_range(index, size, -size)
+            flat.append(self.cp.where(index < 0, index + size, index))
+            places = places * size + flat[-1]
+        if x.size:
+            last = self._last_of_each(places)
+            rows = self.cp.broadcast_to(value, (*before, *picks, *after))
+            key = (*[slice(None)] * axis, *[index.take(last) for index in flat])
+            x[key] = rows.reshape((*before, count, *after)).take(last, axis)
+
+    def _last_of_each(self, places: Any) -> Any:
+        """The positions in `places` whose value does not come again."""
+        order = places.argsort()
+        ranked = places.take(order)
+        ends = self.cp.concatenate([ranked[:-1] != ranked[1:], self.cp.ones(1, np.bool_)])
+        return order.take(ends.nonzero()[0])
 
     def prim_scatter_add(self, x: Any, indices: Any, updates: Any, axis: int) -> Any:
         _check_range(indices, x.shape[axis])
@@ -219,6 +256,6 @@ class Kernels:
         return total.astype(x.dtype, copy=False)
 
 
-def _check_range(indices: Any, size: int) -> None:
-    if indices.size and not 0 <= int(indices.min()) <= int(indices.max()) < size:
+def _check_range(indices: Any, size: int, lowest: int = 0) -> None:
+    if indices.size and not lowest <= int(indices.min()) <= int(indices.max()) < size:
         raise IndexingError(f"An index is out of bounds for an axis of size {size}.")

@@ -5,12 +5,15 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+import numpy as np
+
 from opreg._backends.backend import Backend
 from opreg._backends.discovery import find_backend, usable_backend
 from opreg._backends.events import Event, report
-from opreg._backends.kernels import unheld_dtype
+from opreg._backends.kernels import check_storable, unheld_dtype
+from opreg._backends.layouts import span_of
 from opreg._backends.transfers import download, unheld, upload
-from opreg._core import CPU, Device, Op, Tensor, hooks, interpreter, wrap
+from opreg._core import CPU, PURE_FORMS, Array, Device, Op, Tensor, hooks, interpreter, wrap
 from opreg._core.call_errors import missing_kernel_error
 from opreg._core.describe import user_line
 from opreg._core.execute import run_kernel
@@ -18,7 +21,7 @@ from opreg._core.layout import path_overlaps_itself, tensors_overlap
 from opreg._core.registry import lock
 from opreg._core.roles import Roles, map_arguments, map_tensors, tensors_at
 from opreg._core.state import call_device, grad_enabled, setting
-from opreg._core.views import path_of
+from opreg._core.views import path_of, root_of
 from opreg._errors import BackendError, MissingKernelError, UnsupportedError
 
 
@@ -72,7 +75,10 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 
 def run_on_host(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
     """The CPU kernel on downloaded arguments, with its results and writes brought back."""
+    check_storable(backend, tensors_at(values, roles.written_at))
     _count(backend, op, device)
+    if op in PURE_FORMS:  # An assignment is how a view is stored, so it must go to the root.
+        values = [root_of(values[0]), values[1], path_of(values[0]) + tuple(values[2])]
     with setting(interpreter, None), setting(grad_enabled, None), setting(call_device, None):
         on_host: dict[int, Tensor] = {}
         originals: dict[int, Tensor] = {}
@@ -80,7 +86,7 @@ def run_on_host(backend: Backend, op: Op, roles: Roles, values: list[Any], devic
         def down(tensor: Tensor) -> Tensor:
             # A built-in write reads its other arguments first, so those need copies of their own.
             if id(tensor) not in on_host or roles.written_at:
-                on_host[id(tensor)] = wrap(download(tensor))
+                on_host[id(tensor)] = wrap(_as_on_cpu(tensor))
                 originals[id(on_host[id(tensor)])] = tensor
             return on_host[id(tensor)]
 
@@ -101,6 +107,17 @@ def run_on_host(backend: Backend, op: Op, roles: Roles, values: list[Any], devic
         for tensor, new in zip(written, news, strict=True):
             hooks.store(originals[id(tensor)], new, op.name)
     return result
+
+
+def _as_on_cpu(tensor: Tensor) -> Array:
+    """The data with the very strides that a CPU kernel would see, gaps and reversals included."""
+    array, strides = download(tensor), hooks.strides_on_device(tensor)
+    if array.strides == strides or not array.size:
+        return array
+    nbytes, first = span_of(array.shape, strides, array.itemsize)
+    own = np.ndarray(array.shape, array.dtype, np.empty(nbytes, np.uint8).data, first, strides)
+    own[...] = array
+    return own
 
 
 def _count(backend: Backend, op: Op, device: Device) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from opreg._backends.backend import Backend
-from opreg._core import Device, Op, Tensor, hooks, wrap
+from opreg._core import Device, Op, Tensor, hooks, root_of, wrap
 from opreg._core.describe import describe
 from opreg._core.execute import run_kernel
 from opreg._core.roles import Roles, leaves, map_arguments, map_tensors, tensors_in
-from opreg._errors import ResultError
+from opreg._errors import ResultError, UnsupportedError
 
 
 def unheld_dtype(backend: Backend, values: Any) -> np.dtype[Any] | None:
@@ -33,6 +33,22 @@ def run_pure(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
 def as_root(tensor: Tensor) -> Tensor:
     """A Tensor whose `_data` is the present buffer of `tensor`."""
     return tensor if tensor._base is None else wrap(hooks.buffer_of(tensor), tensor._device)
+
+
+def is_borrowed(root: Tensor) -> bool:
+    """Whether the caller holds the buffer itself, and would not see a new one."""
+    return root._bare or root._borrowed
+
+
+def check_storable(backend: Backend, targets: Sequence[Tensor]) -> None:
+    """Refuses Tensors that opreg has no way to give new data."""
+    if backend._has_views or backend._overrides("write_slice"):
+        return
+    for root in filter(is_borrowed, map(root_of, targets)):
+        raise UnsupportedError(
+            f"a bare {describe(root)} cannot be written, as the {backend.name} backend has no "
+            "write_slice. Write to a Tensor: opreg.tensor(buffer) makes one."
+        )
 
 
 def detached_roots(result: Any) -> Any:

@@ -1,7 +1,7 @@
 """The memory order that NumPy would give a result, which decides whether a `reshape` aliases.
 
 A device's kernels know nothing of that order, so it is found on the host: the op's CPU kernel runs
-on zeros that have the arguments' order and at most two elements along each axis.
+on arrays that have the arguments' order and at most two elements along each axis.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from opreg._core import CPU, Array, Device, Op, Tensor, hooks
+from opreg._core.layout import overlaps_itself, phantom
 from opreg._core.roles import leaves, map_leaves
 
 Order = tuple[int, ...]  # The axes, from the longest stride to the shortest.
@@ -53,6 +54,20 @@ def inverse(order: Order) -> Order:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
+def span_of(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
+    """The bytes that an array with elements reaches over, and where in them its first one is."""
+    spans = [stride * (size - 1) for stride, size in zip(strides, shape, strict=True)]
+    return sum(map(abs, spans)) + itemsize, -sum(span for span in spans if span < 0)
+
+
+def keeps_strides(op: Op, values: Sequence[Any]) -> bool:
+    """Whether this is a copy that a kernel must not be able to tell from its source."""
+    if op.name != "opreg::copy" or values[1] != "strides" or not values[0].size:
+        return False
+    x = values[0]
+    return not overlaps_itself(phantom(x.shape, x.dtype, hooks.strides_on_device(x)))
+
+
 def result_orders(op: Op, values: Sequence[Any], results: Sequence[Tensor]) -> list[Order | None]:
     """The order of each result of a built-in op."""
     if op.name in _ALWAYS_C or all(sum(n > 1 for n in r.shape) < 2 for r in results):
@@ -83,7 +98,7 @@ def _pattern(tensor: Tensor) -> tuple[Any, ...]:
 def _miniature(tensor: Tensor) -> Array:
     shape, _, order, signs = _pattern(tensor)
     array = empty_in(shape, tensor.dtype, order)
-    array[...] = 0
+    array[...] = tensor.dtype == np.bool_  # An index of 0 is in bounds, and a true mask picks all.
     key = [slice(None, None, sign) if sign else slice(0, 1) for sign in signs]
     return np.broadcast_to(array[(*key, ...)], shape)
 

@@ -15,7 +15,7 @@ from opreg._backends.backend import Backend
 from opreg._backends.builtin_calls import expanding, run_builtin
 from opreg._backends.discovery import get_backend
 from opreg._backends.kernels import run_pure, unheld_dtype
-from opreg._backends.layouts import dense_strides, result_orders
+from opreg._backends.layouts import dense_strides, keeps_strides, result_orders
 from opreg._backends.writes import run_assign, run_writing_kernel
 from opreg._core import PURE_FORMS, Device, Op, Tensor, wrap
 from opreg._core.abstract import infer
@@ -35,7 +35,7 @@ def run(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Devic
     if roles.is_step:
         return _view(op, roles, values, device)
     if op._builtin:
-        result = run_builtin(backend, op, roles, values, device, _by_kernel)
+        result = run_builtin(backend, op, roles, values, device, by_kernel)
         if not expanding.get():
             _lay_out(op, values, tensors_in(result))
         return result
@@ -48,10 +48,10 @@ def run(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Devic
         return NotImplemented
     if unheld_dtype(backend, values) is not None:
         return NotImplemented
-    return _by_kernel(backend, op, roles, values, device)
+    return by_kernel(backend, op, roles, values, device)
 
 
-def _by_kernel(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+def by_kernel(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
     if op in PURE_FORMS:
         return run_assign(backend, op, *values)
     if roles.written_at:
@@ -72,7 +72,7 @@ def strides_of(tensor: Tensor) -> tuple[int, ...]:
 
 
 def _lay_out(op: Op, values: list[Any], results: list[Tensor]) -> None:
-    if op.name == "opreg::copy" and values[1] == "strides" and 0 not in strides_of(values[0]):
+    if keeps_strides(op, values):
         results[0]._strides = values[0]._strides
         return
     for result, order in zip(results, result_orders(op, values, results), strict=True):
@@ -126,4 +126,4 @@ def _take_step(buffer: Any, step: Step, like: Tensor) -> Any:
     if op.name == "opreg::view_dtype" and np.dtype(buffer.dtype) == like.dtype:
         return buffer
     values = [wrap(buffer, device), *step.args]
-    return buffer_of(run_builtin(get_backend(device), op, roles_of(op), values, device, _by_kernel))
+    return buffer_of(run_builtin(get_backend(device), op, roles_of(op), values, device, by_kernel))

@@ -30,6 +30,13 @@ def run_on_device(op: Op, roles: Roles, values: list[Any], device: Device) -> An
     return (strided if backend._has_views else opaque).run(backend, op, roles, values, device)
 
 
+def run_own_kernel(backend: Backend, op: Op, values: list[Any], device: Device) -> Any:
+    """A primitive by the device's kernel alone. NotImplemented if none takes the call."""
+    with backend._on(device):
+        kind = strided if backend._has_views else opaque
+        return kind.by_kernel(backend, op, roles_of(op), values, device)
+
+
 def _is_opaque(device: Device) -> bool:
     backend = None if device is CPU else usable_backend(device)
     return backend is not None and not backend._has_views
@@ -51,7 +58,7 @@ def store(tensor: Tensor, new: Tensor, by: str) -> None:
 
 def has_kernel(op: Op, values: Sequence[Any], results: Any, device: Device) -> bool:
     """Whether a call, given by abstract Tensors, is one that the device runs with no Composite."""
-    op, backend = op.original, usable_backend(device)
+    op, backend = op.original, None if device is CPU else usable_backend(device)
     roles = roles_of(op)
     if backend is not None and unheld_dtype(backend, [list(values), results]) is not None:
         return False

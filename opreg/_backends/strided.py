@@ -8,7 +8,7 @@ import numpy as np
 
 from opreg._backends.backend import Backend
 from opreg._backends.builtin_calls import expanding, run_builtin
-from opreg._backends.layouts import inverse, order_of, result_orders
+from opreg._backends.layouts import inverse, keeps_strides, order_of, result_orders
 from opreg._core import Device, Op, Tensor, wrap
 from opreg._core.abstract import infer
 from opreg._core.execute import as_opreg_error, run_kernel
@@ -22,14 +22,14 @@ def run(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Devic
             return run_kernel(op, roles, values, device)
         if roles.is_step:
             infer(op, roles, values, device)  # For NumPy's errors, which CuPy words otherwise.
-            return _by_kernel(backend, op, roles, values, device)
-        result = run_builtin(backend, op, roles, values, device, _by_kernel)
-        if not expanding.get():
+            return by_kernel(backend, op, roles, values, device)
+        result = run_builtin(backend, op, roles, values, device, by_kernel)
+        if not expanding.get() and not keeps_strides(op, values):
             _lay_out(op, values, tensors_in(result))
         return result
 
 
-def _by_kernel(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+def by_kernel(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
     if device._key in op._impls:
         result = run_kernel(op, roles, values, device)
         if result is not NotImplemented:

@@ -10,18 +10,17 @@ from __future__ import annotations
 from typing import Any
 
 from opreg._backends.backend import Backend
+from opreg._backends.discovery import get_backend
 from opreg._backends.fallback import refuse_overlap
-from opreg._backends.kernels import as_root
+from opreg._backends.kernels import as_root, check_storable, is_borrowed
 from opreg._core import PURE_FORMS, Device, Op, Tensor, call, hooks, interpreter, wrap
 from opreg._core.buffers import buffer_ops
-from opreg._core.describe import describe
 from opreg._core.execute import run_kernel
 from opreg._core.indices import expand_key
 from opreg._core.registry import lookup
 from opreg._core.roles import Roles, map_arguments, map_tensors, tensors_at
 from opreg._core.state import grad_enabled, setting
 from opreg._core.views import Path, Step, follow_tensor, path_of, root_of, touch
-from opreg._errors import UnsupportedError
 
 
 def run_assign(backend: Backend, op: Op, x: Tensor, value: Tensor, path: Path) -> None:
@@ -32,13 +31,11 @@ def run_assign(backend: Backend, op: Op, x: Tensor, value: Tensor, path: Path) -
     if 0 in sizes:
         touch(root, "an assignment")
         return
-    part = (Step(lookup("prim::slice"), (starts, sizes, steps)),)
-    if sizes == list(root.shape) and all(step == 1 for step in steps):
-        part = ()  # type: ignore[assignment]
+    is_whole = sizes == list(root.shape) and all(step == 1 for step in steps)
+    part = () if is_whole else (Step(lookup("prim::slice"), (starts, sizes, steps)),)
     shown = (Step(lookup("prim::reshape"), (shape,)), *rest) if shape != sizes else rest
-    if not backend._overrides("write_slice") or not (part or is_borrowed(root)):
-        _replace(backend, root, PURE_FORMS[op](root, value, (*part, *shown))._data)
-        touch(root, "an assignment")
+    if not part or not backend._overrides("write_slice"):
+        store(root, PURE_FORMS[op](root, value, (*part, *shown)), "an assignment")
         return
     update = PURE_FORMS[op](follow_tensor(root, part), value, shown)._data
     touch(root, "an assignment")
@@ -74,29 +71,18 @@ def _shape(box: list[range], axes: list[int | None]) -> list[int]:
     return [1 if axis is None else len(box[axis]) for axis in axes]
 
 
-def is_borrowed(root: Tensor) -> bool:
-    """Whether the caller holds the buffer itself, and would not see a new one."""
-    return root._bare or root._borrowed
-
-
-def _replace(backend: Backend, root: Tensor, buffer: Any) -> None:
-    if is_borrowed(root):
-        raise UnsupportedError(
-            f"a bare {describe(root)} cannot be written, as the {backend.name} backend has no "
-            "write_slice. Write to a Tensor: opreg.tensor(buffer) makes one."
-        )
-    root._data = buffer
-
-
 def store(tensor: Tensor, new: Tensor, by: str) -> None:
     """Gives `tensor` the data of a root that nothing else holds."""
-    if tensor._base is None and not is_borrowed(tensor):
-        touch(tensor, by)
-        tensor._data = new._data
-        return
+    backend = get_backend(tensor._device)
+    check_storable(backend, [tensor])
     touch(tensor, by)
-    with setting(interpreter, None), setting(grad_enabled, None):
-        call(lookup("opreg::assign"), tensor, new, ())
+    if tensor._base is not None:
+        with setting(interpreter, None), setting(grad_enabled, None):
+            call(lookup("opreg::assign"), tensor, new, ())
+    elif is_borrowed(tensor):
+        backend.write_slice(tensor._data, new._data, [0] * new.ndim, [1] * new.ndim)
+    else:
+        tensor._data = new._data
 
 
 def run_writing_kernel(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
@@ -106,6 +92,7 @@ def run_writing_kernel(op: Op, roles: Roles, values: list[Any], device: Device) 
     if not op._builtin:
         refuse_overlap(op, roles, values, device)
     written = tensors_at(values, roles.written_at)
+    check_storable(get_backend(device), [tensor for tensor in written if tensor._base is not None])
     roots = {id(root_of(tensor)) for tensor in written if tensor._base is None}
     originals: dict[int, Tensor] = {}
 

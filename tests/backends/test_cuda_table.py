@@ -1,0 +1,14 @@
+"""Every built-in function on CUDA."""
+
+import numpy as np
+
+from tests.backends.rows import check_row
+from tests.surface.compare import each_row
+from tests.surface.table import FEW
+
+DTYPES = (*FEW, np.dtype("uint8"), np.dtype("float16"), np.dtype("complex128"))
+
+
+@each_row(lambda row: row.devices and row.args)
+def test_equals_numpy(row, cupy):
+    check_row(row, "cuda", DTYPES)
