@@ -22,7 +22,7 @@ from opreg._core.abstract import AbstractScope
 from opreg._core.describe import describe
 from opreg._core.dispatch import compute
 from opreg._core.execute import run_composite
-from opreg._core.layout import is_frozen, tensors_overlap
+from opreg._core.layout import is_frozen, share_memory
 from opreg._core.results import wrap_bare
 from opreg._core.roles import Roles, map_tensors, roles_of, tensors_at, tensors_in
 from opreg._core.state import (
@@ -221,7 +221,7 @@ def _may_change(tensor: Tensor) -> bool:
 
 def _overlap(written: Any, tensors: list[Tensor]) -> bool:
     return any(
-        sum(other is target or tensors_overlap(target, other) for other in tensors) > 1
+        sum(other is target or share_memory(target, other) for other in tensors) > 1
         for target in written
     )
 

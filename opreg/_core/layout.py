@@ -153,6 +153,16 @@ def tensors_overlap(a: Tensor, b: Tensor) -> bool:
     return paths_overlap(root.shape, root.dtype, path_of(a), path_of(b))
 
 
+def share_memory(a: Tensor, b: Tensor) -> bool:
+    """As `tensors_overlap`, but where that cannot tell, this pins sizes and layouts to find out."""
+    if not tensors_overlap(a, b) or known(a.size == 0) or known(b.size == 0):
+        return False
+    if a is b or (a._data is not None and b._data is not None):
+        return True
+    arrays = None if same_structure(path_of(a), path_of(b)) else stand_ins([a, b])
+    return arrays is None or arrays_overlap(*arrays)
+
+
 def paths_overlap(shape: Any, dtype: np.dtype[Any], a: Path, b: Path) -> bool:
     """False only if two views of one array share no element, whatever its layout and sizes."""
     if not a or not b:

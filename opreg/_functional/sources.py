@@ -13,12 +13,11 @@ from opreg._core import Array, Tensor, call, root_of
 from opreg._core.indices import same_structure
 from opreg._core.layout import (
     address,
-    arrays_overlap,
     overlaps_itself,
     path_overlaps_itself,
     same_memory,
+    share_memory,
     stand_ins,
-    tensors_overlap,
 )
 from opreg._core.state import Transform, grad_enabled, interpreter, setting, with_transform
 from opreg._core.views import Path, Step, is_writeable, path_of
@@ -28,7 +27,7 @@ from opreg._prims.basics import JOINT_MEMORY
 from opreg._prims.strided import RESTRIDE
 from opreg._prims.views import GETITEM, VIEW_DTYPE
 from opreg._prims.writes import ASSIGN
-from opreg._symbolic import current_env, expect, known
+from opreg._symbolic import current_env, expect
 
 
 class Placement(NamedTuple):
@@ -74,16 +73,6 @@ def is_same(a: Tensor, b: Tensor) -> bool:
             return True
     arrays = stand_ins([a, b])
     return arrays is not None and same_memory(*arrays)
-
-
-def share_memory(a: Tensor, b: Tensor) -> bool:
-    """As `tensors_overlap`, but where that cannot tell, this pins sizes and layouts to find out."""
-    if not tensors_overlap(a, b) or known(a.size == 0) or known(b.size == 0):
-        return False
-    if a is b or (a._data is not None and b._data is not None):
-        return True
-    arrays = None if same_structure(path_of(a), path_of(b)) else stand_ins([a, b])
-    return arrays is None or arrays_overlap(*arrays)
 
 
 def repeats_elements(tensor: Tensor) -> bool:

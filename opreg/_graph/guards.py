@@ -15,6 +15,7 @@ from opreg._core.layout import (
     address,
     arrays_overlap,
     is_contiguous,
+    share_memory,
     stand_ins,
     strides_of,
 )
@@ -24,7 +25,7 @@ from opreg._core.views import is_writeable
 from opreg._errors import GuardError
 from opreg._functional.eager import is_array
 from opreg._functional.outputs import PLAIN
-from opreg._functional.sources import is_same, repeats_elements, share_memory
+from opreg._functional.sources import is_same, repeats_elements
 from opreg._functional.trees import flatten, sketch
 from opreg._graph.signature import Signature, Slot, SourceSpec, canonical
 from opreg._prims.writes import ASSIGN

@@ -205,7 +205,7 @@ class Layouts:
         if (old := old_value(node, value)) is not None:
             return arrays[old]  # type: ignore[no-any-return]
         if node.op is basics.TO:
-            return np.zeros_like(arrays[node._values[0]])
+            return np.zeros_like(arrays[node._values[0]])  # type: ignore[no-any-return]
         arguments = map_leaves(arrays.__getitem__, list(node._values), Value)
         arguments = map_leaves(lambda n: int(n) if hasattr(n, "__index__") else 1, arguments, Sym)
         results = roles_of(node.op).unpack(node.op._run("CPU", tuple(arguments), {}))

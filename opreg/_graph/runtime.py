@@ -28,10 +28,11 @@ from opreg._functional.forms import follow_array
 from opreg._functional.outputs import Handle, hand_out, take_results, view_of_tensor, write_back
 from opreg._functional.trees import unflatten
 from opreg._graph import guards
+from opreg._graph.fusing import own_kernel
 from opreg._graph.ir import values_in
 from opreg._graph.marks import without_marks
 from opreg._graph.planner import Plan, plan
-from opreg._graph.program import Program, own_kernel
+from opreg._graph.program import Program
 from opreg._graph.updates import as_assignments
 from opreg._prims.basics import copy
 from opreg._prims.marks import WITH_GRADIENT
@@ -71,7 +72,7 @@ class Runtime:
     def _planned(self, marked: bool) -> Plan:
         """Gradient marks stay only for an enclosing capture, whose graph may be differentiated."""
         if marked not in self._plans:
-            nodes, finals = self.nodes, self.finals
+            nodes, finals = list(self.nodes), list(self.finals)
             if self.has_marks and not marked:
                 nodes, finals = without_marks(nodes, finals)
             if self.has_updates and not marked and own_kernel(UPDATE_SLICE):

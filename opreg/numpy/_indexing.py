@@ -93,8 +93,9 @@ def _getitem(x: Tensor, items: tuple[Any, ...]) -> Tensor:
 
 def _lone_mask(key: Key) -> Tensor | None:
     """The one array of a key, if it is a mask whose count only the data tells."""
-    mask = key.arrays[0] if len(key.arrays) == 1 else None
-    return beside(key.view, mask) if isinstance(mask, Tensor) and mask.dtype == np.bool_ else None
+    if len(key.arrays) != 1 or type(key.arrays[0]) is not Tensor:
+        return None
+    return beside(key.view, key.arrays[0]) if key.arrays[0].dtype == np.bool_ else None
 
 
 def setitem(x: Tensor, key: Any, value: Any) -> None:

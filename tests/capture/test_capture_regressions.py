@@ -180,6 +180,17 @@ def test_a_joint_graph_passes_a_composite_whose_argument_is_written_later():
     assert opreg.compile(gradient)(np.ones(2)).tolist() == [3, 3]
 
 
+def test_a_dynamic_joint_graph_tells_interleaved_arguments_apart():
+    def gradient(x):
+        x = x.detach()
+        x.requires_grad = True
+        y = x * 1
+        OPS.accumulate(y[::2], y[1::2])
+        return opreg.grad(y.sum(), x)[0]
+
+    assert opreg.compile(gradient, dynamic=True)(np.ones(4)).tolist() == [1, 2, 1, 2]
+
+
 def peak(fn, *args):
     tracemalloc.start()
     try:

@@ -18,6 +18,7 @@ from tests.fuzz.programs import FEATURES, GRAPH, RUNNERS, Runner, campaign, chec
 from tests.fuzz.programs.campaign import MAX_REFUSED
 from tests.fuzz.programs.gradients import check_gradient, check_joint_gradient
 from tests.fuzz.programs.memory import check_memory
+from tests.fuzz.programs.runners import FUNCTIONALIZE
 from tests.fuzz.programs.shrinking import script, shrink
 
 
@@ -89,10 +90,6 @@ FAULTS = {
         lambda f: lambda roles, values: (values, None),
     ),
     "a view misses a write": (functionalizer, "touch", unbound(None)),
-    "inputs never overlap": (
-        *(sources, "share_memory", unbound(False)),
-        *(guards, "_overlapping", unbound([])),
-    ),
     "inputs that overlap are twins": (sources, "is_same", unbound(True)),
     "a reshape always aliases": (layouts.Layouts, "is_view", unbound(True)),
     "a reshape never aliases": (layouts.Layouts, "is_view", unbound(False)),
@@ -156,6 +153,12 @@ def plant(patch, fault):
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught(name, monkeypatch):
     assert first_catch(monkeypatch, FAULTS[name], check) is not None
+
+
+def test_a_missed_overlap_of_inputs_is_caught(monkeypatch):
+    # A graph's guards would refuse the call, so this takes the way that has none.
+    fault = (sources, "share_memory", unbound(False))
+    assert first_catch(monkeypatch, fault, check, FUNCTIONALIZE) is not None
 
 
 @pytest.mark.parametrize("judge", [check_gradient, check_joint_gradient])
