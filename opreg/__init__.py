@@ -70,11 +70,19 @@ if _typing.TYPE_CHECKING:
         rewrite,
     )
     from opreg.testing import checked, opcheck
+    from opreg.testing._profile import profile
+
+__version__ = "0.1.0"
 
 # These load on first use, so that a package which only defines ops does not pay for them.
 _SUBMODULES = ("jax", "onnx", "testing", "torch")
 # Any other name is one of `_graph`.
-_HOMES = {"checked": "testing", "functionalize": "_functional.eager", "opcheck": "testing"}
+_HOMES = {
+    "profile": "testing._profile",
+    "checked": "testing",
+    "functionalize": "_functional.eager",
+    "opcheck": "testing",
+}
 
 if not _typing.TYPE_CHECKING:  # Or any misspelt name would pass the type check.
 
@@ -159,6 +167,7 @@ __all__ = [
     "ops",
     "parse_schema",
     "primitives",
+    "profile",
     "register_backend",
     "remove_dead_code",
     "replace_nodes",

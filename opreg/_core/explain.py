@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opreg._core import hooks
 from opreg._C import KernelBase
+from opreg._core import hooks
 from opreg._core.buffers import buffer_ops
 from opreg._core.call_errors import mix_error
 from opreg._core.device import CPU, Device
@@ -40,6 +41,29 @@ def explain(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     if any(getattr(tensor, "requires_grad", False) for _, tensor in tensors):
         lines.append(f"gradient: {_first_of(op, 'Autograd', 'Composite')}")
     return "\n  ".join([str(op.schema), *lines])
+
+
+class Choice(NamedTuple):
+    device: Device
+    kernel: str
+
+
+def choose(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice:
+    """In a word or two, what `explain` says at length."""
+    tensors = [tensor for _, tensor in tensor_arguments(op.schema, args, kwargs)]
+    if any(getattr(tensor, "_data", tensor) is None for tensor in tensors):
+        return Choice(CPU, "Abstract")
+    # A bare constant follows the others. Any real mix is for the call to refuse.
+    devices = [device_of_value(tensor) or CPU for tensor in tensors]
+    devices = devices or [v for v in (*args, *kwargs.values()) if isinstance(v, Device)]
+    device = next((device for device in devices if device is not CPU), CPU)
+    route = Route() if device is CPU else hooks.route_of(op, device, args, kwargs)
+    for impl in () if route.barred else op._impls.get(device._key, ()):
+        if impl.when is None or impl.when(*args, **kwargs):
+            return Choice(device, f"{device._key} {os.path.basename(impl.site.location)}".strip())
+    if not route.has_own and op._impl("Composite") is not None:
+        return Choice(device, "Composite")
+    return Choice(device, "CPU fallback" if route.falls_back and not route.has_own else device._key)
 
 
 def _device(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Device, str]:

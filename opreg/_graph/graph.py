@@ -130,6 +130,23 @@ class Graph:
 
         return files.load(path)
 
+    def to_dot(self) -> str:
+        """A picture in Graphviz's language, with leaves, writes and copies marked."""
+        from opreg._graph import pictures
+
+        return pictures.to_dot(self)
+
+    def to_svg(self) -> str:
+        """The same as an SVG, with a row for each node. It needs no other program."""
+        from opreg._graph import pictures
+
+        return pictures.to_svg(self)
+
+    def _repr_svg_(self) -> str:
+        from opreg._graph import pictures
+
+        return pictures.to_svg(self, limit=300)  # A notebook stores what it shows.
+
     def __reduce__(self) -> tuple[Any, ...]:
         from opreg._graph import files
 
