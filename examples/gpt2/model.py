@@ -33,7 +33,7 @@ class GPT2:
 
     def forward(self, tokens):
         """The logits (batch, length, vocabulary) for whole sequences (batch, length)."""
-        positions = tokens.__array_namespace__().arange(tokens.shape[1])
+        positions = tokens.__array_namespace__().arange(tokens.shape[1], device=tokens.device)
         return self._logits(tokens, positions, lambda layer, key, value: (key, value))
 
     def step(self, cache, token, position):

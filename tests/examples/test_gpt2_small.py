@@ -1,11 +1,14 @@
 """The GPT-2 example on small random weights, against the same code on plain NumPy."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import opreg
 from examples.gpt2 import ops
 from examples.gpt2.graphs import capture_forward, capture_step, generate
+from tests.backends.devices import Pure, installed
 from tests.gpt2_models import random_gpt2
 
 
@@ -55,3 +58,30 @@ def test_gradients_of_the_weights_match_finite_differences():
             weight[...] = moved
             losses.append(np.sin(model.forward(tokens)).sum())
         assert (grad.numpy() * move).sum() == pytest.approx((losses[0] - losses[1]) / 2, 1e-4)
+
+
+def test_it_runs_on_a_device_that_has_only_the_primitives(tiny_gpt2):
+    tokens, cache = tokens_of((2, 3)), tiny_gpt2.new_cache(4, batch=2)
+    with installed(Pure()):
+        there = partial(opreg.tensor, device="pure")
+        model, cache = tiny_gpt2.map(there), there(cache)
+        step = opreg.capture(model.step)(cache, there(tokens[:, 0]), there(0))
+        steps = [step(cache, there(tokens[:, i]), there(i)).numpy() for i in range(3)]
+        whole = model.forward(there(tokens)).numpy()
+    for logits in (whole, np.stack(steps, axis=1)):
+        np.testing.assert_allclose(logits, tiny_gpt2.forward(tokens), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "rest"),
+    [
+        (ops.layer_norm, [(2, 3, 4), (4,), (4,)], [1e-5]),
+        (ops.gelu, [(2, 3)], []),
+        (ops.write_cache, [(2, 3, 5, 4)] * 2 + [(2, 3, 4)] * 2, [np.array(1)]),
+        (ops.attention, [(2, 3, 2, 4)] + [(2, 3, 5, 4)] * 2, [np.array([1, 2])]),
+    ],
+    ids=["layer_norm", "gelu", "write_cache", "attention"],
+)
+def test_each_op_passes_opcheck(op, shapes, rest):
+    rng = np.random.default_rng(3)
+    opreg.opcheck(op, (*[rng.normal(size=shape) for shape in shapes], *rest))
