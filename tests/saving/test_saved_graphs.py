@@ -24,7 +24,7 @@ from tests.saving.samples import Color, Pair, Record, note
 @pytest.mark.parametrize("runner", [SAVED, PICKLED], ids=lambda runner: runner.name)
 def test_random_programs(runner):
     tally = campaign(runner, range(60))
-    assert tally.passed, str(tally)
+    assert tally.passed and "GraphFileError" not in str(tally), str(tally)
 
 
 def test_a_loaded_graph_prints_and_saves_as_the_original(reloaded, path):
@@ -310,3 +310,29 @@ def test_leaves_stay_whole_and_get_the_saved_parameters(reloaded):
     total = loaded(np.ones(2)).sum()
     assert total.item() == 68
     assert [grad.tolist()[0] for grad in opreg.grad(total, loaded.parameters)] == [[2, 2], [30, 30]]
+
+
+def test_ops_of_unusual_schemas(reloaded):
+    with opreg.Library("unusual") as lib:
+        many = lib.define(
+            "many(Dict(str, Tensor) d, Tensor(a!)?[] outs, (int, float) t, ScalarType? dtype=None, "
+            "*, Device where='cpu') -> (Dict(str, Tensor), Tensor?, int, float, str)"
+        )
+
+        @many.impl("CPU")
+        def _(d, outs, t, dtype, *, where):
+            outs[0] += t[1]
+            return {"y": d["x"].astype(dtype)}, None, int(d["x"].sum()), 0.5, "done"
+
+        @many.impl_abstract
+        def _(d, outs, t, dtype, *, where):
+            return {"y": np.empty_like(d["x"], dtype)}, None, opreg.dynamic_size(), 0.0, "done"
+
+        rest = lib.define("rest(Tensor x, ...) -> Tensor")
+        rest.impl("Composite")(lambda x, *more: x * len(more))
+
+        def fn(x, out):
+            return many({"x": x}, [out, None], (1, 2.0), np.float32), rest(x, 1, "a"), out
+
+        loaded = reloaded(opreg.capture(fn)(np.ones(2), np.ones(1)))
+        assert repr(loaded(np.arange(2.0), np.ones(1))) == repr(fn(np.arange(2.0), np.ones(1)))

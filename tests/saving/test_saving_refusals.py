@@ -147,3 +147,13 @@ def test_threads_that_save_to_one_path_leave_a_whole_file(path):
     for thread in threads:
         thread.join()
     assert results == [1] * 24
+
+
+def test_no_file_is_written_that_would_not_load(path):
+    sizes = iter([2, 3])
+    with opreg.Library("fickle") as lib:
+        op = lib.define("op(Tensor x) -> Tensor")
+        op.impl_abstract(lambda x: np.empty_like(x, shape=next(sizes)))
+        with pytest.raises(opreg.GraphFileError, match=r"would not load.*fickle::op"):
+            opreg.capture(op)(X).save(path)
+    assert not path.exists()

@@ -9,8 +9,8 @@ from typing import Any
 
 from opreg._core import Array
 from opreg._core.state import baked, call_device, grad_enabled, interpreter, setting
-from opreg._errors import CallError, GraphFileError
-from opreg._graph.files import container, pickling
+from opreg._errors import CallError, GraphFileError, OpregError
+from opreg._graph.files import container, pickling, soundness
 from opreg._graph.files.container import Refusal
 from opreg._graph.files.reader import Reader
 from opreg._graph.files.writer import Unsavable, Writer
@@ -21,7 +21,12 @@ from opreg._symbolic import current_env
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     path = as_path(path, "save")
     with _working(f"save the graph {graph._name} to {path}"):
-        container.write(path, *Writer().write(graph))
+        manifest, buffers = Writer().write(graph)
+        try:
+            soundness.check(graph)  # Better now than at the load, when the graph may be gone.
+        except (OpregError, ValueError) as error:
+            raise Refusal(f"it would not load: {error}") from error
+        container.write(path, manifest, buffers)
 
 
 def load(path: str | os.PathLike[str]) -> Graph:
