@@ -33,8 +33,8 @@ from opreg._symbolic import Sym, known
 
 Layout = str | tuple[int, ...]  # "C", or the very strides.
 
-_ALWAYS_C = {basics.FULL, basics.EMPTY, basics.IOTA, views.RESHAPE_COPY, views.CONTIGUOUS}
-_ALWAYS_C.add(basics.JOINT_MEMORY)
+_FACTORIES = {basics.FULL, basics.EMPTY, basics.IOTA, basics.JOINT_MEMORY}
+_ALWAYS_C = {*_FACTORIES, views.RESHAPE_COPY, views.CONTIGUOUS}
 _KEEPS_ORDER = {views.RESHAPE, views.DETACH, views.VIEW_DTYPE}
 _FOLLOWS_ORDER = {basics.CONVERT, basics.COPY, basics.TO, basics.FULL_LIKE, basics.EMPTY_LIKE}
 
