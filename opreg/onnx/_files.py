@@ -1,0 +1,83 @@
+"""Writes a model: one file, or two where protobuf cannot hold the weights."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import onnx
+
+from opreg._core import Array
+from opreg._core.state import baked, call_device, grad_enabled, interpreter, setting
+from opreg._errors import ExportError
+from opreg._graph.files import as_path
+from opreg._graph.files.container import write_atomically
+from opreg._graph.graph import Graph
+from opreg._graph.passes.editor import check_graph
+from opreg._symbolic import current_env
+from opreg.onnx._dtypes import Inexpressible
+from opreg.onnx._leaves import Leaves
+from opreg.onnx._protos import bytes_of, fill, model_proto
+from opreg.onnx._translation import translate
+
+MAX_MESSAGE = 2**31 - 1  # Protobuf's limit.
+_OVERHEAD = 256  # More than the name, dtype and shape of an initializer take.
+_INLINE = 1024  # Shape inference must be able to read the small initializers.
+_ALIGNMENT = 65536  # So that a runtime can map the weights into memory, on any system.
+
+
+def export(graph: Graph, path: Any, checks: bool) -> None:
+    check_graph(graph, "export")
+    path = as_path(path, "export")
+    try:
+        with (
+            setting(interpreter, None),
+            setting(current_env, None),
+            setting(call_device, None),
+            setting(baked, None),
+            setting(grad_enabled, True),
+        ):
+            leaves = Leaves(checks)
+            program = translate(graph, checks, leaves.write)
+        model = model_proto(graph._name or "graph", program, leaves.functions)
+        outside = _add_initializers(model, program.arrays, f"{os.path.basename(path)}.data")
+    except Inexpressible as error:
+        raise ExportError(f"cannot export the graph {graph._name} to ONNX: {error}") from None
+
+    def chunks() -> Iterator[bytes]:
+        yield model.SerializeToString()
+        if outside:  # Last, so that the two files are replaced at nearly the same moment.
+            write_atomically(f"{path}.data", _aligned(outside))
+
+    write_atomically(path, chunks())
+
+
+def _add_initializers(model: Any, arrays: dict[str, Array], location: str) -> list[Array]:
+    """Gives the arrays that must go to the file `location`, in order."""
+    room = MAX_MESSAGE - model.ByteSize() - _OVERHEAD * len(arrays)
+    fits = sum(array.nbytes for array in arrays.values()) <= room
+    outside, offset = [], 0
+    for name, array in arrays.items():
+        inline = fits or array.nbytes <= _INLINE
+        tensor = fill(model.graph.initializer.add(), name, array, inline)
+        if inline:
+            room -= array.nbytes
+            continue
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        for key, value in (("location", location), ("offset", offset), ("length", array.nbytes)):
+            tensor.external_data.add(key=key, value=str(value))
+        outside.append(array)
+        offset += array.nbytes + -array.nbytes % _ALIGNMENT
+    if room < 0:
+        raise Inexpressible(
+            "without its weights it still takes more than protobuf's 2 GB. Hold a leaf's large "
+            "constants as Tensors."
+        )
+    return outside
+
+
+def _aligned(arrays: list[Array]) -> Iterator[Any]:
+    for array in arrays:
+        yield bytes_of(array)
+        yield bytes(-array.nbytes % _ALIGNMENT)
