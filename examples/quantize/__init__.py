@@ -1,0 +1,1 @@
+"""Quantization-aware training on digits, from a float network to an ONNX model."""
