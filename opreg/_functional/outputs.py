@@ -22,6 +22,7 @@ from opreg._core.state import grad_enabled, setting
 from opreg._core.views import Path, follow_tensor, root_of
 from opreg._errors import CaptureError
 from opreg._functional.functionalizer import Functionalizer
+from opreg._functional.ties import ties_of
 from opreg._prims.writes import assign
 from opreg._symbolic import Sym
 
@@ -185,6 +186,10 @@ def take_results(
 def view_of_tensor(parent: Tensor, handle: Handle, steps: Path, finals: Sequence[Any]) -> Tensor:
     with setting(grad_enabled, False if handle.detached else grad_enabled.get()):
         view = follow_tensor(parent, steps) if steps else parent[...]
+    if handle.custom is not None and isinstance(tracer := view._owner, Functionalizer):
+        # An enclosing graph reads the custom op's own value, as it may be differentiated later.
+        view._value = ties_of(view).custom = tracer.read(finals[handle.custom])
+        view._stamp = root_of(view)._version
     if handle.custom is not None and grad_enabled.get():
         # The steps give its memory, but the custom op has the say on its gradient.
         view._edge = hooks.edge_of(finals[handle.custom])

@@ -54,7 +54,7 @@ def captured_again(runner):
 
 
 PRIMITIVES = set(opreg.primitives())
-# An expansion keeps values, not strides, and these kernels compute with their arguments' strides.
+# No primitive gives a general strided view, and these kernels read their arguments' strides.
 OTHER_STRIDES = frozenset({"layout-sensitive kernel"})
 CLEANUP = (opreg.merge_repeats, opreg.remove_dead_code)
 DECOMPOSED = after("decomposed", decomposed, without=OTHER_STRIDES)

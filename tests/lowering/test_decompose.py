@@ -401,3 +401,49 @@ def test_an_update_opens_to_no_more_nodes_than_it_needs():
 
     ops = [name.removeprefix("prim::") for name in names(lowered(f, X, X.copy()))]
     assert ops.count("update_slice") == 1 and "convert" not in ops
+
+
+def test_a_kernel_gets_the_callers_own_array_after_an_expanded_write(make):
+    seen = []
+    look = make("look(Tensor x) -> ()", CPU=seen.append)
+
+    def f(x):
+        x.sort()
+        x.T[0] *= 2
+        look(x[1:])
+
+    x = np.asfortranarray(X)
+    lowered(f, x)(x)
+    assert np.shares_memory(seen[0], x) and seen[0].strides == x.strides
+    assert_array_equal(x, np.sort(X) * [2, 1, 1])
+
+
+def test_a_graph_on_an_absent_device_is_lowered_there():
+    x = opreg.abstract(("n", 3), np.float32, "absent")
+    graph = lowered(lambda x: softmax(x[x > 0] + 1), x)
+    assert not others(graph)
+    assert {value.device for node in graph.nodes for value in node.inputs} == {x.device}
+
+
+def test_a_graph_that_closes_over_an_enclosing_captures_values_is_lowered():
+    def outer(x):
+        count = x[x > 0].shape[0]
+        inner = lowered(lambda y: np.tile(y, count).mean() * x.shape[0] + x, x)
+        return opreg.remove_dead_code(inner)(x * 2)
+
+    x = np.tile(X, (2, 1))
+    assert_allclose(opreg.capture(outer, dynamic=True)(X)(x), x.mean() * 8 + x)
+
+
+def test_a_generator_that_the_function_closes_over_is_not_drawn_from(make):
+    draw = make(
+        "draw(Tensor x, Generator rng) -> Tensor",
+        CPU=lambda x, rng: x + rng.random(),
+        Abstract=lambda x, rng: np.empty_like(x),
+    )
+    twice = make(
+        "twice(Tensor x, Generator g) -> Tensor", Composite=lambda x, g: draw(draw(x, g), g)
+    )
+    rng = np.random.default_rng(3)
+    graph = opreg.merge_repeats(lowered(lambda x: twice(x, rng) + twice(x, rng), X))
+    assert_allclose(graph(X), 2 * X + np.random.default_rng(3).random(4).sum())

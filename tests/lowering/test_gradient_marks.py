@@ -202,3 +202,16 @@ def test_an_autograd_impl_that_comes_later_fails_a_guard(make, lib):
     lib.impl(op, "Autograd")(lambda ctx, grad: grad)
     with pytest.raises(opreg.GuardError, match="Autograd impl of low::f has changed"):
         graph(X)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_custom_view_keeps_its_gradient_and_its_memory(make, way, tmp_path):
+    op = make(
+        "reverse(Tensor(a) x) -> Tensor(a)",
+        Composite=lambda x: x[::-1],
+        Autograd=lambda ctx, grad: -grad[::-1],
+    )
+    for f, slope in ((op, -1), (lambda x: op(x) * 2, -2)):
+        graph = WAYS[way](opreg.decompose(opreg.capture(f)(X)), [X], tmp_path)
+        assert np.shares_memory(graph(X), X) == (f is op)
+        assert_array_equal(gradient(graph), np.full(4, slope))

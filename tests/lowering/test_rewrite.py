@@ -246,3 +246,28 @@ def test_bad_patterns_and_replacements_are_named():
         rewritten(np.exp, np.exp, None)
     with pytest.raises(opreg.CallError, match="must make a function"):
         rewritten(np.exp, np.exp, lambda: 3)
+
+
+def test_the_state_of_each_match_is_saved_and_lowered_with_the_graph(tmp_path):
+    graph, _ = rewritten(lambda x: network(x).T[1:], dense, Observed)
+    graph(X * 2)
+    opreg.decompose(graph).save(tmp_path / "graph")
+    loaded = opreg.Graph.load(tmp_path / "graph")
+    assert loaded.parameters[0].item() == 6
+    assert_allclose(loaded(X * 3), network(X * 3).T[1:])
+    assert (loaded.parameters[0].item(), graph.parameters[0].item()) == (9, 6)
+
+
+def test_an_observer_under_no_grad_lets_the_graph_be_trained():
+    class Quiet(Observed):
+        def __call__(self, x, w, b):
+            with opreg.no_grad():
+                super().__call__(x, w, b)
+            return dense(x, w, b)
+
+    w = opreg.tensor(W, requires_grad=True)
+    graph, _ = rewritten(lambda x: dense(dense(x, w, B), w, B), dense, Quiet)
+    want = opreg.grad(dense(dense(X, w, B), w, B).sum(), w)[0].numpy()
+    for run in (graph, graph, opreg.decompose(graph)):
+        assert_allclose(opreg.grad(run(X).sum(), w)[0].numpy(), want)
+    assert not any(p.requires_grad for p in graph.parameters if p is not w)

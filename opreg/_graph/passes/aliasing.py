@@ -8,17 +8,18 @@ that it has eagerly, which may guard the inputs' layouts as a write through that
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from opreg._core import Tensor, blank_like
+from opreg._core import Op, Tensor, blank_like
 from opreg._core.views import MAY_COPY, Path
 from opreg._functional.functionalizer import _always_views
 from opreg._graph.graph import Graph
 from opreg._graph.ir import Node, Value, operands, values_in
+from opreg._graph.layouts import old_value
 from opreg._graph.passes.editor import Editor
 from opreg._graph.passes.endings import roots_of, viewed
 from opreg._prims.views import RESHAPE, TRANSPOSE, inverse_order
-from opreg._prims.writes import shape_at
+from opreg._prims.writes import UPDATE_SLICE, shape_at
 
 
 def ordered_values(graph: Graph) -> set[Value]:
@@ -87,3 +88,28 @@ def sharing_nodes(graph: Graph) -> set[Node]:
             found.add(node)
             values.update(bases)
     return found
+
+
+def shown_values(graph: Graph, stays: Callable[[Op], bool]) -> set[Value]:
+    """Those whose memory a custom kernel gets, now or after further writes."""
+    shown: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if not node.op.original._builtin and stays(node.op.original):
+            shown.update(operands(node))
+        elif shown and (outputs := shown.intersection(values_in(node.outputs))):
+            shown.update(viewed(node), filter(None, [old_value(node, new) for new in outputs]))
+    return shown
+
+
+def restore_place(editor: Editor, node: Node, new: Value) -> list[Node]:
+    """A node that stores what an expanded write gave where the old value was, as eager does."""
+    old, last = old_value(node, new), editor.out[-1:]
+    if old is None or node.no_grad or not new.ndim or new not in editor.names:
+        return []
+    names = editor.names.get(old, old), editor.names[new]
+    is_there = last and last[0].op is UPDATE_SLICE and names == (last[0].args[0], *last[0].outputs)
+    if is_there or names[0] is names[1]:
+        return []
+    result = Value(new.shape, new.dtype, new.device)
+    values = [old, new, [0] * new.ndim, [1] * new.ndim]
+    return [Node(UPDATE_SLICE, values, [result], node.source, False)]

@@ -16,7 +16,7 @@ from opreg._graph.ir import Node, Value, renamed, values_in
 from opreg._graph.passes.editor import check_graph
 from opreg._graph.passes.endings import viewed
 from opreg._graph.passes.liveness import live_nodes
-from opreg._graph.recorder import sizes_in
+from opreg._graph.passes.sizes import symbols_given
 from opreg._prims.basics import EMPTY, EMPTY_LIKE
 from opreg._prims.marks import WITH_GRADIENT
 from opreg._symbolic import Sym, structure_key
@@ -50,8 +50,8 @@ def merge_repeats(graph: Graph) -> Graph:
         if not (node.op.effectful or node.op in (EMPTY, EMPTY_LIKE)) and private.isdisjoint(
             results
         ):
-            call = key_of([node._values, sizes_in(node.outputs)])
-            twin = first.setdefault((node.op, node.no_grad, call), node)
+            call = (node.op, node.no_grad, *map(key_of, node._values), *symbols_given(node))
+            twin = first.setdefault(call, node)
             if twin is not node:
                 names.update(zip(results, values_in(twin.outputs), strict=True))
                 continue

@@ -19,7 +19,13 @@ from opreg._errors import (
 from opreg._graph.graph import Graph
 from opreg._graph.ir import Node, Value, values_in
 from opreg._graph.leaves import Leaf
-from opreg._graph.passes.aliasing import ordered_values, restore_order, sharing_nodes
+from opreg._graph.passes.aliasing import (
+    ordered_values,
+    restore_order,
+    restore_place,
+    sharing_nodes,
+    shown_values,
+)
 from opreg._graph.passes.editor import Editor, editing
 from opreg._graph.passes.expansion import composite_of, expand
 from opreg._graph.passes.idle import is_spare_copy, stores_own_view
@@ -61,6 +67,7 @@ def decompose_for(graph: Graph, runs: Target) -> Graph:
 def _decompose(graph: Graph, keeps: Callable[[Op], bool], runs: Target | None) -> Graph:
     with editing(graph, "decompose") as editor:
         ordered, sharing = ordered_values(graph), sharing_nodes(graph)
+        shown = shown_values(graph, lambda op: keeps(op) or composite_of(op) is None)
         for node in graph.nodes:
             if node in sharing:
                 editor.emit(node)
@@ -68,14 +75,16 @@ def _decompose(graph: Graph, keeps: Callable[[Op], bool], runs: Target | None) -
                 editor.rename(node.outputs[0], node._values[0])
             else:
                 _lower(editor, node, keeps, runs)
-            for value in values_in(node.outputs) if ordered else ():
+            for value in values_in(node.outputs) if ordered or shown else ():
+                if value in shown:
+                    _follow_with(editor, value, restore_place(editor, node, value), runs)
                 if value in ordered and (runs is None or value in editor.names):
-                    _reorder(editor, value, node.source, runs)
+                    _follow_with(editor, value, restore_order(editor, value, node.source), runs)
         return editor.finish()
 
 
-def _reorder(editor: Editor, value: Value, source: str, runs: Target | None) -> None:
-    nodes = restore_order(editor, value, source)
+def _follow_with(editor: Editor, value: Value, nodes: list[Node], runs: Target | None) -> None:
+    """Passes a value through these nodes, if the target runs them."""
     if nodes and (runs is None or all(map(runs, nodes))):
         for node in nodes:
             editor.emit(node)
