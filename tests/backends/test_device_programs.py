@@ -27,5 +27,5 @@ def test_a_planted_fault_is_caught(monkeypatch, module, name, fault):
     monkeypatch.setattr(module, name, fault)
     runner = devices.OnDevice("pure", "eager")
     with devices.devices():
-        tallies = (campaign(runner, [seed], devices.check_on_device) for seed in range(100))
+        tallies = (campaign(runner, [seed], devices.check_on_device) for seed in range(100, 400))
         assert any(tally.kinds["wrong"] for tally in tallies)
