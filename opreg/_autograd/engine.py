@@ -11,7 +11,7 @@ import numpy as np
 from opreg._autograd.context import run_autograd_impl
 from opreg._autograd.nodes import Call, Edge, Junction, Kept, Leaf, Node, loss_of, snapshot
 from opreg._autograd.tape import edge_of, functional_outputs
-from opreg._core import CPU, Tensor, constant, hooks, is_floating, wrap
+from opreg._core import CPU, Tensor, blank, constant, hooks, is_floating, wrap
 from opreg._core.abstract import AbstractScope
 from opreg._core.describe import describe
 from opreg._core.execute import run_composite
@@ -266,6 +266,8 @@ def _through_composite(
             raise GradientError(loss_of(kept, op, "its arguments"))
         junction, edge = next(feed)
         tensor = snapshot(kept.tensor)
+        if tensor.device != node.device:  # A constant, which an abstract call leaves where it is.
+            tensor = blank(tensor.shape, tensor.dtype, node.device)
         tensor._edge = None if edge is None else (junction, 0)
         return tensor
 

@@ -7,6 +7,7 @@ Writers hold the lock. Readers need none, because lists are replaced and never e
 from __future__ import annotations
 
 import functools
+import importlib
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
@@ -53,11 +54,14 @@ def epoch() -> int:
 
 
 def find(full_name: str) -> Op | None:
+    if full_name not in _ops and full_name.startswith("opreg::"):
+        # The layers of imported models load on first use, so that `import opreg` pays nothing.
+        importlib.import_module("opreg._nn")
     return _ops.get(full_name)
 
 
 def lookup(full_name: str) -> Op:
-    if op := _ops.get(full_name):
+    if op := find(full_name):
         return op
     hint = suggestion(full_name, list(_ops)) or " Import the module that defines it."
     raise UnknownOpError(f"there is no op {full_name}.{hint}")

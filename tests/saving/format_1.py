@@ -6,6 +6,7 @@ Once a release has written such files they are never written again. A later opre
 from pathlib import Path
 
 import opreg
+import opreg._nn  # Its ops load on first use.
 from opreg._core.registry import all_ops
 from tests.saving import format, samples
 
