@@ -21,7 +21,7 @@ install = $(PY) -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"
 	print(*$(1), sep="\n")' > $@.txt && $(PIP) -r $@.txt
 
 .PHONY: test-install test-versions sanitize
-.PHONY: demo build test test-core test-gpu lint bench fuzz
+.PHONY: demo build test test-core test-gpu test-models lint bench fuzz
 .NOTPARALLEL:
 
 demo: build
@@ -30,7 +30,7 @@ demo: build
 build: $(BUILT)
 
 test: $(TEST_DEPS) $(OPENCL) build
-	$(PYTEST) -m "not gpu"
+	$(PYTEST) -m "not gpu and not models"
 
 test-core: $(TEST_DEPS) build
 	$(PYTEST) -m "not peer and not gpu"
@@ -52,6 +52,10 @@ test-versions:
 
 sanitize: $(TEST_DEPS)
 	.ci/sanitize $(PY)
+
+# Downloads four pretrained models, and prints the error of each imported graph.
+test-models: $(TEST_DEPS) build
+	$(PY) -m pytest $(PYTEST_ARGS) -s -m models
 
 # mypy reads the types of the frameworks that the bridges import, so this needs them too.
 lint: $(TEST_DEPS)

@@ -60,12 +60,14 @@ def unflatten(tree: Tree | None, leaves: Iterator[Any]) -> Any:
         return entries
     if issubclass(kind, collections.defaultdict):
         return kind(tree.factory, entries)
-    if issubclass(kind, dict):
-        return kind(**entries) if hasattr(kind, "__dataclass_fields__") else kind(entries)
+    if issubclass(kind, dict) and not hasattr(kind, "__dataclass_fields__"):
+        return kind(entries)
     # No __init__, which may check or compute: the fields are those of a finished record.
     record = kind.__new__(kind)
     for name, item in entries.items():
         object.__setattr__(record, name, item)
+        if isinstance(record, dict):  # Both at once, as the outputs of transformers are.
+            record[name] = item
     return record
 
 

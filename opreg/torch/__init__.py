@@ -15,5 +15,8 @@ if _torch.__version__ < "2.13.dev0":
     )
 
 from opreg.torch._entry import install as _install
+from opreg.torch._importer import from_exported
+
+__all__ = ["from_exported"]
 
 _install()

@@ -1,0 +1,77 @@
+"""An ATen op that has no rule, as the ops that PyTorch's own decomposition of it calls.
+
+It is traced on sizes of its own, since tracing adds guards and the user's program must not change.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from opreg._core.roles import leaves, map_leaves
+from opreg.torch._importer.rules import RULES
+from opreg.torch._importer.steps import Step, some_value
+
+
+class Expansion(NamedTuple):
+    module: Any  # Takes the Steps among the arguments, in order.
+    symbols: dict[Any, Any]  # Each of its symbols, with the program's size that it stands for.
+    guards: list[Any]  # What the trace assumed of them.
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Any]:
+    table = {**decomposition_table, **core_aten_decompositions()}
+    return {
+        op: fn
+        for op, fn in table.items()
+        if isinstance(op, torch._ops.OpOverload)
+        and op.name() not in RULES
+        and not {torch.Tag.core, torch.Tag.nondeterministic_seeded} & {*op.tags}
+    }
+
+
+def expand(op: Any, values: list[Any]) -> Expansion:
+    """`values` are all the op's arguments. It raises whatever PyTorch does."""
+    env, sizes, symbols = ShapeEnv(), {}, {}
+
+    def size_of(size: Any) -> Any:
+        if not isinstance(size, torch.SymInt):
+            return size
+        if (expression := size.node.expr).is_number:
+            return int(expression)
+        if expression not in sizes:
+            source, value = ConstantSource(f"size{len(sizes)}"), some_value(size)
+            symbol = env.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC)
+            sizes[expression] = new = env.create_symintnode(symbol, hint=value, source=source)
+            symbols[symbol] = size
+            torch._check(new >= min(value, 2) if value >= 0 else new < 0)
+        return sizes[expression]
+
+    def fake(step: Step) -> Any:
+        if isinstance(like := step.like, torch.Tensor):
+            return torch.empty([*map(size_of, like.shape)], dtype=like.dtype)
+        return size_of(like)
+
+    def call(*given: Any) -> Any:
+        each = iter(given)
+        pairs = [
+            *zip(op._schema.arguments, map_leaves(lambda _: next(each), values, Step), strict=True)
+        ]
+        keywords = {a.name: value for a, value in pairs if a.kwarg_only}
+        return op(*[value for a, value in pairs if not a.kwarg_only], **keywords)
+
+    with FakeTensorMode(shape_env=env, allow_non_fake_inputs=True):
+        fakes = [fake(step) for step in leaves(values, Step)]
+    assumed = len(env.guards)  # Only that no size is 0 or 1, as the export itself assumes.
+    # With oneDNN, a recurrent layer would be one op that has no decomposition.
+    with torch.no_grad(), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        module = make_fx(call, _decompositions(), tracing_mode="symbolic")(*fakes)
+    return Expansion(module, symbols, [guard.expr for guard in env.guards[assumed:]])

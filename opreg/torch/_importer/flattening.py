@@ -1,0 +1,250 @@
+"""From FX graphs to Steps. Nothing runs yet, so one pass finds every op that is not supported."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+import opreg.numpy as xp
+from opreg._core.roles import leaves
+from opreg._prims.strided import restride
+from opreg._prims.writes import assign
+from opreg.torch._importer import state
+from opreg.torch._importer.expansion import expand
+from opreg.torch._importer.rules import FUNCTIONS, RULES, Rule
+from opreg.torch._importer.sizes import Sizes
+from opreg.torch._importer.steps import Step, is_view, memory_order
+from opreg.torch._library import replay_of
+
+aten = torch.ops.aten
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_TORCH = torch.__path__[0]
+_SURELY_VIEWS = ("aten::view", "aten::view_as", "aten::view_as_real", "aten::view_as_complex")
+# The program's own strides answer these, since a graph's arrays may lie in any order.
+_ABOUT_LAYOUT = (
+    aten.sym_stride.int,
+    aten.sym_storage_offset.default,
+    aten.sym_is_contiguous.default,
+)
+BY_FLATTENING = (*_ABOUT_LAYOUT, aten.as_strided.default)
+
+
+class Flattener:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.sizes = Sizes(self.add)
+        self.missing: dict[str, list[str]] = {}  # Each unsupported op, with the lines that call it.
+        self._name = self._source = ""
+        self._no_grad = False
+        self._open: list[Any] = []  # The ops whose expansions are being read.
+
+    def add(
+        self, fn: Callable[..., Any] | None, args: Any = (), like: Any = None, **ties: Any
+    ) -> Step:
+        step = Step(
+            fn, args, like, name=self._name, source=self._source, no_grad=self._no_grad, **ties
+        )
+        self.steps.append(step)
+        self.sizes.note(step)
+        return step
+
+    def write(self, target: Step, value: Any) -> Step:
+        return self.add(_write, (target, value), target.like, base=target, writes=[target])
+
+    def inline(self, module: Any, inputs: Sequence[Any]) -> Any:
+        """Adds the Steps of a graph module, and gives its outputs."""
+        values: dict[Any, Any] = {}
+        remaining = iter(inputs)
+        for node in module.graph.nodes:
+            args, kwargs = _resolved((node.args, node.kwargs), values)
+            if node.op == "placeholder":
+                values[node] = next(remaining)
+            elif node.op == "get_attr":
+                values[node] = self._attribute(operator.attrgetter(node.target)(module))
+            elif node.op == "output":
+                break
+            else:
+                if not self._open:
+                    self._name, self._source = str(node.target), _line_of(node) or self._source
+                values[node] = self._call(node.target, args, kwargs, node.meta.get("val"))
+        return args[0]
+
+    def _attribute(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        constant = state.constant(value)
+        return self.add(lambda: xp.asarray(constant), (), value)
+
+    def _call(self, target: Any, args: Any, kwargs: dict[str, Any], like: Any) -> Any:
+        if target is operator.getitem:
+            if not isinstance(args[0], Step):
+                return args[0][args[1]]
+            return self.add(target, args, like, base=args[0])
+        if isinstance(target, torch._ops.OpOverload):
+            return self._op(target, _bound(target, args, kwargs), like)
+        if target in FUNCTIONS:
+            return self.add(FUNCTIONS[target], args, like)
+        if target is torch.ops.higher_order.wrap_with_set_grad_enabled:
+            outer, self._no_grad = self._no_grad, not args[0]
+            outputs = self.inline(args[1], args[2:])
+            self._no_grad = outer
+            return outputs
+        if target is torch.ops.higher_order.wrap_with_autocast:
+            return self.inline(args[4], args[5:])  # Each result's dtype already shows the cast.
+        if target is torch.ops.higher_order.with_effects:  # A graph keeps effects in order.
+            several = len(args[1]._schema.returns) > 1
+            result = self._call(args[1], args[2:], kwargs, like[1:] if several else like[-1])
+            if not several:
+                return None, result
+            return None, *[
+                self._call(operator.getitem, (result, i), {}, each)
+                for i, each in enumerate(like[1:])
+            ]
+        return self._refuse(getattr(target, "__name__", str(target)), like)
+
+    def _refuse(self, what: str, like: Any) -> Step:
+        self.missing.setdefault(what, []).append(self._source)
+        return Step(None, (), like)
+
+    def _op(self, op: Any, values: list[Any], like: Any) -> Any:
+        arguments = op._schema.arguments
+        named = {a.name: value for a, value in zip(arguments, values, strict=True)}
+        written = [named[a.name] for a in arguments if a.alias_info and a.alias_info.is_write]
+        if (replay := replay_of(op)) is not None:
+            return self.add(replay, values, like, writes=leaves(written, Step))
+        if op in _ABOUT_LAYOUT:
+            return self.add(lambda answer: answer, [self.sizes.value(like)], like)
+        if op is aten.as_strided.default:
+            return self._as_strided(*values, like=like)
+        rule, option = RULES.get(op.name()), None
+        if rule is not None and not (option := rule.unless and rule.unless(named)):
+            return self._apply(
+                rule, op, values, like, rule.writes(named) if rule.writes else written
+            )
+        if option is None and len(written) == 1 and (pure := _pure_form(op)) is not None:
+            return self._in_place(op, pure, named, written[0], like)
+        if op.namespace == "aten" and op not in self._open:
+            found = self._expand(op, values, like)
+            if found is not NotImplemented:
+                return found
+        return self._refuse(f"{op} with {option}" if option else str(op), like)
+
+    def _apply(self, rule: Rule, op: Any, values: list[Any], like: Any, written: Any) -> Step:
+        schema, tensors = op._schema, leaves(like, torch.Tensor)
+        aliases = bool(schema.returns and schema.returns[0].alias_info)
+        if rule.undo is not None:
+            copies = any(
+                a.name == "copy" and v for a, v in zip(schema.arguments, values, strict=True)
+            )
+            aliases = op.name() in _SURELY_VIEWS or (not copies and is_view(like, values[0].like))
+            aliases = aliases and op is not aten._unsafe_view.default
+        return self.add(
+            rule.bind(schema, tensors[0].dtype if tensors else None),
+            values,
+            like,
+            base=values[0] if aliases else None,
+            undo=rule.undo if aliases else None,
+            writes=leaves(written, Step),
+        )
+
+    def _in_place(self, op: Any, pure: Any, named: dict[str, Any], target: Step, like: Any) -> Any:
+        """`add_` and `add.out` are `add` and a write. `unsqueeze_` is only a view."""
+        result = self._op(pure, [named[a.name] for a in pure._schema.arguments], like)
+        if torch.Tag.inplace_view not in op.tags:
+            return self.write(target, result)
+        if target.fn is None and pure is not aten.detach.default:
+            return self._refuse(f"{op} of an input or a buffer", like)
+        return result
+
+    def _expand(self, op: Any, values: list[Any], like: Any) -> Any:
+        try:
+            module, symbols, guards = expand(op, values)
+        except Exception:  # PyTorch has no decomposition that traces. It fails in many ways.
+            return NotImplemented
+        outer, missing = self.sizes, self.missing
+        given = {symbol: outer.value(size) for symbol, size in symbols.items()}
+        self.sizes, self.missing = Sizes(self.add, given), {}
+        self._open.append(op)
+        for guard in guards:
+            self.sizes.require(guard)
+        outputs = self.inline(module, leaves(values, Step))
+        failed, self.sizes, self.missing = self.missing, outer, missing
+        self._open.pop()
+        return NotImplemented if failed else self._as_in_program(outputs, like)
+
+    def _as_in_program(self, output: Any, like: Any) -> Any:
+        """An expansion's result, with the program's symbols in its shape in place of its own."""
+        if isinstance(output, list):
+            return [self._as_in_program(*pair) for pair in zip(output, like, strict=True)]
+        if not isinstance(output, Step):
+            return output
+        return self.add(lambda value: value, [output], like, base=output)
+
+    def _as_strided(self, x: Step, shape: Any, strides: Any, offset: Any, like: Any) -> Step:
+        """It counts in the memory of the whole tensor of which `x` may be a view."""
+        chain = [x]
+        while chain[-1].base is not None:
+            chain.append(chain[-1].base)
+        whole = [step for step in chain if isinstance(step.like, torch.Tensor)][-1]
+        order = memory_order(whole.like)
+        if order is None or whole.like.dtype != like.dtype:
+            return self._refuse("aten.as_strided of a tensor with gaps, or of another dtype", like)
+        ordered = self.add(xp.transpose, (whole, order), base=whole)
+        flat = self.add(xp.reshape, (ordered, -1), base=ordered, undo=RULES["aten::view"].undo)
+        first = self.sizes.value(whole.like.storage_offset())
+        offset = self.sizes.value(x.like.storage_offset()) if offset is None else offset
+        return self.add(_strided, (flat, shape, strides, offset, first), like, base=flat)
+
+
+def _strided(flat: Any, shape: Any, strides: Any, offset: Any, first: Any) -> Any:
+    return restride(flat, shape, [[stride] for stride in strides], [offset - first])
+
+
+def _write(target: Any, value: Any) -> Any:
+    assign(target, value)
+    return target
+
+
+def _resolved(value: Any, known: dict[Any, Any]) -> Any:
+    """Arguments with Steps for nodes, in plain containers in place of FX's frozen ones."""
+    if isinstance(value, dict):
+        return {key: _resolved(item, known) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_resolved(item, known) for item in value]
+    return known[value] if isinstance(value, torch.fx.Node) else value
+
+
+def _bound(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    rest = op._schema.arguments[len(args) :]
+    return [*args, *[kwargs.get(a.name, a.default_value) for a in rest]]
+
+
+def _line_of(node: Any) -> str:
+    """The innermost line of the model that is not PyTorch's own."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+    return ":".join(own[-1]) if own else ""
+
+
+def _pure_form(op: Any) -> Any:
+    """The overload that computes what an in-place or `out` overload writes."""
+
+    def inputs(schema: Any) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in schema.arguments if not a.is_out]
+
+    name = op._opname
+    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(aten, name, None) if op.namespace == "aten" else None
+    for overload in packet.overloads() if packet is not None else ():
+        schema = (other := getattr(packet, overload))._schema
+        if (
+            not schema.is_mutable
+            and len(schema.returns) == 1
+            and inputs(schema) == inputs(op._schema)
+        ):
+            return other
+    return None
