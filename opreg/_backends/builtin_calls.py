@@ -13,11 +13,11 @@ from typing import Any
 from opreg._backends.backend import Backend
 from opreg._backends.fallback import falls_back, missing, run_on_host
 from opreg._backends.kernels import check_results, detached_roots, unheld_dtype
-from opreg._core import Device, Op, interpreter
+from opreg._core import Device, Op
 from opreg._core.abstract import infer
 from opreg._core.execute import run_composite
 from opreg._core.roles import Roles
-from opreg._core.state import grad_enabled, setting
+from opreg._core.state import grad_enabled, interpreter, setting
 from opreg._errors import MissingKernelError
 
 # True inside a built-in op. Nothing there depends on a layout, or on whether a reshape aliases.

@@ -167,6 +167,8 @@ class Kernels:
     def prim_power(self, x: Any, y: Any) -> Any:
         if x.dtype.kind not in "iu":
             return self.cp.power(x, y)
+        if y.size and int(y.min()) < 0:
+            raise ValueError("Integers to negative integer powers are not allowed.")
         result, one = self.cp.ones(x.shape, x.dtype), self.cp.ones((), x.dtype)
         for _ in range(int(y.max()).bit_length() if y.size else 0):
             result = self.cp.where((y & one).astype(np.bool_), result * x, result)

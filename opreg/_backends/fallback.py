@@ -13,14 +13,14 @@ from opreg._backends.events import Event, report
 from opreg._backends.kernels import check_storable, unheld_dtype
 from opreg._backends.layouts import span_of
 from opreg._backends.transfers import download, unheld, upload
-from opreg._core import CPU, PURE_FORMS, Array, Device, Op, Tensor, hooks, interpreter, wrap
+from opreg._core import CPU, PURE_FORMS, Array, Device, Op, Tensor, hooks, wrap
 from opreg._core.call_errors import missing_kernel_error
 from opreg._core.describe import user_line
 from opreg._core.execute import run_kernel
 from opreg._core.layout import path_overlaps_itself, tensors_overlap
 from opreg._core.registry import lock
 from opreg._core.roles import Roles, map_arguments, map_tensors, tensors_at
-from opreg._core.state import call_device, grad_enabled, setting
+from opreg._core.state import call_device, grad_enabled, interpreter, setting
 from opreg._core.views import path_of, root_of
 from opreg._errors import BackendError, MissingKernelError, UnsupportedError
 

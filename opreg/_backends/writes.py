@@ -13,13 +13,13 @@ from opreg._backends.backend import Backend
 from opreg._backends.discovery import get_backend
 from opreg._backends.fallback import refuse_overlap
 from opreg._backends.kernels import as_root, check_storable, is_borrowed
-from opreg._core import PURE_FORMS, Device, Op, Tensor, call, hooks, interpreter, wrap
+from opreg._core import PURE_FORMS, Device, Op, Tensor, call, hooks, wrap
 from opreg._core.buffers import buffer_ops
 from opreg._core.execute import run_kernel
 from opreg._core.indices import expand_key
 from opreg._core.registry import lookup
 from opreg._core.roles import Roles, map_arguments, map_tensors, tensors_at
-from opreg._core.state import grad_enabled, setting
+from opreg._core.state import grad_enabled, interpreter, setting
 from opreg._core.views import Path, Step, follow_tensor, path_of, root_of, touch
 
 

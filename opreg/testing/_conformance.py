@@ -12,11 +12,11 @@ import numpy as np
 from opreg._backends import Backend, get_backend
 from opreg._backends.routing import run_own_kernel
 from opreg._backends.transfers import download, upload
-from opreg._core import CPU, HANDLE_RULES, Array, Device, Op, Tensor, hooks, interpreter
+from opreg._core import CPU, HANDLE_RULES, Array, Device, Op, Tensor, hooks
 from opreg._core.abstract import as_dtype
 from opreg._core.describe import describe
 from opreg._core.roles import leaves, map_leaves, roles_of
-from opreg._core.state import setting
+from opreg._core.state import interpreter, setting
 from opreg._errors import CallError, IndexingError
 from opreg._graph.passes.decomposition import primitives
 from opreg._prims.basics import REQUIRE

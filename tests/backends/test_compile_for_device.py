@@ -46,7 +46,8 @@ def transfers(fn, *args):
     fast(*args)
     with events() as seen:
         got = fast(*args)
-    assert type(got) is type(want := fn(*args))
+    want = fn(*args)
+    assert type(got) is type(want)
     np.testing.assert_allclose(got, want, atol=1e-12)
     assert not count(seen, "fallback")
     return count(seen, "upload"), count(seen, "download")

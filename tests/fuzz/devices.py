@@ -21,7 +21,7 @@ from opreg._core.roles import roles_of
 from opreg._core.views import is_writeable
 from tests.backends.cupy_stand_in import as_cupy
 from tests.backends.devices import Pure, Thrifty, installed
-from tests.fuzz.programs import Runner, campaign, check, gradients, oracle
+from tests.fuzz.programs import Runner, Tally, campaign, check, gradients, oracle
 from tests.fuzz.programs.checking import Verdict, Wrong, _compare_arrays, _compare_lists, judged
 from tests.fuzz.programs.custom_ops import OPS
 from tests.fuzz.programs.program import evaluate
@@ -56,7 +56,9 @@ class OnDevice:
 
     def prepare(self, program, buffers):
         """The program's function with all its arrays on the device, and its arguments."""
-        constants = tuple((name, f"xp.asarray({text})") for name, text in program.constants)
+        constants = tuple(
+            (name, "xp" + text.removeprefix("np")) for name, text in program.constants
+        )
         body = tuple(re.sub(r"\b(c\d+) = np\.", r"\1 = xp.", line) for line in program.body)
         moved = dataclasses.replace(program, constants=constants, body=body)
         fn = moved.function(buffers, self.names())
@@ -163,16 +165,17 @@ def campaigns(device, way, seeds):
 
 
 def main(count=1000, *only):
-    passed = True
+    """`only` are names such as "pure-graph". The limit on refusals is for all programs together."""
+    total = Tally("all")
+    runs = itertools.product(("pure", "thrifty", "cuda"), (*WAYS, "compile"))
     with devices():
-        for i, (device, way) in enumerate(
-            itertools.product(("pure", "thrifty", "cuda"), (*WAYS, "compile"))
-        ):
+        for i, (device, way) in enumerate(runs):
             if not only or f"{device}-{way}" in only:
                 for tally in campaigns(device, way, range(i * int(count), (i + 1) * int(count))):
                     print(tally, flush=True)
-                    passed &= tally.passed
-    return passed
+                    total.kinds += tally.kinds
+    print(total)
+    return total.passed and not total.kinds["wrong"] + total.kinds["crashed"]
 
 
 if __name__ == "__main__":

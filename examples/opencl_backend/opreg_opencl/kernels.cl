@@ -142,9 +142,9 @@ kernel void spread(long count, global const T* dense, global T* strided, global 
   strided[place(i, layout, rank, first)] = dense[i];
 }
 
-kernel void check_range(long count, global uchar* outside, global const long* indices, long size) {
+kernel void check_range(long count, global uchar* outside, global const long* indices, long last) {
   ITEM;
-  if (indices[i] < 0 || indices[i] >= size) *outside = 1;
+  if (indices[i] < 0 || indices[i] > last) *outside = 1;
 }
 
 // From here on, an array is seen as (before, size, after) around the axis that is worked on.

@@ -45,6 +45,8 @@ def _around(shape, axis):
 
 def _pointwise(kernel, code, *operands):
     x = operands[0]
+    if kernel == "binary" and BINARY[code] == "power" and x.dtype.kind == "i":
+        _check_range(convert(operands[1], INT64), 2**63 - 1, "an exponent", ValueError)
     out = _like(x, dtype=BOOL if kernel == "compare" else None)
     launch(kernel, x.dtype, x.size, out, *operands, code)
     return out
@@ -168,17 +170,17 @@ def concatenate(arrays, axis):
     return out
 
 
-def _check_range(indices, size):
+def _check_range(indices, highest, what="an index", error=IndexError):
     outside = upload(np.zeros((), BOOL), indices.index)
-    launch("check_range", INT64, indices.size, outside, indices, size)
+    launch("check_range", INT64, indices.size, outside, indices, highest)
     if download(outside):
-        raise IndexError(f"an index is out of bounds for an axis of size {size}")
+        raise error(f"{what} is not between 0 and {highest}")
 
 
 @primitive
 def take(x, indices, axis):
     _, size, after = _around(x.shape, axis)
-    _check_range(indices, size)
+    _check_range(indices, size - 1)
     out = _like(x, (*x.shape[:axis], indices.size, *x.shape[axis + 1 :]))
     launch("take", _bits(x), out.size, out, x, indices, indices.size, size, after)
     return out
@@ -186,7 +188,7 @@ def take(x, indices, axis):
 
 def _scatter(x, indices, updates, axis, adds):
     before, size, after = _around(x.shape, axis)
-    _check_range(indices, size)
+    _check_range(indices, size - 1)
     out = copy(x)
     launch(
         "scatter", x.dtype, before * after, out, updates, indices, indices.size, size, after, adds

@@ -1,4 +1,4 @@
-"""Gathers the nodes that run on a device into parts, each one call of `Backend.compile`'s result."""
+"""Gathers the nodes that run on a device into parts, for `Backend.compile` to make one call of."""
 
 from __future__ import annotations
 

@@ -147,7 +147,7 @@ def _is_steady(spec: SourceSpec) -> bool:
 
 
 def _keep_places(graph: Graph, nodes: list[Node], finals: list[Any]) -> None:
-    """A source that is only written under `no_grad` keeps its place on the tape, though it moves."""
+    """A source that is only written under `no_grad` keeps its place on the tape, if it moves."""
     producers = {value: node for node in graph.nodes for value in values_in(node.outputs)}
     for source, i in graph._ending.writes:
         value, last = graph._finals[i], producers.get(graph._finals[i])
