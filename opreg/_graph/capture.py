@@ -110,6 +110,11 @@ class _Capture:
             _steady(before, self._attributes(slots)),
             self._outer_symbols(finals),
             baked.get() or {},
+            {
+                s.index: data.strides
+                for s in recorder.sources[:arguments]
+                if type(data := s.outer._data) is np.ndarray and not data.flags.c_contiguous
+            },
         )
         parameters = [source.outer for source in recorder.sources[arguments:]]
         name = getattr(self.fn, "__name__", type(self.fn).__name__)

@@ -53,10 +53,12 @@ class Signature:
     sources: tuple[SourceSpec, ...]  # The arguments, then the parameters.
     symbols: tuple[Symbol, ...] = ()  # Those that the arguments give.
     guards: tuple[Guard, ...] = ()
-    # These three hold within one process, and are not saved.
+    # These four hold within one process, and are not saved.
     attributes: tuple[Attribute, ...] = ()
     outer_symbols: tuple[Symbol, ...] = ()  # Of an enclosing capture.
     baked: dict[tuple[Op, str], Any] = field(default_factory=dict)
+    # Of the examples that were not in C order, by source, for a pass that must guard a layout.
+    strides: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
 
 def canonical(

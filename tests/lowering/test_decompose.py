@@ -336,12 +336,13 @@ def test_noise_that_a_composite_draws_and_stores_equals_eager(make, by_op):
     "root",
     [lambda x: np.sort(x, axis=0), lambda x: x.T + 1, lambda x: np.cumprod(x, 0), np.zeros_like],
 )
-def test_results_share_memory_as_in_numpy(root):
+@pytest.mark.parametrize("x", [X, np.asfortranarray(X), X[:, ::-1]], ids=["C", "F", "strided"])
+def test_results_share_memory_as_in_numpy(root, x):
     def f(x):
         y = root(x)
         return y, y.reshape(-1), y.T.reshape(-1)
 
-    got, want = lowered(f, X)(X), f(X)
+    got, want = lowered(f, x)(x), f(x)
     for a, b in zip(got, want, strict=True):
         assert_allclose(a, b)
         assert np.shares_memory(a, got[0]) == np.shares_memory(b, want[0])

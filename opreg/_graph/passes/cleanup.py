@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import struct
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -21,6 +22,7 @@ from opreg._prims.basics import EMPTY, EMPTY_LIKE
 from opreg._prims.marks import WITH_GRADIENT
 from opreg._symbolic import Sym, structure_key
 
+_UNIQUE = itertools.count()
 _SMALL = 64  # Bytes. Constants up to this size are compared by content, others by identity.
 _IMMUTABLE = (type(None), type(...), int, str, bytes, np.dtype, Device, Op, enum.Enum)
 
@@ -42,7 +44,7 @@ def merge_repeats(graph: Graph) -> Graph:
     check_graph(graph, "merge_repeats")
     private = _private_values(graph)
     names: dict[Value, Value] = {}
-    first: dict[Hashable, Node] = {}
+    first: dict[int, Node] = {}
     nodes = []
     for old in graph.nodes:
         node = renamed(old, names)
@@ -50,13 +52,25 @@ def merge_repeats(graph: Graph) -> Graph:
         if not (node.op.effectful or node.op in (EMPTY, EMPTY_LIKE)) and private.isdisjoint(
             results
         ):
-            call = (node.op, node.no_grad, *map(key_of, node._values), *symbols_given(node))
-            twin = first.setdefault(call, node)
+            twin = _first_like(node, first)
             if twin is not node:
                 names.update(zip(results, values_in(twin.outputs), strict=True))
                 continue
         nodes.append(node)
     return graph._with(nodes, [names.get(f, f) if type(f) is Value else f for f in graph._finals])
+
+
+def _first_like(node: Node, first: dict[int, Node]) -> Node:
+    """The table holds hashes, as a key for each node would keep the garbage collector busy."""
+
+    def call_of(node: Node) -> Hashable:
+        return node.op, node.no_grad, *map(key_of, node._values), *symbols_given(node)
+
+    call = call_of(node)
+    at = hash(call)
+    while (twin := first.setdefault(at, node)) is not node and call_of(twin) != call:
+        at += 1
+    return twin
 
 
 def _private_values(graph: Graph) -> set[Value]:
@@ -71,7 +85,7 @@ def _private_values(graph: Graph) -> set[Value]:
     return private
 
 
-def key_of(item: Any, opaque: Callable[[Any], Hashable] = lambda item: object()) -> Hashable:
+def key_of(item: Any, opaque: Callable[[Any], Hashable] = lambda item: next(_UNIQUE)) -> Hashable:
     """Equal for two arguments that no kernel can tell apart: 1 is not 1.0, nor 0.0 -0.0.
 
     An unknown object may change between two calls, so by default it does not even equal itself.

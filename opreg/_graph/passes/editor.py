@@ -130,7 +130,9 @@ class Editor:
         self.constants: dict[Any, Value] = {}
         self.baked = dict(graph._signature.baked)
         self._specs = graph._signature.sources
-        outers = [*map(_example_of, self._specs[: len(graph.inputs)]), *graph.parameters]
+        strides, arguments = graph._signature.strides, self._specs[: len(graph.inputs)]
+        outers = [_example_of(spec, strides.get(i)) for i, spec in enumerate(arguments)]
+        outers += graph.parameters
         self.sources = [
             Source(i, spec.name, outer, outer, spec.value, spec.written)
             for i, (spec, outer) in enumerate(zip(self._specs, outers, strict=True))
@@ -259,10 +261,10 @@ class Editor:
         return changed
 
 
-def _example_of(spec: SourceSpec) -> Tensor:
-    """An argument with the layout that is guarded, or else in C order, which then will be."""
+def _example_of(spec: SourceSpec, seen: tuple[int, ...] | None) -> Tensor:
+    """An argument with the layout that is guarded, else with its example's, else in C order."""
     value = spec.value
-    strides = spec.layout or (spec.placement and spec.placement.strides)
+    strides = spec.layout or (spec.placement and spec.placement.strides) or seen
     if isinstance(strides, tuple):
         return wrap(phantom([example(size) for size in value.shape], value.dtype, strides))
     return blank_like(value)
