@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -44,13 +46,25 @@ def export(graph: Graph, path: Any, checks: bool) -> None:
         outside = _add_initializers(model, program.arrays, f"{os.path.basename(path)}.data")
     except Inexpressible as error:
         raise ExportError(f"cannot export the graph {graph._name} to ONNX: {error}") from None
+    if outside:
+        _write_both(path, model, outside)
+    else:
+        write_atomically(path, [model.SerializeToString()])
 
-    def chunks() -> Iterator[bytes]:
-        yield model.SerializeToString()
-        if outside:  # Last, so that the two files are replaced at nearly the same moment.
-            write_atomically(f"{path}.data", _aligned(outside))
 
-    write_atomically(path, chunks())
+def _write_both(path: str, model: Any, outside: list[Array]) -> None:
+    """The old weights stay until both new files are whole, so that only a rename is left."""
+    data = f"{path}.data"
+    if os.path.isdir(data):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), data)
+    scratch = f"{data}.{os.urandom(4).hex()}.tmp"
+    try:
+        write_atomically(scratch, _aligned(outside))
+        write_atomically(path, [model.SerializeToString()])
+        os.replace(scratch, data)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(scratch)
 
 
 def _add_initializers(model: Any, arrays: dict[str, Array], location: str) -> list[Array]:

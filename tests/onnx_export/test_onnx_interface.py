@@ -1,5 +1,6 @@
 """What a model looks like from outside: names, sizes, state, checks and files."""
 
+import itertools
 import math
 import os
 import subprocess
@@ -338,9 +339,13 @@ def test_weights_past_the_limit_go_to_a_second_file(too_large, tmp_path):
     assert_allclose(session_of(folder / "model.onnx").run(None, {"x": X})[0], want, rtol=1e-5)
 
 
-def test_a_failed_write_leaves_both_files_as_they_were(too_large, tmp_path, monkeypatch):
+@pytest.mark.parametrize("written", [0, 1])
+def test_a_failed_write_leaves_both_files_as_they_were(written, too_large, tmp_path, monkeypatch):
+    files = itertools.count()
+
     def full_disk(descriptor):
-        raise OSError(28, "No space left on device")
+        if next(files) == written:
+            raise OSError(28, "No space left on device")
 
     for name in ("model.onnx", "model.onnx.data"):
         (tmp_path / name).write_text("old")

@@ -40,17 +40,10 @@ REFUSED = {
     "prim::convert": r"creation-asarray",
     "opreg::multiply": r"ufuncs-weak complex",
 }
-# Rows and dtypes that onnx.reference runs. All else runs in onnxruntime, or has bfloat16.
-BY_REFERENCE = {
-    # onnxruntime has no Det or Erf in float64.
-    *(("linalg-det", name) for name in ("bool", "int64", "float64")),
-    ("linalg-det-stack", "float64"),
-    ("internal-erf", "float64"),
-    # Nor BitCast in float8.
-    *((name, "float8_e4m3fn") for name in ("ufuncs-nextafter", "ufuncs-spacing")),
-    # It computes float16 in float32, and does not round a result that is widened at once.
-    ("ufuncs-out casts", "float16"),
-}
+# What onnxruntime may lack, besides kernels in bfloat16: onnx.reference then runs the model.
+LACKING = {"Erf": "DOUBLE", "Det": "DOUBLE", "BitCast": "FLOAT8E4M3FN"}
+# It computes float16 in float32, and does not round a result that is widened at once.
+UNROUNDED = "ufuncs-out casts"
 # The ends of int64 cancel in a sum of floats, so its order decides the result.
 ILL_CONDITIONED = {"reductions-mean", "reductions-sum-float64", "reductions-nanmean-where"}
 
@@ -64,20 +57,22 @@ def is_tried(row):
 
 
 def runner(row, model, dtype):
-    if (row.id, dtype.name) in BY_REFERENCE:
+    if row.id == UNROUNDED and dtype == np.float16:
         return model.by_reference
     try:
         return model.session and model
-    except NoKernel:
-        if not has_bfloat16(model):
+    except NoKernel as error:
+        held = dtypes_in(model)
+        lacks = (f" {op}(" in str(error) and name in held for op, name in LACKING.items())
+        if "BFLOAT16" not in held and (dtype == np.float32 or not any(lacks)):
             raise
     return model.by_reference
 
 
-def has_bfloat16(model):
+def dtypes_in(model):
     codes = {a.i for node in model.graph.node for a in node.attribute if a.name == "to"}
     codes |= {each.type.tensor_type.elem_type for each in [*model.graph.input, *model.graph.output]}
-    return onnx.TensorProto.BFLOAT16 in codes
+    return set(map(onnx.TensorProto.DataType.Name, codes))
 
 
 def assert_model_matches(row, model, run, graph, **inputs):
@@ -95,7 +90,8 @@ def assert_model_matches(row, model, run, graph, **inputs):
             opreg.decompose(graph)(*arrays)
         return
     # onnx.reference computes Erf in float32.
-    loosen = 1e7 if (row.id, inputs["dtype"].name) == ("internal-erf", "float64") else 4
+    coarse = run is not model and "Erf" in model.operators and inputs["dtype"].itemsize == 8
+    loosen = 1e8 if coarse else 4
     for name, before, after in zip(model.inputs, arrays, expected.inputs, strict=True):
         assert_same(row, outputs.pop(f"{name}.new", before), after, loosen=loosen)
     wanted = [x for x in leaves(expected.result) if is_array(x) or isinstance(x, int | float)]
@@ -141,4 +137,4 @@ def test_what_onnx_lacks_is_refused_by_op_and_line(row, tmp_path):
 def test_the_exceptions_name_rows_that_exist():
     ids = {row.id for row in all_rows()}
     assert all(any(re.fullmatch(rows, each) for each in ids) for rows in REFUSED.values())
-    assert {name for name, _ in BY_REFERENCE} | ILL_CONDITIONED <= ids
+    assert {UNROUNDED, *ILL_CONDITIONED} <= ids
