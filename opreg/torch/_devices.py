@@ -10,6 +10,7 @@ from typing import Any, Final
 
 import numpy as np
 import torch
+import torch.utils.dlpack
 
 from opreg._backends import get_backend
 from opreg._backends.native.kernel import NativeKernel, Options
@@ -56,15 +57,20 @@ class Gpu(Host):
     def current(self) -> Iterator[None]:
         get_backend(self.device)  # It says what to install.
         cuda = importlib.import_module("cupy").cuda
-        with cuda.Device(self.device.index), cuda.ExternalStream(self.stream):
+        index = self.device.index
+        with torch.cuda.device(index), cuda.Device(index), cuda.Stream.from_external(self):
             yield
 
-    def to_buffer(self, tensor: torch.Tensor) -> Any:  # type: ignore[override]
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.stream
+
+    def to_buffer(self, tensor: torch.Tensor) -> Any:
         return importlib.import_module("cupy").from_dlpack(materialized(tensor).detach())
 
-    def from_buffer(self, buffer: Any) -> torch.Tensor:  # type: ignore[override]
+    def from_buffer(self, buffer: Any) -> torch.Tensor:
         # PyTorch ends the process on a negative stride.
-        return torch.from_dlpack(buffer.copy() if min(buffer.strides, default=0) < 0 else buffer)
+        buffer = buffer.copy() if min(buffer.strides, default=0) < 0 else buffer
+        return torch.utils.dlpack.from_dlpack(buffer)
 
     def address(self, buffer: Any) -> int:
         return int(buffer.__cuda_array_interface__["data"][0])

@@ -7,11 +7,14 @@ from typing import Any, Final
 import torch
 
 from opreg._autograd.tape import functional_outputs
-from opreg._core import Op
+from opreg._core import Op, Tensor
 from opreg._core.roles import Roles, leaves, map_leaves
 from opreg._errors import GradientError
-from opreg.torch._gradients import differentiate, needs_tape, protected, saved_by
-from opreg.torch._kernels import run, torch_tensors
+from opreg.torch._devices import place_of
+from opreg.torch._gradients import differentiate, needs_tape, protected, refuse_overlap, saved_by
+from opreg.torch._kernels import bound, check_writable, run, torch_tensors
+from opreg.torch._pullbacks import Recording, evaluate, runs_only_once
+from opreg.torch._tracing import untraced
 
 _autograd: Final = torch._C._autograd
 _ORDINARY_VIEW: Final = _autograd.CreationMeta.DEFAULT
@@ -20,6 +23,8 @@ _ORDINARY_VIEW: Final = _autograd.CreationMeta.DEFAULT
 def call(op: Op, roles: Roles, values: list[Any], tensors: list[torch.Tensor]) -> Any:
     if not needs_tape(op, tensors):
         return run(op, roles, values)
+    if runs_only_once(op):
+        return _once_on_tape(op, roles, values, tensors)
     if roles.written_at:
         return _write_on_tape(op, roles, values)
     outputs = differentiate(op, values, lambda: roles.unpack(run(op, roles, values)))
@@ -44,7 +49,7 @@ def _write_on_tape(op: Op, roles: Roles, values: list[Any]) -> Any:
             outputs[i] = map_leaves(new_value, outputs[i], torch.Tensor)
         return outputs
 
-    outputs = differentiate(op, protected(op, roles, values), compute)
+    outputs = differentiate(op, protected(op, values, torch.clone), compute)
     count = len(outputs) - len(roles.written_at)
     _allow_writes(outputs[:count], torch_tensors(values, roles.tensor_at))
     for tensor, new in zip(written, leaves(outputs[count:], torch.Tensor), strict=True):
@@ -53,6 +58,46 @@ def _write_on_tape(op: Op, roles: Roles, values: list[Any]) -> Any:
     own = iter(outputs)
     pairs = zip(results, roles.returns, strict=True)
     return roles.pack([result if role.kind == "written" else next(own) for result, role in pairs])
+
+
+def _once_on_tape(op: Op, roles: Roles, values: list[Any], tensors: list[torch.Tensor]) -> Any:
+    """Runs the Composite on opreg's own tape, which the backward then follows."""
+    written = torch_tensors(values, roles.written_at)
+    for tensor in written:
+        _check_target(op, tensor)
+    check_writable(op, roles, values)
+    refuse_overlap(op, values)
+    recording = Recording(op, bound(op, values, torch.Tensor))
+    found = iter(OpregRecorded.apply(recording, place_of(op, roles, values, tensors), *tensors))
+    outputs = map_leaves(lambda _: next(found), recording.outputs, Tensor)
+    new = leaves(outputs[len(outputs) - len(roles.written_at) :], torch.Tensor)
+    for tensor, value in zip(written, new, strict=True):
+        tensor.copy_(value)
+    own = iter(outputs)
+    return roles.pack(
+        [values[r.sources[0]] if r.kind == "written" else next(own) for r in roles.returns]
+    )
+
+
+class OpregRecorded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recording: Recording, place: torch.device, *tensors: Any) -> Any:
+        ctx.recording, ctx.place = recording, place
+        ctx.set_materialize_grads(False)
+        outputs = recording.record(place)
+        pairs = zip(outputs, leaves(recording.outputs, Tensor), strict=True)
+        ctx.mark_non_differentiable(*[y for y, ours in pairs if not ours.requires_grad])
+        return tuple(outputs)
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise GradientError(
+                f"PyTorch has no second derivative of {ctx.recording.op.name}, whose Composite has "
+                "an effect. Give it an Autograd impl."
+            )
+        return None, None, *evaluate(ctx.recording, grads, ctx.place)
 
 
 class OpregWrite(torch.autograd.Function):

@@ -10,14 +10,15 @@ import torch
 from torch.autograd import forward_ad
 
 from opreg._C import set_foreign_handler
-from opreg._core import Op, registry
-from opreg._core.roles import map_leaves, roles_of
-from opreg._core.state import interpreter
+from opreg._core import Op, Tensor, registry
+from opreg._core.roles import leaves, map_leaves, roles_of
+from opreg._core.state import grad_enabled, interpreter, setting
 from opreg._errors import CallError, UnsupportedError
-from opreg._functional.forms import apply_form
+from opreg._functional.forms import apply_form, follow_array
 from opreg.torch import _eager
 from opreg.torch._arrays import from_array, to_array
 from opreg.torch._fingerprints import fingerprint
+from opreg.torch._gradients import differentiate
 from opreg.torch._kernels import bound, refuse_other_arrays, torch_tensors
 from opreg.torch._library import bridge_of
 from opreg.torch._signatures import Binder
@@ -25,13 +26,14 @@ from opreg.torch._tracing import PLAIN, is_traced, is_watched, untraced
 
 _FOREIGN: Final = (torch.Tensor, torch.dtype, torch.device)
 _SYMBOLIC: Final = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_NUMBERS: Final = (int, float, bool, str, type(None))
+_ARRAYS: Final = (torch.Tensor, np.ndarray, np.generic, Tensor, *_SYMBOLIC)
 
 
 def install() -> None:
     for kind in (*_FOREIGN, *_SYMBOLIC):
         set_foreign_handler(kind, call)
-    torch.compiler.substitute_in_graph(Op.__call__, skip_signature_check=True)(_call_in_graph)
+    native: Any = Op.__call__
+    torch.compiler.substitute_in_graph(native, skip_signature_check=True)(_call_in_graph)
     with registry.lock:
         registry.watchers.append(_announce)
         for op in registry.all_ops():
@@ -48,16 +50,16 @@ def _announce(op: Op) -> None:
 
 @untraced
 def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    roles = roles_of(op)
-    if roles.is_simple and not kwargs and (result := _call_plain(op, args)) is not None:
+    result = _call_plain(op, args, kwargs)
+    if result is not NotImplemented:
         return result
+    roles = roles_of(op)
     values = _binder(op).bind(args, kwargs)
     if values is None:
         _refuse_binding(op, args, kwargs)
     refuse_other_arrays(op, roles, values)
-    if op._original is not None:
-        outputs = apply_form(op._original, values[:-1], None, torch.clone, None)
-        return roles.pack(outputs)
+    if op._original is not None and values[-1] is None:
+        return roles.pack(apply_form(op._original, values[:-1], None, torch.clone, follow_array))
     tensors = torch_tensors(values, roles.tensor_at)
     if is_traced(tensors):
         bound(op, map_leaves(lambda value: value.node.pytype(), values, _SYMBOLIC), torch.Tensor)
@@ -71,22 +73,38 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _eager.call(op, roles, values, tensors)
 
 
-def _call_plain(op: Op, args: tuple[Any, ...]) -> torch.Tensor | None:
-    """The common case, in few steps: CPU tensors that need no gradient, and one fresh result."""
-    if is_watched() or interpreter.get() is not None or forward_ad._current_level >= 0:
-        return None
-    arrays, tensor_at = list(args), roles_of(op).tensor_at
-    for i, value in enumerate(args):
-        if type(value) in PLAIN:
-            if i not in tensor_at or not value.is_cpu:
-                return None
-            if value.requires_grad and torch.is_grad_enabled():
-                return None
-            arrays[i] = to_array(value)
-        elif type(value) not in _NUMBERS:
-            return None
-    result = op(*arrays)
-    return from_array(result if type(result) is np.ndarray else result.detach().numpy())
+def _call_plain(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The common call, in few steps: CPU tensors and plain values in, and fresh tensors out."""
+    binder = op._derived.get("torch binder") or _binder(op)
+    if not binder.is_plain or is_watched() or interpreter.get() is not None:
+        return NotImplemented
+    given = (args, kwargs) if kwargs else args
+    tensors = leaves(given, _ARRAYS)
+    needs_grad = False
+    for tensor in tensors:
+        if type(tensor) not in PLAIN or not tensor.is_cpu:
+            return NotImplemented
+        needs_grad = needs_grad or tensor.requires_grad
+    if not tensors or forward_ad._current_level >= 0:
+        return NotImplemented
+    for i in binder.number_at:
+        if i < len(args) and type(args[i]) in PLAIN:
+            return NotImplemented
+    arrays = map_leaves(to_array, given, torch.Tensor)
+    if leaves(arrays, _FOREIGN):
+        return NotImplemented
+
+    def compute() -> Any:
+        with setting(grad_enabled, None):
+            result = op(*arrays[0], **arrays[1]) if kwargs else op(*arrays)
+        return map_leaves(from_array, result, np.ndarray)
+
+    if not (needs_grad and torch.is_grad_enabled()):
+        return compute()
+    values = binder.bind(args, kwargs)
+    if values is None or op.effectful or len(op.schema.returns) != 1:
+        return NotImplemented
+    return differentiate(op, values, lambda: [compute()])[0]
 
 
 def _binder(op: Op) -> Binder:
@@ -137,7 +155,8 @@ def _refusal_of(binder: Binder, bridge: Any, values: list[Any] | None) -> str:
         for item in value if isinstance(value, (list, tuple)) else (value,):
             if i in binder.tensor_at and not (item is None or isinstance(item, torch.Tensor)):
                 return f"{binder.name}: argument '{binder.names[i]}' is no torch tensor."
-            has_torch = has_torch or (isinstance(item, _FOREIGN) and item is not binder.defaults[i])
+            if isinstance(item, (torch.Tensor, torch.dtype, torch.device)):
+                has_torch = has_torch or item is not binder.defaults[i]
     return "" if has_torch else f"{binder.name} returns NumPy arrays here. Pass it a torch.device."
 
 

@@ -18,6 +18,7 @@ from opreg._symbolic import (
     ShapeEnv,
     Sym,
     Symbol,
+    SymInt,
     as_symbol,
     bounds,
     current_env,
@@ -108,7 +109,7 @@ class _Sizes:
                 known = node.shape_env.bound_sympy(node.expr)
                 low = int(known.lower) if known.lower.is_Integer else low
                 high = int(known.upper) if known.upper.is_Integer else None
-            elif kind == "int" and statically_known_true(value >= 0):
+            elif isinstance(value, torch.SymInt) and statically_known_true(value >= 0):
                 low = 0
             name, origin = f"s{len(self._ours)}", f"PyTorch's {node.expr}"
             ours = self.env.input_symbol(
@@ -130,7 +131,7 @@ class _Sizes:
         return all(symbol in self._theirs for symbol in symbols_of(value))
 
     def size(self, size: Any) -> Any:
-        if not isinstance(size, Sym):
+        if not isinstance(size, SymInt):
             return size
         if self._is_given(size):
             return self.translate(size)
@@ -141,12 +142,10 @@ class _Sizes:
             new = self._from_data[key] = self._context().new_dynamic_size(
                 min=max(low or 0, 0), max=high
             )
-            symbol = as_symbol(size)
-            for limit, holds in (
-                ((symbol.min, operator.ge), (symbol.max, operator.le)) if symbol else ()
-            ):
-                if isinstance(limit, Sym) and self._is_given(limit):
-                    torch._check(holds(new, self.translate(limit)))
+            if (symbol := as_symbol(size)) is not None:
+                for limit, holds in ((symbol.min, operator.ge), (symbol.max, operator.le)):
+                    if isinstance(limit, Sym) and self._is_given(limit):
+                        torch._check(holds(new, self.translate(limit)))
         return self._from_data[key]
 
     def _context(self) -> Any:

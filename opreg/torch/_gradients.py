@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Final
 
 import torch
 from torch.autograd import forward_ad
 
 from opreg._autograd.tape import _saves as saves_of
 from opreg._core import Op
-from opreg._core.roles import Roles, leaves, map_leaves, roles_of
+from opreg._core.roles import leaves, map_leaves, roles_of
 from opreg._errors import GradientError
-from opreg.torch._devices import overlap, shares_storage
-from opreg.torch._kernels import torch_tensors
+from opreg.torch._devices import shares_storage
+from opreg.torch._kernels import torch_tensors, writes_overlap
 from opreg.torch._packing import pack, unpack
 from opreg.torch._pullbacks import (
     Derivative,
@@ -24,6 +25,8 @@ from opreg.torch._pullbacks import (
     ignored_gradients,
 )
 from opreg.torch._tracing import LIBRARY, fresh, is_traced, untraced
+
+_OVERWRITTEN: Final = "modified by an inplace operation"
 
 
 def needs_tape(op: Op, tensors: list[torch.Tensor]) -> bool:
@@ -41,17 +44,22 @@ def saved_by(op: Op) -> frozenset[str | int]:
     return saves_of(op, roles_of(op), op._impl("Autograd"))
 
 
-def protected(op: Op, roles: Roles, values: list[Any]) -> list[Any]:
-    """The values with a copy of each tensor that the backward reads and the call overwrites."""
-    written, tensors = (torch_tensors(values, at) for at in (roles.written_at, roles.tensor_at))
-    if any(sum(t is target or overlap(target, t) for t in tensors) > 1 for target in written):
+def refuse_overlap(op: Op, values: list[Any]) -> None:
+    if writes_overlap(roles_of(op), values):
         raise GradientError(
             f"no backward can pass through {op.name}: its written arguments overlap others. Pass "
             "copies that do not, or call it under torch.no_grad()."
         )
 
+
+def protected(op: Op, values: list[Any], copy: Callable[..., torch.Tensor]) -> list[Any]:
+    """The values with a copy of each tensor that the backward reads and the call overwrites."""
+    roles = roles_of(op)
+    written = torch_tensors(values, roles.written_at)
+    refuse_overlap(op, values)
+
     def protect(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.clone() if any(shares_storage(tensor, t) for t in written) else tensor
+        return copy(tensor) if any(shares_storage(tensor, t) for t in written) else tensor
 
     saves, values = saved_by(op), list(values)
     for i in roles.tensor_at:
@@ -64,7 +72,7 @@ def differentiate(op: Op, values: list[Any], compute: Callable[[], list[Any]]) -
     """The outputs of the functional form, as `compute` gives them, with the op's backward."""
     outputs: list[Any] = []
     tensors = torch_tensors(values, roles_of(op).tensor_at)
-    attached = iter(OpregCall.apply((op, values, compute, outputs), *tensors))
+    attached = iter(_apply((op, values, compute, outputs), *tensors))
     return map_leaves(lambda _: next(attached), outputs, torch.Tensor)  # type: ignore[no-any-return]
 
 
@@ -73,28 +81,19 @@ class OpregCall(torch.autograd.Function):
     def forward(ctx: Any, call: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         op, values, compute, outputs = call
         outputs += compute()
-        roles, saves = roles_of(op), saved_by(op)
-        saved: list[torch.Tensor] = []
+        kept, saved = [*values, *outputs], []
 
-        def slots(value: Any, label: str | int, unwatched: bool = False) -> Any:
-            def slot(tensor: torch.Tensor) -> Slot:
-                if label in saves:
-                    saved.append(tensor.data if unwatched else tensor)
-                index = len(saved) - 1 if label in saves else None
-                return Slot(tuple(tensor.shape), tensor.dtype, index)
+        def save(tensor: torch.Tensor) -> Slot:
+            saved.append(tensor.data if keeps == "unwatched" else tensor)
+            return Slot(tensor.shape, tensor.dtype, len(saved) - 1)
 
-            return map_leaves(slot, value, torch.Tensor)
-
-        viewed = _only_viewed(op, roles) if roles.has_views else ()
-        kept = list(values)
-        for i in roles.tensor_at:
-            kept[i] = slots(values[i], roles.names[i], i in viewed)
-        results = [slots(output, i) for i, output in enumerate(outputs)]
-        ctx.pullback = Pullback(op, kept, results, ctx.needs_input_grad[1:])
-        ctx.place = tensors[0].device
-        ctx.save_for_backward(*saved)
+        for i, keeps in _what_to_keep(op):
+            kept[i] = map_leaves(save if keeps else _outline, kept[i], torch.Tensor)
+        ctx.call = op, kept, len(values), tensors[0].device
         ctx.set_materialize_grads(False)
-        if roles.written_at:
+        if saved:
+            _save(ctx, saved)
+        if op.schema.is_mutable:
             ignored = [outputs[i] for i in ignored_gradients(op)]
             ctx.mark_non_differentiable(*leaves(ignored, torch.Tensor))
         return tuple(leaves(outputs, torch.Tensor))
@@ -104,31 +103,56 @@ class OpregCall(torch.autograd.Function):
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
-        return None, *pull(ctx.pullback, [*_saved(ctx), *grads], ctx.place)
+        op, kept, count, place = ctx.call
+        pullback = Pullback(op, kept[:count], kept[count:], ctx.needs_input_grad[1:])
+        return None, *pull(pullback, [*_saved(ctx), *grads], place)
 
 
-def _only_viewed(op: Op, roles: Roles) -> set[int]:
-    """The arguments whose data a Composite of nothing but views has no use for."""
-    if op._impl("Autograd") or roles.written_at or any(r.kind != "view" for r in roles.returns):
-        return set()
-    return {i for role in roles.returns for i in role.sources}
+# The wrapper in Python serves only torch.func, and takes as long as a kernel.
+_apply: Final[Any] = super(torch.autograd.Function, OpregCall).apply
+
+
+def _outline(tensor: torch.Tensor) -> Slot:
+    return Slot(tensor.shape, tensor.dtype, None)
+
+
+def _what_to_keep(op: Op) -> list[tuple[int, str]]:
+    """By position among the arguments and then the outputs, which are counted from the end."""
+    if "torch saves" not in op._derived:
+        roles, saves = roles_of(op), saved_by(op)
+        plan = {i: "data" * (roles.names[i] in saves) for i in roles.tensor_at}
+        count = sum(role.kind != "written" for role in roles.returns) + len(roles.written_at)
+        plan |= {i - count: "data" * (i in saves) for i in range(count)}
+        # The gradient of a Composite of nothing but views does not depend on what they show.
+        only_views = not roles.written_at and all(role.kind == "view" for role in roles.returns)
+        if only_views and op._impl("Autograd") is None:
+            plan |= {i: "unwatched" for role in roles.returns for i in role.sources}
+        op._derived["torch saves"] = list(plan.items())
+    return op._derived["torch saves"]  # type: ignore[no-any-return]
 
 
 def _saved(ctx: Any) -> Sequence[torch.Tensor | None]:
     """With None for one that has been overwritten: that is an error only if it is read."""
+    try:
+        return ctx.saved_tensors  # type: ignore[no-any-return]
+    except RuntimeError as error:
+        if _OVERWRITTEN not in str(error):
+            raise
+    return list(map(_unless_overwritten, ctx._raw_saved_tensors, ctx.versions))
 
-    def unless_overwritten(unpack: Callable[[], Any]) -> Any:
-        try:
-            return unpack()
-        except RuntimeError as error:
-            if "modified by an inplace operation" not in str(error):
-                raise
-            return None
 
-    saved = unless_overwritten(lambda: ctx.saved_tensors)
-    if saved is None:
-        saved = [unless_overwritten(raw.unpack) for raw in ctx._raw_saved_tensors]
-    return saved  # type: ignore[no-any-return]
+def _unless_overwritten(raw: Any, version: int | None) -> torch.Tensor | None:
+    if raw.data is None or raw.data._version != version:
+        return None
+    # By itself an output has no history, which only a second derivative needs.
+    with contextlib.suppress(RuntimeError):
+        return raw.unpack()  # type: ignore[no-any-return]
+    return None if torch.is_grad_enabled() else raw.data
+
+
+def _save(ctx: Any, tensors: Sequence[torch.Tensor | None]) -> None:
+    ctx.save_for_backward(*tensors)
+    ctx.versions = [None if t is None or t.is_inference() else t._version for t in tensors]
 
 
 def pull(
@@ -153,7 +177,7 @@ class OpregBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: Function, place: torch.device, *tensors: Any) -> Any:
         ctx.function, ctx.place = Derivative(function, len(tensors)), place
-        ctx.save_for_backward(*tensors)
+        _save(ctx, tensors)
         ctx.set_materialize_grads(False)
         return tuple(evaluate(function, tensors, place))
 
@@ -167,8 +191,11 @@ class OpregBackward(torch.autograd.Function):
 
 
 def _flat(pullback: Pullback) -> list[Any]:
+    def record(slot: Slot) -> dict[str, Any]:
+        return {"slot": [[*slot.shape], slot.dtype, slot.index]}
+
     op, values, outputs, wanted = pullback
-    return [op, *map_leaves(lambda slot: {"slot": [*slot]}, [values, outputs], Slot), [*wanted]]
+    return [op, *map_leaves(record, [values, outputs], Slot), [*wanted]]
 
 
 def _restored(text: str, tensors: Any, sizes: Any) -> tuple[Pullback, Any, list[Slot], Any]:

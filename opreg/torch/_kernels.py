@@ -15,13 +15,18 @@ from opreg._core.tensor import Tensor
 from opreg._core.values import describe
 from opreg._errors import CallError, CaptureError, ReadOnlyError, UnsupportedError
 from opreg.torch._arrays import plain, torch_dtype, view_at
-from opreg.torch._devices import Host, host_of, place_of
+from opreg.torch._devices import Host, host_of, overlap, place_of
 
 _ANY_TENSOR: Final = blank((), np.dtype(np.float32))
 
 
 def torch_tensors(values: Any, positions: tuple[int, ...]) -> list[torch.Tensor]:
     return leaves([values[i] for i in positions], torch.Tensor)
+
+
+def writes_overlap(roles: Roles, values: list[Any]) -> bool:
+    written, tensors = (torch_tensors(values, at) for at in (roles.written_at, roles.tensor_at))
+    return any(sum(t is target or overlap(target, t) for t in tensors) > 1 for target in written)
 
 
 def run(op: Op, roles: Roles, values: list[Any]) -> Any:
@@ -32,7 +37,7 @@ def run(op: Op, roles: Roles, values: list[Any]) -> Any:
             "them for constants. Pass NumPy arrays, or capture with torch.compile."
         )
     host = host_of(op, place_of(op, roles, values, torch_tensors(values, roles.tensor_at)))
-    values = [v if i in roles.tensor_at else _plain_value(v) for i, v in enumerate(values)]
+    values = _plain_value(values)
     if roles.written_at:
         check_writable(op, roles, values)
     try:

@@ -25,15 +25,16 @@ from opreg.torch import _eager, _writes
 from opreg.torch._arrays import numpy_dtype, plain
 from opreg.torch._fakes import abstract_results, fake_results
 from opreg.torch._gradients import differentiate, needs_tape, protected
-from opreg.torch._kernels import check_writable, run, torch_tensors
+from opreg.torch._kernels import check_writable, run, torch_tensors, writes_overlap
 from opreg.torch._packing import digest, op_of, token_of
+from opreg.torch._pullbacks import runs_only_once
 from opreg.torch._signatures import Signature
 from opreg.torch._tracing import fresh, is_traced, keep_in_order, untraced
 
 _TAGS: Final = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 _lock: Final = threading.RLock()
 _bridges: dict[tuple[str, str], Bridge] = {}
-_replays: dict[Any, Callable[..., Any]] = {}
+_replays: dict[Any, Callable[..., Any]] = {_writes.KEEP: hooks.copy}
 
 
 def bridge_of(op: Op, stamp: str = "") -> Bridge:
@@ -83,7 +84,7 @@ class Bridge:
             self.target = self._define("", signature.arguments(True), returns)
             self._library.impl(self.target, self._write, "CompositeImplicitAutograd")
             _replays[self.target] = self._replay
-        self._in_place = None
+        self._in_place: Any = None
         if writes and all(type == "Tensor" for type in returns):  # Or PyTorch cannot take it.
             fence = ("Tensor",) * op.effectful
             self._in_place = self._define("_in_place", _writes.ARGUMENTS, returns + fence)
@@ -125,14 +126,15 @@ class Bridge:
         """Compiled code reads a result as its fake's dtype. It checks only the shape by itself."""
         found = [tensor.dtype for tensor in leaves(results, torch.Tensor)]
         key = (*[tensor.dtype for tensor in leaves(values, torch.Tensor)], None, *found)
-        if key in self._agreed or not (op._impl("Abstract") or op._impl("Composite")):
+        impl = op._impl("Abstract") or op._impl("Composite")
+        if key in self._agreed or impl is None:
             return
         promised = [t.dtype for t in leaves(abstract_results(op, values)[0], Tensor)]
         if promised != (given := [numpy_dtype(dtype) for dtype in found]):
             raise ResultError(
-                f"{op.name}: its kernel returned {', '.join(map(str, given))}, but PyTorch was told "
-                f"{', '.join(map(str, promised))} by the impl at "
-                f"{(op._impl('Abstract') or op._impl('Composite')).location}. Mend one of them."  # type: ignore[union-attr]
+                f"{op.name}: its kernel returned {', '.join(map(str, given))}, but PyTorch was "
+                f"told {', '.join(map(str, promised))} by the impl at {impl.location}. Mend one "
+                "of them."
             )
         self._agreed.add(key)
 
@@ -142,7 +144,7 @@ class Bridge:
     def _kernel(self, *args: Any) -> Any:
         values, written_at = self.signature.decode(args), self._roles.written_at
         for i in written_at:
-            values[i] = map_leaves(_dense_clone, values[i], torch.Tensor)
+            values[i] = map_leaves(_writes.dense_clone, values[i], torch.Tensor)
         return _pack(self._run(values) + [torch_tensors(values, written_at)] * bool(written_at))
 
     def _fake(self, *args: Any) -> Any:
@@ -160,12 +162,15 @@ class Bridge:
             with torch._C._AutoDispatchBelowAutograd():
                 return self._pure.redispatch(keyset & torch._C._after_autograd_keyset, *args)
 
-        if not self._count or not needs_tape(op, torch_tensors(values, roles.tensor_at)):
+        tensors = torch_tensors(values, roles.tensor_at)
+        if not self._count or not needs_tape(op, tensors):
             return below()
         if torch._C._are_functorch_transforms_active():
             raise GradientError(
                 f"torch.func cannot differentiate {op.name}. Use backward() or torch.autograd.grad."
             )
+        if runs_only_once(op) and not is_traced(tensors) and not roles.written_at:
+            return _pack(self._outputs(roles.unpack(_eager.call(op, roles, values, tensors))))
         numbers: dict[int, torch.Tensor] = {}  # They are no tensors to a backward.
 
         def compute() -> list[Any]:
@@ -193,10 +198,10 @@ class Bridge:
         check_writable(op, roles, values)
         written = torch_tensors(values, roles.written_at)
         if needs_tape(op, tensors):
-            return self._write_by_copies(protected(op, roles, values), written)
+            return self._write_by_copies(protected(op, values, _writes.KEEP), written)
         if self._in_place is not None and not torch.compiler.is_exporting():
             return self._write_in_place(op, values, written)
-        if not _writes.has_overlap(roles, values):
+        if not writes_overlap(roles, values):
             return self._write_by_copies(values, written)
         if self._in_place is None:
             raise UnsupportedError(
@@ -257,7 +262,3 @@ class Bridge:
             result if dtype is None else hooks.xp.asarray(result, dtype=numpy_dtype(dtype))
             for result, dtype in zip(results, self.signature.numbers, strict=False)
         ]
-
-
-def _dense_clone(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)

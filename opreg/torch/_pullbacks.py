@@ -17,7 +17,8 @@ import torch
 
 from opreg._autograd.engine import grad, propagate
 from opreg._autograd.nodes import Call, Edge, Junction, Kept
-from opreg._core import Device, Op, Tensor, blank, is_floating, root_of, wrap
+from opreg._autograd.tape import functional_outputs
+from opreg._core import Device, Op, Tensor, blank, hooks, is_floating, root_of, wrap
 from opreg._core.execute import fresh_result
 from opreg._core.roles import leaves, map_leaves, roles_of
 from opreg._core.state import call_device, grad_enabled, setting
@@ -29,12 +30,15 @@ from opreg.torch._kernels import bound
 Tensors = Sequence[Tensor | None]
 
 
-class Slot(NamedTuple):
+class Slot:
     """A tensor of the forward call. `index` is its place among the saved ones, if it has one."""
 
-    shape: tuple[Any, ...]
-    dtype: torch.dtype
-    index: int | None  # type: ignore[assignment]
+    __slots__ = ("dtype", "index", "shape")
+
+    def __init__(self, shape: Sequence[Any], dtype: torch.dtype, index: int | None) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.index = index
 
 
 class Function(Protocol):
@@ -112,18 +116,59 @@ class Derivative(NamedTuple):
 
     def run(self, tensors: Tensors, device: Device) -> Tensors:
         inputs, weights = tensors[: self.count], tensors[self.count :]
-        varied = [x for x in inputs if x is not None and is_floating(x.dtype)]
-        for x in varied:
-            x.requires_grad = True
+        for x in inputs:
+            if x is not None and is_floating(x.dtype):
+                x.requires_grad = True
         create_graph = bool(grad_enabled.get())
         with setting(grad_enabled, True):
-            pairs = zip(self.function.run(inputs, device), weights, strict=True)
-            live = [(y, w) for y, w in pairs if y is not None and w is not None and y.requires_grad]
-            if not live:
-                return [None] * self.count
-            found = grad([y for y, _ in live], varied, [w for _, w in live], create_graph)
-        by_input = dict(zip(map(id, varied), found, strict=True))
-        return [by_input.get(id(x)) for x in inputs]
+            return _gradients(self.function.run(inputs, device), inputs, weights, create_graph)
+
+
+def runs_only_once(op: Op) -> bool:
+    """Whether its gradient is that of a Composite which a backward cannot run again."""
+    roles = roles_of(op)
+    is_plain = not roles.has_views and all(len(role.sources) < 2 for role in roles.returns)
+    return op.effectful and is_plain and bool(op._impl("Composite")) and not op._impl("Autograd")
+
+
+class Recording:
+    """One call on opreg's tape. As a Function, it takes the gradients of the outputs."""
+
+    def __init__(self, op: Op, values: list[Any]) -> None:
+        self.op = op
+        self.outputs: list[Any] = []
+        self._values = values
+        self._inputs: list[Tensor] = []
+
+    def record(self, place: torch.device) -> list[torch.Tensor]:
+        """Runs on copies, as opreg's tape hears nothing of PyTorch's writes."""
+        host, roles = host_of(self.op, place), roles_of(self.op)
+
+        def lend(tensor: torch.Tensor) -> Tensor:
+            leaf = hooks.copy(wrap(host.to_buffer(tensor), host.device))
+            leaf.requires_grad = tensor.requires_grad
+            self._inputs.append(leaf)
+            return leaf
+
+        with host.current(), setting(grad_enabled, True):
+            values, self._values = map_leaves(lend, self._values, torch.Tensor), []
+            for i in roles.written_at:
+                values[i] = map_leaves(hooks.copy, values[i], Tensor)
+            args, kwargs = roles.split(values)
+            self.outputs = functional_outputs(roles, values, self.op(*args, **kwargs))
+            return [host.from_buffer(y._data.copy()) for y in leaves(self.outputs, Tensor)]
+
+    def run(self, tensors: Tensors, device: Device) -> Tensors:
+        return _gradients(leaves(self.outputs, Tensor), self._inputs, tensors, False)
+
+
+def _gradients(outputs: Tensors, inputs: Tensors, weights: Tensors, create_graph: bool) -> Tensors:
+    pairs = zip(outputs, weights, strict=True)
+    live = [(y, w) for y, w in pairs if y is not None and w is not None and y.requires_grad]
+    varied = [x for x in inputs if live and x is not None and x.requires_grad]
+    found = grad([y for y, _ in live], varied, [w for _, w in live], create_graph)
+    by_input = dict(zip(map(id, varied), found, strict=True))
+    return [by_input.get(id(x)) for x in inputs]
 
 
 def evaluate(

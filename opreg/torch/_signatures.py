@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import keyword
 import re
 from typing import Any, Final
 
@@ -14,6 +13,7 @@ from opreg._core.abstract import as_dtype
 from opreg._core.roles import roles_of
 from opreg._errors import CallError, ConversionError, UnsupportedError
 from opreg._schema import Argument, Type, call_default
+from opreg._schema.model import without_optional
 from opreg.torch._arrays import torch_dtype
 from opreg.torch._packing import pack, unpack
 
@@ -35,13 +35,22 @@ class Binder:
         arguments = op.schema.arguments
         self.name = op.name
         self.names = tuple(a.name for a in arguments)
-        self.spellings = tuple(a.name + "_" * keyword.iskeyword(a.name) for a in arguments)
         self.positional = sum(not a.kwarg_only for a in arguments)
         self.is_vararg = op.schema.is_vararg
         self.defaults = tuple(_default(a) for a in arguments)
         self.required = tuple(not a.has_default for a in arguments)
         self.tensor_at = roles_of(op).tensor_at
+        self.list_at = tuple(
+            i for i in self.tensor_at if without_optional(arguments[i].type).kind == "List"
+        )
         self.number_at = tuple(i for i, a in enumerate(arguments) if _base(a.type) in _NUMBERS)
+        # Whether it writes and aliases nothing, and has only tensors, numbers and text.
+        parts = (*arguments, *op.schema.returns)
+        self.is_plain = (
+            all(_base(part.type) in ("Tensor", "str", *_NUMBERS) for part in parts)
+            and not any(part.aliases or part.is_mutable for part in parts)
+            and not (self.is_vararg or op.schema.is_varret or op._original)
+        )
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
         """None if the arguments do not fit."""
@@ -49,16 +58,19 @@ class Binder:
             return None
         values, used = list(args), 0
         for i in range(min(len(args), self.positional), len(self.names)):
-            name = self.names[i] if self.names[i] in kwargs else self.spellings[i]
-            if name in kwargs:
-                values.append(kwargs[name])
+            if self.names[i] in kwargs:
+                values.append(kwargs[self.names[i]])
                 used += 1
             elif self.required[i]:
                 return None
             else:
                 values.append(self.defaults[i])
+        for i in self.list_at:
+            if isinstance(values[i], (list, tuple)):  # Of any subclass.
+                values[i] = list(values[i])
         for i in self.number_at:
-            values[i] = self._number(values[i])
+            if not isinstance(values[i], (int, float)):
+                values[i] = self._number(values[i])
         return values if used == len(kwargs) else None
 
     def _number(self, value: Any) -> Any:

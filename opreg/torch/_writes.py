@@ -3,6 +3,9 @@
 They rebuild a written view from an offset that is wrong where its base has one of its own, and
 give a read argument that overlaps it the old values. So they are never shown a view. They get its
 base, and the view is made again at run time, with every other argument that has the same base.
+
+Inductor also drops a `clone`, and may then pass one buffer for a read and a written argument. So
+what was apart under tracing is copied at run time if it no longer is.
 """
 
 from __future__ import annotations
@@ -10,6 +13,8 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from opreg._core import Op
 from opreg._core.roles import Roles, map_leaves
@@ -30,9 +35,14 @@ def _base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if base is None else base
 
 
-def has_overlap(roles: Roles, values: list[Any]) -> bool:
-    written, tensors = (torch_tensors(values, at) for at in (roles.written_at, roles.tensor_at))
-    return any(sum(t is target or overlap(target, t) for t in tensors) > 1 for target in written)
+def _is_input(tensor: torch.Tensor) -> bool:
+    """Only the inputs of a graph can overlap in one run of it and not in another."""
+    mode = get_proxy_mode()
+    if mode is None or not isinstance(tensor, FunctionalTensor):
+        return False
+    inner = torch._from_functional_tensor(tensor.elem)
+    slot = get_proxy_slot(inner, mode.tracer, None)
+    return slot is not None and slot.proxy.node.op == "placeholder"
 
 
 def by_base(op: Op, roles: Roles, values: list[Any]) -> tuple[Any, ...]:
@@ -49,7 +59,8 @@ def by_base(op: Op, roles: Roles, values: list[Any]) -> tuple[Any, ...]:
                 "PyTorch's compilers would lose. Take both from one tensor, or pass a clone()."
             )
         if id(base) not in places:
-            return tensor
+            is_free = _is_input(base) and all(map(_is_input, bases))
+            return tensor if is_free else {"apart": tensor}
         if base is tensor:
             return {"base": places[id(base)]}
         if (tensor.is_conj(), tensor.is_neg()) != (False, False):
@@ -72,7 +83,11 @@ def restored(
         bases = [_laid_out(base, own) for base, own in zip(bases, strides, strict=True)]
 
     def find(record: dict[str, Any]) -> torch.Tensor:
-        base = bases[record["base"]]
+        if "apart" in record:
+            tensor: torch.Tensor = record["apart"]
+            merged = not is_fake and any(overlap(base, tensor) for base in bases)
+            return tensor.clone() if merged else tensor
+        base: torch.Tensor = bases[record["base"]]
         if "view" not in record:
             return base
         dtype, shape, *_ = record["view"]
@@ -103,3 +118,18 @@ LIBRARY.impl("fence", _fence, "CompositeExplicitAutograd")
 torch.library.register_fake("opreg::fence", _fence, lib=LIBRARY)
 FENCE = torch.ops.opreg.fence.default
 keep_in_order(FENCE)
+
+
+# A backward that reads an input's old value needs a copy of it. PyTorch would see through `clone`,
+# and save the input itself.
+
+
+def dense_clone(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+LIBRARY.define("keep(Tensor x) -> Tensor")
+LIBRARY.impl("keep", dense_clone, "CompositeExplicitAutograd")
+torch.library.register_fake("opreg::keep", dense_clone, lib=LIBRARY)
+torch.library.register_autograd("opreg::keep", lambda ctx, grad: grad, lib=LIBRARY)
+KEEP = torch.ops.opreg.keep.default
