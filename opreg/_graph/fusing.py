@@ -106,6 +106,6 @@ def _kernel_with_out(compute: Node, store: Node) -> Kernel | None:
 
 def _write_into(kernel: Kernel, target: Array, path: Any, *inputs: Any) -> None:
     view = follow_array(target, path) if path else target
-    kernel(*inputs, view)
+    kernel(*inputs, out=view)
     if path and any(step.op in MAY_COPY for step in path):
         assign_arrays(target, view, path)
