@@ -114,7 +114,8 @@ class _Outputs(Sequence[Any]):
 
         def show_output(kept: Kept) -> Tensor:
             tensor = _show(node, kept, at)
-            if grad_enabled.get() and tensor is kept.tensor and carries_grad(kept.dtype):
+            is_cut_off = tensor is kept.tensor and tensor._edge is None
+            if is_cut_off and grad_enabled.get() and carries_grad(kept.dtype):
                 # The node cannot hold this edge itself: that would be a reference cycle.
                 tensor = snapshot(tensor)
                 tensor._edge = (node, leaves(node.outputs, Kept).index(kept))

@@ -1,0 +1,118 @@
+"""Runs a Python function of arrays as one step of a JAX program."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import Context
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import find_top_trace, take_current_trace
+
+from opreg._backends import get_backend
+
+# It takes a NumPy or CuPy array for each operand, and gives one for each result. It may write
+# the operands that have an alias, and no other.
+Host = Callable[[list[Any]], Sequence[Any]]
+Results = Sequence[jax.ShapeDtypeStruct]
+
+
+def is_eager(operands: Sequence[Any]) -> bool:
+    """Whether nothing is being traced, and the operands are plain arrays on one CPU."""
+    with take_current_trace() as trace:  # It leaves the trace that evaluates in its place.
+        is_traced = trace is not find_top_trace(())
+    return not is_traced and all(
+        not isinstance(x, jax.core.Tracer) and x.devices() == {jax.devices("cpu")[0]}
+        for x in operands
+    )
+
+
+def call_host(
+    host: Host, operands: Sequence[Any], results: Results, aliases: Mapping[int, int]
+) -> Any:
+    if is_eager(operands):  # XLA would compile each such call anew, and wrap its exceptions.
+        return [jnp.asarray(x) for x in _on_copies(host, results, aliases, operands)]
+
+    callback = partial(run_on_buffers, host, aliases)
+    options = {"vmap_method": "sequential", "input_output_aliases": dict(aliases)}
+    return buffer_callback(callback, list(results), **options)(*operands)
+
+
+def run_on_buffers(
+    host: Host, aliases: Mapping[int, int], context: Any, outputs: Sequence[Any], *inputs: Any
+) -> None:
+    """What XLA calls, with its own buffers."""
+    with _stream_of(context, [*outputs, *inputs]):
+        targets = [_view(buffer, True) for buffer in outputs]
+        arrays = [
+            targets[aliases[i]] if i in aliases else _view(buffer, False)
+            for i, buffer in enumerate(inputs)
+        ]
+        # XLA may run this on the caller's thread, whose modes are not this call's.
+        for target, value in zip(targets, Context().run(host, arrays), strict=True):
+            if value is not target:
+                target[...] = value
+
+
+def call_in_order(
+    host: Host, operands: Sequence[Any], results: Results, aliases: Mapping[int, int]
+) -> Any:
+    """For an effect. Only this slower kind of callback keeps its place among the others."""
+    if is_eager(operands):
+        return call_host(host, operands, results, aliases)
+    # Between the shards of a shard_map there is no order, and JAX refuses to make one.
+    ordered = not jax.sharding.get_abstract_mesh().manual_axes
+
+    @jax.custom_batching.sequential_vmap
+    def effect(*operands: Any) -> Any:
+        def callback(*arrays: Any) -> Any:
+            return _on_copies(host, results, aliases, arrays)
+
+        return io_callback(callback, list(results), *operands, ordered=ordered)
+
+    return effect(*operands)
+
+
+def _on_copies(
+    host: Host, results: Results, aliases: Mapping[int, int], operands: Any
+) -> list[Any]:
+    arrays = [np.array(x) if i in aliases else np.asarray(x) for i, x in enumerate(operands)]
+    values = Context().run(host, arrays)
+    return [np.asarray(x, like.dtype) for x, like in zip(values, results, strict=True)]
+
+
+def _is_cuda(buffer: Any) -> bool:
+    return bool(buffer.__dlpack_device__()[0] == 2)
+
+
+def _view(buffer: Any, writeable: bool) -> Any:
+    if _is_cuda(buffer):
+        return _cupy().asarray(buffer)
+    array = np.asarray(buffer)
+    if not writeable:
+        array.flags.writeable = False  # XLA hands its inputs over as writeable.
+    return array
+
+
+def _cupy() -> Any:
+    get_backend("cuda")  # It says what to install.
+    return importlib.import_module("cupy")
+
+
+@contextmanager
+def _stream_of(context: Any, buffers: Sequence[Any]) -> Iterator[None]:
+    """On a GPU, CuPy's work goes to XLA's stream."""
+    if not buffers or not _is_cuda(buffers[0]):
+        yield
+        return
+    cuda, stream = _cupy().cuda, SimpleNamespace(__cuda_stream__=lambda: (0, context.stream))
+    with cuda.Device(buffers[0].__dlpack_device__()[1]), cuda.Stream.from_external(stream):
+        yield

@@ -1,0 +1,126 @@
+"""One call of an op, taken apart into its JAX operands and all that is fixed when it is traced."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from opreg._autograd.tape import functional_outputs
+from opreg._core import CPU, Device, Op, Tensor, blank
+from opreg._core.abstract import infer
+from opreg._core.describe import describe
+from opreg._core.results import wrap_typed
+from opreg._core.roles import leaves, map_leaves, roles_of
+from opreg._errors import CallError, UnsupportedError
+from opreg._symbolic import Sym, SymBool, SymFloat
+
+_NUMBERS = (Sym, bool, int, float, complex)
+
+
+class Operand:
+    """The place of an operand among a call's values."""
+
+    def __init__(self, index: int, is_number: bool) -> None:
+        self.index = index
+        self.is_number = is_number  # A traced scalar, for an int or a float of the schema.
+
+
+class Call:
+    """`values` are the op's with an `Operand` for each array, and `outputs` its functional form's
+    with a `ShapeDtypeStruct` for each array or number. `results` are those, flat.
+    """
+
+    def __init__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if op.schema.is_varret:
+            raise UnsupportedError(f"{op.name} returns `...`: spell out its returns for JAX")
+        self.op, self.roles = op, roles_of(op)
+        self.device = Device("cuda") if jax.default_backend() in ("gpu", "cuda") else CPU
+        self.operands: list[Any] = []
+        self.stand_ins = self._bind(args, kwargs)
+        results, _ = infer(op, self.roles, self.stand_ins, self.device)
+        outputs = functional_outputs(self.roles, self.stand_ins, self.roles.pack(results))
+        self.outputs = map_leaves(self._result, outputs, (Tensor, *_NUMBERS))
+        self.results = leaves(self.outputs, jax.ShapeDtypeStruct)
+        self.is_number = [not leaves(output, Tensor) for output in outputs]
+        written = leaves([self.values[i] for i in self.roles.written_at], Operand)
+        first = len(self.results) - len(written)
+        # For each written operand, the result that is its new value.
+        self.aliases = {operand.index: first + i for i, operand in enumerate(written)}
+        if leaves(outputs, (str, np.dtype, Device)):
+            raise UnsupportedError(f"{op.name} returns a value that no JAX array can hold")
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """Checks the call on abstract Tensors, and gives those in schema order."""
+        arrays: dict[int, Any] = {}
+        alive = []
+
+        def stand_in(array: Any) -> Tensor:
+            if not all(type(size) is int for size in array.shape):
+                raise UnsupportedError(f"{self.op.name}: JAX's symbolic shapes are not supported")
+            tensor = blank(array.shape, np.dtype(array.dtype), self.device)
+            alive.append(tensor)
+            arrays[id(tensor)] = array
+            if not array.shape and tensor.dtype.kind != "c":
+                arrays[id(tensor.item())] = array  # What a numeric argument makes of it.
+            return tensor
+
+        if leaves((args, kwargs), Tensor):
+            raise CallError(f"{self.op.name}: under JAX, pass JAX arrays and not opreg Tensors")
+        args, kwargs = map_leaves(stand_in, (args, kwargs), jax.Array)
+        values = self.roles.join(*self.op._bind(*args, **kwargs))
+        for i in self.roles.tensor_at:
+            values[i] = wrap_typed(
+                values[i],
+                self.roles.types[i],
+                lambda x: x if type(x) is Tensor else stand_in(jnp.asarray(x)),
+            )
+
+        def settled(number: Sym) -> Any:
+            array = arrays[id(number)]
+            return number if isinstance(array, jax.core.Tracer) else array.item()
+
+        def operand(value: Any) -> Operand:
+            self.operands.append(arrays[id(value)])
+            return Operand(len(self.operands) - 1, type(value) is not Tensor)
+
+        values = map_leaves(settled, values, Sym)
+        self.values = map_leaves(operand, values, (Tensor, Sym))
+        return values  # type: ignore[no-any-return]
+
+    def _result(self, like: Any) -> jax.ShapeDtypeStruct:
+        name = self.op.name
+        if type(like) is not Tensor:
+            kind = (
+                bool if isinstance(like, SymBool) else float if isinstance(like, SymFloat) else int
+            )
+            dtype = np.dtype(kind if isinstance(like, Sym) else type(like))
+            return jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(dtype))
+        if leaves(like.shape, Sym):
+            raise UnsupportedError(
+                f"{name} gives a {describe(like)}, whose size the data or a traced number decides, "
+                "and JAX needs each shape in advance. Pad the result to a fixed size."
+            )
+        if jax.dtypes.canonicalize_dtype(like.dtype) != like.dtype:
+            raise UnsupportedError(
+                f"{name} gives a {describe(like)}, which JAX would narrow. Have it return 32 "
+                'bits, or call jax.config.update("jax_enable_x64", True).'
+            )
+        return jax.ShapeDtypeStruct(like.shape, like.dtype)
+
+    def filled(self, arrays: Sequence[Any]) -> list[Any]:
+        """The op's values, given an array for each operand."""
+
+        def fill(operand: Operand) -> Any:
+            array = arrays[operand.index]
+            return array.item() if operand.is_number else array
+
+        return map_leaves(fill, self.values, Operand)  # type: ignore[no-any-return]
+
+    def shaped(self, results: Sequence[Any]) -> list[Any]:
+        """The functional form's outputs, given a flat list of them."""
+        feed = iter(results)
+        return map_leaves(lambda _: next(feed), self.outputs, jax.ShapeDtypeStruct)  # type: ignore[no-any-return]

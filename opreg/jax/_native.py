@@ -1,0 +1,161 @@
+"""Calls a native kernel through XLA's FFI, with no Python in the call.
+
+One handler, in handler.cpp, serves every kernel. It is built on first use, against the header of
+the installed jaxlib. Each call site gives it a *plan*, whose layout that file describes.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import struct
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from opreg._backends.native import abi, get_include
+from opreg._backends.native.building import build
+from opreg._C import KernelBase
+from opreg._core import CPU, Device
+from opreg._core.roles import leaves
+from opreg._errors import BuildError
+from opreg.jax._calls import Call, Operand
+
+TARGET = "opreg_native_v1"
+# Tags of opreg.h, then this handler's own.
+_NONE, _INT, _BOOL, _FLOAT, _DTYPE, _DEVICE, _STRING, _LIST, _COMPLEX = 0, 1, 2, 3, 5, 6, 8, 32, 33
+_OPERAND, _RESULT, _NUMBER = -1, -2, -3
+# A plan holds addresses, so one that a cache kept from another process must not run.
+_PROCESS = int.from_bytes(os.urandom(7), "little")
+_kernels: set[Any] = set()  # A compiled program may call one for as long as the process lives.
+
+
+class _Unfit(Exception):
+    """This call has a value that no plan can hold."""
+
+
+@functools.cache
+def handler() -> ctypes.CDLL | None:
+    source = Path(__file__).with_name("handler.cpp").read_text()
+    try:
+        path = build("xla_handler", source, "c++", [f"-I{jax.ffi.include_dir()}"], get_include())
+    except BuildError as error:
+        warnings.warn(f"native kernels run through a slower callback: {error}", stacklevel=2)
+        return None
+    library = ctypes.CDLL(str(path))
+    ctypes.c_int64.in_dll(library, "opreg_xla_process").value = _PROCESS
+    for platform, function in (("cpu", library.opreg_xla_cpu), ("CUDA", library.opreg_xla_cuda)):
+        jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(function), platform=platform)
+    return library
+
+
+def function_for(call: Call) -> Callable[..., Any] | None:
+    """The call as a function of its operands, if its kernel is native and a plan can hold it."""
+    plan = plan_of(call)
+    if plan is None or handler() is None:
+        return None
+    function = jax.ffi.ffi_call(
+        TARGET, call.results, vmap_method="sequential", input_output_aliases=call.aliases
+    )
+    return functools.partial(function, plan=plan)
+
+
+def plan_of(call: Call) -> np.ndarray[Any, Any] | None:
+    kernel = _kernel_of(call)
+    fresh = call.outputs[: len(call.outputs) - len(call.roles.written_at)]
+    if not isinstance(kernel, KernelBase) or leaves(
+        [output for output, is_number in zip(fresh, call.is_number, strict=False) if is_number],
+        jax.ShapeDtypeStruct,
+    ):
+        return None
+    writer = _Writer(call)
+    try:
+        for value in (call.op.name, *call.values, *fresh):
+            writer.add(value)
+    except (_Unfit, OverflowError, struct.error):
+        return None
+    _kernels.add(kernel)
+    kind = abi.device_code(call.device)[0]
+    head = [_PROCESS, kind, kernel.address, kernel.context, len(call.values) + len(fresh)]
+    return np.array([*head, writer.values, *writer.words], np.int64)
+
+
+def _kernel_of(call: Call) -> Any:
+    args, kwargs = call.roles.split(call.stand_ins)
+    is_traced = any(operand.is_number for operand in leaves(call.values, Operand))
+    for impl in call.op._impls.get(call.device._key, ()):
+        if impl.when is not None and is_traced:
+            return None  # Only the run can tell.
+        if impl.when is None or impl.when(*args, **kwargs):
+            return impl.fn
+    return None
+
+
+class _Writer:
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.words: list[int] = []
+        self.values = 0
+        self._results = 0
+
+    def add(self, value: Any) -> None:
+        self.values += 1
+        self.words += self._words(value)
+        for item in value if isinstance(value, (list, tuple)) else ():
+            self.add(item)
+
+    def _words(self, value: Any) -> list[int]:
+        if isinstance(value, Operand):
+            return self._operand(value)
+        if isinstance(value, jax.ShapeDtypeStruct):
+            self._results += 1
+            return [_RESULT, self._results - 1, _dtype(value.dtype)]
+        if value is None or isinstance(value, (list, tuple)):
+            return [_NONE, 0] if value is None else [_LIST, len(value)]
+        if isinstance(value, int):
+            return [_BOOL if isinstance(value, bool) else _INT, *_pack("q", value)]
+        if isinstance(value, float):
+            return [_FLOAT, *_pack("d", value)]
+        if isinstance(value, complex):
+            return [_COMPLEX, *_pack("dd", value.real, value.imag)]
+        if isinstance(value, str):
+            data = value.encode()
+            return [_STRING, len(data), *_pack(f"{len(data) // 8 * 8 + 8}s", data)]
+        if isinstance(value, np.dtype):
+            return [_DTYPE, _dtype(value)]
+        if isinstance(value, Device):
+            return [_DEVICE, *_pack("ii", *abi.device_code(value))]
+        raise _Unfit
+
+    def _operand(self, operand: Operand) -> list[int]:
+        call, dtype = self.call, self.call.operands[operand.index].dtype
+        if operand.index in call.aliases:
+            return [_RESULT, call.aliases[operand.index], _dtype(dtype)]
+        if not operand.is_number:
+            return [_OPERAND, operand.index, _dtype(dtype)]
+        # The handler reads such a number on the host, and gives it the tag that the schema says.
+        at = next(i for i, value in enumerate(call.values) if operand in leaves(value, Operand))
+        name = str(call.roles.types[at])
+        if call.device is not CPU or dtype not in _READABLE or "complex" in name or "(" in name:
+            raise _Unfit
+        tag = _FLOAT if "float" in name or dtype.kind == "f" else _BOOL if dtype == bool else _INT
+        return [_NUMBER, operand.index, tag]
+
+
+_READABLE = tuple(map(np.dtype, ("bool", "int32", "int64", "float32", "float64")))
+
+
+def _pack(layout: str, *values: Any) -> list[int]:
+    return [word for (word,) in struct.iter_unpack("=q", struct.pack(f"={layout}", *values))]
+
+
+def _dtype(dtype: np.dtype[Any]) -> int:
+    code = abi.dtype_code(dtype)
+    if code is None:
+        raise _Unfit
+    return _pack("BBH4x", *code)[0]
