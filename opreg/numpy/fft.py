@@ -41,9 +41,14 @@ def _along_one(name: str, *, half_in: bool = False, half_out: bool = False) -> T
         dtype = probe(getattr(np.fft, name), x.dtype, n=2)
         return blank(with_size(x.shape, axis, n // 2 + 1 if half_out else n), dtype, x.device)
 
+    def kernel(x: Any, n: int, axis: int, norm: str) -> Any:
+        if not x.shape[axis]:  # Given no points at all, NumPy's irfft reads beyond its input.
+            x = np.zeros(with_size(x.shape, axis, 1), x.dtype)
+        return getattr(np.fft, name)(x, n, axis, norm)
+
     op = define_builtin(
         f"opreg::{name}(Tensor x, SymInt n, int axis, str norm) -> Tensor",
-        cpu=lambda x, n, axis, norm: getattr(np.fft, name)(x, n, axis, norm),
+        cpu=kernel,
         abstract=abstract,
     )
 

@@ -85,13 +85,17 @@ def drift(first: Run, second: Run) -> str | None:
     for name, a, b in _pairs(first, second):
         if a.dtype == b.dtype and a.dtype.kind != "U" and not changed_elements(a, b).any():
             continue
-        eps = coarsest([a])
-        allowed = eps and eps * _scale(a) * (
-            1 if eps > 1e-4 else 4 * math.sqrt(_terms(first.case, a))
-        )
+        allowed = _reordering_error(first.case, a) if is_inexact(a.dtype) else 0.0
         if (mask := _beyond(a, b, allowed, False)).any():
             return _show(name, a, b, mask)
     return None
+
+
+def _reordering_error(case: Case, result: Array) -> float:
+    eps, terms = epsilon(result.dtype), _terms(case, result)
+    summed = [_scale(a) for a in case.arrays if is_inexact(a.dtype) and a.size > result.size]
+    units = 1 if eps > 1e-4 else 4 * math.sqrt(terms)
+    return units * eps * max([_scale(result), *(scale * math.sqrt(terms) for scale in summed)])
 
 
 def draws_alike(first: Run, second: Run) -> bool:
@@ -105,7 +109,8 @@ def disagreement(first: Run, second: Run, attempt: Attempt, rng: Rng) -> str | N
     A difference is rounding if it is a few units in the last place, if nudging the inputs by as
     little moves the outputs as far, or if it is small and goes away in float64.
     """
-    finite_only = first.case.wild
+    # Outside its domain, and on no elements, one formula may give NaN where another does not.
+    finite_only = first.case.wild or not all(array.size for array in first.case.arrays)
     if _form(first) != _form(second):
         nudged = (run for _ in range(_NUDGES) for run in _nudged(first, second, attempt, rng))
         forms = _form(first), _form(second)

@@ -20,7 +20,7 @@ from opreg._core.state import current_transform
 from opreg._symbolic import Sym
 from opreg.testing._cases import Slot, argument_slots, result_slots, show_arguments
 from opreg.testing._contract import Call, infer_shapes, shapes_source
-from opreg.testing._memory import show_change
+from opreg.testing._memory import covered, show_change
 from opreg.testing._report import Findings
 
 
@@ -50,9 +50,7 @@ class _Checked(Mode):
         device = tensors[0].device if tensors else next(named, CPU)
         written = [t for s, t in zip(slots, tensors, strict=True) if s.at in roles.written_at]
         before = {
-            k: _host(tensor).copy()
-            for k, tensor in enumerate(tensors)
-            if not any(_overlap(tensor, other) for other in written)
+            k: _host(t).copy() for k, t in enumerate(tensors) if slots[k].at not in roles.written_at
         }
         take_alias(op)
         result = self._run(op, device, args, kwargs)
@@ -64,9 +62,7 @@ class _Checked(Mode):
             found, _who(op.original, device), lambda: f"{where} ({show_arguments(op, values)})"
         )
         for k, old in before.items():
-            new = _host(tensors[k])
-            same_form = (old.shape, old.dtype) == (new.shape, new.dtype)
-            if change := show_change(old, new) if same_form else "its shape or dtype":
+            if change := _undeclared_change(old, tensors[k], written):
                 call.undeclared_write(slots[k], change)
         self._check_results(call, op, values, roles.unpack(result), device, copied_from)
         found.raise_faults("broke its word under opreg.checked()")
@@ -145,8 +141,17 @@ def _on_host(slots: list[Slot]) -> list[Slot]:
     return [slot._replace(value=_host(wrap_bare(slot.value))) for slot in slots]
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    return a is b or a._data is b._data or tensors_overlap(a, b)
+def _undeclared_change(old: Array, tensor: Tensor, written: list[Tensor]) -> str | None:
+    """How a tensor has changed, outside the memory that it shares with written ones."""
+    new = _host(tensor)
+    if (old.shape, old.dtype) != (new.shape, new.dtype):
+        return "its shape or dtype"
+    if show_change(old, new) is None:
+        return None
+    overlapping = [_host(t) for t in written if t is tensor or tensors_overlap(tensor, t)]
+    if overlapping and tensor._device is not CPU:
+        return None
+    return show_change(np.where(covered(new, overlapping), new, old), new)
 
 
 def _likeliest_copy(fresh: list[Slot], source: list[Slot]) -> Slot:

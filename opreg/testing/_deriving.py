@@ -146,12 +146,19 @@ def unequal_sizes(case: Case, rng: Rng) -> Iterator[Case]:
 
 def like_values(case: Case, rng: Rng) -> Case:
     """Random values in the ranges of the example's, which may be too regular to show a fault."""
-    arrays = [a if may_index(a, case.arrays) else drawn(a, a.shape, rng) for a in case.arrays]
+    numbers = _numbers(case)
+    arrays = [
+        a if may_index(a, case.arrays) or _is_counted(a, numbers) else drawn(a, a.shape, rng)
+        for a in case.arrays
+    ]
     return case.derive("other values", arrays)
 
 
 def mixed_signs(case: Case, rng: Rng) -> Case:
-    return _with_floats(case, "values of both signs", lambda a: _spread(a, rng, -2, 2), EVERYTHING)
+    def make(array: Array) -> Array:
+        return -array if array.size == 1 else _spread(array, rng, -2, 2)
+
+    return _with_floats(case, "values of both signs", make, EVERYTHING)
 
 
 def _spread(array: Array, rng: Rng, low: float, high: float) -> Array:
@@ -217,6 +224,8 @@ def other_layouts(case: Case) -> Iterator[Case]:
     arrays = case.arrays
     for layout in LAYOUTS:
         shows = [k for k, a in enumerate(arrays) if a.ndim > (layout == "transposed") and a.size]
+        if layout in ("transposed", "reversed"):
+            shows = [k for k in shows if not _repeats_an_index(arrays[k], arrays)]
         choices: list[Sequence[int]] = [shows] if shows else []
         if len(shows) > 1 and layout in ("transposed", "strided"):
             choices += [[k] for k in shows[:_MOST_TRIED]]
@@ -225,3 +234,9 @@ def other_layouts(case: Case) -> Iterator[Case]:
             who = "" if chosen is shows else f"{case.slots[chosen[0]].name!r} "
             if layouts != case.layouts:
                 yield case.derive(who + layout, layouts=layouts)
+
+
+def _repeats_an_index(array: Array, arrays: Sequence[Array]) -> bool:
+    """In `x[i] = v`, NumPy lets the last in memory win among equal indices."""
+    is_alone = all((a.shape, a.dtype) == (array.shape, array.dtype) for a in arrays)
+    return not is_alone and may_index(array, arrays) and np.unique(array).size < array.size

@@ -94,7 +94,10 @@ def _sizes(array: Array) -> Array:
     """How far each element can be said to have moved by 100%."""
     sizes = np.nan_to_num(np.abs(widened(array)), nan=0, posinf=0)
     typical = np.median(sizes[sizes > 0]) if sizes.any() else 10.0
-    return np.asarray(np.maximum(sizes, 0.1 * typical))
+    # Values far from zero that lie close together vary on the scale of their spread.
+    low, high = span(array)
+    near = np.maximum(high - low, sizes * min(1, 1e4 * epsilon(array.dtype)))
+    return np.asarray(np.minimum(np.maximum(sizes, 0.1 * typical), near))
 
 
 def _direction(array: Array, rng: Rng, only: tuple[int, ...] | None = None) -> Array:
@@ -206,7 +209,8 @@ class Differences:
         doubt, best = min(doubts)
         off = abs(best.residual) if math.isfinite(best.analytic) else math.inf
         smaller = (s for s in slopes if s.step < best.step)
-        if any(abs(s.numeric - best.numeric) > 4 * s.noise + off / 4 for s in smaller):
+        leeway = min(off, abs(best.numeric)) / 4
+        if any(abs(s.numeric - best.numeric) > 4 * s.noise + leeway for s in smaller):
             return False, None
         if best.numeric and doubt > abs(best.numeric) / 4 and not 30 * doubt < off < math.inf:
             return False, None

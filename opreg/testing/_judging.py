@@ -155,19 +155,19 @@ class Judge:
         for fill in (FILLS[1], FILLS[1], FILLS[0]):
             run = self.attempt(first.runner, first.case, fill)
             if run is None:
-                return self.changed(first, "it raised an error")
+                return None if first.case.wild else self._changed(first, "it raised an error")
             self._check_reuse(run, call)
             runs.append(run)
-            if len(runs) == 2 and drift(first, run) is None:
+            if len(runs) == 2 and not _may_be_unwritten(run) and drift(first, run) is None:
                 self._has_filled |= any(np.any(a.view(np.uint8)) for a in _fresh(first))
                 return None
         is_unwritten = self._check_unwritten(runs, call)
         if problem := drift(runs[0], runs[3]) or drift(runs[1], runs[2]):
-            return self.changed(first, problem)
+            return self._changed(first, problem)
         self._spoiled.append(first)
         if not is_unwritten and self.op.effectful:
             self.history(first.runner).is_repeatable = False
-        elif not is_unwritten:
+        elif not is_unwritten and self.is_steady(first, 8) and self.is_steady(runs[1], 8):
             claim = "an op's outputs must come from its arguments"
             happened = f"{call.who} reads memory that it never wrote: {drift(runs[0], runs[1])}"
             call.fault("unwritten", first.runner, claim, happened, "start from zeros, not empty.")
@@ -197,7 +197,18 @@ class Judge:
         happened = f"{call.who} left {which}, unwritten".replace("element,", "element")
         call.fault("unwritten", runner, claim, happened, "write each element, or start from zeros.")
 
-    def changed(self, first: Run, problem: str) -> None:
+    def is_steady(self, run: Run, times: int) -> bool:
+        """Whether it gives the same again. A few runs of a random kernel can agree by chance."""
+        for _ in range(times if self.history(run.runner).is_repeatable else 0):
+            again = self.attempt(run.runner, run.case, run.fill)
+            if again is None and run.case.wild:  # It may only have run out of time.
+                return False
+            if problem := drift(run, again) if again else "it raised an error":
+                self._changed(run, problem)
+                break
+        return self.history(run.runner).is_repeatable
+
+    def _changed(self, first: Run, problem: str) -> None:
         """Notes that the impl did not give the same again for the same arguments."""
         self.history(first.runner).is_repeatable = False
         if self.op.effectful:
@@ -241,6 +252,12 @@ class Judge:
                 "inputs are written, give one as the example.",
             ):
                 self.found.truth.written[at] = False
+
+
+def _may_be_unwritten(run: Run) -> bool:
+    """Any byte but 0 is a true bool, so only its bits tell."""
+    arrays = (o.value for o in run.outputs if o.kind != "value" and o.value.dtype.kind == "b")
+    return any(holds_fill(array, run.fill).any() for array in arrays)
 
 
 def _fresh(run: Run) -> list[Array]:

@@ -15,8 +15,8 @@ from opreg._core import Array
 from opreg._core.layout import address
 
 GUARD: Final = 0xA5
-# What new memory holds in one run and in another: NaN and -1, then large positive numbers.
-FILLS: Final = (0xFF, 0x5A)
+# What new memory holds in one run and in another: NaN and -1, then a float that a sum changes.
+FILLS: Final = (0xFF, 0x3C)
 LAYOUTS: Final = ("transposed", "strided", "offset", "reversed")
 
 
@@ -183,3 +183,17 @@ def same_elements(a: Array, b: Array) -> bool:
         return False
     steps = zip(a.shape, a.strides, b.strides, strict=True)
     return not a.size or (address(a) == address(b) and all(n == 1 or s == t for n, s, t in steps))
+
+
+def covered(array: Array, others: Sequence[Array]) -> Array:
+    """Which of its elements share a byte with one of the others."""
+    lows, highs = zip(*map(byte_bounds, [array, *others]), strict=True)
+    marks = np.zeros(max(highs) - min(lows), bool)
+
+    def bytes_of(a: Array) -> Array:
+        shape, offset = (*a.shape, a.itemsize), address(a) - min(lows)
+        return np.ndarray(shape, bool, marks.data, offset, (*a.strides, 1))
+
+    for other in others:
+        bytes_of(other)[...] = True
+    return np.asarray(bytes_of(array).any(-1))

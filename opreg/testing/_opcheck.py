@@ -21,7 +21,7 @@ from opreg._core.roles import roles_of
 from opreg._core.state import call_device, current_transform, grad_enabled
 from opreg._errors import BackendError, CallError, MissingKernelError, ResultError
 from opreg.testing import _deriving as derive
-from opreg.testing._agreement import disagreement, draws_alike, drift
+from opreg.testing._agreement import disagreement, draws_alike
 from opreg.testing._backward import BackwardCheck, reason
 from opreg.testing._cases import Case, example_of, show
 from opreg.testing._contract import Call, Shapes, shapes_source
@@ -123,12 +123,8 @@ class _Session:
         runs = self._derive(base)
         self._reach_all_kernels(base[0].case)
         self._provoke_writes(base[0].case)
-        for run in first:
-            again = self.judge.attempt(run.runner, example)
-            if self.judge.has_values(run) and (
-                problem := drift(run, again) if again else "it raised an error"
-            ):
-                self.judge.changed(run, problem)
+        for run in first:  # State may have been left by the other inputs.
+            self.judge.is_steady(run, 1)
         self._check_backward(runs, [k for k, flag in enumerate(wanted) if flag])
         self.judge.conclude()
         for (who, kind), labels in self.rejected.items():
@@ -235,6 +231,8 @@ class _Session:
                     self.judge.misreturned(runner, case, error)
                 return None
             except (Exception, TooSlow) as error:
+                if isinstance(error, TooSlow):
+                    runner.patience /= 4
                 if is_example:
                     self._example_failed(runner, case, error, is_oracle, shapes)
                 if not quiet:
@@ -330,19 +328,16 @@ class _Session:
             cure = "mend the one that is wrong."
             if check == "layouts":
                 happened = f"{problem} for the same values in C order"
+                happened = (
+                    f"from {second.runner.name} " * (second.runner is not first.runner) + happened
+                )
                 cure = "follow the strides, or register the kernel with contiguous=True."
             self.judge.call(second.runner, second.case).fault(
                 check, second.runner, claim, happened, cure
             )
 
     def _is_steady(self, run: Run) -> bool:
-        """Two runs of a random op can agree by chance, so a fault in its values needs more."""
-        for _ in range(24 if self.op.effectful else 1):
-            again = self.judge.attempt(run.runner, run.case)
-            if problem := drift(run, again) if again else "it raised an error":
-                self.judge.changed(run, problem)
-                return False
-        return True
+        return self.judge.is_steady(run, 24 if self.op.effectful else 4)
 
     def _reach_all_kernels(self, base: Case) -> None:
         for row in self.rows:

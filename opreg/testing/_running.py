@@ -87,6 +87,7 @@ class Runner:
         spy.site = Site(location)
         self._twin: Op = Op(op.schema, op.effectful)
         self._twin._install([spy])
+        self._frozen: list[Array] = []
         self._returned: list[Any] = []
         self._made: list[tuple[Any, int]] = []
 
@@ -105,14 +106,13 @@ class Runner:
                 for i in plain:
                     is_device = i in roles.device_at and values[i] is not None
                     values[i] = self.device if is_device else private(values[i])
-                for slot, buffer in zip(case.slots, run.arguments, strict=True):
-                    if slot.at == frozen:
-                        buffer.flags.writeable = False
+                pairs = zip(case.slots, run.arguments, strict=True)
+                self._frozen = [buffer for slot, buffer in pairs if slot.at == frozen]
                 before = [fingerprint(values[i]) for i in plain]
                 with _deadline(self.patience) if case.wild else nullcontext():
                     results = self._call(run, values)
             self._fetch(run, blocks, views, flats)
-            self._inspect(run, blocks, views, frozen is None)
+            self._inspect(run, blocks, views)
             self._collect(run, results, views)
         after = ((i, fingerprint(values[i])) for i in plain)
         run.changed_values = {
@@ -171,6 +171,8 @@ class Runner:
 
     def _spy(self, /, *args: Any, **kwargs: Any) -> Any:
         impl = self.impl
+        for buffer in self._frozen:  # Only now, as the call path would refuse it.
+            buffer.flags.writeable = False
         if impl is None:
             result = HANDLE_RULES[self.op](*args)
         elif self.is_native:
@@ -197,7 +199,7 @@ class Runner:
         self._made.append((self.backend.upload(host, 0), pad))
         return view_in(self._made[-1][0], pad, shape, "C")
 
-    def _inspect(self, run: Run, blocks: list[Block], views: dict[int, Array], flags: bool) -> None:
+    def _inspect(self, run: Run, blocks: list[Block], views: dict[int, Array]) -> None:
         slots, written_at = run.case.slots, roles_of(self.op).written_at
         for block in blocks:
             changes, overrun = block.inspect([slot.at in written_at for slot in slots])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -102,7 +103,10 @@ def drawn(
     if not is_inexact(array.dtype):
         return resampled(array, shape)
     low, high = within or span(array)
-    values = np.asarray(low + (high - low) * rng.random(shape))
+    # One from each part of the range, so that even a few values cover it.
+    count = math.prod(shape)
+    parts = (rng.permutation(count) + rng.random(count)).reshape(shape) / max(count, 1)
+    values = np.asarray(low + (high - low) * parts)
     if array.dtype.kind == "c":
         values = values + 1j * (low + (high - low) * rng.random(shape))
     wide = widened(array)

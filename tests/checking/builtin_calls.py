@@ -41,7 +41,7 @@ def builtin_calls(dtypes=(None,)):
             with np.errstate(all="ignore"):
                 try:
                     row.expect(*row.inputs(dtype))
-                except (TypeError, ValueError):
+                except (TypeError, ValueError, OverflowError):
                     continue  # NumPy has no such loop.
                 with Collector(calls, opened):
                     row.fn(xp, *map(xp.asarray, row.inputs(dtype)))
