@@ -59,7 +59,6 @@ if _typing.TYPE_CHECKING:
         Graph,
         Node,
         Value,
-        capture,
         compile,
         decompose,
         leaf,
@@ -69,6 +68,7 @@ if _typing.TYPE_CHECKING:
         replace_nodes,
         rewrite,
     )
+    from opreg._graph.capture import capture
     from opreg.testing import checked, opcheck
     from opreg.testing._profile import profile
 

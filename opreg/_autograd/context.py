@@ -152,7 +152,7 @@ def run_autograd_impl(node: Call, grads: dict[int, Tensor], wanted: Sequence[Any
                 grad._readonly = False
     gradients = (result,) if type(result) is Tensor else result
     if roles.tensors_are_plain and node.device is CPU and all_fit(gradients, node.values):
-        return gradients  # type: ignore[no-any-return]
+        return gradients
     found: list[Any] = []
     for at, gradient in zip(node.roles.tensor_at, _by_argument(node, result), strict=True):
         _collect(node, at, node.values[at], gradient, wanted, found)

@@ -51,6 +51,7 @@ __all__ = [
     "default_device",
     "define_builtin",
     "hooks",
+    "interpreter",
     "is_floating",
     "memo",
     "needs_grad",

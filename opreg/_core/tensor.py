@@ -36,7 +36,7 @@ class Tensor(TensorBase, ArrayMethods):
 
     __slots__ = ()  # Its fields are in C++, and `opreg/_C.pyi` says what they mean.
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+    def __new__(cls, *args: Any, **kwargs: Any) -> Tensor:
         raise CallError("opreg.Tensor is not called: use opreg.tensor(data) or opreg.abstract(...)")
 
     @property

@@ -136,7 +136,7 @@ def _broadcast(x: Array, shape: list[int]) -> Array:
         return np.broadcast_to(x, shape)
     # One element, as each backward begins with. This is five times as quick as broadcast_to.
     result = np.ndarray(shape, x.dtype, x, 0, (0,) * x.ndim)
-    result.setflags(False)
+    result.setflags(write=False)
     return result
 
 

@@ -42,7 +42,7 @@ def call_host(
         return [jnp.asarray(x) for x in _on_copies(host, results, aliases, operands)]
 
     callback = partial(run_on_buffers, host, aliases)
-    options = {"vmap_method": "sequential", "input_output_aliases": dict(aliases)}
+    options: dict[str, Any] = {"vmap_method": "sequential", "input_output_aliases": dict(aliases)}
     return buffer_callback(callback, list(results), **options)(*operands)
 
 
@@ -71,14 +71,13 @@ def call_in_order(
     # Between the shards of a shard_map there is no order, and JAX refuses to make one.
     ordered = not jax.sharding.get_abstract_mesh().manual_axes
 
-    @jax.custom_batching.sequential_vmap
     def effect(*operands: Any) -> Any:
         def callback(*arrays: Any) -> Any:
             return _on_copies(host, results, aliases, arrays)
 
         return io_callback(callback, list(results), *operands, ordered=ordered)
 
-    return effect(*operands)
+    return jax.custom_batching.sequential_vmap(effect)(*operands)
 
 
 def _on_copies(

@@ -70,12 +70,12 @@ def with_gradient(call: Call, forward: Callable[..., Any]) -> Callable[..., Any]
         return _spread(len(likes), wanted if results else [], gradients)
 
     def forward_and_save(*operands: Any) -> tuple[Any, list[Any]]:
-        results = function(*operands)  # Not `forward`, or second derivatives would fail.
+        results: Any = function(*operands)  # Not `forward`, or second derivatives would fail.
         return results, [*[operands[i] for i in inputs], *[results[i] for i in outputs]]
 
-    function = jax.custom_vjp(forward)
+    function: Any = jax.custom_vjp(forward)
     function.defvjp(forward_and_save, backward)
-    return function
+    return function  # type: ignore[no-any-return]
 
 
 def _check_differentiable(call: Call, impl: Any) -> None:
@@ -117,7 +117,8 @@ def _run_backward(
 
     values = map_leaves(kept, call.filled(xs), Tensor)
     node = TapeCall(call.op, call.roles, impl, values, [edges.get(i) for i in places], device)
-    outputs, flat = call.shaped(ys), {}
+    outputs = call.shaped(ys)
+    flat: dict[int, int] = {}
     for output, is_number in zip(outputs, call.is_number, strict=True):
         for tensor in () if is_number else leaves(output, Tensor):
             flat[id(tensor)] = len(flat)
@@ -150,9 +151,9 @@ def _differentiable(fn: Function, results: Results) -> Callable[..., Any]:
         gradient = _differentiable(pullback, [struct_of(operands[i]) for i in wanted])
         return _spread(len(operands), wanted, gradient(*operands, *cotangents))
 
-    function = jax.custom_vjp(forward)
+    function: Any = jax.custom_vjp(forward)
     function.defvjp(lambda *operands: (function(*operands), operands), backward)
-    return function
+    return function  # type: ignore[no-any-return]
 
 
 def _pullback_of(fn: Function, count: int, wanted: list[int]) -> Function:

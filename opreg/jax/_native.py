@@ -143,7 +143,9 @@ class _Writer:
         name = str(call.roles.types[at])
         if call.device is not CPU or dtype not in _READABLE or "complex" in name or "(" in name:
             raise _Unfit
-        tag = _FLOAT if "float" in name or dtype.kind == "f" else _BOOL if dtype == bool else _INT
+        tag = (
+            _FLOAT if "float" in name or dtype.kind == "f" else _BOOL if dtype.kind == "b" else _INT
+        )
         return [_NUMBER, operand.index, tag]
 
 

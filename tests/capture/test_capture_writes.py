@@ -387,6 +387,18 @@ def test_intermediates_are_released():
     assert peak_of(lambda: graph(x)) < 2.5 * x.nbytes
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_dead_buffer_is_reused_only_where_nothing_shows_it(order):
+    def fn(x, y):
+        return np.maximum(np.minimum(x + 1, y) * 2, 0)
+
+    x, y = np.ones((256, 256), order=order), np.full((256, 256), 3.0)
+    graph = check(fn, lambda: (x.copy(order), y))
+    assert graph(x, y).strides == fn(x, y).strides
+    assert peak_of(lambda: graph(x, y)) < (1.5 if order == "C" else 2.5) * x.nbytes
+
+
 def test_a_needed_copy_is_listed_with_its_reason():
     graph = opreg.capture(lambda x: (inc.functional(x), x + 0))(np.ones(2))
     (copy,) = graph.copies()
