@@ -1,8 +1,8 @@
 // Python's arguments as the values of the C ABI.
 
-#include <algorithm>
-
 #include "native_call.h"
+
+#include <algorithm>
 
 namespace opreg {
 namespace {

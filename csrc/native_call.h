@@ -2,12 +2,12 @@
 // native_results.cpp the results, and native_kernel.cpp runs it.
 #pragma once
 
-#include <cstddef>
-#include <unordered_map>
-
 #include "config.h"
 #include "native.h"
 #include "native_dlpack.h"
+
+#include <cstddef>
+#include <unordered_map>
 
 namespace opreg {
 

@@ -1,9 +1,9 @@
 // The results of a native call: their shapes from the Abstract impl, and their memory.
 
+#include "native_call.h"
+
 #include <algorithm>
 #include <new>
-
-#include "native_call.h"
 
 namespace opreg {
 namespace {

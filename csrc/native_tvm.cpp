@@ -1,10 +1,10 @@
 // An OpregKernel that calls a tvm-ffi function. Python hands over the addresses of tvm-ffi's C
 // functions, so building opreg needs none of its headers.
 
+#include "native_call.h"
+
 #include <new>
 #include <string>
-
-#include "native_call.h"
 
 namespace opreg {
 namespace {

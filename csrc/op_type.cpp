@@ -1,11 +1,11 @@
 // The Python type `opreg._C.OpBase`. It is written against the raw C API because a pybind11
 // `__call__` alone costs several times the whole call.
 
-#include <cstddef>
-
 #include "config.h"
 #include "native.h"
 #include "op.h"
+
+#include <cstddef>
 
 namespace opreg {
 namespace {

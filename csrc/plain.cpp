@@ -1,12 +1,11 @@
 // Plain calls on Tensors, and what the tape keeps of them: the inner loop of eager training.
 
 #include "common.h"
-// After Python.h, which it needs.
-#include <structmember.h>
-
 #include "config.h"
 #include "op.h"
 #include "tensor.h"
+
+#include <structmember.h>
 
 namespace opreg {
 namespace {

@@ -1,8 +1,8 @@
 #include "plan.h"
 
-#include <new>
-
 #include "config.h"
+
+#include <new>
 
 namespace opreg {
 namespace {

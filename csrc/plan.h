@@ -1,10 +1,10 @@
 // A schema in the form that the call path reads. An op builds it at its first call and keeps it.
 #pragma once
 
+#include "common.h"
+
 #include <memory>
 #include <vector>
-
-#include "common.h"
 
 namespace opreg {
 

@@ -1,11 +1,11 @@
 #include "results.h"
 
-#include <algorithm>
-#include <cstdint>
-
 #include "checking.h"
 #include "scalars.h"
 #include "walk.h"
+
+#include <algorithm>
+#include <cstdint>
 
 namespace opreg {
 namespace {

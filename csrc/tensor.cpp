@@ -1,8 +1,8 @@
 #include "tensor.h"
 
-#include <structmember.h>
-
 #include "config.h"
+
+#include <structmember.h>
 
 namespace opreg {
 namespace {

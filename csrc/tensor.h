@@ -6,15 +6,32 @@
 namespace opreg {
 
 // opreg/_C.pyi says what each field means. Any may be null, if Python code deletes it.
-#define OPREG_TENSOR_FIELDS(X)                                                                     \
-  X(data, Py_None)                                                                                 \
-  X(shape, empty)                                                                                  \
-  X(dtype, Py_None)                                                                                \
-  X(device, config.cpu) X(scalar, Py_False) X(readonly, Py_False) X(bare, Py_False)                \
-      X(borrowed, Py_False) X(unsaved, Py_None) X(view, Py_None) X(base, Py_None) X(version, zero) \
-          X(watch, Py_None) X(memo, Py_None) X(owner, Py_None) X(value, Py_None) X(stamp, zero)    \
-              X(source, Py_None) X(ties, Py_None) X(edge, Py_None) X(edge_stamp, zero)             \
-                  X(grad, Py_None) X(strides, Py_None)
+// clang-format off
+#define OPREG_TENSOR_FIELDS(X) \
+  X(data, Py_None)             \
+  X(shape, empty)              \
+  X(dtype, Py_None)            \
+  X(device, config.cpu)        \
+  X(scalar, Py_False)          \
+  X(readonly, Py_False)        \
+  X(bare, Py_False)            \
+  X(borrowed, Py_False)        \
+  X(unsaved, Py_None)          \
+  X(view, Py_None)             \
+  X(base, Py_None)             \
+  X(version, zero)             \
+  X(watch, Py_None)            \
+  X(memo, Py_None)             \
+  X(owner, Py_None)            \
+  X(value, Py_None)            \
+  X(stamp, zero)               \
+  X(source, Py_None)           \
+  X(ties, Py_None)             \
+  X(edge, Py_None)             \
+  X(edge_stamp, zero)          \
+  X(grad, Py_None)             \
+  X(strides, Py_None)
+// clang-format on
 
 struct TensorObject {
   PyObject ob_base;
