@@ -79,12 +79,13 @@ def _repeat_inside(x: Tensor, axis: int, pair: Any, mode: str, odd: bool) -> Ten
     # An odd reflection is a half turn about an edge, so each one adds multiples of the edges.
     stretch = xp.where(size == 1, 0, stretch)
     mirrored = stretch % 2 == 1
-    work = np.dtype(np.int64) if kind(x.dtype) == "b" else x.dtype
-    result = cast(taken, work)
-    result = xp.where(_on_axis(mirrored, x, axis), -result, result)
+    is_bool = kind(x.dtype) == "b"
+    result = taken if is_bool else xp.where(_on_axis(mirrored, x, axis), -taken, taken)
     for edge, times in zip(_edges(x, axis), (mirrored - stretch, mirrored + stretch), strict=True):
         times = _on_axis(times, x, axis)
-        result = xp.where(times == 0, result, result + cast(times, work) * cast(edge, work))
+        # NumPy goes back to bools after each turn, and on those 2 * edge - x is `edge or x`.
+        turned = result | edge if is_bool else result + cast(times, x.dtype) * edge
+        result = xp.where(times == 0, result, turned)
     return cast(result, x.dtype)
 
 

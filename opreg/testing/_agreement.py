@@ -11,6 +11,7 @@ import numpy as np
 from opreg._core import Array
 from opreg.testing._cases import Case, fingerprint, show
 from opreg.testing._memory import changed_elements, first_of, show_elements
+from opreg.testing._open_orders import OPEN_ORDERS
 from opreg.testing._running import Output, Run, Runner
 from opreg.testing._values import Rng, epsilon, is_inexact, widened
 
@@ -38,6 +39,9 @@ def _form(run: Run) -> list[Any]:
 
 
 def _pairs(first: Run, second: Run) -> list[tuple[str, Array, Array]]:
+    if (settle := OPEN_ORDERS.get(first.case.op.name)) is not None:
+        one, two = (settle(run.outputs[0].value, *run.case.values) for run in (first, second))
+        return [(first.outputs[0].name, one, two)]
     found = (
         (a.name, numbers_of(a), numbers_of(b))
         for a, b in zip(first.outputs, second.outputs, strict=True)

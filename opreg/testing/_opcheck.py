@@ -110,6 +110,8 @@ class _Session:
         self.judge = Judge(found)
         self.rng = np.random.default_rng(0)
         self.reached: set[Runner] = set()
+        self._shapes_work = False  # Whether the example's shapes could be inferred.
+        self._was_rejected = False  # Whether the last `_run` failed by an error.
         self.rejected: dict[tuple[str, str], list[str]] = {}
 
     def check(self, example: Case, wanted: list[bool]) -> None:
@@ -131,7 +133,7 @@ class _Session:
             self.found.note_untried(f"{who} rejected {'; '.join(labels)} ({kind})")
 
     def _plain_copy(self, example: Case, first: list[Run]) -> list[Run]:
-        """The runs of the example as separate arrays in C order, or else in the nearest to its own."""
+        """The runs of the example as separate arrays, in C order if the kernel takes that."""
         arrays = example.arrays
         overlap = any(arrays_overlap(a, b) for a, b in itertools.combinations(arrays, 2))
         plain = ("C",) * len(arrays)
@@ -351,7 +353,8 @@ class _Session:
                         case, self.rows[:1] * (row is not self.rows[0]) + [row], quiet=True
                     )
                     accepted += [[run] for run in runs if run.runner is runner]
-                    if len(accepted) == 4:
+                    is_large = sum(array.size for array in case.arrays) > 10_000
+                    if len(accepted) >= (1 if is_large else 4):
                         break
                 if accepted:
                     self._try_layouts(

@@ -41,7 +41,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class OpReport:
-    """What `opcheck` tried on an op, what it could not try and why, and what it was told to skip."""
+    """What `opcheck` tried on an op, what it could not try and why, and what it skipped."""
 
     op: str
     tried: tuple[str, ...]

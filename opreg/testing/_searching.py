@@ -146,7 +146,7 @@ def _holds(when: Callable[..., Any] | None, args: Any, kwargs: Any) -> bool:
 
 
 def _other_dtypes(case: Case, row: Sequence[Impl]) -> Iterator[Case]:
-    """The data in other dtypes. Indices and masks stay as they are, unless they are all there is."""
+    """The data in other dtypes. Indices and masks stay, unless they are all there is."""
     words = {
         w for impl in row for w in getattr(getattr(impl.when, "__code__", None), "co_names", ())
     }

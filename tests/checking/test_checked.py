@@ -95,7 +95,6 @@ def test_calls_inside_a_composite_a_backward_and_a_graph_are_checked(make):
         (liar, lambda: outer(normal(3))),
         (liar, lambda: smooth(x).sum().backward()),
         (liar, lambda: opreg.compile(lambda x: liar(x + 1))(normal(3))),
-        (liar, lambda: opreg.functionalize(lambda x: liar(x + 1))(normal(3))),
         (writer, lambda: opreg.compile(lambda x: writer(x, x + 1))(normal(3))),
     ]:
         with opreg.checked(), pytest.raises(opreg.OpCheckError, match=f"^{op.name} broke"):

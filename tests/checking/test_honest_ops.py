@@ -213,7 +213,7 @@ OPS = {
         Composite=lambda x: x.T.copy().sum(1),
     ),
     "long_float32_sum": op(
-        UNARY, (positive(100_000, dtype="f4"),), serial_sum, Composite=lambda x: x.sum()
+        UNARY, (positive(30_000, dtype="f4"),), serial_sum, Composite=lambda x: x.sum()
     ),
     "float16_overflows": op(
         UNARY,

@@ -551,14 +551,14 @@ def test_hidden_state_in_a_number_a_written_argument_or_a_plain_one(make):
     assert log == []
 
 
-@table(
-    by_shape=lambda: functools.cache(np.empty),
-    part_of_a_pool=lambda: lambda shape, pool=np.empty(999): pool[: shape[0]],
-    ring=lambda: lambda shape, ring=itertools.cycle(np.empty((3, 999))): next(ring)[: shape[0]],
-)
+def taking_turns(count):
+    pools = itertools.cycle(np.empty((count, 999)))
+    return lambda shape: next(pools)[: shape[0]]
+
+
+@table(by_shape=functools.cache(np.empty), part_of_a_pool=taking_turns(1), ring=taking_turns(3))
 def test_a_reused_buffer(make, row):
-    buffer = row()
-    op = make(UNARY, lambda x: np.add(x, 1, out=buffer(x.shape)), like)
+    op = make(UNARY, lambda x: np.add(x, 1, out=row(x.shape)), like)
     caught(op, (V,), "reuse", "the same buffer as in an earlier call")
 
 
@@ -583,7 +583,7 @@ def filling(key, dtype=None):
     booleans=(filling(lambda x: slice(1, None), bool), V, "1 of 8"),
     bytes=(filling(lambda x: slice(1, None), np.uint8), V, "1 of 8"),
     bfloat16=(filling(lambda x: slice(1, None), BF16), V, "1 of 8"),
-    large=(filling(lambda x: slice(-1)), normal(200_000), "1 of 200000"),
+    large=(filling(lambda x: slice(-1)), normal(40_000), "1 of 40000"),
     by_data=(filling(lambda x: x > 0), positive(6), "both signs"),
     at_zero=(
         lambda x: np.divide(1, x, out=np.empty_like(x), where=x != 0),

@@ -8,6 +8,7 @@ import pytest
 
 import opreg
 from examples import tour
+from examples.dask_cluster.kernels import standardize_
 from examples.gpt2 import graphs
 from examples.gpt2 import ops as gpt2
 from examples.quantize.layers import fake_quantize
@@ -26,6 +27,21 @@ def test_a_built_in_op(name):
         assert opreg.opcheck(name, args, kwargs).skipped == ()
 
 
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.float16])
+def test_built_in_ops_whose_order_numpy_leaves_open(dtype):
+    x = (normal(3, 40) * 2).astype(np.int8).astype(dtype)
+    opreg.opcheck("opreg::partition", (x, [1, -3], 1))
+    opreg.opcheck("opreg::argpartition", (x, [1, -3], 1))
+    opreg.opcheck("opreg::argsort", (x, 1, None))
+    opreg.opcheck("opreg::unique", (x, False, False))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "symmetric"])
+def test_odd_padding_of_bools_far_beyond_their_length(mode):
+    x = (np.arange(16)[:, None] >> np.arange(4)) % 2 == 1
+    opreg.opcheck("opreg::pad", (x, [0, 0, 9, 14], mode, [], [], True))
+
+
 def test_an_inverse_real_transform_of_no_points_is_zero():
     for transform in (np.fft.irfft, np.fft.hfft):
         assert not transform(opreg.numpy.zeros((3, 0)), 6).numpy().any()
@@ -39,6 +55,7 @@ EXAMPLES = {
     tour.softplus: lambda t: floats((3, 4), dtype=t),
     tour.append: lambda t: [*floats((4, 3), (3,), dtype=t), 2],
     gpt2.layer_norm: lambda t: [*floats((2, 3, 5), (5,), (5,), dtype=t), 1e-5],
+    standardize_: lambda t: floats((3, 4), dtype=t),
     gpt2.gelu: lambda t: floats((3, 4), dtype=t),
     gpt2.write_cache: lambda t: [
         *floats(*[(2, 3, 6, 4)] * 2, *[(2, 3, 4)] * 2, dtype=t),
@@ -60,7 +77,8 @@ NATIVE = {
 @pytest.mark.parametrize("op", EXAMPLES, ids=lambda op: op.name)
 def test_an_example_op(op, dtype):
     report = opreg.opcheck(op, EXAMPLES[op](dtype))
-    assert op is tour.append or any("finite differences" in line for line in report.tried)
+    has_gradient = op not in (tour.append, standardize_)
+    assert any("finite differences" in line for line in report.tried) == has_gradient
 
 
 def test_the_straight_through_op_skips_only_its_gradient():
