@@ -7,6 +7,8 @@
 namespace opreg {
 namespace {
 
+PyObject* out_keyword;  // ("out",): np.maximum and np.minimum warn of a third positional argument.
+
 struct Operand {
   Py_ssize_t slot;
   bool last_use;  // The slot is emptied once the step has run.
@@ -143,10 +145,10 @@ PyObject* run_step(const Step& step, const Operand* operands, Frame& frame) {
   for (size_t k = 0; k < step.count; ++k) {
     if (operands[k].reusable && can_reuse(arguments[k], arguments.begin(), step.count)) {
       arguments.push_reserved(arguments[k]);
-      break;
+      return PyObject_Vectorcall(step.function, arguments.begin(), step.count, out_keyword);
     }
   }
-  return PyObject_Vectorcall(step.function, arguments.begin(), arguments.size(), nullptr);
+  return PyObject_Vectorcall(step.function, arguments.begin(), step.count, nullptr);
 }
 
 // Replaces the current exception with what `translate(index, exception)` makes of it.
@@ -250,7 +252,8 @@ PyType_Spec spec = {"opreg._C.Loop", sizeof(Loop), 0,
 }  // namespace
 
 bool add_loop_type(PyObject* module) {
-  Ref type(PyType_FromSpec(&spec));
+  out_keyword = Py_BuildValue("(N)", PyUnicode_InternFromString("out"));
+  Ref type(out_keyword ? PyType_FromSpec(&spec) : nullptr);
   return type && PyModule_AddObjectRef(module, "Loop", type.get()) == 0;
 }
 
