@@ -79,12 +79,17 @@ def rewrite(graph):
     return opreg.rewrite(graph, lambda x, y: np.tanh(x) - y, lambda x, y: np.sin(x) + y)
 
 
+def sines(node, read):
+    return np.sin(*read(node.args)) if node.op.name == "opreg::tanh" else None
+
+
 # For each kind of work: what gives the function to measure, and the smaller size.
 WORK = {
     "capture": (lambda nodes: lambda: graph_of(nodes), 10_000),
     "plan and first run": (on_graph(lambda graph: graph(X, X)), 10_000),
     "decompose": (on_graph(opreg.decompose), 10_000),
     "rewrite": (on_graph(rewrite), 10_000),
+    "replace_nodes": (on_graph(lambda graph: opreg.replace_nodes(graph, sines)), 10_000),
     "remove_dead_code": (on_graph(opreg.remove_dead_code), 10_000),
     "merge_repeats": (on_graph(opreg.merge_repeats), 10_000),
     "verify": (on_graph(lambda graph: graph.verify()), 10_000),
@@ -117,7 +122,7 @@ def main():
     report = Report("Growth for each unit, at ten times the size")
     for name in sys.argv[1:] or WORK:
         prepare, size = WORK[name]
-        rounds = [[seconds(prepare, n) for n in (size, 10 * size)] for _ in range(3)]
+        rounds = [[seconds(prepare, n) for n in (size, 10 * size)] for _ in range(2)]
         small, large = map(min, zip(*rounds, strict=True))
         report.section(
             f"{name}: {show_time(small)} at {size:,}, {show_time(large)} at {10 * size:,}"

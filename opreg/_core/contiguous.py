@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opreg._core.buffers import BufferOps, buffer_ops
-from opreg._core.values import map_tensors, sources_of, tensor_arguments
+from opreg._core.values import sources_of, tensor_arguments, wrap_typed
 from opreg._errors import CallError
 from opreg._schema import Argument, Type
 
@@ -36,7 +36,7 @@ def run_contiguous(
     copies = {_identity(tensor): ops.copy(tensor) for _, tensor in strided}
 
     def staged(argument: Argument, value: Any) -> Any:
-        return map_tensors(argument.type, value, lambda t: copies.get(_identity(t), t))
+        return wrap_typed(value, argument.type, lambda t: copies.get(_identity(t), t))
 
     positional = [a for a in op.schema.arguments if not a.kwarg_only]
     result = fn(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from opreg._core.describe import describe
 from opreg._core.device import device_of_buffer
 from opreg._core.roles import Roles
 from opreg._core.tensor import Tensor, wrap
+from opreg._core.values import wrap_typed as wrap_typed
 from opreg._errors import CallError, ResultError
 from opreg._symbolic import SymBool, SymFloat, SymInt
 
@@ -50,22 +50,6 @@ def wrap_bare(value: Any) -> Tensor:
         raise CallError(f"expected an array or a Tensor, but got {type(value).__name__}")
     tensor._bare = True
     return tensor
-
-
-def wrap_typed(value: Any, type: Type, fn: Callable[[Any], Any]) -> Any:
-    """`value` with `fn` applied wherever `type` says Tensor."""
-    kind = type.kind
-    if kind == "Tensor":
-        return fn(value)
-    if value is None or not type.holds_tensor:
-        return value
-    if kind == "Optional":
-        return wrap_typed(value, type.elements[0], fn)
-    if kind == "List":
-        return [wrap_typed(v, type.elements[0], fn) for v in value]
-    if kind == "Tuple":
-        return tuple(wrap_typed(v, t, fn) for v, t in zip(value, type.elements, strict=True))
-    return {key: wrap_typed(v, type.elements[1], fn) for key, v in value.items()}
 
 
 class _Misfit(Exception):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from opreg._C import leaves as leaves
 from opreg._C import map_leaves as map_leaves
 from opreg._core.tensor import Tensor
+from opreg._core.values import sources_of
 
 if TYPE_CHECKING:
     from opreg._core.op import Op
@@ -39,7 +40,7 @@ class Roles:
         if schema.is_varret:
             self.returns: tuple[Return, ...] = (Return("fresh"),)
         else:
-            self.returns = tuple(_role_of(r, arguments) for r in schema.returns)
+            self.returns = tuple(_role_of(r, schema) for r in schema.returns)
         kinds = [r.kind for r in self.returns]
         one_tensor = [str(r.type) for r in schema.returns] == ["Tensor"] and not schema.is_varret
         self.has_views = "view" in kinds
@@ -67,19 +68,11 @@ class Roles:
         return results[0] if len(results) == 1 else tuple(results) if results else None
 
 
-def _role_of(result: Argument, arguments: Sequence[Argument]) -> Return:
+def _role_of(result: Argument, schema: Schema) -> Return:
     if not result.type.holds_tensor:
         return Return("value")
-    letters = result.aliases - {"*"}
-    if result.is_mutable:
-        written = [i for i, a in enumerate(arguments) if a.is_mutable]
-        sources = [i for i in written if letters & arguments[i].aliases] if letters else written
-        if sources:
-            return Return("written", tuple(sources))
-    sources = [i for i, a in enumerate(arguments) if result.aliases & a.aliases]
-    if not sources and "*" in result.aliases:
-        sources = [i for i, a in enumerate(arguments) if a.type.holds_tensor]
-    return Return("view", tuple(sources)) if sources else Return("fresh")
+    sources = sources_of(schema, result)
+    return Return("fresh" if not sources else "written" if result.is_mutable else "view", sources)
 
 
 def roles_of(op: Op) -> Roles:

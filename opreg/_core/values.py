@@ -22,20 +22,20 @@ def bound_values(
         yield argument, kwargs[argument.name] if argument.kwarg_only else args[i]
 
 
-def map_tensors(type: Type, value: Any, fn: Callable[[Any], Any]) -> Any:
+def wrap_typed(value: Any, type: Type, fn: Callable[[Any], Any]) -> Any:
     """A checked value with `fn` applied wherever its type says Tensor."""
+    if type.kind == "Tensor":
+        return fn(value)
     if value is None or not type.holds_tensor:
         return value
     match type.kind:
         case "Optional":
-            return map_tensors(type.elements[0], value, fn)
+            return wrap_typed(value, type.elements[0], fn)
         case "List":
-            return [map_tensors(type.elements[0], item, fn) for item in value]
+            return [wrap_typed(item, type.elements[0], fn) for item in value]
         case "Tuple":
-            return tuple(map_tensors(t, v, fn) for t, v in zip(type.elements, value, strict=True))
-        case "Dict":
-            return {key: map_tensors(type.elements[1], item, fn) for key, item in value.items()}
-    return fn(value)
+            return tuple(wrap_typed(v, t, fn) for t, v in zip(type.elements, value, strict=True))
+    return {key: wrap_typed(item, type.elements[1], fn) for key, item in value.items()}
 
 
 def tensor_arguments(
@@ -45,7 +45,7 @@ def tensor_arguments(
     found: list[tuple[Argument, Any]] = []
     for argument, value in bound_values(schema, args, kwargs):
         tensors: list[Any] = []
-        map_tensors(argument.type, value, tensors.append)
+        wrap_typed(value, argument.type, tensors.append)
         found += [(argument, tensor) for tensor in tensors]
     return found
 

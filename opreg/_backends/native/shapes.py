@@ -16,7 +16,7 @@ from opreg._core.call_errors import suggestion
 from opreg._core.device import Device
 from opreg._core.roles import roles_of
 from opreg._core.tensor import Tensor, blank
-from opreg._core.values import map_tensors
+from opreg._core.values import wrap_typed
 from opreg._errors import UnsupportedError
 from opreg._schema import Schema
 from opreg._symbolic import sym_max, sym_min
@@ -44,7 +44,7 @@ def result_specs(
         return blank(shape, dtype, device)
 
     roles = roles_of(op)
-    blanks = [map_tensors(t, v, stand_in) for t, v in zip(roles.types, values, strict=True)]
+    blanks = [wrap_typed(v, t, stand_in) for t, v in zip(roles.types, values, strict=True)]
     # The answer is cached, so it must not depend on a capture or a mode that is under way.
     results, _ = contextvars.Context().run(infer, op, roles, blanks, device)
     pairs = zip(results, roles.returns, strict=True)
