@@ -117,13 +117,36 @@ PyObject* watch_of(TensorObject* tensor, PyObject* make) {
   return root->watch;
 }
 
-// keep_plain(values, saved, Watch, edge_of) gives the values with a Kept for each Tensor, and
-// their edges. `saved` has True at the positions whose data is kept.
-PyObject* keep_plain(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  if (count != 4 || !PyTuple_Check(args[0]) || !PyTuple_Check(args[1]) ||
-      PyTuple_GET_SIZE(args[0]) != PyTuple_GET_SIZE(args[1])) {
-    return PyErr_Format(PyExc_TypeError, "keep_plain(values, saved, Watch, edge_of)");
+// `[Kept(result)]`. Its saved data is a read-only snapshot with no edge, as `keep_output` has it.
+// None of this can be part of a cycle, and a long tape should not slow the collector down.
+PyObject* keep_result(TensorObject* result, bool saved, PyObject* make_watch) {
+  Ref watch = Ref::borrow(saved ? watch_of(result, make_watch) : Py_None);
+  Ref snapshot(!watch ? nullptr : saved ? wrap_array(result->data) : Py_NewRef(Py_None));
+  if (!snapshot) return nullptr;
+  if (TensorObject* tensor = as_tensor(snapshot.get())) {
+    Py_SETREF(tensor->readonly, Py_NewRef(Py_True));
+    Py_SETREF(tensor->watch, Py_NewRef(watch.get()));
+    PyObject_GC_UnTrack(tensor);
   }
+  PyObject* fields[] = {&result->ob_base, snapshot.get(), watch.get()};
+  Ref kept(make_kept(nullptr, fields, 3, nullptr));
+  PyObject* outputs = kept ? PyList_New(1) : nullptr;
+  if (!outputs) return nullptr;
+  PyObject_GC_UnTrack(kept.get());
+  PyObject_GC_UnTrack(outputs);
+  PyList_SET_ITEM(outputs, 0, kept.release());
+  return outputs;
+}
+
+// keep_plain(values, saved, Watch, edge_of, result) gives the values with a Kept for each Tensor,
+// their edges, and the outputs. `saved` says for each value, then for the result, if it is kept.
+PyObject* keep_plain(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  TensorObject* result = count == 5 ? as_tensor(args[4]) : nullptr;
+  if (!result || !is_real(result) || !PyTuple_Check(args[0]) || !PyTuple_Check(args[1]) ||
+      PyTuple_GET_SIZE(args[0]) + 1 != PyTuple_GET_SIZE(args[1])) {
+    return PyErr_Format(PyExc_TypeError, "keep_plain(values, saved, Watch, edge_of, result)");
+  }
+  bool holds_tensor = false;
   Ref values(PySequence_List(args[0])), edges(PyList_New(0));
   for (Py_ssize_t i = 0; values && edges && i < PyTuple_GET_SIZE(args[0]); ++i) {
     PyObject* value = PyTuple_GET_ITEM(args[0], i);
@@ -133,12 +156,17 @@ PyObject* keep_plain(PyObject*, PyObject* const* args, Py_ssize_t count) {
     Ref edge(is_root ? Py_NewRef(tensor->edge) : PyObject_CallOneArg(args[3], value));
     if (!edge || PyList_Append(edges.get(), edge.get()) < 0) return nullptr;
     const bool saved = PyTuple_GET_ITEM(args[1], i) == Py_True;
+    holds_tensor = holds_tensor || saved;
     Ref watch = Ref::borrow(saved ? watch_of(tensor, args[2]) : Py_None);
     PyObject* fields[] = {value, value, watch.get()};
     PyObject* kept = watch ? make_kept(nullptr, fields, saved ? 3 : 1, nullptr) : nullptr;
     if (!kept || PyList_SetItem(values.get(), i, kept) < 0) return nullptr;
   }
-  return values && edges ? PyTuple_Pack(2, values.get(), edges.get()) : nullptr;
+  if (!values || !edges) return nullptr;
+  if (!holds_tensor) PyObject_GC_UnTrack(values.get());
+  const bool saved = PyTuple_GET_ITEM(args[1], PyTuple_GET_SIZE(args[0])) == Py_True;
+  Ref outputs(keep_result(result, saved, args[2]));
+  return outputs ? PyTuple_Pack(3, values.get(), edges.get(), outputs.get()) : nullptr;
 }
 
 int traverse_kept(PyObject* self, visitproc visit, void* arg) {

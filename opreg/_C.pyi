@@ -95,9 +95,9 @@ class Kept:
     def __new__(cls, like: Tensor, saved: Tensor = ..., watch: Watch = ..., /) -> Self: ...
 
 def keep_plain(
-    values: tuple[Any, ...], saved: tuple[bool, ...], watch: type, edge_of: Callable[..., Any], /
-) -> tuple[list[Any], list[Any]]:
-    """The values of a plain call with a `Kept` for each Tensor, and the Tensors' edges."""
+    values: tuple[Any, ...], saved: tuple[bool, ...], watch: type, edge_of: Any, result: Tensor, /
+) -> tuple[list[Any], list[Any], list[Any]]:
+    """What the tape keeps of a plain call: its values, its Tensors' edges, and its outputs."""
 
 def all_fit(gradients: Any, values: list[Any], /) -> bool:
     """Whether a tuple has, for each `Kept` in `values`, None or a real CPU Tensor just like it."""

@@ -158,18 +158,18 @@ def record_plain(op: Op, args: tuple[Any, ...]) -> Any:
     if recipe is None:
         roles, impl = roles_of(op), op._impl("Autograd")
         saves = _saves(op, roles, impl)
-        saved = tuple(name in saves for name in roles.names)
+        saved = tuple(name in saves for name in (*roles.names, 0))
         is_plain = impl is not None and op not in SHAPE_ONLY and roles.tensors_are_plain
-        recipe = op._cache[record_plain] = (roles, impl, saved, 0 in saves) if is_plain else ()
+        recipe = op._cache[record_plain] = (roles, impl, saved) if is_plain else ()
     if not recipe:
         return NotImplemented
-    roles, impl, saved, saves_result = recipe
+    roles, impl, saved = recipe
     result = run_plain(op, args)
     if result.dtype.kind == "f" or carries_grad(result.dtype):
-        values, edges = keep_plain(args, saved, Watch, edge_of)
+        values, edges, outputs = keep_plain(args, saved, Watch, edge_of, result)
         if any(edges):
             node = Call(op, roles, impl, values, edges, CPU)
-            node.outputs.append(keep_output(result) if saves_result else Kept(result))
+            node.outputs = outputs
             result._edge = (node, 0)
     return result
 

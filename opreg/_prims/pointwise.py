@@ -167,7 +167,7 @@ POWER = _define(
     "power x y",
     "iuf",
     np.power,
-    "x to the power y, as C's pow. Integers are exact and wrap around; their y is not negative.",
+    "x to the power y, as C's pow. Integers are exact and wrap around, and fail if y < 0.",
     _power_base,
     _power_exponent,
 )
