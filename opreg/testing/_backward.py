@@ -13,7 +13,7 @@ from opreg.testing._contract import Call
 from opreg.testing._gradients import Differences, Tape, Verdict, float_outputs, in_float64, jittered
 from opreg.testing._report import Findings
 from opreg.testing._running import Run
-from opreg.testing._values import Rng
+from opreg.testing._values import Rng, is_indicator
 
 _UNSAVED = re.compile(r"reads the data of (.*), which was not saved\. Add (.*) to `saves`")
 
@@ -27,6 +27,7 @@ class BackwardCheck:
         impl = self.impl or self.op._impl("Composite")
         assert impl is not None
         kind = "the backward" if self.impl else "the gradient through the Composite"
+        self._labels: set[int] = set()  # The tensors that are floating only in their dtype.
         self.who = f"{kind} at {impl.location}"
 
     def check(self, run: Run, wanted: Sequence[int], *, is_example: bool, numeric: bool) -> None:
@@ -38,6 +39,16 @@ class BackwardCheck:
         if gradients is None:
             return
         self.found.note_tried(self.who, case.label)
+        for k in wanted if is_example and len(wanted) > 1 else ():
+            if is_indicator(case.arrays[k]) and not gradients[k].any():
+                self._labels.add(k)
+                self.found.note_untried(
+                    f"finite differences for {case.slots[k].name!r}: it holds only 0 and 1 and "
+                    "gets no gradient, like a mask"
+                )
+        wanted = [k for k in wanted if k not in self._labels]
+        if not wanted:
+            return
         for k in wanted[:6] if is_example and self.impl and len(wanted) > 1 else ():
             alone = self._backward(run, [k], None, is_example)
             if alone is not None and numeric:

@@ -65,7 +65,7 @@ def _is_counted(array: Array, numbers: set[int]) -> bool:
 def other_sizes(case: Case, rng: Rng, careful: bool) -> Iterator[Case]:
     """Equal sizes stay equal, so that nothing starts to broadcast."""
     sizes = sizes_of(case)
-    changes = [{s: grow(s) for s in sizes if s != 1} for grow in (lambda s: s + 1, lambda s: 2 * s)]
+    changes = [{s: s + 1 for s in sizes if s != 1}, {s: 2 * s for s in sizes if s != 1}]
     for size in sizes[:_MOST_TRIED]:
         larger = next(n for n in itertools.count(size + 1, 2) if n not in sizes)
         targets = (larger, 2 * size, max(_ODD_AND_LONG, size), max(size - 1, 0), 1, 0)

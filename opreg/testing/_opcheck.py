@@ -329,10 +329,8 @@ class _Session:
             happened = f"from {second.runner.name} {problem}"
             cure = "mend the one that is wrong."
             if check == "layouts":
-                happened = f"{problem} for the same values in C order"
-                happened = (
-                    f"from {second.runner.name} " * (second.runner is not first.runner) + happened
-                )
+                happened = problem if second.runner is first.runner else happened
+                happened += " for the same values in C order"
                 cure = "follow the strides, or register the kernel with contiguous=True."
             self.judge.call(second.runner, second.case).fault(
                 check, second.runner, claim, happened, cure

@@ -76,8 +76,9 @@ class Findings:
         self.skipped = tuple(dict.fromkeys([skip] if isinstance(skip, str) else skip))
         for name in self.skipped:
             if name not in CHECKS:
+                hint = suggestion(str(name), [*CHECKS])
                 raise CallError(
-                    f"opcheck: there is no check {name!r} to skip.{suggestion(str(name), CHECKS)} "
+                    f"opcheck: there is no check {name!r} to skip.{hint} "
                     f"The checks are {', '.join(CHECKS)}."
                 )
         self.truth = Truth()

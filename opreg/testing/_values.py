@@ -22,7 +22,7 @@ def epsilon(dtype: np.dtype[Any]) -> float:
         return max(float(np.finfo(dtype).eps), 2.0**-52)
     import ml_dtypes
 
-    return float(ml_dtypes.finfo(dtype).eps)
+    return float(ml_dtypes.finfo(dtype).eps)  # type: ignore[no-untyped-call]
 
 
 def widened(array: Array) -> Array:
@@ -42,6 +42,10 @@ def span(array: Array) -> tuple[float, float]:
 
 def is_constant(array: Array) -> bool:
     return not array.size or bool((array == array.flat[0]).all())
+
+
+def is_indicator(array: Array) -> bool:
+    return not is_constant(array) and bool(np.isin(widened(array), (0, 1)).all())
 
 
 def is_square(shape: tuple[int, ...]) -> bool:

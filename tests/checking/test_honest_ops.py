@@ -447,6 +447,18 @@ OPS = {
         lambda x, shape: x.reshape(shape) + 1,
         lambda x, shape: shaped(x, *shape),
     ),
+    "one_hot_labels": op(
+        BINARY,
+        (X, np.eye(4)[:3]),
+        lambda x, y: -(y * np.log(softmax(x))).sum(),
+        backward=lambda ctx, g: (g * (softmax(x_of(ctx)) - ctx.inputs.y), None),
+    ),
+    "float_mask": op(
+        BINARY,
+        (V, (V > 0) * 1.0),
+        lambda x, y: x * y,
+        backward=lambda ctx, g: (g * ctx.inputs.y, None),
+    ),
     # Indices.
     "gather": op(
         "(Tensor x, Tensor i) -> Tensor",
