@@ -154,6 +154,23 @@ POINTWISE = [
         "m",
         INTS,
     ),
+    case(
+        "others",
+        lambda x, y, i: [
+            *each("fmax fmin hypot")(x, y),
+            *[
+                x.copysign(y),
+                x.round(decimals=1),
+                x.isclose(y, 0.5, 0.1),
+                x.take(i % x.numel() - 1),
+            ],
+            *[torch.isin(i, i[0]), torch.isin(i, 2, invert=True)],
+            torch.searchsorted(y.sort()[0], x, side="right"),
+        ],
+        "n m",
+        "m",
+        INTS,
+    ),
     case("clamp-special", each("clamp", (-1, 1), (None, 0), (float("nan"), 1)), ODD),
     case("out", lambda x, y, out: aten.atan2.out(x, y, out=out) * 2, "n", "n", "n", grad=False),
 ]
@@ -287,7 +304,12 @@ def factories(x):
         *[x.new_zeros(n), x.new_ones(()), x.new_full((2,), 3), aten.fill.Scalar(x, 4)],
         *[aten.scalar_tensor(v, dtype=t) for v, t in ((2, None), (n, int32), (0.1, float16))],
         *[torch.empty(n, 2).fill_(1), torch.empty_strided((n, 2), (1, n)).zero_()],
-        *[torch.tensor([1.5, 2]) * x[0], torch.linspace(0, 1, 5)],
+        *[
+            torch.tensor([1.5, 2]) * x[0],
+            torch.linspace(0, 1, n),
+            torch.linspace(4.3, 1, 9, dtype=int32),
+            torch.arange(-0.9, 4, 2.0, dtype=int32),
+        ],
     ]
 
 
@@ -418,6 +440,13 @@ INDEXING = [
     case("scatter", scatters, "n m", Arg("k m", below="n"), "k m"),
     case(
         "scatter-shorter", scatters, Arg("n 4", int32), Arg("k 2", below="n"), Arg("k+1 3", int32)
+    ),
+    case(
+        "scatter-by-name",
+        lambda x, i: [x.scatter(0, i, 2, reduce=how) for how in ("add", "multiply")],
+        "n m",
+        Arg("k m", below="n"),
+        grad=False,
     ),
     case("embedding", each("embedding", (), (1,)), "n m", Arg("k m", below="n")),
     case(
@@ -595,8 +624,8 @@ LAYERS = [
         case(
             f"grid-{mode}",
             each("grid_sampler_2d", *grid([mode], range(3), BOTH)),
-            "n 2 h w",
-            "n k m 2",
+            "n 2 h w" if mode < 2 else "2 2 5 4",  # Symbolic sizes take PyTorch seconds here.
+            "n k m 2" if mode < 2 else "2 3 4 2",
         )
         for mode in range(3)
     ],
@@ -655,6 +684,13 @@ EXPANDED = [
         ],
         "n m",
         "n m",
+    ),
+    # The export fixes the length only after it has traced the split.
+    case(
+        "fixed-late",
+        lambda x: [x.tensor_split([x.shape[0] - 1]), x + x.new_ones(3)],
+        "n",
+        pins=True,
     ),
     case("loss", lambda x, i: F.cross_entropy(x, i, ignore_index=1), "k n", ROWS),
     case("pixels", lambda x: [F.pixel_shuffle(x, 2), F.channel_shuffle(x, 2)], IMAGE),

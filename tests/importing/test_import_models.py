@@ -126,10 +126,12 @@ def test_gradients_of_the_parameters(name, lower):
     "make",
     [
         lambda: torch.nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True),
-        lambda: torch.nn.GRU(4, 3, batch_first=True),
+        lambda: torch.nn.LSTM(4, 3, bias=False, batch_first=True, proj_size=2),
+        lambda: torch.nn.GRU(4, 3, batch_first=True, bidirectional=True),
+        lambda: torch.nn.RNN(4, 3, 2, "relu", batch_first=True),
         lambda: torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True),
     ],
-    ids=["lstm", "gru", "encoder"],
+    ids=["lstm", "projected", "gru", "rnn", "encoder"],
 )
 def test_modules_of_torch_nn(make):
     model = make().eval()

@@ -81,7 +81,7 @@ def test_data_dependent_sizes_and_assertions(form):
         n = count.item()
         torch._check(n >= 2)
         torch._check(n <= 4)
-        torch._assert_async(x.sum() < 50)
+        torch._assert_async(x.sum() < 50, "too large")
         return x[x > 0].repeat(n), x[:n]
 
     graph = from_exported(form(export(fn, torch.ones(5), torch.tensor(2))))
@@ -261,6 +261,22 @@ def test_effects_keep_their_order(form):
         assert seen == []
         assert graph(ones(1)).tolist() == [2]
     assert seen == [2, 3]
+
+
+def test_a_composite_op_of_pytorch_is_opened_on_the_layout_that_it_was_traced_with():
+    def corner(x):
+        picked = x.contiguous().as_strided([x.shape[0]], [x.shape[1]])
+        return torch.addcmul(picked, x[:, 1], x[:, 0])
+
+    with torch.library._scoped_library("theirs", "DEF") as library:
+        library.define("corner(Tensor x) -> Tensor")
+        library.impl("corner", corner, "CompositeImplicitAutograd")
+        sizes = [{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}]
+        program = export(lambda x: torch.ops.theirs.corner(x.t()), torch.ones(3, 4), dynamic=sizes)
+        assert "theirs.corner" in str(program.graph)
+        graph = from_exported(program)
+    x = torch.randn(5, 6)
+    assert_close(graph(array(x)), corner(x.t()))
 
 
 def test_nodes_name_the_models_lines():

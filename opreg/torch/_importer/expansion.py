@@ -21,7 +21,8 @@ from opreg.torch._importer.steps import Step, some_value
 
 
 class Expansion(NamedTuple):
-    module: Any  # Takes the Steps among the arguments, in order.
+    module: Any
+    inputs: list[Step]
     symbols: dict[Any, Any]  # Each of its symbols, with the program's size that it stands for.
     guards: list[Any]  # What the trace assumed of them.
 
@@ -40,7 +41,9 @@ def _decompositions() -> dict[Any, Any]:
 
 def expand(op: Any, values: list[Any]) -> Expansion:
     """`values` are all the op's arguments. It raises whatever PyTorch does."""
-    env, sizes, symbols = ShapeEnv(), {}, {}
+    env = ShapeEnv()
+    sizes: dict[Any, Any] = {}
+    symbols: dict[Any, Any] = {}
 
     def size_of(size: Any) -> Any:
         if not isinstance(size, torch.SymInt):
@@ -58,20 +61,22 @@ def expand(op: Any, values: list[Any]) -> Expansion:
     def fake(step: Step) -> Any:
         if isinstance(like := step.like, torch.Tensor):
             return torch.empty([*map(size_of, like.shape)], dtype=like.dtype)
+        if isinstance(like, (torch.SymFloat, torch.SymBool)):
+            raise NotImplementedError("only sizes get symbols of their own")
         return size_of(like)
 
+    with FakeTensorMode(shape_env=env, allow_non_fake_inputs=True):
+        fakes = {step: fake(step) for step in leaves(values, Step)}
+    # A size that is fixed stays a constant, of which the tracer would make a new symbol.
+    inputs = [step for step, value in fakes.items() if not isinstance(value, (int, float))]
+
     def call(*given: Any) -> Any:
-        each = iter(given)
-        pairs = [
-            *zip(op._schema.arguments, map_leaves(lambda _: next(each), values, Step), strict=True)
-        ]
+        traced = fakes | dict(zip(inputs, given, strict=True))
+        pairs = [*zip(op._schema.arguments, map_leaves(traced.get, values, Step), strict=True)]
         keywords = {a.name: value for a, value in pairs if a.kwarg_only}
         return op(*[value for a, value in pairs if not a.kwarg_only], **keywords)
 
-    with FakeTensorMode(shape_env=env, allow_non_fake_inputs=True):
-        fakes = [fake(step) for step in leaves(values, Step)]
     assumed = len(env.guards)  # Only that no size is 0 or 1, as the export itself assumes.
-    # With oneDNN, a recurrent layer would be one op that has no decomposition.
-    with torch.no_grad(), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-        module = make_fx(call, _decompositions(), tracing_mode="symbolic")(*fakes)
-    return Expansion(module, symbols, [guard.expr for guard in env.guards[assumed:]])
+    with torch.no_grad():
+        module = make_fx(call, _decompositions(), tracing_mode="symbolic")(*map(fakes.get, inputs))
+    return Expansion(module, inputs, symbols, [guard.expr for guard in env.guards[assumed:]])

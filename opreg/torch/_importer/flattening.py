@@ -49,7 +49,7 @@ class Flattener:
             fn, args, like, name=self._name, source=self._source, no_grad=self._no_grad, **ties
         )
         self.steps.append(step)
-        self.sizes.note(step)
+        self.sizes.steps.append(step)
         return step
 
     def write(self, target: Step, value: Any) -> Step:
@@ -104,7 +104,8 @@ class Flattener:
                 self._call(operator.getitem, (result, i), {}, each)
                 for i, each in enumerate(like[1:])
             ]
-        return self._refuse(getattr(target, "__name__", str(target)), like)
+        name = getattr(target, "__name__", str(target))
+        return self._refuse(str(args[0]) if name.startswith("auto_functionalized") else name, like)
 
     def _refuse(self, what: str, like: Any) -> Step:
         self.missing.setdefault(what, []).append(self._source)
@@ -119,7 +120,7 @@ class Flattener:
         if op in _ABOUT_LAYOUT:
             return self.add(lambda answer: answer, [self.sizes.value(like)], like)
         if op is aten.as_strided.default:
-            return self._as_strided(*values, like=like)
+            return self._as_strided(like, *values)
         rule, option = RULES.get(op.name()), None
         if rule is not None and not (option := rule.unless and rule.unless(named)):
             return self._apply(
@@ -127,7 +128,7 @@ class Flattener:
             )
         if option is None and len(written) == 1 and (pure := _pure_form(op)) is not None:
             return self._in_place(op, pure, named, written[0], like)
-        if op.namespace == "aten" and op not in self._open:
+        if op not in self._open:
             found = self._expand(op, values, like)
             if found is not NotImplemented:
                 return found
@@ -162,7 +163,7 @@ class Flattener:
 
     def _expand(self, op: Any, values: list[Any], like: Any) -> Any:
         try:
-            module, symbols, guards = expand(op, values)
+            module, inputs, symbols, guards = expand(op, values)
         except Exception:  # PyTorch has no decomposition that traces. It fails in many ways.
             return NotImplemented
         outer, missing = self.sizes, self.missing
@@ -171,25 +172,26 @@ class Flattener:
         self._open.append(op)
         for guard in guards:
             self.sizes.require(guard)
-        outputs = self.inline(module, leaves(values, Step))
+        likes = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+        outputs = self.inline(module, self._seen_as(inputs, likes))
         failed, self.sizes, self.missing = self.missing, outer, missing
         self._open.pop()
-        return NotImplemented if failed else self._as_in_program(outputs, like)
+        return NotImplemented if failed else self._seen_as(outputs, like)
 
-    def _as_in_program(self, output: Any, like: Any) -> Any:
-        """An expansion's result, with the program's symbols in its shape in place of its own."""
-        if isinstance(output, list):
-            return [self._as_in_program(*pair) for pair in zip(output, like, strict=True)]
-        if not isinstance(output, Step):
-            return output
-        return self.add(lambda value: value, [output], like, base=output)
+    def _seen_as(self, value: Any, like: Any) -> Any:
+        """A value that enters or leaves an expansion, with the symbols and strides of that side."""
+        if isinstance(value, list):
+            return [self._seen_as(*pair) for pair in zip(value, like, strict=True)]
+        if not isinstance(value, Step):
+            return value
+        return self.add(lambda same: same, [value], like, base=value)
 
-    def _as_strided(self, x: Step, shape: Any, strides: Any, offset: Any, like: Any) -> Step:
+    def _as_strided(self, like: Any, x: Step, shape: Any, strides: Any, offset: Any) -> Step:
         """It counts in the memory of the whole tensor of which `x` may be a view."""
         chain = [x]
         while chain[-1].base is not None:
             chain.append(chain[-1].base)
-        whole = [step for step in chain if isinstance(step.like, torch.Tensor)][-1]
+        whole = [s for s in chain if s in self.sizes.steps and torch.is_tensor(s.like)][-1]
         order = memory_order(whole.like)
         if order is None or whole.like.dtype != like.dtype:
             return self._refuse("aten.as_strided of a tensor with gaps, or of another dtype", like)

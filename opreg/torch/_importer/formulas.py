@@ -20,13 +20,15 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Pow: operator.pow},
     **{ast.Div: operator.truediv, ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod},
     **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le},
-    **{ast.Gt: operator.gt, ast.GtE: operator.ge, ast.USub: operator.neg},
+    **{ast.Gt: operator.gt, ast.GtE: operator.ge},
+    ast.USub: operator.neg,
     **{ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor},
     **{ast.And: sym_and, ast.Or: sym_or, ast.Not: sym_not},
 }
 _NAMES: dict[str, Any] = {
     **{f"math.{fn.__name__}": fn for fn in (math.floor, math.ceil, math.trunc)},
-    **{f"torch.{name}": FUNCTIONS[getattr(torch, name)] for name in ("sym_float", "_sym_sqrt")},
+    "torch.sym_float": FUNCTIONS[torch.sym_float],
+    "torch._sym_sqrt": FUNCTIONS[torch.sym_sqrt],
     **dict.fromkeys(("max", "torch.sym_max"), lambda *values: reduce(sym_max, values)),
     **dict.fromkeys(("min", "torch.sym_min"), lambda *values: reduce(sym_min, values)),
     **{"abs": abs, "round": round, "math.inf": math.inf},
@@ -34,7 +36,7 @@ _NAMES: dict[str, Any] = {
 
 
 def text_of(expression: Any) -> str:
-    return str(PythonPrinter().doprint(expression))  # type: ignore[no-untyped-call]
+    return str(PythonPrinter().doprint(expression))
 
 
 def evaluate(text: str, names: Mapping[str, Any]) -> Any:

@@ -36,10 +36,7 @@ class Sizes:
     def __init__(self, add: Callable[..., Step], given: dict[Any, Any] | None = None) -> None:
         self._add = add
         self._symbols = dict(given or {})
-        self._steps: list[Step] = []
-
-    def note(self, step: Step) -> None:
-        self._steps.append(step)
+        self.steps: list[Step] = []  # Those whose shapes are in these symbols.
 
     def value(self, size: Any) -> Any:
         return self._formula(size.node.expr) if isinstance(size, _SYMBOLIC) else size
@@ -53,7 +50,7 @@ class Sizes:
 
     def _symbol(self, symbol: Any) -> Any:
         """It comes from the first size that is the symbol, or a derived one such as `2 * n + 1`."""
-        for step in () if symbol in self._symbols else self._steps:
+        for step in () if symbol in self._symbols else self.steps:
             for axis, size in _sizes_in(step):
                 if size == symbol:
                     return self._symbols.setdefault(symbol, self._add(_size, (step, axis)))
@@ -82,10 +79,8 @@ class Sizes:
                 symbols |= {size, *size.free_symbols}
         for size, limits in program.range_constraints.items():
             if size in symbols:
-                # A least size of 2 is PyTorch's default, which its own checks do not enforce.
-                low = 1 if limits.lower == 2 else limits.lower
                 ends = [
-                    int(end) if end == 1 or end.is_Integer else None for end in (low, limits.upper)
+                    int(end) if end.is_Integer else None for end in (limits.lower, limits.upper)
                 ]
                 self._add(_check_range, (self._formula(size), *ends))
         for guard in guards:
@@ -93,7 +88,8 @@ class Sizes:
 
 
 def _check_range(size: Any, low: int | None, high: int | None) -> None:
-    require(low is None or size >= low)
+    # A least size of 2 is PyTorch's default, which its own checks do not enforce.
+    require(low is None or size >= (1 if low == 2 else low))
     require(high is None or size <= high)
 
 

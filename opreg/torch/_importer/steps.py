@@ -63,5 +63,5 @@ def is_view(result: Any, x: Any) -> bool:
 def memory_order(like: Any) -> list[int] | None:
     """The axes from the longest stride to the shortest. None if there are gaps or overlaps."""
     tensor = _laid_out(like)
-    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
     return order if tensor.permute(order).is_contiguous() else None

@@ -7,6 +7,7 @@ from opreg.torch._importer.rules import (  # noqa: F401
     numbers,
     pointwise,
     pooling,
+    recurrent,
     reductions,
     resampling,
     shapes,

@@ -13,11 +13,16 @@ from opreg._prims import gather, views
 from opreg._prims.basics import require
 from opreg._prims.writes import assign
 from opreg._symbolic import same
-from opreg.torch._importer.rules.shapes import select, sliced
+from opreg.torch._importer.rules.shapes import diagonal, select, sliced
 from opreg.torch._importer.rules.table import Cast, Function, rule, rules
 
-_REDUCERS = {"sum": np.add, "mean": np.add, "prod": np.multiply, "amax": np.maximum}
-_REDUCERS["amin"] = np.minimum
+_REDUCERS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "mean": np.add,
+    "prod": np.multiply,
+    "amax": np.maximum,
+    "amin": np.minimum,
+}
 
 
 def _flat(indices: Any) -> Any:
@@ -162,7 +167,7 @@ def _embedding_bag(weight: Any, indices: Any, offsets: Any, *options: Any) -> An
     ones = xp.ones(indices.shape, weight.dtype)
     sizes = gather.scatter_add(xp.zeros(count + 1, weight.dtype), bags, ones, 0)[:, None]
     reduce = ("sum", "mean", "amax")[mode]
-    total = xp.full((count + 1, weight.shape[1]), _neutral(reduce, weight.dtype), weight.dtype)
+    total: Any = xp.full((count + 1, weight.shape[1]), _neutral(reduce, weight.dtype), weight.dtype)
     _REDUCERS[reduce].at(total, bags, rows)
     total = total / xp.maximum(sizes, 1) if reduce == "mean" else total
     return xp.where(sizes > 0, total, 0)[:count], None, None, None
@@ -176,8 +181,12 @@ def _repeat(x: Any, repeats: Any, dim: int | None, size: Any) -> Any:
 
 
 def _rank_in(edges: Any, x: Any, right: bool) -> Any:
-    common = xp.result_type(edges, x)
-    return xp.searchsorted(as_dtype(edges, common), x, side="right" if right else "left")
+    return xp.searchsorted(edges, x, side="right" if right else "left")
+
+
+def _is_not_plain(given: dict[str, Any]) -> str | None:
+    plain = given["sorted_sequence"].like.ndim == 1 and given["sorter"] is None
+    return None if plain else "a sorter, or several sequences"
 
 
 rules(
@@ -193,8 +202,15 @@ rules(
             xp.atleast_1d(x), _flat(index), dim % max(x.ndim, 1)
         ),
         "select_scatter": _scattered(select),
+        "diagonal_scatter": _scattered(diagonal),
         "slice_scatter": _scattered(sliced),
     },
+)
+rule("scatter.reduce|value_reduce", Cast.WORKING)(
+    lambda *given: _scatter(*given[:4], "sum" if given[4] == "add" else "prod")
+)
+rule("searchsorted.Tensor", unless=_is_not_plain)(
+    lambda edges, x, int32, right, side, sorter: _rank_in(edges, x, right or side == "right")
 )
 rule("scatter_add", Cast.WORKING)(lambda *given: _scatter(*given, "sum"))
 rules(
@@ -206,6 +222,7 @@ rules(
         "repeat_interleave.self_int|self_Tensor": _repeat,
         "repeat_interleave.Tensor": lambda n, size: _repeat(xp.arange(n.shape[0]), n, 0, size),
         "bucketize.Tensor": lambda x, edges, int32, right: _rank_in(edges, x, right),
+        "take": xp.take,
         "bincount": xp.bincount,
     },
 )

@@ -18,8 +18,8 @@ from opreg.torch._importer.rules.table import Cast, is_one, rule, rules
 
 def per_axis(values: Any, rank: int) -> list[Any]:
     """PyTorch takes one number for all the axes."""
-    values = list(values) if isinstance(values, (list, tuple)) else [values]
-    return values * rank if len(values) == 1 else values
+    listed = list(values) if isinstance(values, (list, tuple)) else [values]
+    return listed * rank if len(listed) == 1 else listed
 
 
 def _wide(x: Any) -> Any:

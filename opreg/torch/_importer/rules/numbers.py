@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opreg._prims.basics import require
-from opreg._symbolic import Sym, sym_max, sym_min, sym_not, sym_where
+from opreg._symbolic import SymBool, sym_max, sym_min, sym_not, sym_where
 from opreg.torch._importer.rules.table import Cast, Function, rule, rules
 
 _OPERATORS = (
@@ -26,7 +26,7 @@ FUNCTIONS: dict[Any, Function] = {
     **dict.fromkeys((torch.sym_max, max), sym_max),
     **dict.fromkeys((torch.sym_min, min), sym_min),
     **dict.fromkeys((torch.sym_not, operator.not_), sym_not),
-    **dict.fromkeys((torch.sym_sqrt, torch._sym_sqrt, math.sqrt), lambda x: x**0.5),
+    **dict.fromkeys((torch.sym_sqrt, math.sqrt), lambda x: x**0.5),
     math.pow: lambda x, y: (x * 1.0) ** y,
     torch.sym_float: lambda x: x * 1.0,
     torch.sym_int: math.trunc,
@@ -45,7 +45,7 @@ def _in_range(size: Any, low: Any, high: Any) -> None:
 
 @rule("_assert_scalar")
 def _assert(condition: Any, message: str = "") -> None:
-    require(condition != 0 if isinstance(condition, Sym) else bool(condition))
+    require(condition if isinstance(condition, SymBool) else condition != 0)
 
 
 rules(

@@ -97,6 +97,8 @@ rules(
         "sign": lambda x: x if x.dtype == bool else xp.where(x == x, xp.sign(x), 0),
         "maximum max.other": xp.maximum,
         "minimum min.other": xp.minimum,
+        "fmax": xp.fmax,
+        "fmin": xp.fmin,
         "clamp_min.|Tensor": _clamp,
         "clamp_max.|Tensor": lambda x, high: _clamp(x, None, high),
         "bitwise_and.Tensor|Scalar __and__.Tensor|Scalar": xp.bitwise_and,
@@ -131,12 +133,15 @@ rules(
         "fmod.Tensor|Scalar": xp.fmod,
         "remainder.Tensor|Scalar|Scalar_Tensor": xp.remainder,
         "atan2": xp.atan2,
+        "copysign.Tensor|Scalar": xp.copysign,
+        "hypot": xp.hypot,
     },
 )
 rules(
     Cast.WORKING,
     {
         "rsqrt": _POWERS[-0.5],
+        "round.decimals": xp.round,
         "leaky_relu": lambda x, slope: xp.where(x > 0, x, x * slope),
         "silu": lambda x: x * nn.SIGMOID(x),
         "mish": lambda x: x * xp.tanh(_softplus(x)),
@@ -148,6 +153,10 @@ rules(
     Cast.COMMON,
     {
         "eq.Tensor|Scalar": xp.equal,
+        "isclose": xp.isclose,
+        "isin.Tensor_Tensor|Tensor_Scalar": lambda x, y, unique, invert: xp.isin(
+            x, y, invert=invert
+        ),
         "ne.Tensor|Scalar": xp.not_equal,
         "lt.Tensor|Scalar": xp.less,
         "le.Tensor|Scalar": xp.less_equal,

@@ -66,7 +66,8 @@ def _wide(x: Any) -> Any:
 def _moments(root: bool, with_mean: bool) -> Function:
     def moments(x: Any, *options: Any) -> Any:
         # The overload with no dims has only `unbiased`, which is a correction of 0 or 1.
-        dims, correction, keepdim = options if len(options) > 1 else (None, *options, False)
+        options = options if len(options) > 1 else (None, *options, False)
+        dims, correction, keepdim = options
         spread = variance(x := _wide(x), dims, correction, keepdim)
         spread = xp.sqrt(spread) if root else spread
         return (spread, _mean(x, _axes(x, dims), keepdim)) if with_mean else spread

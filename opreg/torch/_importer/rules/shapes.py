@@ -87,7 +87,7 @@ def _unit(x: Any, *axes: int, step: Any = 1) -> list[Any]:
 
 
 @rule("diagonal")
-def _diagonal(x: Any, offset: int, a: int, b: int) -> Any:
+def diagonal(x: Any, offset: int, a: int, b: int) -> Any:
     """Unlike NumPy's, it can be written."""
     x = xp.moveaxis(x, (a, b), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     last = x.ndim - 1
