@@ -1,5 +1,6 @@
 """Calls of the built-in ops, as the rows of the table of NumPy functions make them."""
 
+import warnings
 from collections import Counter, defaultdict
 from functools import cache
 
@@ -38,7 +39,7 @@ def builtin_calls(dtypes=(None,)):
         for dtype in dtypes:
             if dtype is not None and np.dtype(dtype) not in row.dtypes:
                 continue
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
                 try:
                     row.expect(*row.inputs(dtype))
                 except (TypeError, ValueError, OverflowError):
