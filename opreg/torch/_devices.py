@@ -11,6 +11,7 @@ from typing import Any, Final
 import numpy as np
 import torch
 import torch.utils.dlpack
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from opreg._backends import get_backend
 from opreg._backends.native.kernel import NativeKernel, Options
@@ -118,11 +119,17 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two tensors, real or traced, may show the same element."""
     if not shares_storage(a, b):
         return False
+    a, b = present(a), present(b)
     layouts = [[*t.shape, *t.stride(), t.storage_offset()] for t in (a, b)]
     if leaves(layouts, torch.SymInt):
         find = torch._C._dynamo.guards.compute_overlapping_tensors
         return a.dtype != b.dtype or bool(find([a, b], symbolic=True))
     return BufferOps().shares_memory(_outline(a), _outline(b))
+
+
+def present(tensor: torch.Tensor) -> torch.Tensor:
+    """Under functionalization a write lays a base out anew, and only its value knows that."""
+    return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
 
 
 def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -221,8 +221,7 @@ class Bridge:
         if not written:
             return self._write_by_copies(values, written)
         after = _writes.FENCE(None) if self._effectful else None
-        returned = self._in_place(*_writes.by_base(op, self._roles, values), after)
-        torch.autograd.graph.increment_version(written)
+        returned = _writes.call_in_place(self._in_place, op, values, after)
         if not self._effectful:
             return returned
         *outputs, done = returned if self.signature.returns else [returned]

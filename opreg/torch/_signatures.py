@@ -76,6 +76,8 @@ class Binder:
     def _number(self, value: Any) -> Any:
         if isinstance(value, (list, tuple)):
             return [self._number(item) for item in value]
+        if isinstance(value, np.ndarray) and torch.compiler.is_dynamo_compiling():
+            return value.item()  # A NumPy scalar, as Dynamo sees it.
         if not isinstance(value, torch.Tensor):
             return value
         if value.ndim:

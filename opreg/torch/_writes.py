@@ -10,17 +10,20 @@ what was apart under tracing is copied at run time if it no longer is.
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import Any
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opreg._core import Op
-from opreg._core.roles import Roles, map_leaves
+from opreg._core.roles import Roles, leaves, map_leaves, roles_of
 from opreg._errors import UnsupportedError
 from opreg.torch._arrays import view_at
-from opreg.torch._devices import overlap
+from opreg.torch._devices import overlap, present
 from opreg.torch._kernels import torch_tensors
 from opreg.torch._packing import pack, unpack
 from opreg.torch._tracing import LIBRARY, keep_in_order
@@ -35,17 +38,67 @@ def _base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if base is None else base
 
 
-def _is_input(tensor: torch.Tensor) -> bool:
-    """Only the inputs of a graph can overlap in one run of it and not in another."""
+def _node_of(tensor: torch.Tensor) -> torch.fx.Node | None:
+    """The node with the tensor's present value, while a functional graph is being recorded."""
     mode = get_proxy_mode()
     if mode is None or not isinstance(tensor, FunctionalTensor):
+        return None
+    slot = get_proxy_slot(present(tensor), mode.tracer, None)
+    return None if slot is None else slot.proxy.node
+
+
+def _is_input(tensor: torch.Tensor) -> bool:
+    """Only the inputs of a graph can overlap in one run of it and not in another."""
+    node = _node_of(tensor)
+    return node is not None and node.op == "placeholder"
+
+
+def _may_have_a_false_offset(base: torch.Tensor) -> bool:
+    """Inductor may put an input, or its new value, in the place of a temporary. It then copies
+    that with the temporary's storage offset, and gets the wrong elements."""
+    node = _node_of(base)
+    if node is None or node.op == "placeholder" or "empty" in str(node.target):
         return False
-    inner = torch._from_functional_tensor(tensor.elem)
-    slot = get_proxy_slot(inner, mode.tracer, None)
-    return slot is not None and slot.proxy.node.op == "placeholder"
+    if node.target is operator.getitem and "auto_functionalized" in str(node.all_input_nodes[0]):
+        return False
+    inputs = [n.meta.get("val") for n in node.graph.find_nodes(op="placeholder")]
+    offsets = [x.storage_offset() for x in leaves(inputs, torch.Tensor)]
+    return not all(statically_known_true(offset == 0) for offset in offsets)
 
 
-def by_base(op: Op, roles: Roles, values: list[Any]) -> tuple[Any, ...]:
+def call_in_place(target: Any, op: Op, values: list[Any], after: torch.Tensor | None) -> Any:
+    """Calls a torch op that takes `ARGUMENTS`."""
+    if get_proxy_mode() is not None:
+        _lower_after_readers(target)
+    text, bases, tensors, sizes = _by_base(op, roles_of(op), values)
+    used = [KEEP(base) if _may_have_a_false_offset(base) else base for base in bases]
+    returned = target(text, used, tensors, sizes, after)
+    for base, copy in zip(bases, used, strict=True):
+        if copy is not base:
+            base.copy_(copy)
+    torch.autograd.graph.increment_version(bases)
+    return returned
+
+
+@functools.cache
+def _lower_after_readers(target: Any) -> None:
+    """Inductor computes a pointwise result only when it must. It finds that a write forces one
+    only once it has scheduled the write, so that `b.copy_(a + 1); op(a)` would read the new `a`."""
+    from torch._inductor import lowering
+    from torch._inductor.virtualized import V
+
+    opaque: Any = lowering.fallback_handler(target)
+
+    def lower(text: str, bases: list[Any], *others: Any) -> Any:
+        for base in bases:
+            base.realize()
+            V.graph.mark_buffer_mutated(base.get_name())
+        return opaque(text, bases, *others)
+
+    lowering.lowerings[target] = lower
+
+
+def _by_base(op: Op, roles: Roles, values: list[Any]) -> tuple[Any, ...]:
     """The call as `ARGUMENTS`, but for the last."""
     written = torch_tensors(values, roles.written_at)
     bases = list({id(base): base for base in map(_base_of, written)}.values())
@@ -65,12 +118,13 @@ def by_base(op: Op, roles: Roles, values: list[Any]) -> tuple[Any, ...]:
             return {"base": places[id(base)]}
         if (tensor.is_conj(), tensor.is_neg()) != (False, False):
             return tensor.clone()
-        offset = tensor.storage_offset() * tensor.itemsize - base.storage_offset() * base.itemsize
-        view = [tensor.dtype, [*tensor.shape], [*tensor.stride()], offset]
+        part, whole = present(tensor), present(base)
+        offset = part.storage_offset() * part.itemsize - whole.storage_offset() * whole.itemsize
+        view = [part.dtype, [*part.shape], [*part.stride()], offset]
         return {"base": places[id(base)], "view": view}
 
     located = map_leaves(locate, values, torch.Tensor)
-    text, tensors, sizes = pack([located, [[*base.stride()] for base in bases]])
+    text, tensors, sizes = pack([located, [[*present(base).stride()] for base in bases]])
     return text, bases, tensors, sizes
 
 

@@ -122,6 +122,22 @@ def a_copy_stays_a_copy(x):
     x.copy_(y)
 
 
+def after_a_write_of_torch_s(x):
+    x[::2].mul_(2)
+    y = x.clone()
+    inc_add(y[2:6], x[4:])
+    x.copy_(y + 1)
+    inc_add(x[:4], x[2:6])
+    return y + x
+
+
+def of_a_clone_that_inductor_drops(x):
+    inc(x)
+    y = x.clone()
+    inc(y[:4])
+    return y + 1
+
+
 # Each takes eight elements from the middle of a buffer.
 PATTERNS = [
     lambda x: inc(x),
@@ -145,6 +161,8 @@ PATTERNS = [
     in_another_order,
     old_value_outlives_the_write,
     a_copy_stays_a_copy,
+    after_a_write_of_torch_s,
+    of_a_clone_that_inductor_drops,
 ]
 
 
@@ -217,6 +235,16 @@ def test_inputs_that_overlap_only_in_a_later_call():
     fast(actual[1:5], actual[3:7])
     inc_add(expected[1:5], expected[3:7])
     assert actual.tolist() == expected.tolist()
+
+
+def test_inductor_reads_the_old_value_before_a_write():
+    def fn(a, b):
+        b.copy_(a + 10)
+        inc(a)
+
+    a, b = torch.zeros(2), torch.zeros(2)
+    compiled(fn, "inductor")(a, b)
+    assert (a.tolist(), b.tolist(), [a.data_ptr()]) == ([1, 1], [10, 10], ADDRESSES)
 
 
 def test_inductor_copies_no_state_and_keeps_effects_in_order():
