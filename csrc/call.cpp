@@ -197,6 +197,10 @@ PyObject* call_op(PyObject* op, PyObject* const* args, size_t nargsf, PyObject* 
   }
   if (OPREG_UNLIKELY(frame.transformed)) {
     Ref result(call_plain(op, frame.values(), frame.positional()));
+    if (OPREG_UNLIKELY(!result)) {
+      return replace_error(
+          [op](PyObject* error) { return support("as_opreg_error", "(OO)", op, error); });
+    }
     return result.get() == Py_NotImplemented ? dispatch(frame, Py_None) : result.release();
   }
   PyObject* key = config.cpu_key;

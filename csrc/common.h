@@ -12,6 +12,7 @@
 #endif
 #include <numpy/arrayobject.h>
 
+#include <cstddef>
 #include <cstring>
 #include <utility>
 
@@ -98,6 +99,22 @@ inline PyArrayObject* as_array(PyObject* object) {
 inline PyObject* attribute(PyObject* object, const char* name) {
   Ref interned(PyUnicode_InternFromString(name));
   return interned ? PyObject_GetAttr(object, interned.get()) : nullptr;
+}
+
+// Replaces the current exception, unless it is Ctrl-C or an exit, with what `translate` makes of
+// it. The traceback stays.
+template <typename Translate>
+OPREG_COLD std::nullptr_t replace_error(Translate translate) {
+  if (!PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  Ref old_type(type), old(value), trace(traceback);
+  Ref error(translate(value));
+  if (!error) return nullptr;
+  PyObject* raised = PyExceptionInstance_Check(error.get()) ? error.get() : value;
+  PyErr_Restore(Py_NewRef(Py_TYPE(raised)), Py_NewRef(raised), trace.release());
+  return nullptr;
 }
 
 inline PyObject* tuple_of(PyObject* const* items, Py_ssize_t count) {

@@ -151,18 +151,10 @@ PyObject* run_step(const Step& step, const Operand* operands, Frame& frame) {
   return PyObject_Vectorcall(step.function, arguments.begin(), step.count, nullptr);
 }
 
-// Replaces the current exception with what `translate(index, exception)` makes of it.
 OPREG_COLD PyObject* fail(Loop* loop, size_t index) {
-  if (!PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
-  PyObject *type, *value, *traceback;
-  PyErr_Fetch(&type, &value, &traceback);
-  PyErr_NormalizeException(&type, &value, &traceback);
-  Ref old_type(type), old(value), trace(traceback);
-  Ref error(PyObject_CallFunction(loop->translate, "nO", static_cast<Py_ssize_t>(index), value));
-  if (!error) return nullptr;
-  PyObject* raised = PyExceptionInstance_Check(error.get()) ? error.get() : value;
-  PyErr_Restore(Py_NewRef(Py_TYPE(raised)), Py_NewRef(raised), trace.release());
-  return nullptr;
+  return replace_error([&](PyObject* error) {
+    return PyObject_CallFunction(loop->translate, "nO", static_cast<Py_ssize_t>(index), error);
+  });
 }
 
 PyObject* run(PyObject* self, PyObject* const* inputs, Py_ssize_t count) {

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from opreg._core.abstract import as_dtype
 from opreg._core.buffers import buffer_ops
 from opreg._core.call_errors import (
     argument_error,
@@ -21,6 +22,7 @@ from opreg._core.call_errors import (
 )
 from opreg._core.contiguous import run_contiguous
 from opreg._core.device import CPU, Device, device_of_buffer
+from opreg._core.execute import as_opreg_error
 from opreg._core.values import sources_of
 from opreg._errors import CallError, DeviceError, UnsupportedError
 from opreg._schema import Type, call_default
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 __all__ = [
     "accepted_device",
     "argument_error",
+    "as_opreg_error",
     "binding_error",
     "count_error",
     "is_buffer_for",
@@ -90,7 +93,7 @@ def to_dtype(value: Any) -> np.dtype[Any] | None:
     if not isinstance(value, str | type):
         return None
     try:
-        dtype: np.dtype[Any] = np.dtype(value)
+        dtype: np.dtype[Any] = as_dtype(value)
     except (TypeError, ValueError, SyntaxError):
         return None
     return None if dtype.kind == "O" and value not in (object, np.object_, "object") else dtype
