@@ -53,8 +53,18 @@ PyObject* leave(PyObject* self, PyObject* const*, Py_ssize_t) {
   Py_RETURN_NONE;
 }
 
+// From Python 3.14 `__enter__` is an ordinary call, and an exception may come between its return
+// and the block. Then `__exit__` is dropped without being called.
+OPREG_COLD void abandon(PyObject* self) {
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  Py_XDECREF(leave(self, nullptr, 0));  // Fails only in another context, which has nothing to undo.
+  PyErr_Restore(type, value, traceback);
+}
+
 void destroy(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
+  if (OPREG_UNLIKELY(cast(self)->tokens[0])) abandon(self);
   Py_XDECREF(cast(self)->pairs);
   for (PyObject* token : cast(self)->tokens) Py_XDECREF(token);
   type->tp_free(self);

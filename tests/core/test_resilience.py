@@ -99,6 +99,7 @@ def interrupted(work, at):
         if event in ("call", "c_return") and frame.f_code is not interrupted.__code__:
             left[0] -= 1
             if not left[0]:
+                del argument  # The traceback of a real Ctrl-C does not hold the function called.
                 raise KeyboardInterrupt
 
     sys.setprofile(profile)
