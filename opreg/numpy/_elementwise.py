@@ -25,6 +25,7 @@ from opreg.numpy._outputs import write_out
 from opreg.numpy._placement import gathered
 from opreg.numpy._pointwise import common_shape, constants, pointwise, run
 from opreg.numpy._protocols import implements
+from opreg.numpy._releases import BEFORE_2_4
 
 __all__ = [
     "allclose",
@@ -169,8 +170,10 @@ ROUND = define_builtin(
 @implements(np.round, np.around)
 def round(x: Any, /, decimals: int = 0, out: Any = None) -> Any:
     """`x` rounded to `decimals` places. A tie goes to the even side."""
-    x, decimals = tensor_of(x), operator.index(decimals)
+    given, x, decimals = x, tensor_of(x), operator.index(decimals)
     if x.dtype.kind in "iu" and decimals >= 0:
+        if BEFORE_2_4 and out is None and x.ndim:
+            return xp.asarray(given)
         return write_out(copy(x, "K") if out is not None else as_scalar(copy(x, "K")), out)
     if decimals == 0:
         return xp.rint(x) if out is None else xp.rint(x, out)

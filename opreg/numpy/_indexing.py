@@ -27,6 +27,7 @@ from opreg.numpy._operands import (
     write_bare,
 )
 from opreg.numpy._protocols import unsupported
+from opreg.numpy._releases import BEFORE_2_4
 from opreg.numpy._ufunc_at import UFUNC_AT
 
 _CONSTANT = frozenset({int, type(None)})
@@ -120,7 +121,8 @@ def _setitem(x: Tensor, items: tuple[Any, ...], value: Any) -> None:
     new = value if as_it_is else stored(x, value)
     is_basic = all(array.ndim == 0 for array in found.arrays)
     ndim = _selected_ndim(found)
-    if new.ndim > ndim and (found.is_element or (is_basic and isinstance(value, list | tuple))):
+    is_strict = (found.is_element and not BEFORE_2_4) or isinstance(value, list | tuple)
+    if new.ndim > ndim and is_basic and is_strict:
         raise ShapeError(f"A sequence of shape {new.shape} does not fit into {ndim} axes.")
     is_one_mask = len(found.arrays) == 1 and found.arrays[0].dtype == np.bool_
     if is_one_mask and len(items) == 1 and new.ndim > 1 and np.ndim(items[0]) == x.ndim:

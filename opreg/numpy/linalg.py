@@ -23,6 +23,7 @@ from opreg.numpy._placement import beside
 from opreg.numpy._products import pair
 from opreg.numpy._protocols import implements, refuse_options, unsupported
 from opreg.numpy._reducing import constant_like, probe
+from opreg.numpy._releases import ranks_empty_matrices
 
 __all__ = ["cholesky", "cross", "det", "diagonal", "eigh", "eigvalsh", "inv", "lstsq", "matmul"]
 __all__ += ["matrix_norm", "matrix_power", "matrix_rank", "matrix_transpose", "multi_dot", "norm"]
@@ -166,7 +167,8 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: Any = False, *, rtol: Any = 
     if tol is not None:
         return xp.count_nonzero(values > _per_matrix(operand_of(tol, (a,))), -1)
     share = constant_like(_rounding(a, values.dtype) if rtol is None else rtol, values)
-    limit = xp.max(values, -1, keepdims=True, initial=0) * _per_matrix(share)
+    start: dict[str, Any] = {"initial": 0} if ranks_empty_matrices() else {}
+    limit = xp.max(values, -1, keepdims=True, **start) * _per_matrix(share)
     return xp.count_nonzero(values > limit, -1)
 
 

@@ -58,7 +58,9 @@ def test_every_ufunc_of_numpy_is_there():
 def test_inspection():
     info = xp.__array_namespace_info__()
     assert info.default_device() == opreg.Device("cpu") and info.devices() == [opreg.Device("cpu")]
-    assert info.capabilities() == np.__array_namespace_info__().capabilities()
+    # NumPy 2.3 has the same limit, but does not report it.
+    theirs = {"max dimensions": 64, **np.__array_namespace_info__().capabilities()}
+    assert info.capabilities() == theirs
     assert info.default_dtypes() == np.__array_namespace_info__().default_dtypes()
     for kind in (None, "integral", "numeric", ("bool", "real floating")):
         assert info.dtypes(kind=kind) == np.__array_namespace_info__().dtypes(kind=kind)
@@ -112,7 +114,7 @@ def test_what_is_not_supported_is_refused_by_name(x, call, named):
 def test_a_refusal_says_how_to_wrap_the_function(x):
     with pytest.raises(opreg.UnsupportedError, match=r"@opreg\.custom_op"):
         np.i0(x)
-    assert not hasattr(x, "flags")
+    assert not hasattr(x, "base")
 
 
 def test_an_operand_of_another_type_gets_its_turn(x):
