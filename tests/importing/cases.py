@@ -306,7 +306,8 @@ def factories(x):
         *[torch.empty(n, 2).fill_(1), torch.empty_strided((n, 2), (1, n)).zero_()],
         *[
             torch.tensor([1.5, 2]) * x[0],
-            torch.linspace(0, 1, n),
+            torch.linspace(0, 1, 5),
+            torch.linspace(2, 3, 1),
             torch.linspace(4.3, 1, 9, dtype=int32),
             torch.arange(-0.9, 4, 2.0, dtype=int32),
         ],

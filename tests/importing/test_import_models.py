@@ -1,6 +1,9 @@
 """Whole architectures, in small random configurations."""
 
 import functools
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -82,6 +85,21 @@ def test_agrees_after_pytorchs_decompositions(name):
     graph = from_exported(program.run_decompositions())
     for each in (graph, decomposed(graph)):
         assert largest_error(each, model, inputs.make(3, 9)) < 1e-4
+
+
+def test_a_saved_model_gives_its_named_results_without_transformers(tmp_path):
+    model, _, program = exported("gpt2")
+    from_exported(program).save(tmp_path / "model.opreg")
+    script = (
+        "import sys; sys.modules['torch'] = sys.modules['transformers'] = None\n"
+        "import numpy as np, opreg\n"
+        "graph, ids = opreg.Graph.load(sys.argv[1] + '/model.opreg'), np.array([[5, 6, 7]])\n"
+        "result = graph(input_ids=ids, attention_mask=np.ones_like(ids))\n"
+        "np.save(sys.argv[1] + '/logits.npy', result.logits)\n"
+    )
+    root = Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, cwd=root)
+    assert_close(np.load(tmp_path / "logits.npy"), model(torch.tensor([[5, 6, 7]])).logits)
 
 
 def test_bfloat16_stays_bfloat16():

@@ -11,7 +11,7 @@ from torch.export import Dim
 
 import opreg
 from opreg.torch import from_exported
-from opreg.torch._importer.flattening import BY_FLATTENING
+from opreg.torch._importer.flattening import BY_FLATTENING, pure_form
 from opreg.torch._importer.rules import RULES
 from tests.importing.cases import CASES, aten
 from tests.importing.harness import array, assert_close, decomposed, export
@@ -44,7 +44,8 @@ def is_left_out(op):
 def test_every_core_overload_is_supported_and_has_a_case():
     wanted = {op for op in core_overloads() if not is_left_out(op)}
     assert len(wanted) > 150
-    supported = {op for op in wanted if op.name() in RULES or op in BY_FLATTENING}
+    pure = {op: pure_form(op) if op.name().endswith(".out") else op for op in wanted}
+    supported = {op for op in wanted if pure[op].name() in RULES or op in BY_FLATTENING}
     assert sorted(map(str, wanted - supported)) == []
     exported = {node.target for case in CASES for node in case.program.graph.nodes}
     # Export answers these itself. `test_questions_about_layout` puts them in a program by hand.

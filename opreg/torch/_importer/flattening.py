@@ -126,7 +126,7 @@ class Flattener:
             return self._apply(
                 rule, op, values, like, rule.writes(named) if rule.writes else written
             )
-        if option is None and len(written) == 1 and (pure := _pure_form(op)) is not None:
+        if option is None and len(written) == 1 and (pure := pure_form(op)) is not None:
             return self._in_place(op, pure, named, written[0], like)
         if op not in self._open:
             found = self._expand(op, values, like)
@@ -232,7 +232,7 @@ def _line_of(node: Any) -> str:
     return ":".join(own[-1]) if own else ""
 
 
-def _pure_form(op: Any) -> Any:
+def pure_form(op: Any) -> Any:
     """The overload that computes what an in-place or `out` overload writes."""
 
     def inputs(schema: Any) -> list[tuple[str, str]]:
