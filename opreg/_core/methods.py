@@ -53,12 +53,12 @@ def _method(name: str, module: str | None = None) -> Callable[..., Any]:
 
 def _refused(name: str, cure: str) -> Any:
     def refuse(self: Any) -> Any:
-        raise _NoSuchMember(f"A Tensor does not have ndarray's `{name}`. {cure}")
+        raise NoSuchMember(f"A Tensor does not have ndarray's `{name}`. {cure}")
 
     return property(refuse)
 
 
-class _NoSuchMember(UnsupportedError, AttributeError):
+class NoSuchMember(UnsupportedError, AttributeError):
     """An AttributeError too, so that `hasattr` gives False."""
 
 
@@ -180,12 +180,23 @@ class ArrayMethods:
     def nbytes(self) -> Any:
         return self.size * self.dtype.itemsize  # type: ignore[attr-defined]
 
+    @property
+    def flags(self) -> Any:
+        """As ndarray's, but with only `c_contiguous` and `f_contiguous`."""
+        return hooks.xp._members.Flags(self)
+
+    @property
+    def flat(self) -> Any:
+        """The elements in C order, to index, assign to and iterate over."""
+        return hooks.xp._members.Flat(self)
+
     all: _Method = _method("all")
     any: _Method = _method("any")
     argmax: _Method = _method("argmax")
     argmin: _Method = _method("argmin")
     argpartition: _Method = _method("argpartition")
     argsort: _Method = _method("argsort", "_members")
+    choose: _Method = _method("choose")
     cumprod: _Method = _method("cumprod")
     cumsum: _Method = _method("cumsum")
     diagonal: _Method = _method("diagonal")
@@ -226,6 +237,5 @@ class ArrayMethods:
     view: _Method = _method("view", "_members")
 
     base = _refused("base", "np.shares_memory tells whether two real Tensors overlap.")
-    flags = _refused("flags", "Read `strides`, or call np.ascontiguousarray.")
-    flat = _refused("flat", "Read with ravel(), and write with np.put.")
+    byteswap = _refused("byteswap", "Use astype() with a dtype of the other byte order.")
     resize = _refused("resize", "Use reshape(), or np.pad.")

@@ -45,11 +45,13 @@ from opreg.numpy._joining import *
 from opreg.numpy._logic import *
 from opreg.numpy._manipulation import *
 from opreg.numpy._nans import *
+from opreg.numpy._numerics import *
 from opreg.numpy._padding import *
 from opreg.numpy._products import *
 from opreg.numpy._quantiles import *
 from opreg.numpy._reductions import *
 from opreg.numpy._repeating import *
+from opreg.numpy._samples import *
 from opreg.numpy._selection import *
 from opreg.numpy._sets import *
 from opreg.numpy._sorting import *

@@ -15,7 +15,7 @@ from opreg._symbolic import expect, sym_max, sym_min
 from opreg.numpy._conversion import tensor_of
 from opreg.numpy._index_ops import INDEX_PUT
 from opreg.numpy._manipulation import ravel
-from opreg.numpy._operands import as_axes, check_target, count_up, stored, write_bare
+from opreg.numpy._operands import as_axes, beside, check_target, count_up, stored, write_bare
 from opreg.numpy._protocols import implements
 from opreg.numpy._selection import cycled
 
@@ -130,3 +130,24 @@ def sliding_window_view(
         shape[k] -= window - 1
     moves = [_move(ndim, k) for k in (*range(ndim), *axes)]
     return restride(array, [*shape, *windows], moves, [0] * ndim, bool(writeable))
+
+
+@implements(np.diag_indices_from)
+def _diag_indices_from(arr: Tensor) -> tuple[Tensor, ...]:
+    for size in arr.shape or (0,):
+        fits = arr.ndim >= 2 and size == arr.shape[0]
+        expect(fits, lambda: ShapeError("diag_indices_from needs two or more axes of one size."))
+    return (count_up(arr, arr.shape[0]),) * arr.ndim
+
+
+def _triangle_indices(indices: Any) -> Any:
+    def indices_from(arr: Tensor, k: int = 0) -> tuple[Tensor, ...]:
+        if arr.ndim != 2:
+            raise ShapeError(f"The indices of a triangle need a matrix, not shape {arr.shape}.")
+        return tuple(beside(arr, each) for each in indices(int(arr.shape[0]), k, int(arr.shape[1])))
+
+    return indices_from
+
+
+implements(np.tril_indices_from)(_triangle_indices(np.tril_indices))
+implements(np.triu_indices_from)(_triangle_indices(np.triu_indices))

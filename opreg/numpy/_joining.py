@@ -16,12 +16,13 @@ from opreg._symbolic import Size, Sym, expect, sym_min
 from opreg.numpy._conversion import tensor_of
 from opreg.numpy._dtypes import as_dtype, cast, check_cast
 from opreg.numpy._manipulation import atleast_1d, atleast_2d, atleast_3d, expand_dims, ravel
-from opreg.numpy._operands import as_arrays, is_sequence, stored
+from opreg.numpy._operands import as_arrays, beside, is_sequence, stored
 from opreg.numpy._outputs import write_out
 from opreg.numpy._protocols import implements
 
 __all__ = [
     "append",
+    "apply_along_axis",
     "array_split",
     "block",
     "column_stack",
@@ -212,3 +213,22 @@ def vsplit(ary: Any, indices_or_sections: Any) -> list[Tensor]:
 @implements(np.dsplit)
 def dsplit(ary: Any, indices_or_sections: Any) -> list[Tensor]:
     return split(_with_axes(ary, 3, "dsplit"), indices_or_sections, 2)
+
+
+@implements(np.apply_along_axis)
+def apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """`func1d` of each vector along `axis`. It is a loop, so it pins the other sizes."""
+    xp, x = hooks.xp, tensor_of(arr)
+    axis = normalize_axis(axis, x.ndim)
+    x = xp.moveaxis(x, axis, -1)
+    outer = tuple(map(int, x.shape[:-1]))
+    if 0 in outer:
+        raise ShapeError(f"apply_along_axis finds no vector in the shape {arr.shape}.")
+    result = None
+    for at in np.ndindex(outer):
+        part = beside(x, func1d(x[at], *args, **kwargs))
+        if result is None:
+            result = xp.zeros_like(x, part.dtype, "C", shape=(*outer, *part.shape))
+        result[at] = part
+    inner = range(len(outer), part.ndim + len(outer))
+    return xp.moveaxis(result, inner, range(axis, axis + part.ndim))  # type: ignore[no-any-return]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,15 @@ import numpy as np
 import opreg.numpy as xp
 from opreg._core import CPU, Tensor, as_scalar, hooks
 from opreg._core.device import dlpack_code
+from opreg._core.layout import is_contiguous
+from opreg._core.methods import NoSuchMember
 from opreg._errors import CallError, ShapeError
 from opreg._prims import basics, views
 from opreg._prims.shapes import normalize_axis
 from opreg._prims.writes import assign
 from opreg.numpy._conversion import as_order, converted
 from opreg.numpy._dtypes import as_dtype, check_cast
+from opreg.numpy._operands import count_up
 from opreg.numpy._protocols import refuse_options
 
 
@@ -116,3 +120,58 @@ def to_dlpack(x: Tensor, **options: Any) -> Any:
 
 def dlpack_device(x: Tensor) -> tuple[int, int]:
     return dlpack_code(x.device), x.device.index
+
+
+class Flags:
+    """What `flags` gives: the order in memory. Under capture, asking for it guards layouts."""
+
+    __slots__ = ("_x",)
+
+    def __init__(self, x: Tensor) -> None:
+        self._x = x
+
+    @property
+    def c_contiguous(self) -> bool:
+        return is_contiguous(self._x)
+
+    @property
+    def f_contiguous(self) -> bool:
+        return is_contiguous(self._x.T)
+
+    contiguous, fortran = c_contiguous, f_contiguous
+
+    def __getitem__(self, key: str) -> Any:
+        return getattr(self, {"C": "contiguous", "F": "fortran"}.get(key, key.lower()))
+
+    def __getattr__(self, name: str) -> Any:
+        raise NoSuchMember(f"A Tensor's flags tell only its order in memory, and not `{name}`.")
+
+
+class Flat:
+    """What `flat` gives: the elements in C order, to index, assign to and iterate over."""
+
+    __slots__ = ("_x",)
+
+    def __init__(self, x: Tensor) -> None:
+        self._x = x
+
+    def __len__(self) -> int:
+        return int(self._x.size)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self._x[at] for at in np.ndindex(tuple(map(int, self._x.shape))))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return copy(xp.ravel(self._x)[key])
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        xp.put(self._x, count_up(self._x, self._x.size)[key], value)
+
+    def __eq__(self, other: object) -> Any:
+        return self[:] == other
+
+    def __ne__(self, other: object) -> Any:
+        return self[:] != other
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return self[:].__array__(dtype)

@@ -18,6 +18,7 @@ _IN_PLACE = (
     *(np.add, np.subtract, np.multiply, np.divide, np.floor_divide, np.remainder),
     *(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift, np.right_shift),
 )
+_REPEATED = {list, tuple, str}
 
 
 def _equality(function: Function, answer: bool) -> Function:
@@ -43,6 +44,18 @@ def _shortcut(x: Any, exponent: Any) -> np.ufunc | None:
 def _power(x: Any, y: Any) -> Any:
     ufunc = _shortcut(x, y)
     return hooks.ufuncs[np.power](x, y) if ufunc is None else hooks.ufuncs[ufunc](x)
+
+
+def _times(multiply: Function) -> Function:
+    def operator(x: Any, y: Any) -> Any:
+        # A NumPy scalar leaves `[0] * n` to the list, which repeats itself.
+        if type(x) in _REPEATED and y._scalar:
+            return x * y.__index__()
+        if type(y) in _REPEATED and x._scalar:
+            return y * x.__index__()
+        return multiply(x, y)
+
+    return operator
 
 
 def _in_place(ufunc: np.ufunc) -> Function:
@@ -71,6 +84,7 @@ def _matmul_in_place(x: Tensor, y: Any) -> Any:
 
 
 hooks.operators.update(hooks.ufuncs)
+hooks.operators[np.multiply] = _times(hooks.ufuncs[np.multiply])
 hooks.operators[np.power] = _power
 hooks.operators[np.matmul] = _matmul
 hooks.operators[np.equal] = _equality(hooks.ufuncs[np.equal], False)

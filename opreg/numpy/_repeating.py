@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor, blank, call, define_builtin, hooks, memo
-from opreg._errors import CallError, ShapeError
+from opreg._errors import CallError, IndexingError, ShapeError
 from opreg._prims import basics, gather, views
 from opreg._prims.pointwise import kind
 from opreg._prims.shapes import as_shape, as_size, check_broadcast, check_sizes, normalize_axis
@@ -17,10 +17,18 @@ from opreg.numpy._conversion import tensor_of
 from opreg.numpy._dtypes import cast
 from opreg.numpy._index_keys import as_index_array
 from opreg.numpy._manipulation import expand_dims, ravel
-from opreg.numpy._operands import INT64, as_arrays, beside, count_up, is_sequence, translated
-from opreg.numpy._protocols import implements
+from opreg.numpy._operands import (
+    INT64,
+    as_arrays,
+    beside,
+    count_up,
+    is_sequence,
+    stored,
+    translated,
+)
+from opreg.numpy._protocols import implements, unsupported
 
-__all__ = ["delete", "repeat", "resize", "roll", "tile"]
+__all__ = ["delete", "insert", "repeat", "resize", "roll", "tile"]
 
 
 def _spread(x: Tensor, key: Sequence[Any], wide: Sequence[Size], shape: Sequence[Size]) -> Tensor:
@@ -182,3 +190,29 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Tensor:
         return gather.take(x, gather.nonzero(keep), axis)
     kept = translated(np.delete)(np.arange(size, dtype=INT64), dropped)
     return gather.take(x, beside(x, kept), axis)
+
+
+@implements(np.insert)
+def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
+    """`arr` with `values` put before the index `obj`, or before each of several."""
+    xp = hooks.xp
+    first = next((each for each in (arr, obj, values) if isinstance(each, Tensor)), None)
+    x = tensor_of(arr) if first is None else beside(first, arr)
+    x, axis = (ravel(x), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
+    size, new = x.shape[axis], stored(x, values)
+    places = count_up(x, size)[obj] if isinstance(obj, slice) else beside(x, as_index_array(x, obj))
+    if kind(places.dtype) not in "iu" or places.ndim > 1:
+        raise unsupported("numpy.insert at anything but an integer, a vector of them or a slice")
+    places = cast(places, INT64)
+    inside = xp.all((-size <= places) & (places <= size)).item()
+    expect(inside, lambda: IndexingError(f"insert: an index is out of bounds for size {size}."))
+    places = xp.where(places < 0, places + size, places)
+    if places.size == 1:  # All the values go in at this one place.
+        new = expand_dims(new, tuple(range(x.ndim - new.ndim)))
+        new = new if places.ndim else xp.moveaxis(new, 0, axis)
+        places = views.broadcast(ravel(places), (new.shape[axis],))
+    block = xp.empty_like(x, shape=gather.with_size(x.shape, axis, places.size))
+    block[...] = new
+    # A stable sort puts each new item before the old one at its place.
+    order = xp.argsort(xp.concat([places, count_up(x, size)]), stable=True)
+    return gather.take(xp.concat([block, x], axis), order, axis)

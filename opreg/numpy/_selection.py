@@ -15,7 +15,7 @@ from opreg._prims.shapes import as_shape, as_size, normalize_axis
 from opreg._prims.writes import assign
 from opreg._symbolic import Sym, data_symbol, expect, same, sym_max, sym_min, sym_prod
 from opreg.numpy._conversion import tensor_of
-from opreg.numpy._dtypes import cast, check_cast
+from opreg.numpy._dtypes import NUMBERS, cast, check_cast
 from opreg.numpy._index_keys import as_index_array
 from opreg.numpy._index_ops import (
     COPYTO,
@@ -48,6 +48,7 @@ from opreg.numpy._protocols import implements
 __all__ = [
     "argwhere",
     "bincount",
+    "choose",
     "compress",
     "copyto",
     "extract",
@@ -56,6 +57,7 @@ __all__ = [
     "put",
     "put_along_axis",
     "putmask",
+    "ravel_multi_index",
     "take",
     "take_along_axis",
     "unravel_index",
@@ -335,3 +337,50 @@ def _weights(weights: Tensor, shape: Sequence[Any]) -> Tensor:
     check_cast(weights.dtype, _FLOAT64, "safe")
     expect(weights.ndim == 1 and weights.shape[0] == shape[0], error)
     return cast(weights, _FLOAT64)
+
+
+def _in_range(index: Tensor, size: Any, mode: str, function: str) -> Tensor:
+    xp = hooks.xp
+    if kind(index.dtype) not in "biu":
+        raise CallError(f"{function} needs integer indices, but got {index.dtype}.")
+    index = cast(index, INT64)
+    if mode in ("wrap", "clip"):
+        return index % size if mode == "wrap" else xp.clip(index, 0, size - 1)  # type: ignore[no-any-return]
+    if mode != "raise":
+        raise ShapeError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}.")
+    inside = xp.all((index >= 0) & (index < size)).item()
+    expect(inside, lambda: ShapeError(f"{function}: an index is not in range({size})."))
+    return index
+
+
+@implements(np.choose)
+def choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Tensor:
+    """At each place, the element of the choice that `a` names there."""
+    xp, given = hooks.xp, list(choices)
+    if not given:
+        raise ShapeError("choose needs at least one choice.")
+    index, *held = as_arrays([a, *given])
+    dtype = xp.result_type(
+        *(c if type(c) in NUMBERS else h for c, h in zip(given, held, strict=True))
+    )
+    index = _in_range(index, len(given), mode, "choose")
+    result = stored(index, given[0], dtype)
+    for i, choice in enumerate(given):
+        result = xp.where(index == i, stored(index, choice, dtype), result)
+    return write_out(as_scalar(result), out)  # type: ignore[no-any-return]
+
+
+@implements(np.ravel_multi_index)
+def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: str = "C") -> Tensor:
+    indices, sizes = as_arrays(multi_index), as_shape(dims)
+    modes = [mode] * len(sizes) if isinstance(mode, str) else list(mode)
+    if order not in ("C", "F") or not len(indices) == len(sizes) == len(modes) > 0:
+        raise ShapeError(
+            "ravel_multi_index needs an index and a mode for each size, in order C or F."
+        )
+    result: Any = 0
+    for index, size, each in list(zip(indices, sizes, modes, strict=True))[
+        :: 1 if order == "C" else -1
+    ]:
+        result = result * size + _in_range(index, size, each, "ravel_multi_index")
+    return result  # type: ignore[no-any-return]

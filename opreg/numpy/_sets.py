@@ -20,7 +20,10 @@ from opreg.numpy._products import pair
 from opreg.numpy._protocols import implements, unsupported
 from opreg.numpy._reducing import BOOL, INDEX, has_nans
 
-__all__ = ["isin", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
+__all__ = [
+    *("intersect1d", "isin", "setdiff1d", "union1d"),
+    *("unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"),
+]
 
 
 class UniqueAllResult(NamedTuple):
@@ -187,3 +190,21 @@ def isin(
     """`assume_unique` is a promise, of which no use is made."""
     found: Tensor = call(ISIN, *pair(element, test_elements))
     return xp.asarray(~found) if invert else found
+
+
+@implements(np.union1d)
+def union1d(ar1: Any, ar2: Any) -> Tensor:
+    return unique(xp.concat(pair(ar1, ar2), axis=None))  # type: ignore[no-any-return]
+
+
+@implements(np.intersect1d)
+def intersect1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Tensor:
+    both = xp.sort(xp.concat([unique(each) for each in pair(ar1, ar2)]))
+    return both[:-1][both[1:] == both[:-1]]
+
+
+@implements(np.setdiff1d)
+def setdiff1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Tensor:
+    x, members = pair(ar1, ar2)
+    x = xp.ravel(x) if assume_unique else unique(x)
+    return x[isin(x, members, invert=True)]

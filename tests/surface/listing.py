@@ -22,6 +22,8 @@ TITLES = {
     "_arithmetic": "ufuncs of arithmetic",
     "_logic": "ufuncs of logic and bits",
     "_nans": "ignoring NaN",
+    "_numerics": "sampled functions",
+    "_samples": "covariances and histograms",
     "_transcendental": "ufuncs of analysis",
     "_ufuncs": "ufuncs' other names",
 }
