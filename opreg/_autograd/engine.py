@@ -52,6 +52,7 @@ def grad(
     if len(weights) != len(ys):
         raise GradientError(f"grad: got {len(weights)} grad_outputs for {len(ys)} outputs")
     targets = [_edge(x, f"input {i}") for i, x in enumerate(xs)]
+    _refuse_closures(targets)
     live = [(y, w) for y, w in zip(ys, weights, strict=True) if edge_of(y) is not None]
     if not live and ys:
         _edge(ys[0], "the output")
@@ -87,18 +88,45 @@ def backward(output: Tensor, gradient: Any, create_graph: bool) -> None:
         leaf._grad = total
 
 
+def leads_to(starts: list[Edge], targets: set[Edge]) -> bool:
+    """Whether one of `starts` is among `targets`, or was computed from one."""
+    nodes = _nodes_to_run(starts, targets) if targets else ()
+    return not targets.isdisjoint([*starts, *(edge for node in nodes for edge in node.edges)])
+
+
 def _refuse_hidden_paths(starts: list[Edge], targets: list[Edge]) -> None:
     """A capture's tape begins at its sources, so it would miss a path from one to another."""
     wanted = {node.outer: node for node, _ in targets if isinstance(node, Leaf) and node.outer}
+    for node, _ in targets:
+        if isinstance(node, Leaf):
+            node.wanted = True
     for node in _nodes_to_run(starts, None) if wanted else ():
         if isinstance(node, Leaf) and node.outer is not None:
+            node.reached = True
             others = {edge for edge, target in wanted.items() if target is not node}
-            history = _nodes_to_run([node.outer], others) if others else ()
-            if node.outer in others or any(e in others for n in history for e in n.edges):
+            if leads_to([node.outer], others):
                 raise GradientError(
                     "grad: the function uses a Tensor that was computed from one of the inputs "
                     "before the capture began. Compute it inside the function, or detach() it."
                 )
+
+
+def _refuse_closures(targets: list[Edge]) -> None:
+    """A capture's tape sees only an op's arguments, and not what its Composite closes over."""
+    transform = current_transform()
+    wanted = set()
+    for edge in targets:
+        while isinstance(node := edge[0], Leaf) and node.outer is not None:
+            wanted.add(edge := node.outer)
+    for closure, is_taped in transform.closures if transform is not None and wanted else ():
+        if not is_taped or closure.op._impl("Autograd") is not None:
+            continue
+        starts = [e for t, passes in closure.tensors() if passes and (e := edge_of(t)) is not None]
+        if leads_to(starts, wanted):
+            raise GradientError(
+                f"grad: the Composite of {closure.op.name} closes over one of the inputs, or a "
+                "Tensor computed from it. Make that an argument of the op, or use opreg.leaf."
+            )
 
 
 def _tensors(name: str, given: Any) -> list[Tensor]:

@@ -30,12 +30,14 @@ Edge = tuple[Node, int]
 class Leaf(Node):
     """Where gradients end. Its Tensor may not be written while the tape is on."""
 
-    __slots__ = ("outer", "tensor")
+    __slots__ = ("outer", "reached", "tensor", "wanted")
 
     def __init__(self, tensor: Tensor, outer: Edge | None = None) -> None:
         super().__init__(())
         self.tensor = weakref.ref(tensor)
         self.outer = outer  # Inside a capture, the edge of the Tensor that it stands in for.
+        # Whether a `grad` in that capture came to it, and asked for it.
+        self.reached = self.wanted = False
 
 
 class Entrance(Leaf):

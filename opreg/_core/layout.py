@@ -135,6 +135,12 @@ def is_frozen(array: Any) -> bool:
         return False
 
 
+def same_bits(a: Array, b: Array) -> bool:
+    """Equal in shape, dtype and bits, so that NaNs are equal and zeros of two signs are not."""
+    bits = f"u{a.itemsize}" if a.itemsize in (1, 2, 4, 8) else f"V{a.itemsize}"
+    return a.dtype == b.dtype and bool(np.array_equal(a.view(bits), b.view(bits)))
+
+
 def address(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
 

@@ -9,6 +9,7 @@ one that passes calls on (`functionalize`) makes its parent current to do so.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,6 +18,7 @@ from opreg._C import setting as setting
 if TYPE_CHECKING:
     import numpy as np
 
+    from opreg._core.closures import Closure
     from opreg._core.device import Device
     from opreg._core.modes import Entry
     from opreg._core.op import Op
@@ -29,8 +31,10 @@ class Transform:
 
     closed = False
     parent: Transform | None = None
-    # The last conversion that was refused, in case NumPy swallows it.
-    refusal: Exception | None = None
+    # The last conversion that was refused, and its instruction, in case NumPy swallows it.
+    refusal: tuple[Exception, tuple[Any, int]] | None = None
+    # Its calls of custom ops that have a Composite, and whether the tape was on for each.
+    closures: Sequence[tuple[Closure, bool]] = ()
 
     def lift(self, tensor: Tensor, device: Device) -> Tensor:
         """Its own stand-in, on `device`, for a Tensor that it did not make."""

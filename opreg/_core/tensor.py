@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import sys
+from types import CodeType
 from typing import Any, NoReturn, final
 
 import numpy as np
@@ -22,8 +24,9 @@ Shape = tuple[Any, ...]  # Of ints and symbolic sizes.
 
 _KEEP_A_TENSOR = (
     "Keep it a Tensor: make the array that receives it with np.zeros_like(x), or wrap that array "
-    "with opreg.numpy.asarray(bare). If SciPy made this call, set SCIPY_ARRAY_API=1 before you "
-    "import it."
+    "with opreg.numpy.asarray(bare). For np.array, np.asarray and other calls in which NumPy sees "
+    "no Tensor, use those of opreg.numpy. If SciPy made this call, set SCIPY_ARRAY_API=1 before "
+    "you import it."
 )
 
 
@@ -128,7 +131,7 @@ class Tensor(TensorBase, ArrayMethods):
             f"cannot {action}: this {describe(self)} is {kind}, so it has no data. {cure}"
         )
         if transform is not None:
-            transform.refusal = error
+            transform.refusal = error, _user_instruction()
         raise error
 
     def _to_array(self, allow_transfer: bool) -> Array:
@@ -175,6 +178,8 @@ class Tensor(TensorBase, ArrayMethods):
     def _to_python(self, convert: Any) -> Any:
         cure = f"item() gives a symbolic number that ops and sizes take. {_KEEP_A_TENSOR}"
         array = self._number("turn a Tensor into a Python number", cure)
+        if convert in (float, complex) and grad_enabled.get() and needs_grad(self) and _is_stored():
+            self._to_array(allow_transfer=True)
         try:
             return convert(array)
         except TypeError as error:
@@ -213,11 +218,20 @@ class Tensor(TensorBase, ArrayMethods):
         return f"Tensor({text}, dtype={self.dtype}{device}{grad})"
 
     def __copy__(self) -> Tensor:
-        return hooks.copy(self)
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        transform = current_transform()
+        if self._owner is None and (transform is None or transform.concrete(self) is self):
+            rebuild, (data, *state) = self.__reduce__()
+            return rebuild(None if data is None else data.copy("K"), *state)  # type: ignore[no-any-return]
+        twin = self.detach().copy("K")
+        twin._scalar, twin.requires_grad = self._scalar, needs_grad(self)
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._owner is not None:
-            self._refuse("pickle or deep-copy a Tensor", "Use its copy() method.")
+            self._refuse("pickle a Tensor", "Use its copy() method.")
         data = None if self._data is None else _host(self)
         state = (data, self.shape, self.dtype, self._device, needs_grad(self), self._scalar)
         return _rebuild, state
@@ -268,6 +282,22 @@ def leaked(tensor: Tensor) -> CaptureError:
         f"{made} was used outside its capture: in another thread, a kernel or an Abstract impl. "
         "Pass it as an argument, or run the thread in contextvars.copy_context()."
     )
+
+
+def _user_instruction() -> tuple[CodeType, int]:
+    """The code and offset of the innermost instruction outside opreg that is running."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("opreg."):
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti
+
+
+def _is_stored() -> bool:
+    """Whether `bare[i] = t` asks for a number. NumPy does so just as a plain `float(t)` does."""
+    import opcode
+
+    code, offset = _user_instruction()
+    return opcode.opname[code.co_code[offset]] in ("STORE_SUBSCR", "STORE_SLICE")
 
 
 def _host(tensor: Tensor) -> Array:

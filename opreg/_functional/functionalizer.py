@@ -15,8 +15,9 @@ import numpy as np
 
 from opreg._core import Array, Device, Op, Tensor, blank, hooks, needs_grad, root_of, touch
 from opreg._core.abstract import infer
+from opreg._core.closures import Closure
 from opreg._core.describe import describe, user_line
-from opreg._core.layout import arrays_overlap, paths_overlap, view_overlaps_itself
+from opreg._core.layout import arrays_overlap, paths_overlap, share_memory, view_overlaps_itself
 from opreg._core.roles import Roles, leaves, map_leaves, tensors_at, tensors_in
 from opreg._core.state import Transform, current_transform, grad_enabled
 from opreg._core.tensor import leaked
@@ -51,6 +52,7 @@ class Functionalizer(Transform):
     def __init__(self) -> None:
         self.parent = current_transform()
         self.sources: list[Source] = []
+        self.closures: list[tuple[Closure, bool]] = []
         self._held: dict[int, Source] = {}
         self._written_memory: list[weakref.ref[Array]] = []  # Of sources and of wrapped arrays.
         self._written_bare: list[weakref.ref[Array]] = []
@@ -93,6 +95,7 @@ class Functionalizer(Transform):
         self.sources.append(source)
         if needs_grad(outer):
             hooks.mirror_edge(tensor, outer)
+            source.leaf = tensor._edge[0]
         return tensor
 
     def lift(self, tensor: Tensor, device: Device) -> Tensor:
@@ -171,6 +174,8 @@ class Functionalizer(Transform):
             infer(op, roles, values, device)
             self._store(values[0], self.read(values[1]), values[2], line)
             return None
+        if not op._builtin and op._impl("Composite") is not None:
+            self.closures.append((Closure(op, roles, values, device), bool(grad_enabled.get())))
         if roles.is_simple:
             inputs = map_leaves(self.read, values, Tensor)
             return self.call_simple(op, roles, values, inputs, device, line)
@@ -327,6 +332,19 @@ class Functionalizer(Transform):
         ties.wrapped = ties.frozen = None
         root._value = self.emit(COPY, [old, "strides"], [root], False, user_line())[0]
         touch(root)
+
+    def check_closures(self) -> None:
+        """A Composite that serves as a kernel would miss the writes, which come at the end."""
+        written = [s for s in self.sources if s.written and s.outer._data is not None]
+        for closure, _ in self.closures if written else ():
+            if closure.op._impl(closure.device._key) is not None:
+                continue
+            for tensor, _ in closure.tensors():
+                if any(share_memory(tensor, source.outer) for source in written):
+                    raise CaptureError(
+                        f"the Composite of {closure.op.name} closes over a {describe(tensor)} that "
+                        "the function writes. Make that an argument of the op, or use opreg.leaf."
+                    )
 
     def check_bare_writes(self) -> None:
         """A write through `asarray` never reached the bare array, so nobody may still hold that."""

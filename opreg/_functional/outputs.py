@@ -18,6 +18,7 @@ from opreg._core.describe import describe
 from opreg._core.device import device_of_buffer
 from opreg._core.layout import arrays_overlap
 from opreg._core.results import wrap_bare
+from opreg._core.roles import leaves
 from opreg._core.state import grad_enabled, setting
 from opreg._core.views import Path, follow_tensor, root_of
 from opreg._errors import CaptureError
@@ -80,7 +81,7 @@ def describe_ending(
         elif isinstance(leaf, Sym):
             numbers[id(leaf)] = len(finals)
             finals.append(leaf)
-        elif not isinstance(leaf, PLAIN) and not any(leaf is argument for argument in given):
+        elif not _is_plain(leaf) and not any(leaf is argument for argument in given):
             raise CaptureError(
                 f"a graph cannot return a {type(leaf).__name__}. Return arrays and numbers, in "
                 "tuples, lists, dicts or dataclasses."
@@ -99,6 +100,14 @@ def describe_ending(
         for leaf in returned
     )
     return Ending(results, tuple(handles.made), writes, public), finals
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is slice:
+        return all(map(_is_plain, (value.start, value.stop, value.step)))
+    if type(value) is frozenset:
+        return not leaves(list(value), Sym)
+    return isinstance(value, PLAIN)
 
 
 def _refuse_shared_constants(arrays: list[Array]) -> None:

@@ -49,6 +49,7 @@ class Source:
     settled: bool = False
     placement: Placement | None = None
     enclosing: Transform | None = None  # What was current where the function was called.
+    leaf: Any = None  # Where its tape begins, if it needs a gradient.
 
 
 @contextmanager

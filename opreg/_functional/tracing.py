@@ -6,11 +6,13 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
+from opreg._core.roles import leaves as leaves_in
 from opreg._core.state import call_device, interpreter, setting, with_transform
 from opreg._errors import CaptureError, OpregError
 from opreg._functional.functionalizer import Functionalizer
 from opreg._functional.outputs import Ending, describe_ending
 from opreg._functional.trees import Tree, flatten, unflatten
+from opreg._symbolic import Sym
 
 
 def run_traced(
@@ -21,6 +23,7 @@ def run_traced(
     try:
         with setting(interpreter, with_transform(tracer)), setting(call_device, None):
             returned, out_tree = flatten(_call(tracer, fn, *arguments))
+            _refuse_symbolic_keys(out_tree)
             after, tree_after = flatten(arguments)
             if tree_after != tree or any(a is not b for a, b in zip(leaves, after, strict=True)):
                 raise CaptureError(
@@ -28,6 +31,7 @@ def run_traced(
                     "graph cannot do. Return the new value, or write into the array: x[...] = new."
                 )
             ending, finals = describe_ending(tracer, returned, leaves)
+            tracer.check_closures()
             tracer.check_bare_writes()
             return ending, finals, out_tree
     finally:
@@ -35,21 +39,29 @@ def run_traced(
         tracer.refusal = None
 
 
+def _refuse_symbolic_keys(tree: Tree | None) -> None:
+    if tree is not None:
+        if leaves_in(tree.keys, Sym):
+            raise CaptureError("a graph cannot return a dict with a symbolic key. Use its int().")
+        for child in tree.children:
+            _refuse_symbolic_keys(child)
+
+
 def _call(tracer: Functionalizer, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     try:
         return fn(*args, **kwargs)
     except (ValueError, TypeError, IndexError) as error:
         refusal = tracer.refusal
-        if isinstance(error, OpregError) or refusal is None or not _hides(error, refusal):
+        if isinstance(error, OpregError) or refusal is None or not _hides(error, *refusal):
             raise
-        raise refusal.with_traceback(error.__traceback__) from None
+        raise refusal[0].with_traceback(error.__traceback__) from None
 
 
-def _hides(error: Exception, refusal: Exception) -> bool:
+def _hides(error: Exception, refusal: Exception, instruction: tuple[Any, int]) -> bool:
     """Whether NumPy swallowed `refusal` and raised `error` from the same instruction."""
-    inner, last = refusal.__traceback__, error.__traceback__
+    last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
     return isinstance(last, TracebackType) and (
-        error.__cause__ is refusal or (inner is not None and inner.tb_frame.f_back is last.tb_frame)
+        error.__cause__ is refusal or (last.tb_frame.f_code, last.tb_lasti) == instruction
     )

@@ -5,25 +5,23 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from opreg._core import Op, Tensor
 from opreg._core.roles import leaves
 from opreg._core.state import baked, grad_enabled, setting
-from opreg._errors import CallError, CaptureError, GuardError
+from opreg._errors import CallError, GuardError
 from opreg._functional.eager import is_array
-from opreg._functional.outputs import PLAIN
 from opreg._functional.tracing import run_traced
 from opreg._functional.trees import flatten, leaf_names
+from opreg._graph.attributes import attributes_in, steady
 from opreg._graph.graph import Graph
-from opreg._graph.guards import as_argument, same_constant
+from opreg._graph.guards import as_argument
 from opreg._graph.ir import Passed, Value
 from opreg._graph.recorder import Recorder, sizes_in
-from opreg._graph.signature import Attribute, Signature, Slot, SourceSpec, canonical
+from opreg._graph.signature import ANY_KEYWORDS, Signature, Slot, SourceSpec, canonical
 from opreg._symbolic import (
     ShapeEnv,
     Sym,
@@ -34,9 +32,6 @@ from opreg._symbolic import (
     structure_key,
     symbols_of,
 )
-
-_MAX_ATTRIBUTES = 5_000
-_OPAQUE = (Tensor, Op, Graph, type, types.ModuleType, types.FunctionType, np.ndarray, *PLAIN)
 
 
 def capture(fn: Callable[..., Any], *, dynamic: bool = False) -> Callable[..., Graph]:
@@ -67,7 +62,8 @@ def positional_names(fn: Callable[..., Any]) -> tuple[str, ...]:
         parameters = inspect.signature(fn).parameters.values()
     except (TypeError, ValueError):
         return ()
-    return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+    names = tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+    return (*names, ANY_KEYWORDS) if any(p.kind is p.VAR_KEYWORD for p in parameters) else names
 
 
 class _Capture:
@@ -87,8 +83,9 @@ class _Capture:
         slots = tuple(slot for slot, _ in admitted)
         inner = [leaf for _, leaf in admitted]
         arguments = len(recorder.sources)
-        before = self._attributes(slots)
+        before = attributes_in(slots, recorder)
         ending, finals, out_tree = run_traced(recorder, self.fn, tree, inner)
+        is_joint = any(s.leaf is not None and s.leaf.wanted for s in recorder.sources)
         sources = tuple(
             SourceSpec(
                 s.name,
@@ -97,6 +94,8 @@ class _Capture:
                 s.written,
                 recorder.layouts.guards.get(s.index),
                 s.placement,
+                s.leaf is not None and s.leaf.wanted,
+                s.leaf is None or s.leaf.reached or not is_joint,
             )
             for s in recorder.sources
         )
@@ -107,7 +106,7 @@ class _Capture:
             sources,
             tuple(env.input_symbols),
             tuple(env.guards),
-            _steady(before, self._attributes(slots)),
+            steady(before, attributes_in(slots, recorder)),
             self._outer_symbols(finals),
             baked.get() or {},
             {
@@ -164,63 +163,11 @@ class _Capture:
         own = {*env.input_symbols, *env.data_symbols}
         return tuple({s: None for term in terms for s in symbols_of(term) if s not in own})
 
-    def _attributes(self, slots: tuple[Slot, ...]) -> list[Attribute]:
-        found: list[Attribute] = []
-        seen = set(self.recorder.given_to_ops)
-        stack = [(slot.name, slot.content) for slot in slots if slot.kind == "constant"]
-        while stack and len(found) < _MAX_ATTRIBUTES:
-            name, value = stack.pop()
-            if id(value) not in seen and not isinstance(value, _OPAQUE):
-                seen.add(id(value))
-                for attribute, inner in _fields(name, value):
-                    found += [attribute] if attribute is not None else []
-                    stack += inner
-        return found
-
-
-def _fields(name: str, value: Any) -> Iterator[tuple[Attribute | None, list[tuple[str, Any]]]]:
-    if type(value) is tuple:
-        yield None, [(f"{name}[{i}]", item) for i, item in enumerate(value)]
-    elif type(value) is list:
-        for i in range(min(len(value), _MAX_ATTRIBUTES) + 1):
-            label, part = f"{name}[{i}]", value[i : i + 1]
-            yield Attribute(label, value, i, part), [(label, item) for item in part]
-    elif type(holder := value if type(value) is dict else getattr(value, "__dict__", None)) is dict:
-        for key, item in holder.items():
-            if type(key) is str and key.startswith("_compiled_"):
-                continue  # The graphs of a compiled method.
-            label = f"{name}[{key!r}]" if holder is value else f"{name}.{key}"
-            yield Attribute(label, holder, key, item), [(label, item)]
-
-
-def _steady(before: list[Attribute], after: list[Attribute]) -> tuple[Attribute, ...]:
-    """The attributes that the function left alone. One that it changes, a counter, is no input."""
-    now = {(id(a.holder), a.key): a.value for a in after}
-    for a in after:
-        if type(a.value) is Tensor and a.value._owner is not None and a.value._owner.closed:
-            raise CaptureError(
-                f"the function stores a traced Tensor in {a.name}, which a graph cannot do. "
-                "Return it, or write into a Tensor that is there already: x[...] = new."
-            )
-    changed = {
-        id(a.holder)
-        for a in before
-        if type(a.holder) is list and len(a.value) != len(now.get((id(a.holder), a.key), ()))
-    }
-    return tuple(
-        a
-        for a in before
-        if (id(a.holder), a.key) in now
-        and id(a.holder) not in changed
-        and (type(a.holder) is list or same_constant(a.value, now[id(a.holder), a.key]))
-    )
-
 
 def _names(positional: tuple[str, ...], tree: Any) -> list[str]:
     args, kwargs = tree.children
-    labels = [
-        positional[i] if i < len(positional) else f"arg{i}" for i in range(len(args.children))
-    ]
+    named = [name for name in positional if name != ANY_KEYWORDS]
+    labels = [named[i] if i < len(named) else f"arg{i}" for i in range(len(args.children))]
     pairs = zip([*labels, *kwargs.keys], [*args.children, *kwargs.children], strict=True)
     return [name for label, child in pairs for name in leaf_names(child, label)]
 

@@ -1,20 +1,23 @@
-"""Holds a call against a graph's signature. It reads no data and writes nothing."""
+"""Holds a call against a graph's signature. It writes nothing."""
 
 from __future__ import annotations
 
+import collections
 import struct
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from opreg._core import CPU, Tensor
+from opreg._autograd.engine import leads_to
+from opreg._core import CPU, Tensor, hooks
 from opreg._core.call_support import accepted_device
 from opreg._core.describe import describe
 from opreg._core.layout import (
     address,
     arrays_overlap,
     is_contiguous,
+    same_bits,
     share_memory,
     stand_ins,
     strides_of,
@@ -61,20 +64,27 @@ def bind(
         _solve(sizes, bindings)
     if signature.symbols or signature.guards:
         _check_facts(signature, bindings)
-    for name, holder, key, value in signature.attributes:
-        now = holder.get(key, _GONE) if type(holder) is dict else holder[key : key + 1]
-        if now is not value and not _same_field(holder, now, value):
-            raise GuardError(f"{name} has changed since the capture")
+    for name, holder, key, value, kind in signature.attributes:
+        now = holder.get(key, _GONE) if kind == "item" else _GONE
+        if now is not value and not _same_field(holder, key, value, kind):
+            cure = ". Keep an array that changes in a Tensor." if kind == "data" else ""
+            raise GuardError(f"{name} has changed since the capture{cure}")
     return tensors, bindings
 
 
 _GONE = object()
 
 
-def _same_field(holder: Any, now: Any, value: Any) -> bool:
-    if type(holder) is list:  # `now` is a slice, so that a list that grew is seen too.
-        return len(now) == len(value) and all(map(same_constant, now, value))
-    return same_constant(now, value)
+def _same_field(holder: Any, key: Any, value: Any, kind: str) -> bool:
+    if kind == "item":
+        return same_constant(holder.get(key, _GONE), value)
+    if kind == "position":
+        return key < len(holder) and same_constant(holder[key], value)
+    if kind == "field":
+        return same_constant(getattr(holder, key, _GONE), value)
+    if kind == "data":
+        return same_bits(np.asarray(holder), value)
+    return bool(value == (len(holder) if kind == "length" else holder))
 
 
 def _sketch(tree: Any) -> str:
@@ -290,6 +300,22 @@ def _is_placed(spec: SourceSpec, tensor: Tensor, tensors: list[Tensor]) -> bool:
         return False
     a, b = arrays
     return address(a) - address(b) == offset and _same_strides(a.shape, a.strides, strides)
+
+
+def check_histories(specs: tuple[SourceSpec, ...], tensors: list[Tensor]) -> None:
+    """A joint graph's gradients hold only if no path leads from one source to another."""
+    edges = [hooks.edge_of(tensor) for tensor in tensors]
+    targets = [e for spec, e in zip(specs, edges, strict=True) if spec.differentiated and e]
+    counts = collections.Counter(targets)
+    for spec, edge in zip(specs, edges, strict=True):
+        if edge is None or not spec.independent:
+            continue
+        history = [e for e in edge[0].edges if e is not None]
+        if counts[edge] > spec.differentiated or (history and leads_to(history, set(counts))):
+            raise GuardError(
+                f"{spec.name} is, or was computed from, another Tensor that the graph takes a "
+                "gradient for. Compute it inside the function, or detach() it."
+            )
 
 
 def check_registry(signature: Signature, ops: set[Any]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from opreg._core import CPU, Array, Device, Op, Tensor, hooks, wrap
 from opreg._core.abstract import infer
 from opreg._core.describe import user_line
-from opreg._core.layout import address, is_frozen
+from opreg._core.layout import address, is_frozen, same_bits
 from opreg._core.roles import Roles, leaves, map_leaves, roles_of
 from opreg._core.state import baked_impl, grad_enabled
 from opreg._core.views import Path, path_of, root_of
@@ -196,11 +196,7 @@ def sizes_in(outputs: Any) -> list[Any]:
 
 
 def _unchanged(array: Array, frozen: Any) -> bool:
-    if is_frozen(array) and address(array) == address(frozen):
-        return True
-    # Bits, so that NaNs are equal and zeros of two signs are not.
-    bits = f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}"
-    return bool(np.array_equal(array.view(bits), frozen.view(bits)))
+    return (is_frozen(array) and address(array) == address(frozen)) or same_bits(array, frozen)
 
 
 def _seal(array: Any) -> None:

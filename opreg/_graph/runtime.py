@@ -58,6 +58,7 @@ class Runtime:
         self.parameters = list(graph.parameters)
         specs = self.signature.sources
         self.minds_memory = any(s.written or s.layout or s.placement for s in specs)
+        self.is_joint = any(spec.differentiated for spec in specs)
         values = [spec.value for spec in specs] + values_in(self.finals)
         self.on_cpu = all(value.device is CPU for value in values) and all(
             value.device is CPU for node in self.nodes for value in values_in(node.outputs)
@@ -101,6 +102,8 @@ class Runtime:
         tensors += self.parameters
         if self.minds_memory:
             guards.check_memory(self.signature.sources, tensors, current_transform())
+        if self.is_joint:
+            guards.check_histories(self.signature.sources, tensors)
         return tensors, bindings, bare
 
     def run(self, tensors: list[Tensor], bindings: guards.Bindings, bare: bool) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from opreg._core import Op
 from opreg._functional.sources import Placement
@@ -11,6 +11,9 @@ from opreg._functional.trees import Tree
 from opreg._graph.ir import Value
 from opreg._graph.layouts import Layout
 from opreg._symbolic import Guard, Symbol
+
+# Ends the positional names of a function with `**kwargs`, which can see the order of its keywords.
+ANY_KEYWORDS = "**"
 
 
 class SourceSpec(NamedTuple):
@@ -22,6 +25,9 @@ class SourceSpec(NamedTuple):
     written: bool = False
     layout: Layout | None = None
     placement: Placement | None = None
+    # In a joint graph: a gradient is taken for it, and it must not derive from another such one.
+    differentiated: bool = False
+    independent: bool = True
 
 
 class Slot(NamedTuple):
@@ -40,9 +46,10 @@ class Attribute(NamedTuple):
     """A field of an object among the arguments, such as `self`, as the capture saw it."""
 
     name: str
-    holder: Any  # The dict or list that has it.
+    holder: Any  # The container, object or array that has it.
     key: Any
     value: Any
+    kind: Literal["item", "position", "field", "length", "equal", "data"]
 
 
 @dataclass(frozen=True)
@@ -70,4 +77,4 @@ def canonical(
     rest = dict(kwargs)
     while len(args) < len(positional) and positional[len(args)] in rest:
         args = (*args, rest.pop(positional[len(args)]))
-    return args, dict(sorted(rest.items()))
+    return args, rest if ANY_KEYWORDS in positional else dict(sorted(rest.items()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -301,6 +302,10 @@ class SymFloat(Sym):
     def is_integer(self) -> Any:
         return self % 1 == 0
 
+
+# So that np.isscalar, and checks against these classes, take them for the numbers that they are.
+numbers.Integral.register(_Whole)
+numbers.Real.register(SymFloat)
 
 _CLASSES: dict[str, type[Sym]] = {"int": SymInt, "bool": SymBool, "float": SymFloat}
 Size: TypeAlias = int | SymInt

@@ -134,8 +134,9 @@ class GraphReader:
         return Slot(name, kind, *fields([self.use(content)], wanted))
 
     def _source(self, data: Any) -> SourceSpec:
-        name, value, scalar, written, layout, placement = fields(
-            data, str, dict, bool, bool, (str, list, _NONE), (list, _NONE)
+        flags = (bool, bool) if type(data) is list and len(data) == 8 else ()
+        name, value, scalar, written, layout, placement, *joint = fields(
+            data, str, dict, bool, bool, (str, list, _NONE), (list, _NONE), *flags
         )
         [value] = fields([self.define(value)], Value)
         if layout not in (None, "C"):
@@ -145,7 +146,7 @@ class GraphReader:
             placement = Placement(
                 leader, offset, None if strides is None else _strides(strides, value)
             )
-        return SourceSpec(name, value, scalar, written, layout, placement)
+        return SourceSpec(name, value, scalar, written, layout, placement, *joint)
 
     def _node(self, data: Any) -> Node:
         op, arguments, outputs, line, no_grad = fields(data, int, list, list, int, bool)

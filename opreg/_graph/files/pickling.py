@@ -81,8 +81,8 @@ def attributes_of(graph: Graph) -> list[tuple[Any, ...]]:
     found = [slot.content for slot in signature.slots] + [a.value for a in signature.attributes]
     owners = {id(vars(item)): item for item in _inside(found) if hasattr(item, "__dict__")}
     return [
-        (name, owners.get(id(holder), holder), id(holder) in owners, key, value)
-        for name, holder, key, value in signature.attributes
+        (name, owners.get(id(holder), holder), id(holder) in owners, *rest)
+        for name, holder, *rest in signature.attributes
     ]
 
 
@@ -95,7 +95,7 @@ def _inside(items: Any) -> list[Any]:
 
 def guard_attributes(graph: Graph, saved: list[tuple[Any, ...]]) -> None:
     attributes = [
-        Attribute(name, vars(holder) if is_owner else holder, key, value)
-        for name, holder, is_owner, key, value in saved
+        Attribute(name, vars(holder) if is_owner else holder, *rest)
+        for name, holder, is_owner, *rest in saved
     ]
     graph._signature = dataclasses.replace(graph._signature, attributes=tuple(attributes))

@@ -195,8 +195,9 @@ class Writer(Encoder):
 
     def _source(self, spec: SourceSpec) -> Any:
         self._where = spec.name
-        name, value, scalar, written, layout, placement = spec
-        return [name, self.value(value), scalar, written, layout, placement]
+        name, value, scalar, written, layout, placement, *joint = spec
+        rest = joint if joint != [False, True] else []
+        return [name, self.value(value), scalar, written, layout, placement, *rest]
 
     def _tree(self, tree: Tree | None, is_result: bool) -> Any:
         if tree is None:

@@ -1,0 +1,64 @@
+"""The Tensors that an op's Composite closes over, which a transform does not see at the call."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from opreg._core.abstract import AbstractScope
+from opreg._core.device import Device
+from opreg._core.execute import SHAPE_ONLY, run_composite
+from opreg._core.roles import Roles, map_arguments, roles_of, tensors_at
+from opreg._core.state import State, baked, grad_enabled, interpreter, setting
+from opreg._core.tensor import Tensor, blank_like
+from opreg._core.views import DETACHES
+from opreg._errors import OpregError
+from opreg._symbolic import ShapeEnv, current_env
+
+if TYPE_CHECKING:
+    from opreg._core.op import Op
+
+
+class Closure(AbstractScope):
+    """One call of an op that has a Composite. That runs, with no data, only if someone asks."""
+
+    def __init__(self, op: Op, roles: Roles, values: list[Any], device: Device) -> None:
+        self.op, self.device = op, device
+        self._values = map_arguments(blank_like, roles, values)
+        self._found: list[tuple[Tensor, bool]] | None = None
+        self._open_ops: set[Op] = set()
+
+    def tensors(self) -> list[tuple[Tensor, bool]]:
+        """Each real Tensor that it reads, and whether a gradient can pass that use."""
+        if self._found is None:
+            self._found = []
+            with (
+                setting(interpreter, State((), self), grad_enabled, None),
+                setting(baked, None, current_env, ShapeEnv(current_env.get())),
+            ):
+                self._open(self.op, self._values, self.device)
+        return self._found
+
+    def _open(self, op: Op, values: list[Any], device: Device) -> None:
+        if op._builtin or op in self._open_ops or (op.effectful and op._impl("Abstract")):
+            return
+        self._open_ops.add(op)
+        # One that needs data is seen as far as it gets.
+        with suppress(OpregError):
+            run_composite(op, roles_of(op), list(values), device)
+        self._open_ops.remove(op)
+
+    def _note(self, tensor: Tensor, passes: bool) -> None:
+        if self._found is not None and tensor._data is not None and not tensor._bare:
+            self._found.append((tensor, passes))
+
+    def concrete(self, tensor: Tensor) -> Tensor:
+        self._note(tensor, False)
+        return tensor
+
+    def call(self, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+        passes = grad_enabled.get() is not False and op not in DETACHES and op not in SHAPE_ONLY
+        for tensor in tensors_at(values, roles.tensor_at):
+            self._note(tensor, passes)
+        self._open(op, values, device)
+        return super().call(op, roles, values, device)
