@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from opreg._core import Op, Tensor, blank_like
 from opreg._core.views import MAY_COPY, Path
@@ -18,6 +19,7 @@ from opreg._graph.ir import Node, Value, operands, values_in
 from opreg._graph.layouts import old_value
 from opreg._graph.passes.editor import Editor
 from opreg._graph.passes.endings import roots_of, viewed
+from opreg._prims.basics import CONVERT
 from opreg._prims.views import RESHAPE, TRANSPOSE, inverse_order
 from opreg._prims.writes import UPDATE_SLICE, shape_at
 
@@ -67,13 +69,22 @@ def restore_order(editor: Editor, value: Value, source: str) -> list[Node]:
         if (strides := editor.layouts.strides(value)) is None:
             return []
         axes.sort(key=lambda axis: -strides[axis])
+    return in_order(value, axes, source)
+
+
+def in_order(value: Value, axes: list[int], source: str, copies: bool = False) -> list[Node]:
+    """Nodes that lay `value` out with `axes` from outer to inner. A copy closes gaps as well."""
     shape = [value.shape[axis] for axis in axes]
-    steps = [(RESHAPE, [blank_like(value).size]), (RESHAPE, shape)]
+    steps: list[tuple[Op, Any]] = [(CONVERT, value.dtype)] * copies
+    if value.ndim > 1:
+        steps = [(RESHAPE, [blank_like(value).size]), *steps, (RESHAPE, shape)]
     if axes != sorted(axes):
         steps = [(TRANSPOSE, axes), *steps, (TRANSPOSE, inverse_order(axes))]
     nodes = []
     for op, argument in steps:
-        sizes = argument if op is RESHAPE else [value.shape[axis] for axis in argument]
+        sizes = argument if op is RESHAPE else value.shape
+        if op is TRANSPOSE:
+            sizes = [value.shape[axis] for axis in argument]
         old, value = value, Value(tuple(sizes), value.dtype, value.device)
         nodes.append(Node(op, [old, argument], [value], source, False))
     return nodes

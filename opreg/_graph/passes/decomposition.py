@@ -29,6 +29,7 @@ from opreg._graph.passes.aliasing import (
 from opreg._graph.passes.editor import Editor, editing
 from opreg._graph.passes.expansion import composite_of, expand
 from opreg._graph.passes.idle import is_spare_copy, stores_own_view
+from opreg._graph.passes.orders import AsWritten, Mends, restore_for_kernels
 from opreg._prims.basics import REQUIRE
 from opreg._prims.marks import WITH_GRADIENT
 from opreg._prims.views import DETACH
@@ -56,30 +57,45 @@ def decompose(
     if the target runs all that it opens to. Custom gradients, effects and symbolic sizes survive.
     """
     kept, runs = _ops_of(keep), _target_of(to)
-    return _decompose(graph, lambda op: op in kept or op._leaf, runs)
+    return _decompose(
+        graph,
+        lambda op: op in kept or op._leaf,
+        runs,
+        lambda kernel, steps: runs is None or all(map(runs, steps)),
+    )
 
 
-def decompose_for(graph: Graph, runs: Target) -> Graph:
-    """For a run on a device, which opens the leaves that it has no kernel for as well."""
-    return _decompose(graph, lambda op: False, runs)
+def decompose_for(graph: Graph, runs: Target, has_host: bool = False) -> Graph:
+    """For a run on a device, which opens the leaves that it has no kernel for as well.
+
+    With `has_host`, the custom ops that the device does not run go to their CPU kernels.
+    """
+    mends: Mends = lambda kernel, steps: not runs(kernel)  # noqa: E731
+    return _decompose(graph, lambda op: False, runs, mends if has_host else None)
 
 
-def _decompose(graph: Graph, keeps: Callable[[Op], bool], runs: Target | None) -> Graph:
+def _decompose(
+    graph: Graph, keeps: Callable[[Op], bool], runs: Target | None, mends: Mends | None
+) -> Graph:
     with editing(graph, "decompose") as editor:
         ordered, sharing = ordered_values(graph), sharing_nodes(graph)
         shown = shown_values(graph, lambda op: keeps(op) or composite_of(op) is None)
+        written = AsWritten(editor)
         for node in graph.nodes:
+            written.note(node)
             if node in sharing:
                 editor.emit(node)
             elif runs is None and stores_own_view(graph, node) and not keeps(node.op.original):
                 editor.rename(node.outputs[0], node._values[0])
             else:
-                _lower(editor, node, keeps, runs)
+                _lower(editor, node, keeps, runs, written)
             for value in values_in(node.outputs) if ordered or shown else ():
                 if value in shown:
                     _follow_with(editor, value, restore_place(editor, node, value), runs)
                 if value in ordered and (runs is None or value in editor.names):
                     _follow_with(editor, value, restore_order(editor, value, node.source), runs)
+        if mends is not None:
+            restore_for_kernels(editor, written, mends)
         return editor.finish()
 
 
@@ -91,7 +107,9 @@ def _follow_with(editor: Editor, value: Value, nodes: list[Node], runs: Target |
         editor.rename(value, nodes[-1].outputs[0])
 
 
-def _lower(editor: Editor, top: Node, keeps: Callable[[Op], bool], runs: Target | None) -> None:
+def _lower(
+    editor: Editor, top: Node, keeps: Callable[[Op], bool], runs: Target | None, written: AsWritten
+) -> None:
     """Emits what one node of the graph becomes."""
     undo = None if runs is None else editor.savepoint()
     # Each entry is a node with its depth and whether it is hidden from the tape, or a renaming.
@@ -106,16 +124,17 @@ def _lower(editor: Editor, top: Node, keeps: Callable[[Op], bool], runs: Target 
         if is_spare_copy(editor, node, top):
             editor.rename(node.outputs[0], node._values[0])
         elif keeps(op) or op in _NEED_NO_KERNEL or (runs is not None and runs(node)):
-            editor.emit(node)
+            written.emit(node)
         elif (opened := _open(editor, node, depth, hidden, runs is not None)) is not None:
             (nodes, results), cut = opened
+            written.note_expansion(node, nodes, results)
             stack.append(zip(values_in(node.outputs), results, strict=True))
             stack += [(inner, depth + 1, hidden or cut) for inner in reversed(nodes)]
         elif undo is None:
-            editor.emit(node)
+            written.emit(node)
         else:
             undo()
-            editor.emit(top)
+            written.emit(top)
             return
 
 

@@ -135,7 +135,10 @@ class _Version:
         signature = dataclasses.replace(signature, sources=(*signature.sources, *extra))
         made = Graph._make(graph._name, signature, (), nodes, finals, ending, graph._tree)
         self.runtime = made._ready()
-        self.adds_guards = len(signature.guards) > len(placed.graph._signature.guards)
+        old = placed.graph._signature
+        self.adds_guards = len(signature.guards) > len(old.guards) or any(
+            a.layout != b.layout for a, b in zip(signature.sources, old.sources, strict=False)
+        )
 
     def run(self, tensors: list[Tensor], bindings: Any, bare: bool) -> Any:
         copies = [resident.get() for resident in self.residents]

@@ -54,4 +54,4 @@ class Target:
         # An op that is only a Composite, or a leaf, is no faster whole: its parts may go apart.
         if not all(map(stays, graph.nodes)):
             graph = decompose_for(graph, stays)
-        return decompose_for(graph, self.runs)
+        return decompose_for(graph, self.runs, has_host=True)
