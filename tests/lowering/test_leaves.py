@@ -1,4 +1,6 @@
+import collections
 import functools
+import gc
 import pickle
 import subprocess
 import sys
@@ -303,3 +305,110 @@ def test_a_compiled_method_with_leaves_is_captured_once_for_each_shape():
     assert len(captures) == 2
     model.dense.slope = 0.5
     assert_allclose(plain(opreg.functionalize(model.dense)(X)), plain(Dense(0, 0.5)(X)))
+
+
+class Shared:
+    weight = opreg.tensor([1.0, 2.0, 3.0], requires_grad=True)
+
+    def __call__(self, x):
+        return x * self.weight
+
+
+class Sized:
+    def __new__(cls, size):
+        return super().__new__(cls)
+
+    def __init__(self, size):
+        self.weight = opreg.tensor(np.arange(size) + 1.0, requires_grad=True)
+
+    __call__ = Shared.__call__
+
+
+class Sequential(list):
+    def __init__(self):
+        super().__init__([Dense(0)])
+        self.weight = opreg.tensor([1.0, 2.0, 3.0], requires_grad=True)
+
+    def __call__(self, x):
+        return self[0](x) * self.weight
+
+
+class Queued:
+    def __init__(self):
+        self.queue = collections.deque([opreg.tensor([1.0, 2.0, 3.0], requires_grad=True)])
+
+    weight = property(lambda self: self.queue[0])
+    __call__ = Shared.__call__
+
+
+@pytest.mark.parametrize("build", [Shared, lambda: Sized(3), Sequential, Queued])
+def test_parameters_are_found_in_objects_of_many_kinds(build):
+    layer = build()
+    graph = opreg.capture(opreg.leaf("low::layer", layer))(X)
+    assert len(graph.nodes) == 1
+    got, want = (opreg.grad(fn(X).sum(), layer.weight)[0].numpy() for fn in (graph, layer))
+    assert_allclose(got, want)
+
+
+def test_a_run_does_not_finalize_what_the_object_owns():
+    closed = []
+
+    class Owner(Dense):
+        def __del__(self):
+            closed.append(True)
+
+    layer = Owner(0)
+    assert_allclose(plain(opreg.capture(opreg.leaf("low::owner", layer))(X)(X)), plain(layer(X)))
+    gc.collect()
+    assert not closed
+
+
+@pytest.mark.parametrize(
+    "pair", [(np.tanh, np.exp), (np.sum, np.max), (lambda x: x + 2, lambda x: x * 2)]
+)
+def test_a_loaded_graph_tells_objects_apart_by_the_functions_that_they_hold(pair, tmp_path):
+    class Activated:
+        def __init__(self, fn):
+            self.fn = fn
+
+        def __call__(self, x):
+            return self.fn(x)
+
+    first, second = (opreg.leaf("low::activated", Activated(fn)) for fn in pair)
+    opreg.capture(lambda x: first(x) - second(x))(X).save(tmp_path / "graph")
+    assert_allclose(opreg.Graph.load(tmp_path / "graph")(X), pair[0](X) - pair[1](X))
+
+
+@pytest.mark.parametrize("view", [lambda h: h, lambda h: h[-1], lambda h: h.T[::2]])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_result_that_is_a_view_of_another_stays_one(view, dynamic):
+    def body(x):
+        states = np.tanh(x)
+        return view(states), states
+
+    def fn(x, body):
+        part, states = body(x)
+        part += 1
+        return states
+
+    marked = opreg.leaf("low::states", body)
+    graph = opreg.capture(lambda x: fn(x, marked), dynamic=dynamic)(X)
+    assert_allclose(graph(X), fn(X, body))
+
+
+def test_results_that_overlap_otherwise_are_refused():
+    def windows(x, shift):
+        y = np.tanh(x)
+        return y[:, :2], y[:, shift:]
+
+    marked = opreg.leaf("low::windows", windows)
+    assert len(opreg.capture(lambda x: marked(x, 2))(X).nodes) == 1
+    with pytest.raises(opreg.CaptureError, match=r"may share memory.*\.copy\(\)"):
+        opreg.capture(lambda x: marked(x, 1))(X)
+
+
+def test_a_function_of_numpy_is_a_leaf():
+    total = opreg.leaf("low::total", np.sum)
+    graph = opreg.capture(lambda x: total(x, 0, keepdims=True))(X)
+    assert len(graph.nodes) == 1
+    assert_allclose(graph(X), X.sum(0, keepdims=True))

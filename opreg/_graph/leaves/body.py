@@ -18,12 +18,14 @@ from opreg._core.results import wrap_bare
 from opreg._core.roles import Roles, tensors_in
 from opreg._core.signatures import check_impl
 from opreg._core.state import State, call_device, grad_enabled, interpreter, setting
+from opreg._core.views import Path
 from opreg._errors import CaptureError, RegistrationError
 from opreg._functional.eager import is_array
 from opreg._functional.outputs import PLAIN
 from opreg._functional.trees import Tree, flatten
 from opreg._graph.leaves.calls import Layout
 from opreg._graph.leaves.holdings import Holdings
+from opreg._graph.leaves.sharing import shared_results
 from opreg._prims.basics import REQUIRE
 from opreg._schema import parse_schema
 
@@ -37,6 +39,8 @@ class Outcome(NamedTuple):
     effectful: bool
     tree: Tree | None
     results: tuple[Any, ...]  # For each leaf of the result: ARRAY, SCALAR or a constant.
+    # For each array that shares the memory of another: that one's place, and the steps from it.
+    views: tuple[tuple[int, int, Path], ...] = ()
 
 
 class Body:
@@ -94,7 +98,11 @@ class Body:
                 named = list(zip(arguments, stand_ins, strict=True))
                 check_impl(parse_schema(self._schema(layout, stand_ins, [])), impl)
                 result = impl.fn(*[v for a, v in named if not a[2]], **_keywords(named))
-        return self.outcome(layout, stand_ins, result, probe.effectful)
+        outcome = self.outcome(layout, stand_ins, result, probe.effectful)
+        if impl is not None:
+            return outcome
+        arrays = [wrap_bare(item) for item in flatten(result)[0] if is_array(item)]
+        return outcome._replace(views=shared_results(self.name, arrays, tensors_in(stand_ins)))
 
     def outcome(self, layout: Layout, stand_ins: list[Any], result: Any, effect: bool) -> Outcome:
         items, tree = flatten(result)

@@ -14,6 +14,8 @@ from opreg._functional.eager import is_array
 from opreg._functional.trees import Tree, flatten, leaf_names, unflatten
 from opreg._symbolic import Sym
 
+_NO_VALUE = vars(np)["_NoValue"]
+
 
 class Given(NamedTuple):
     """One argument of the Python call."""
@@ -101,7 +103,10 @@ def _named(
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
         raise CallError(f"{name}{signature}: {error}") from None
-    bound.apply_defaults()
+    # NumPy's own functions have marks for defaults, and are called as they were given.
+    if not any(parameter.default is _NO_VALUE for parameter in signature.parameters.values()):
+        bound.apply_defaults()
+    positional = len(bound.args)
     found = []
     for label, value in bound.arguments.items():
         kind = signature.parameters[label].kind
@@ -110,5 +115,5 @@ def _named(
         elif kind is inspect.Parameter.VAR_KEYWORD:
             found += [(key, True, item) for key, item in value.items()]
         else:
-            found.append((label, kind is inspect.Parameter.KEYWORD_ONLY, value))
+            found.append((label, len(found) >= positional, value))
     return found

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import types
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,13 +34,21 @@ def parts_of(item: Any, home: str) -> dict[Any, Any]:
         return {"self": item.__self__}
     if isinstance(item, functools.partial):
         return {"func": item.func, "args": item.args, "keywords": item.keywords}
-    if isinstance(item, (list, tuple)):
+    if isinstance(item, tuple):
         return dict(enumerate(item))
+    if isinstance(item, (list, deque)):  # A class of layers in a row may have attributes too.
+        return {**dict(enumerate(item)), **getattr(item, "__dict__", {})}
     if isinstance(item, dict):
         return dict(item)
     slots = [n for kind in type(item).__mro__ for n, f in vars(kind).items() if _is_slot(f)]
     found = {name: getattr(item, name) for name in slots if hasattr(item, name)}
-    found |= getattr(item, "__dict__", {})
+    if hasattr(item, "__dict__"):
+        found |= vars(item)
+        # The copy gets an attribute of its own in place of one of its class.
+        names = [
+            n for kind in type(item).__mro__ for n, f in vars(kind).items() if type(f) is Tensor
+        ]
+        found |= {name: getattr(item, name) for name in names}
     if type(item).__module__.partition(".")[0] in _OURS:  # A leaf, a graph, or the like.
         return {name: found[name] for name in ("_fn", "parameters") if name in found}
     return {name: part for name, part in found.items() if not name.startswith("_compiled_")}
@@ -85,6 +94,7 @@ class Holdings:
         self.fn, self.home = fn, package_of(fn)
         self.tensors: dict[tuple[Any, ...], Tensor] = {}  # By path, each Tensor once.
         self.settings: list[tuple[tuple[Any, ...], Any]] = []  # Plain values and bare arrays.
+        self.others: list[tuple[tuple[Any, ...], Any]] = []  # All else, at each of its paths.
         self._parts: dict[int, tuple[Any, dict[Any, Any]]] = {}
         self._holders: dict[int, list[int]] = {}
         stack: list[tuple[tuple[Any, ...], Any]] = [((), fn)]
@@ -92,7 +102,9 @@ class Holdings:
             path, item = stack.pop()
             if isinstance(item, (np.ndarray, *PLAIN)):
                 self.settings.append((path, item))
-            elif id(item) not in self._parts:
+                continue
+            self.others.append((path, item))
+            if id(item) not in self._parts:
                 parts = parts_of(item, self.home)
                 self._parts[id(item)] = item, parts
                 if type(item) is Tensor and (item._owner is None or not item._owner.closed):
@@ -163,7 +175,7 @@ def _built(item: Any, parts: dict[Any, Any]) -> Any:
 
 def _shell(item: Any, changing: list[Any]) -> Any:
     """A shallow copy, in which the parts at `changing` can be set."""
-    if isinstance(item, (list, dict)):
+    if isinstance(item, (list, deque, dict)):
         import copy
 
         return copy.copy(item)
@@ -177,7 +189,7 @@ def _shell(item: Any, changing: list[Any]) -> Any:
         fn.__kwdefaults__ = item.__kwdefaults__
         return fn
     kind: Any = type(item)
-    made = kind.__new__(kind)
+    made = _bare_instance(_without_finalizer(kind) if hasattr(kind, "__del__") else kind)
     caches = _CACHES if kind.__module__.partition(".")[0] in _OURS else {}
     for name, part in (parts_of(item, "") | getattr(item, "__dict__", {})).items():
         if not name.startswith("_compiled_"):
@@ -185,9 +197,24 @@ def _shell(item: Any, changing: list[Any]) -> Any:
     return made
 
 
+def _bare_instance(kind: type) -> Any:
+    """Made by the nearest built-in base, since a `__new__` in Python may want arguments."""
+    bases: Any = kind.__mro__
+    return next(b for b in bases if type(b.__new__) is types.BuiltinFunctionType).__new__(kind)
+
+
+@functools.cache
+def _without_finalizer(kind: type) -> type:
+    """The copy shares all that the object owns, so its end must close none of that."""
+    members = {"__del__": lambda self: None, "__slots__": (), "__module__": kind.__module__}
+    return type(kind.__name__, (kind,), members)
+
+
 def _put(holder: Any, key: Any, part: Any) -> None:
-    if isinstance(holder, list):
+    if isinstance(holder, list) and type(key) is int:
         holder[key : key + 1] = [part]
+    elif isinstance(holder, deque) and type(key) is int:
+        holder.append(part) if key == len(holder) else holder.__setitem__(key, part)
     elif isinstance(holder, dict):
         holder[key] = part
     elif not isinstance(holder, types.FunctionType) or key.endswith("defaults__"):

@@ -18,6 +18,7 @@ from opreg._core.roles import roles_of
 from opreg._core.signatures import OpenSchema
 from opreg._core.sites import caller_site
 from opreg._core.state import current_transform, interpreter
+from opreg._core.views import follow_tensor
 from opreg._errors import RegistrationError
 from opreg._functional.trees import unflatten
 from opreg._graph.leaves.body import ARRAY, SCALAR, Body, Outcome, kind_of
@@ -94,7 +95,10 @@ class Leaf(Generic[P, R]):
             return self._fn(*args, **kwargs)  # type: ignore[no-any-return]
         op = body.last = variant(body, layout, outcome.schema, outcome.effectful)
         positional, keywords = roles_of(op).split(values)
-        arrays = iter(roles_of(op).unpack(op(*positional, **keywords)))
+        outputs = list(roles_of(op).unpack(op(*positional, **keywords)))
+        for at, base, path in outcome.views:
+            outputs[at] = follow_tensor(outputs[base], path)
+        arrays = iter(outputs)
         results = (
             next(arrays) if each is ARRAY else _scalar(next(arrays)) if each is SCALAR else each
             for each in outcome.results

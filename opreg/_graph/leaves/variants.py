@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 import weakref
 import zlib
 from typing import Any
@@ -25,6 +26,7 @@ from opreg._schema import parse_schema
 # For each name, the bodies that are in use. The newest stays, for a graph that is loaded later.
 BODIES: dict[str, weakref.WeakSet[Body]] = {}
 NEWEST: dict[str, Body] = {}
+_NAMED: Any = (np.ufunc, type(np.sum), types.BuiltinFunctionType, types.ModuleType)
 
 
 class Variant(Op):
@@ -94,11 +96,23 @@ def variant(body: Body, layout: Layout, schema: str, effectful: bool) -> Op:
 
 def _fingerprint(body: Body) -> int:
     """Tells apart the bodies of one name: two layers of one class, with other settings."""
-    total = 0
-    for path, value in Holdings(body.fn).settings:
+    total, held = 0, Holdings(body.fn)
+    for path, value in held.settings + [(path, _code_of(item)) for path, item in held.others]:
         data = value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode()
         total = zlib.crc32(data, zlib.crc32(repr(path).encode(), total))
     return total
+
+
+def _code_of(item: Any) -> Any:
+    """What tells one activation function, or one class of layer, from another."""
+    item = item.__func__ if isinstance(item, types.MethodType) else item
+    item = item.__code__ if isinstance(item, types.FunctionType) else item
+    if isinstance(item, types.CodeType):
+        inner = [_code_of(c) if isinstance(c, types.CodeType) else c for c in item.co_consts]
+        return item.co_code, item.co_names, [c for c in inner if type(c) is not frozenset]
+    if isinstance(item, Op):
+        return item.name
+    return type(item).__name__, item.__name__ if isinstance(item, _NAMED) else None
 
 
 def leaf_key(op: Op) -> dict[str, Any]:
