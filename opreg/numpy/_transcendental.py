@@ -1,7 +1,8 @@
 """Roots, exponentials, logarithms and trigonometry. See `pointwise` for how each reads.
 
 The side of a `where` that is not taken is fed harmless values, since an infinite slope there
-would turn the gradient of a decomposed graph into NaN.
+would turn the gradient of a decomposed graph into NaN. And a smooth function picks by `where`, not
+by `maximum` or `abs`, whose kinks would show in its second derivative.
 """
 
 from __future__ import annotations
@@ -88,10 +89,12 @@ def _over(x: Any, length: Any) -> Any:
 
 @pointwise(np.hypot, lambda g, x, out: g * _over(x, out), lambda g, y, out: g * _over(y, out))
 def hypot(x: Any, y: Any) -> Any:
-    x, y = abs(x), abs(y)
-    large = xp.maximum(x, y)
-    ratio = _over(xp.minimum(x, y), large)
-    return xp.where((x == math.inf) | (y == math.inf), math.inf, large * xp.sqrt(1 + ratio * ratio))
+    width, height = abs(x), abs(y)
+    wide = width > height
+    large = xp.where(wide, width, height)
+    ratio = _over(xp.where(wide, y, x), large)
+    endless = (width == math.inf) | (height == math.inf)
+    return xp.where(endless, math.inf, large * xp.sqrt(1 + ratio * ratio))
 
 
 @pointwise(np.exp2, lambda g, out: g * out * _LN2)
@@ -102,8 +105,10 @@ def exp2(x: Any) -> Any:
 @pointwise(np.expm1, lambda g, x: g * xp.exp(x))
 def expm1(x: Any) -> Any:
     size = abs(x)
-    half = xp.tanh(xp.where(size < 1, x, 0) * 0.5)
-    near = xp.where(size < np.finfo(x.dtype).eps, x, 2 * half / (1 - half))
+    small = xp.where(size < 1, x, 0)
+    half = xp.tanh(small * 0.5)
+    series = small * (1 + small * (0.5 + small / 6))  # Halving would lose a subnormal's last bit.
+    near = xp.where(size < np.finfo(x.dtype).eps, series, 2 * half / (1 - half))
     return xp.where(size < 1, near, xp.exp(x) - 1)
 
 
@@ -112,7 +117,9 @@ def log1p(x: Any) -> Any:
     rounded = 1 + x
     # The second term puts back what the rounding of 1 + x lost.
     lost = xp.where((rounded > 0) & (rounded < 2), (x - (rounded - 1)) / rounded, 0)
-    return xp.where(x == 0, x, xp.log(rounded) + lost)
+    zero = xp.where(x == 0, x, 0)
+    series = zero * (1 - zero * (0.5 - zero / 3))  # It has the sign of a zero, and the slopes.
+    return xp.where(x == 0, series, xp.log(rounded) + lost)
 
 
 def _logarithm(x: Any, base: int, lowest: int, highest: int) -> Any:
@@ -134,9 +141,10 @@ def log10(x: Any) -> Any:
     return _logarithm(x, 10, -decades, decades + 1)
 
 
-def _gap(x: Any, y: Any) -> Any:
-    """-|x - y|, which is 0 for equal infinities."""
-    return xp.where(x == y, 0, -abs(x - y))
+def _top_and_gap(x: Any, y: Any) -> tuple[Any, Any]:
+    """The larger, and -|x - y|, which is 0 for equal infinities."""
+    top, other = xp.where(x > y, x, y), xp.where(x > y, y, x)
+    return top, xp.where((x == y) & (abs(x) == math.inf), 0, other - top)
 
 
 @pointwise(
@@ -145,7 +153,8 @@ def _gap(x: Any, y: Any) -> Any:
     lambda g, x, y: g * xp.exp(-xp.logaddexp(0, x - y)),
 )
 def logaddexp(x: Any, y: Any) -> Any:
-    return xp.maximum(x, y) + xp.log1p(xp.exp(_gap(x, y)))
+    top, gap = _top_and_gap(x, y)
+    return top + xp.log1p(xp.exp(gap))
 
 
 @pointwise(
@@ -154,7 +163,8 @@ def logaddexp(x: Any, y: Any) -> Any:
     lambda g, x, y: g * xp.exp2(-xp.logaddexp2(0, x - y)),
 )
 def logaddexp2(x: Any, y: Any) -> Any:
-    return xp.maximum(x, y) + xp.log1p(xp.exp2(_gap(x, y))) / _LN2
+    top, gap = _top_and_gap(x, y)
+    return top + xp.log1p(xp.exp2(gap)) / _LN2
 
 
 @pointwise(np.tan, lambda g, out: g * (1 + out * out))

@@ -47,3 +47,22 @@ def test_a_decomposed_norm_has_no_slope_at_zero(ord):
     x = opreg.tensor(np.zeros(3), requires_grad=True)
     with np.errstate(divide="ignore"):
         assert opreg.grad(graph(x), x)[0].tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("fn", "second"),
+    [
+        (np.log1p, lambda x: -1 / (1 + x) ** 2),
+        (np.expm1, np.exp),
+        (np.arcsinh, lambda x: -x / (1 + x * x) ** 1.5),
+        (lambda x: np.logaddexp(x, 0), lambda x: np.exp(x) / (1 + np.exp(x)) ** 2),
+        (lambda x: np.logaddexp2(1, x), lambda x: np.log(2) * 2 ** (x + 1) / (2 + 2**x) ** 2),
+        (lambda x: np.hypot(x, 1), lambda x: (1 + x * x) ** -1.5),
+    ],
+)
+def test_a_smooth_function_has_no_kink_where_its_expansion_changes_sides(fn, second):
+    points = np.array([0.0, -0.0, 1e-20, -0.5, 1.0, 3.0])
+    x = opreg.tensor(points, requires_grad=True)
+    y = opreg.decompose(opreg.capture(fn)(points))(x)
+    (slope,) = opreg.grad(y.sum(), x, create_graph=True)
+    np.testing.assert_allclose(opreg.grad(slope.sum(), x)[0].numpy(), second(points), atol=1e-12)
