@@ -14,6 +14,7 @@ from opreg._errors import RegistrationError
 from opreg._schema import Schema
 
 _IDLE: Final = {"RESUME", "NOP", "RETURN_VALUE", "COPY_FREE_VARS"}
+_CONSTANT: Final = {"LOAD_CONST", "RETURN_CONST", "LOAD_COMMON_CONSTANT"}
 
 
 class OpenSchema(Schema):
@@ -25,7 +26,7 @@ def does_nothing(fn: object) -> bool:
     if not isinstance(fn, types.FunctionType) or len(fn.__code__.co_code) > 32:
         return False
     return all(
-        i.opname in _IDLE or (i.opname in ("LOAD_CONST", "RETURN_CONST") and i.argval is None)
+        i.opname in _IDLE or (i.opname in _CONSTANT and i.argval is None)
         for i in dis.get_instructions(fn)
     )
 
