@@ -11,6 +11,7 @@ import opreg.numpy as xp
 from opreg._prims.basics import bitcast, convert
 from opreg._prims.pointwise import flat, kind
 from opreg.numpy._pointwise import pointwise
+from opreg.numpy._releases import half_keeps_its_zero
 
 __all__ = [
     "copysign",
@@ -66,7 +67,7 @@ def nextafter(x: Any, y: Any) -> Any:
     moved = xp.where(x == 0, xp.where(y < 0, -least, least), moved)
     if not np.signbit(np.array(-0.0, x.dtype)):  # The bits of -0.0 mean NaN in this dtype.
         moved = xp.where((x == -least) & (x < y), 0, moved)
-    arrived = x if x.dtype == np.float16 else y  # These differ as 0.0 and -0.0 do.
+    arrived = x if x.dtype == np.float16 and half_keeps_its_zero() else y
     result = xp.where(x == y, arrived, xp.where(xp.isnan(x) | xp.isnan(y), math.nan, moved))
     finite = xp.where(xp.isfinite(x), x, 0)
     # Bits have no slope, so a zero brings in that of x.

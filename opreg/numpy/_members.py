@@ -20,6 +20,7 @@ from opreg.numpy._conversion import as_order, converted
 from opreg.numpy._dtypes import as_dtype, check_cast
 from opreg.numpy._operands import count_up
 from opreg.numpy._protocols import refuse_options
+from opreg.numpy._releases import is_own_conjugate
 
 
 def _like(x: Tensor, fresh: Tensor) -> Tensor:
@@ -55,7 +56,7 @@ def compress(x: Tensor, condition: Any, *args: Any, **kwargs: Any) -> Any:
 
 def conjugate(x: Tensor) -> Any:
     # Unlike the ufunc, the method gives a real array itself.
-    return x if x.dtype.kind != "c" and x.dtype.isbuiltin != 2 else xp.conjugate(x)
+    return x if is_own_conjugate(x.dtype) else xp.conjugate(x)
 
 
 def copy(x: Tensor, order: Any = "C") -> Tensor:

@@ -17,6 +17,7 @@ from opreg.numpy._conversion import tensor_of
 from opreg.numpy._dtypes import NUMBERS, cast, check_cast, kind, result_type
 from opreg.numpy._operands import as_arrays, as_axes, beside, count_up
 from opreg.numpy._protocols import implements, unsupported
+from opreg.numpy._releases import interpolates_nothing
 
 __all__ = ["convolve", "correlate", "gradient", "interp", "kron", "trapezoid", "vander"]
 
@@ -70,7 +71,8 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Ten
         check_cast(each.dtype, _FLOAT64, "safe")
     fits = knots.ndim == values.ndim == 1 and knots.size == values.size
     _need(fits, "interp needs xp and fp as vectors of one length.")
-    _need(knots.size > 0, "interp needs at least one point.")
+    is_idle = x.size == 0 if interpolates_nothing() else False
+    _need((knots.size > 0) | is_idle, "interp needs at least one point.")
     return _interpolate(*(cast(each, _FLOAT64) for each in (x, knots, values)), left, right)
 
 
@@ -87,7 +89,7 @@ def _interpolate(x: Any, knots: Any, values: Any, *ends: Any) -> Tensor:
         other = xp.where(x == x0, y0, slope * xp.where(between, x - x1, 0) + y1)
     line = xp.where(xp.isnan(line), xp.where(xp.isnan(other) & (y0 == y1), y0, other), line)
     result = xp.where(between, line, y0)
-    for end, outside in zip(ends, (x < knots[0], x > knots[last]), strict=True):
+    for end, outside in zip(ends, (x < x0, ~between & (x > x0)), strict=True):
         if end is not None:
             result = xp.where(outside, cast(beside(x, end), _FLOAT64), result)
     return as_scalar(xp.where(xp.isnan(x) & (knots.size > 1), x, result))

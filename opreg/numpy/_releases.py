@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +13,34 @@ import numpy as np
 BEFORE_2_4 = np.__version__.startswith("2.3.")
 
 
-@cache
-def ranks_empty_matrices() -> bool:
-    """Whether `matrix_rank` of a matrix with no elements is 0. It was an error into 2.4."""
+def _takes(function: Callable[..., Any], *args: Any) -> bool:
     try:
-        np.linalg.matrix_rank(np.empty((0, 0)))
+        function(*args)
     except ValueError:
         return False
     return True
+
+
+@cache
+def ranks_empty_matrices() -> bool:
+    """Whether `matrix_rank` of a matrix with no elements is 0. Early in 2.4 it was an error."""
+    return _takes(np.linalg.matrix_rank, np.empty((0, 0)))
+
+
+@cache
+def interpolates_nothing() -> bool:
+    """Whether `interp` needs no points where it is asked for no values, as from 2.5."""
+    return _takes(np.interp, [], [], [])
+
+
+@cache
+def is_own_conjugate(dtype: np.dtype[Any]) -> bool:
+    """Whether the method `conj` gives the array itself. From 2.5 it does for ml_dtypes' too."""
+    array = np.zeros(1, dtype)
+    return array.conj() is array
+
+
+@cache
+def half_keeps_its_zero() -> bool:
+    """Whether `nextafter(0.0, -0.0)` is 0.0 in float16, as until 2.5, unlike in other dtypes."""
+    return not np.signbit(np.nextafter(np.float16(0.0), np.float16(-0.0)))
