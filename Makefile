@@ -33,7 +33,7 @@ test: $(TEST_DEPS) $(OPENCL) build
 	$(PYTEST) -m "not gpu and not models"
 
 test-core: $(TEST_DEPS) build
-	$(PYTEST) -m "not peer and not gpu"
+	$(PYTEST) -m "not peer and not gpu and not slow"
 
 # GPU machines come with their own Python, and often no network, so this installs nothing:
 # $(PYTHON) needs the build's and the core's dependencies, pytest and CuPy. No GPU is a failure.

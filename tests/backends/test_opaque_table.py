@@ -14,6 +14,7 @@ def pure():
         yield backend
 
 
+@pytest.mark.slow
 @each_row(lambda row: row.devices and row.args and not row.opaque)
 def test_equals_numpy(row, pure):
     check_row(row, "pure", FEW)

@@ -20,6 +20,7 @@ from tests.checking.samples import BF16, normal
 BUILT_IN = [op.name for op in all_ops() if op._builtin and not op.name.startswith("ufunc::")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_built_in_op(name):
     calls = builtin_calls()[name]

@@ -9,6 +9,7 @@ from tests.surface.compare import bare, case, each_row
 from tests.surface.test_table_gradient import as_leaves, differentiable, loss, varied
 
 
+@pytest.mark.slow
 @each_row(lambda row: differentiable(row) and row.traced and not row.opaque)
 def test_a_decomposed_row_has_the_rows_gradient(row):
     """Whole numbers bring the ties, zeros and bounds at which the two could part."""

@@ -1,6 +1,7 @@
 """The gradients of every row against finite differences, along a random direction."""
 
 import numpy as np
+import pytest
 
 import opreg
 import opreg.numpy as xp
@@ -74,6 +75,7 @@ def check_first(row, grads, arrays):
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6, equal_nan=False)
 
 
+@pytest.mark.slow
 @each_row(differentiable)
 def test_gradients_equal_finite_differences(row):
     arrays = row.inputs()
@@ -93,6 +95,7 @@ def test_gradients_equal_finite_differences(row):
         np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6, equal_nan=False)
 
 
+@pytest.mark.slow
 @each_row(lambda row: differentiable(row) and row.traced and not row.pins)
 def test_symbolic_backward_runs_at_other_sizes(row):
     with case("capture"):
@@ -108,6 +111,7 @@ def test_symbolic_backward_runs_at_other_sizes(row):
                 check_first(row, graph(*as_leaves(row, arrays)), arrays)
 
 
+@pytest.mark.slow
 @each_row(lambda row: differentiable(row) and row.traced and row.devices and row.protocol)
 def test_backward_runs_on_an_absent_device(row):
     with case("abstract, on npu"):
@@ -122,6 +126,7 @@ def test_backward_runs_on_an_absent_device(row):
             assert (grad.shape, grad.dtype, grad.device) == (x.shape, x.dtype, x.device)
 
 
+@pytest.mark.slow
 @each_row(lambda row: differentiable(row) and row.traced and not row.opaque)
 def test_gradients_survive_decomposition(row):
     with case("decomposed"):

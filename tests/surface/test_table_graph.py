@@ -1,5 +1,7 @@
 """Every row as a graph with symbolic sizes, whole and decomposed, against NumPy."""
 
+import pytest
+
 import opreg
 from tests.surface.compare import accepted_dtypes, assert_graph_matches, capture, case, each_row
 from tests.surface.table import REAL, SIZES
@@ -15,6 +17,7 @@ def check_at_all_sizes(row, graph, **options):
                     raise
 
 
+@pytest.mark.slow
 @each_row(lambda row: row.traced)
 def test_symbolic_graph_runs_at_other_sizes(row):
     with case("capture"):
@@ -23,6 +26,7 @@ def test_symbolic_graph_runs_at_other_sizes(row):
     check_at_all_sizes(row, graph)
 
 
+@pytest.mark.slow
 @each_row(lambda row: row.traced and not row.opaque and set(row.dtypes) & set(REAL))
 def test_decomposes_to_primitives(row):
     primitives = set(opreg.primitives())
