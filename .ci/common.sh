@@ -4,7 +4,8 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export PIP_DISABLE_PIP_VERSION_CHECK=1 OPREG_CACHE_DIR="$scratch/cache"
-unset PYTHONPATH
+# Tests start many interpreters, and each would compile all that it imports.
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 
 # copy_of FOLDER [PATHS...]: the checkout's files, without what was built in it.
 copy_of() {
@@ -15,6 +16,6 @@ copy_of() {
 
 # environment NAME PYTHON PIP_ARGUMENTS...: a clean environment in $scratch/NAME.
 environment() {
-  "$2" -m venv "$scratch/$1"
-  "$scratch/$1/bin/python" -m pip install --quiet "${@:3}"
+  "$2" -m venv "$scratch/$1" &&
+    "$scratch/$1/bin/python" -m pip install --quiet "${@:3}"
 }
