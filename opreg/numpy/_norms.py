@@ -81,6 +81,7 @@ def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: An
     axes = axes_of(axis, x.ndim)
     if isinstance(ord, str):
         raise ShapeError(f"ord={ord!r} is no norm of a vector.")
+    ord = 2 if ord is None else float(ord)  # It chooses the ops, so it cannot stay traced.
     if ord == inf:
         return xp.max(xp.abs(x), axes, keepdims=keepdims, initial=0)
     if ord == -inf:
@@ -89,11 +90,12 @@ def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: An
         return xp.sum(x != 0, axes, np.finfo(x.dtype).dtype, keepdims=keepdims)
     if ord == 1:
         return xp.sum(xp.abs(x), axes, keepdims=keepdims)
-    return finish(call(NORM, x, axes, bool(keepdims), 2.0 if ord is None else float(ord)))
+    return finish(call(NORM, x, axes, bool(keepdims), float(ord)))
 
 
 def _matrix_norm(x: Tensor, rows: int, columns: int, ord: Any, keepdims: bool) -> Tensor:
     axes = axes_of((rows, columns), x.ndim)
+    ord = ord if ord is None or isinstance(ord, str) else float(ord)
     if ord in (None, "fro", "f"):
         return vector_norm(x, axis=axes, keepdims=keepdims)
     if ord not in (1, -1, 2, -2, inf, -inf, "nuc"):

@@ -302,3 +302,10 @@ def test_many_threads_run_one_graph():
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
     assert wrong == []
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 2)])
+def test_a_traced_number_cannot_choose_a_norm(shape):
+    with pytest.raises(opreg.ConversionError):
+        opreg.capture(lambda x, order: np.linalg.norm(x, order))(np.ones(shape), np.int64(1))
+    assert np.linalg.norm(opreg.tensor(np.ones(shape)), opreg.tensor(1)).item() == shape[0]
