@@ -244,6 +244,28 @@ def test_a_backend_compiles_whole_parts(host, without):
     assert {node.op for g in backend.graphs for node in g.nodes} <= set(opreg.primitives())
 
 
+def test_a_backend_that_only_compiles_leaves_sizes_from_data_to_the_cpu():
+    def fn(x):
+        return np.exp(x[x > x.mean()]).sum()
+
+    with installed(Compiling(), without="all") as backend:
+        np.testing.assert_allclose(opreg.compile(fn, device="pure")(X), fn(X))
+    assert "prim::exp" in {node.op.name for graph in backend.graphs for node in graph.nodes}
+
+
+def test_a_host_kernel_gets_its_operand_in_the_eager_order():
+    def fn(x):
+        rows = np.empty_like(x)
+        rows[...] = x[0]
+        return in_memory(np.exp(rows))
+
+    with opreg.Library("placed") as lib, installed(Pure()):
+        in_memory = lib.define("in_memory(Tensor x) -> Tensor")
+        lib.impl(in_memory, "CPU")(lambda x: x.flatten("K"))
+        lib.impl(in_memory, "Abstract")(lambda x: np.empty_like(x, shape=x.size))
+        np.testing.assert_allclose(opreg.compile(fn, device="pure")(X), fn(X))
+
+
 def test_a_backend_may_decline_a_part_but_not_miscount():
     with installed(Noting(), compile=lambda graph: None) as backend:
         assert transfers(lambda x: np.exp(x).T * 2, X) == (1, 1) and backend.ran

@@ -8,7 +8,7 @@ from opreg._functional.forms import VIEWS
 from opreg._graph.graph import Graph
 from opreg._graph.ir import Node, values_in
 from opreg._graph.passes.decomposition import decompose_for, primitives, runs_whole
-from opreg._prims import basics, views
+from opreg._prims import basics, gather, views
 from opreg._prims.writes import ASSIGN, UPDATE_SLICE
 
 _ASSIGN_NEEDS = {basics.CONVERT, UPDATE_SLICE, views.RESHAPE, views.BROADCAST, views.SLICE}
@@ -32,7 +32,9 @@ class Target:
         if not all(backend._holds(v.dtype) for v in values_in([node._values, node.outputs])):
             return False
         if self._takes_primitives and op.name.startswith("prim::"):
-            return True
+            return (
+                op is not gather.NONZERO
+            )  # A part has plain sizes, and the data decides this one.
         if backend._has_views:
             return runs_whole(node, device)
         if op is ASSIGN:
