@@ -35,6 +35,42 @@ _VALUES: dict[str, tuple[tuple[type, ...], Any]] = {
 }
 
 
+# What a subclass may define and still compute as a plain array does.
+_HARMLESS = frozenset(
+    f"__{name}__"
+    for name in (
+        *("new", "init", "init_subclass", "class_getitem", "doc", "module", "hash", "repr", "str"),
+        *("format", "reduce", "reduce_ex", "getstate", "setstate", "array_finalize"),
+        *("array_priority", "dict", "weakref", "slots", "annotations"),
+    )
+)
+
+
+def means_more(value: Any) -> bool:
+    """Whether it is of a subclass of ndarray that changes how arrays compute, as a mask does."""
+    if not isinstance(value, np.ndarray):
+        return False
+    return any(
+        name not in _HARMLESS and hasattr(np.ndarray, name)
+        for cls in type(value).__mro__
+        if cls not in (np.ndarray, np.memmap, object)
+        for name in vars(cls)
+    )
+
+
+def unplain(who: str, value: Any) -> str:
+    """The refusal of an array that `means_more`."""
+    return (
+        f"{who} is a {type(value).__name__}, which does not behave as a plain array, and a Tensor "
+        "would lose that. If the elements are all that is wanted, pass np.asarray(x)."
+    )
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype in the machine's byte order, which is that of all that NumPy computes."""
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
 def wrap_bare(value: Any) -> Tensor:
     """A Tensor as it is, or a handle for one call on a bare array or a NumPy scalar."""
     if type(value) is Tensor:

@@ -30,7 +30,7 @@ def is_eager(operands: Sequence[Any]) -> bool:
     with take_current_trace() as trace:  # It leaves the trace that evaluates in its place.
         is_traced = trace is not find_top_trace(())
     return not is_traced and all(
-        not isinstance(x, jax.core.Tracer) and x.devices() == {jax.devices("cpu")[0]}
+        not isinstance(x, jax.core.Tracer) and jnp.asarray(x).devices() == {jax.devices("cpu")[0]}
         for x in operands
     )
 
@@ -73,9 +73,13 @@ def call_in_order(
 
     def effect(*operands: Any) -> Any:
         def callback(*arrays: Any) -> Any:
-            return _on_copies(host, results, aliases, arrays)
+            return _on_copies(host, results, aliases, arrays), np.True_
 
-        return io_callback(callback, list(results), *operands, ordered=ordered)
+        flag = jax.ShapeDtypeStruct((), np.bool_)
+        found, done = io_callback(callback, (list(results), flag), *operands, ordered=ordered)
+        # In a loop that it differentiates, JAX drops an io_callback that nothing reads.
+        jax.debug.callback(lambda _: None, done)
+        return found
 
     return jax.custom_batching.sequential_vmap(effect)(*operands)
 
@@ -83,7 +87,8 @@ def call_in_order(
 def _on_copies(
     host: Host, results: Results, aliases: Mapping[int, int], operands: Any
 ) -> list[Any]:
-    arrays = [np.array(x) if i in aliases else np.asarray(x) for i, x in enumerate(operands)]
+    # JAX passes a Python number on as a subclass of it that has a dtype.
+    arrays = [np.array(x, x.dtype, copy=i in aliases or None) for i, x in enumerate(operands)]
     values = Context().run(host, arrays)
     return [np.asarray(x, like.dtype) for x, like in zip(values, results, strict=True)]
 

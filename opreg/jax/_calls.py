@@ -13,7 +13,7 @@ from opreg._autograd.tape import functional_outputs
 from opreg._core import CPU, Device, Op, Tensor, blank
 from opreg._core.abstract import infer
 from opreg._core.describe import describe
-from opreg._core.results import wrap_typed
+from opreg._core.results import native, wrap_typed
 from opreg._core.roles import leaves, map_leaves, roles_of
 from opreg._errors import CallError, UnsupportedError
 from opreg._symbolic import Sym, SymBool, SymFloat
@@ -61,7 +61,12 @@ class Call:
         def stand_in(array: Any) -> Tensor:
             if not all(type(size) is int for size in array.shape):
                 raise UnsupportedError(f"{self.op.name}: JAX's symbolic shapes are not supported")
-            tensor = blank(array.shape, np.dtype(array.dtype), self.device)
+            if not isinstance(array.dtype, np.dtype):
+                raise CallError(
+                    f"{self.op.name}: a {array.dtype} array is not a tensor. "
+                    "Pass jax.random.key_data(key)."
+                )
+            tensor = blank(array.shape, array.dtype, self.device)
             alive.append(tensor)
             arrays[id(tensor)] = array
             if not array.shape and tensor.dtype.kind != "c":
@@ -76,7 +81,11 @@ class Call:
             values[i] = wrap_typed(
                 values[i],
                 self.roles.types[i],
-                lambda x: x if type(x) is Tensor else stand_in(jnp.asarray(x)),
+                lambda x: (
+                    x
+                    if type(x) is Tensor
+                    else stand_in(jnp.asarray(np.asarray(x, native(x.dtype))))
+                ),
             )
 
         def settled(number: Sym) -> Any:

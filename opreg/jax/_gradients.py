@@ -40,8 +40,29 @@ def _spread(count: int, places: list[int], values: Sequence[Any]) -> tuple[Any, 
     return tuple(found.get(i) for i in range(count))
 
 
+def guarded_operands(call: Call) -> list[Any]:
+    """The operands. A backward gives nothing for a number, which JAX would take for a zero."""
+
+    def refuse(*_: Any) -> Any:
+        raise GradientError(
+            f"a gradient must pass through a number that {call.op.name} takes, and only its "
+            "tensors have one. Make that argument a Tensor, or use jax.lax.stop_gradient."
+        )
+
+    constant: Any = jax.custom_jvp(lambda x: x)
+    constant.defjvp(refuse)
+    pairs = zip(call.operands, leaves(call.values, Operand), strict=True)
+    return [
+        constant(x) if place.is_number and is_floating(x.dtype) and call.results else x
+        for x, place in pairs
+    ]
+
+
 def with_gradient(call: Call, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """`forward`, a function of the call's operands, with the op's backward as its gradient."""
+    """`forward` with the op's backward as its gradient.
+
+    It takes the call's operands and, if the op is effectful and so has run already, its results.
+    """
     op, roles = call.op, call.roles
     impl = op._impl("Autograd")
     saves = _saves(op, roles, impl)
@@ -67,7 +88,8 @@ def with_gradient(call: Call, forward: Callable[..., Any]) -> Callable[..., Any]
         operands = [*saved, *[cotangents[i] for i in seeded]]
         results = [likes[i] for i in wanted] if seeded else []
         gradients = _differentiable(pullback, results)(*operands) if results else []
-        return _spread(len(likes), wanted if results else [], gradients)
+        count = len(likes) + len(call.results) * op.effectful
+        return _spread(count, wanted if results else [], gradients)
 
     def forward_and_save(*operands: Any) -> tuple[Any, list[Any]]:
         results: Any = function(*operands)  # Not `forward`, or second derivatives would fail.

@@ -17,7 +17,7 @@ from opreg._errors import CallError, ResultError
 from opreg.jax import _native
 from opreg.jax._callbacks import call_host, call_in_order, is_eager
 from opreg.jax._calls import Call
-from opreg.jax._gradients import with_gradient
+from opreg.jax._gradients import guarded_operands, with_gradient
 from opreg.jax._shards import varying_like
 
 
@@ -33,13 +33,16 @@ def wrap(op: Op) -> Callable[..., Any]:
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         call = Call(op, args, kwargs)
-        operands = varying_like(call.operands, call.operands)
-        # With no result there is no gradient, and JAX would drop a custom_vjp and its effect.
-        forward = partial(_forward, call)
-        function = with_gradient(call, forward) if call.results else forward
-        if not call.results:
-            operands = jax.lax.stop_gradient(operands)
-        outputs = call.shaped(function(*operands))
+        operands = varying_like(guarded_operands(call), call.operands)
+        if call.results and not op.effectful:
+            results = with_gradient(call, partial(_forward, call))(*operands)
+        else:
+            # JAX drops a custom_vjp whose results are unused, so an effect stays outside it.
+            results = _forward(call, *jax.lax.stop_gradient(operands))
+            if results:
+                attach = with_gradient(call, lambda *arrays: list(arrays[len(operands) :]))
+                results = attach(*operands, *results)
+        outputs = call.shaped(results)
         return outputs[0] if len(outputs) == 1 else tuple(outputs) if outputs else None
 
     wrapped.__name__ = wrapped.__qualname__ = op.__name__

@@ -258,3 +258,49 @@ def test_refusals():
         wrap(ops.wave)(x, "two")
     with pytest.raises(opreg.CallError, match="takes an op"):
         wrap(np.sin)
+
+
+def test_a_python_number_is_differentiated_as_a_scalar():
+    third = jax.grad(jax.grad(jax.grad(wrap(exp))))(1.0)
+    assert third.dtype == jnp.float32 and float(third) == pytest.approx(np.e)
+    assert jax.grad(wrap(ops.cube))(2.0) == 12
+
+
+def test_a_gradient_through_a_number_is_refused_and_never_zero():
+    x = jnp.ones(2)
+
+    def loss(x, scale):
+        return wrap(ops.wave)(x, scale).sum()
+
+    for fn in (loss, jax.jit(loss)):
+        with pytest.raises(opreg.GradientError, match="through a number"):
+            jax.grad(fn, 1)(x, 3.0)
+        assert_all_close(jax.grad(fn)(x, 3.0), 3 * np.cos([1, 1]))
+    stopped = jax.grad(lambda x: loss(x, jax.lax.stop_gradient(x.sum())))
+    assert_all_close(stopped(x), 2 * np.cos([1, 1]))
+
+
+def test_an_effect_whose_result_is_unused_is_kept_in_a_differentiated_loop():
+    @custom_op("jx::noted(Tensor x) -> Tensor", effectful=True)
+    def noted(x):
+        ops.LOG.append(float(x))
+        return np.exp(x)
+
+    noted.impl_abstract(lambda x: np.empty_like(x))
+    noted.impl("Autograd", saves=[0])(lambda ctx, g: g * ctx.outputs[0])
+
+    def step(x, _):
+        wrap(noted)(x)
+        return 2 * x, None
+
+    ops.LOG.clear()
+    assert jax.grad(lambda x: jax.lax.scan(step, x, length=2)[0])(1.0) == 4
+    assert float(jax.grad(jax.grad(wrap(noted)))(3.0)) == pytest.approx(np.exp(3))
+    jax.effects_barrier()
+    assert ops.LOG == [1, 2, 3]
+
+
+def test_arrays_that_jax_or_numpy_cannot_hold():
+    assert wrap(ops.cube)(np.array([2, 3], ">f4")).tolist() == [8, 27]
+    with pytest.raises(opreg.CallError, match="key_data"):
+        wrap(ops.cube)(jax.random.key(0))
