@@ -12,7 +12,7 @@ from opreg._backends.events import Event, report
 from opreg._backends.layouts import dense_strides, empty_in, inverse, order_of
 from opreg._core import CPU, Array, Device, Tensor, hooks, wrap
 from opreg._core.describe import describe
-from opreg._core.results import summarize
+from opreg._core.results import native, summarize
 from opreg._core.state import interpreter, setting
 from opreg._errors import MissingKernelError, ResultError
 
@@ -27,7 +27,7 @@ def transfer(tensor: Tensor, device: Device) -> Tensor:
 def upload(array: Array, device: Device) -> Tensor:
     backend = get_backend(device)
     check_index(backend, device)
-    dtype = array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype
+    dtype = native(array.dtype)
     if not backend._holds(dtype):
         raise unheld(backend, dtype)
     order = order_of(array.shape, array.strides)

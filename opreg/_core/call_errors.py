@@ -34,7 +34,7 @@ _WANTED: Final = {
     "Generator": "a np.random.Generator",
 }
 _BRIDGES: Final = {
-    "torch": "To call ops on torch tensors, `import opreg.torch` first.",
+    "torch": "To call ops on torch tensors, `import opreg.torch` first. Elsewhere, pass x.numpy().",
     **dict.fromkeys(["jax", "jaxlib"], "To call an op on JAX arrays, use `opreg.jax.wrap(op)`."),
 }
 

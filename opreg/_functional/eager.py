@@ -12,9 +12,10 @@ from opreg._core import Device, Op, Tensor, call, constant, wrap
 from opreg._core.abstract import infer
 from opreg._core.device import device_of_buffer
 from opreg._core.layout import is_contiguous, strides_of
-from opreg._core.results import wrap_bare
+from opreg._core.results import means_more, unplain, wrap_bare
 from opreg._core.roles import Roles, roles_of
 from opreg._core.state import current_transform, grad_enabled, interpreter, setting
+from opreg._errors import CallError
 from opreg._functional.forms import expand_functional
 from opreg._functional.functionalizer import Functionalizer
 from opreg._functional.outputs import (
@@ -57,6 +58,9 @@ def is_array(leaf: Any) -> bool:
 
 def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     given, tree = flatten((args, kwargs))
+    for i, leaf in enumerate(given):
+        if means_more(leaf):
+            raise CallError(unplain(f"argument {i}", leaf))
     runner = _Runner()
     inner = [
         runner.add_source(f"argument {i}", outer := wrap_bare(leaf), outer)

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from opreg._core.describe import describe
-from opreg._core.results import summarize
+from opreg._core.results import native, summarize
+from opreg._core.roles import leaves
+from opreg._core.views import Step
 from opreg._errors import RequirementError, ResultError
 from opreg._graph.guards import Bindings, check_bounds
 from opreg._graph.ir import Node, Value, values_in
+from opreg._prims.views import BITCAST, VIEW_DTYPE
 from opreg._symbolic import Sym, Symbol, evaluate, expect, solve, symbols_of
 
 
-def result_check(node: Node, new_symbols: list[Symbol]) -> Callable[[Any, Bindings], None]:
+def result_check(
+    node: Node, new_symbols: list[Symbol], reads_bytes: Callable[[], bool]
+) -> Callable[[Any, Bindings], None]:
     outputs = node.outputs
+    # `empty_like(x)` keeps a foreign byte order, which arithmetic drops. Only a dtype view sees it.
+    any_order = any(not v.dtype.isnative for v in values_in(outputs)) and not reads_bytes()
 
     def check(result: Any, bindings: Bindings) -> None:
         results = [result] if len(outputs) == 1 else result or ()
         for i, (want, have) in enumerate(zip(outputs, results, strict=True)):
-            if not _fits(want, have, bindings):
+            if not _fits(want, have, bindings, any_order):
                 raise _misfit(node, i, want, have, bindings)
         for symbol in new_symbols:
             if symbol.kind == "int":
@@ -40,19 +47,29 @@ def result_check(node: Node, new_symbols: list[Symbol]) -> Callable[[Any, Bindin
     return check_static
 
 
-def _fits(want: Any, have: Any, bindings: Bindings) -> bool:
+def has_dtype_view(nodes: Sequence[Node], wanted: Any) -> bool:
+    steps = leaves([wanted, [node._values for node in nodes]], Step)
+    ops = {node.op for node in nodes} | {step.op for step in steps}
+    return VIEW_DTYPE in ops or BITCAST in ops
+
+
+def _fits(want: Any, have: Any, bindings: Bindings, any_order: bool = False) -> bool:
     if want is ...:
         return True
     if type(want) is Value:
-        if have is None or have.dtype != want.dtype or len(have.shape) != len(want.shape):
+        if have is None or len(have.shape) != len(want.shape):
+            return False
+        if have.dtype != want.dtype and not (any_order and have.dtype == native(want.dtype)):
             return False
         return all(_fits(a, b, bindings) for a, b in zip(want.shape, have.shape, strict=True))
     if isinstance(want, dict):
-        return want.keys() == have.keys() and all(_fits(want[k], have[k], bindings) for k in want)
+        return want.keys() == have.keys() and all(
+            _fits(want[k], have[k], bindings, any_order) for k in want
+        )
     if isinstance(want, (list, tuple)):
         if have is None or len(want) != len(have):
             return False
-        return all(_fits(a, b, bindings) for a, b in zip(want, have, strict=True))
+        return all(_fits(a, b, bindings, any_order) for a, b in zip(want, have, strict=True))
     if isinstance(want, Sym) and any(s not in bindings for s in symbols_of(want)):
         return have is not None and solve(want, have, bindings)
     if want is None or have is None:

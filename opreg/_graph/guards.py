@@ -22,7 +22,7 @@ from opreg._core.layout import (
     stand_ins,
     strides_of,
 )
-from opreg._core.results import summarize, wrap_bare
+from opreg._core.results import means_more, summarize, unplain, wrap_bare
 from opreg._core.state import Transform
 from opreg._core.views import is_writeable
 from opreg._errors import GuardError
@@ -96,9 +96,9 @@ def _sketch(tree: Any) -> str:
 def as_argument(name: str, leaf: Any) -> Tensor:
     if type(leaf) is Tensor or type(leaf) is np.ndarray:
         return wrap_bare(leaf)
-    if isinstance(leaf, (np.ma.MaskedArray, np.matrix)) or (
-        not isinstance(leaf, (np.ndarray, np.generic)) and accepted_device(leaf) is None
-    ):
+    if means_more(leaf):
+        raise GuardError(unplain(f"argument {name}", leaf))
+    if not isinstance(leaf, (np.ndarray, np.generic)) and accepted_device(leaf) is None:
         raise GuardError(
             f"argument {name} is a {type(leaf).__name__}, which does not behave as a plain array. "
             "Pass np.asarray(x) or np.from_dlpack(x)."

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from opreg._core.execute import as_opreg_error
 from opreg._core.roles import leaves, roles_of
 from opreg._core.state import current_transform, grad_enabled, setting
 from opreg._functional.forms import expand_functional
-from opreg._graph.checks import result_check
+from opreg._graph.checks import has_dtype_view, result_check
 from opreg._graph.fusing import fused_pairs, own_kernel
 from opreg._graph.ir import Node, Passed, Value
 from opreg._graph.recorder import sizes_in
@@ -111,13 +111,14 @@ class _Assembler:
 
     def add_all(self, nodes: Sequence[Node], wanted: Any) -> None:
         fused = fused_pairs(nodes, wanted) if self.direct else {}
+        reads_bytes = cache(partial(has_dtype_view, nodes, wanted))
         for at, node in enumerate(nodes):
             if at in fused:
                 self._add_fused(fused[at], node, nodes[at + 1])
             elif at - 1 not in fused:
-                self._add(node)
+                self._add(node, reads_bytes)
 
-    def _add(self, node: Node) -> None:
+    def _add(self, node: Node, reads_bytes: Callable[[], bool]) -> None:
         op, outputs = node.op, node.outputs
         arguments = tuple(map(self.operand, node._values))
         if op not in self._kernels:
@@ -133,7 +134,7 @@ class _Assembler:
             return
         new = self._new_symbols(outputs)
         if new or not op._builtin:
-            self.step(result_check(node, new), [slot, _BINDINGS])
+            self.step(result_check(node, new, reads_bytes), [slot, _BINDINGS])
         self._unpack(outputs[0] if len(outputs) == 1 else outputs, slot, kernel is not None)
 
     def _new_symbols(self, outputs: Any) -> list[Symbol]:

@@ -10,7 +10,7 @@ import numpy as np
 import opreg.numpy as xp
 from opreg._core import Tensor, as_scalar, blank, constant
 from opreg._core.device import CPU, Device, device_of_buffer
-from opreg._core.results import wrap_bare
+from opreg._core.results import means_more, unplain, wrap_bare
 from opreg._core.state import current_transform
 from opreg._core.tensor import borrow, wrap
 from opreg._errors import CallError, OpregError, RangeError, ShapeError, UnsupportedError
@@ -70,11 +70,8 @@ def _holds_tensors(value: Any, kinds: Any = (Tensor, Sym), depth: int = 0) -> bo
 
 
 def _to_numpy(value: Any, dtype: Any, order: Any, copy: bool | None) -> Any:
-    if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
-        raise UnsupportedError(
-            f"A {type(value).__name__} means more than its elements, and a Tensor would drop "
-            "that. If the elements are all that is wanted, pass np.asarray(value)."
-        )
+    if means_more(value):
+        raise UnsupportedError(unplain("This operand", value))
     try:
         array = np.array(value, dtype, order=order, copy=copy)
     except OpregError:

@@ -47,7 +47,7 @@ _MISSING: Any = object()
 
 
 def _where_abstract(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    dtype = x.dtype if x.dtype == y.dtype else result_type(x, y)
+    dtype = x.dtype if x.dtype == y.dtype and x.dtype.isnative else result_type(x, y)
     return blank(common_shape((condition, x, y)), dtype, condition.device)
 
 

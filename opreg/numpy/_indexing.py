@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor, as_scalar, call, needs_grad, wrap
+from opreg._core.results import native
 from opreg._core.views import Step, is_writeable, link_step, touch
 from opreg._errors import CallError, ShapeError
 from opreg._prims import basics, views
@@ -89,7 +90,7 @@ def _getitem(x: Tensor, items: tuple[Any, ...]) -> Tensor:
         result = basics.copy(found.view, "K")
     else:
         result = found.view
-    return as_scalar(result) if found.is_element else result
+    return as_scalar(basics.cast(result, native(result.dtype))) if found.is_element else result
 
 
 def _lone_mask(key: Key) -> Tensor | None:

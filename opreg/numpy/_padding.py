@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor, blank, call, define_builtin, hooks
+from opreg._core.results import native
 from opreg._errors import ShapeError
 from opreg._prims import gather, views
 from opreg._prims.pointwise import kind
@@ -119,11 +120,12 @@ def _border(x: Tensor, axis: int, side: int, width: Size, mode: str, option: Any
     else:
         length = size if option is None else sym_min(option, size)
         fill = _statistic(x, axis, mode, slice(size - length, None) if side else slice(length))
-    return views.broadcast(fill, gather.with_size(x.shape, axis, width))
+    return views.broadcast(cast(fill, x.dtype), gather.with_size(x.shape, axis, width))
 
 
 def _composite(x: Tensor, widths: Any, mode: str, values: Any, lengths: Any, odd: bool) -> Tensor:
     options = _pairs(values or lengths or [None] * len(widths))
+    dtype, x = x.dtype, cast(x, native(x.dtype))
     for axis, pair in enumerate(_pairs(widths)):
         if same(pair[0], 0) and same(pair[1], 0):
             continue
@@ -135,7 +137,7 @@ def _composite(x: Tensor, widths: Any, mode: str, values: Any, lengths: Any, odd
                 for side, width in enumerate(pair)
             )
             x = gather.concatenate([*before, x, *after], axis)
-    return x
+    return cast(x, dtype)
 
 
 # `widths`, `values` and `lengths` hold two entries for each axis. The last two may be empty.

@@ -111,7 +111,8 @@ def _updated(
         return _one_by_one(_named(ufunc), old, places, updates, axis)
     updates = picked.updates(cast(value, x.dtype))
     if ufunc in ("add", "subtract") and x.dtype != np.bool_:
-        return gather.scatter_add(old, places, updates if ufunc == "add" else -updates, axis)
+        updates = updates if ufunc == "add" else cast(-updates, x.dtype)  # In its byte order.
+        return gather.scatter_add(old, places, updates, axis)
     return _by_scan(_named(ufunc), old, places, updates, axis)
 
 

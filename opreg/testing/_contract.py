@@ -11,6 +11,7 @@ import numpy as np
 from opreg._core import Array, Device, Op, Tensor, blank
 from opreg._core.abstract import infer
 from opreg._core.layout import address, arrays_overlap
+from opreg._core.results import native
 from opreg._core.roles import roles_of, tensors_at
 from opreg._core.views import Path
 from opreg._functional.forms import follow_array
@@ -168,7 +169,7 @@ def _misfits(
         if want.ndim != len(have.shape) or not all(_fits(*pair, bindings) for pair in sizes):
             cure = "mend the shape. For a size that the data decides, use opreg.dynamic_size()."
             yield name, show(want), f"{show(have)}, another shape", cure
-        elif want.dtype != have.dtype:
+        elif have.dtype not in (want.dtype, native(want.dtype)):
             yield name, show(want), f"{show(have)}, another dtype", "mend the dtype."
     elif isinstance(want, (list, tuple, dict)) and isinstance(have, (list, tuple, dict)):
         keys, others = (v.keys() if isinstance(v, dict) else range(len(v)) for v in (want, have))

@@ -14,6 +14,7 @@ from opreg._core import hooks
 from opreg._core.abstract import as_dtype, dynamic_size, infer
 from opreg._core.call_errors import suggestion
 from opreg._core.device import Device
+from opreg._core.results import native
 from opreg._core.roles import roles_of
 from opreg._core.tensor import Tensor, blank
 from opreg._core.values import wrap_typed
@@ -56,7 +57,7 @@ def _spec_of(result: Any) -> Any:
         return None
     if not isinstance(result, Tensor):
         return tuple(map(_spec_of, result))
-    dtype = result.dtype if result.dtype.isnative else result.dtype.newbyteorder("=")
+    dtype = native(result.dtype)
     return dtype, tuple(size if isinstance(size, int) else -1 for size in result.shape)
 
 
