@@ -327,3 +327,21 @@ def test_the_layers_refuse_what_does_not_fit():
             layers.max_pool(x, [4], [1], [0], [1], False)
         with pytest.raises(opreg.CallError, match="does not take int32"):
             layers.softmax(x.astype(np.int32), 0)
+
+
+def test_a_size_that_would_turn_a_written_copy_into_a_view_is_guarded():
+    def seen(x):
+        x.t().reshape(-1).add_(1)
+        return x * 1
+
+    def unseen(x):
+        return (x * 2).t().reshape(-1).add_(1)
+
+    guarded, free = (
+        from_exported(export(fn, torch.ones(4, 3), dynamic=[{0: Dim("n")}]))
+        for fn in (seen, unseen)
+    )
+    assert_close(guarded(ones(5, 3)), seen(torch.ones(5, 3)))
+    with pytest.raises(opreg.GuardError):
+        guarded(ones(1, 3))
+    assert_close(free(ones(1, 3)), unseen(torch.ones(1, 3)))

@@ -137,11 +137,13 @@ class Flattener:
     def _apply(self, rule: Rule, op: Any, values: list[Any], like: Any, written: Any) -> Step:
         schema, tensors = op._schema, leaves(like, torch.Tensor)
         aliases = bool(schema.returns and schema.returns[0].alias_info)
+        may_view = False
         if rule.undo is not None:
             copies = any(
                 a.name == "copy" and v for a, v in zip(schema.arguments, values, strict=True)
             )
             aliases = op.name() in _SURELY_VIEWS or (not copies and is_view(like, values[0].like))
+            may_view = not (aliases or copies) and like.dtype == values[0].like.dtype
             aliases = aliases and op is not aten._unsafe_view.default
         return self.add(
             rule.bind(schema, tensors[0].dtype if tensors else None),
@@ -149,6 +151,7 @@ class Flattener:
             like,
             base=values[0] if aliases else None,
             undo=rule.undo if aliases else None,
+            may_view=may_view,
             writes=leaves(written, Step),
         )
 

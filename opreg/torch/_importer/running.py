@@ -21,9 +21,9 @@ from opreg._core.state import current_transform, grad_enabled, setting
 from opreg._errors import CaptureError, OpregError, UnsupportedError
 from opreg._nn.defining import as_dtype
 from opreg._prims import views
-from opreg._prims.basics import copy
+from opreg._prims.basics import copy, require
 from opreg._prims.writes import assign
-from opreg._symbolic import example
+from opreg._symbolic import Sym, example
 from opreg.torch._arrays import numpy_dtype
 from opreg.torch._importer.steps import Step, hint
 
@@ -45,6 +45,9 @@ class Runner:
         self._outputs = [outputs, [value for _, value in updates]]
         self._returned = {step.root for step in leaves(self._outputs, Step)}
         self._last_write = {t.root: at for at, step in enumerate(steps) for t in step.writes}
+        self._last_read = {
+            each.root: at for at, step in enumerate(steps) for each in leaves(step.args, Step)
+        }
         self._mirrors: list[Mirror] = []
 
     def run(self) -> Any:
@@ -78,6 +81,10 @@ class Runner:
         result = _conformed(fn(*args), step.like)
         for target in step.writes:
             self._pass_on(self._values[target], None)
+        if step.may_view and self._shows_sharing(step, step.args[0].root, at):
+            for size in args[0].shape:
+                if isinstance(size, Sym):
+                    require(size != 1)
         if step.base is None:
             roots = [step, *[each.root for each in leaves(step.args, Step)]]
             written = any(self._last_write.get(root, -1) > at for root in roots)
@@ -87,6 +94,14 @@ class Runner:
             result = copy(result)
             self._mirrors.append(Mirror(args[0], result, lambda: fn(*args), step.undo))
         return result
+
+    def _shows_sharing(self, a: Step, b: Step, at: int) -> bool:
+        """Whether one of two roots is written after `at`, and the other can then be seen."""
+        return any(
+            self._last_write.get(written, -1) > at
+            and (seen.fn is None or seen in self._returned or self._last_read.get(seen, -1) > at)
+            for written, seen in ((a, b), (b, a))
+        )
 
     def _pass_on(self, written: Tensor, origin: Mirror | None) -> None:
         root = root_of(written)

@@ -20,6 +20,7 @@ class Step:
     like: Any = None  # PyTorch's result, with fake tensors.
     base: Step | None = None  # That of which the result is a view.
     undo: Callable[..., Any] | None = None  # Set if a layout decided that it is one.
+    may_view: bool = False  # A layout decided that it is a copy, which a size of 1 can overturn.
     writes: list[Step] = field(default_factory=list)
     name: str = ""
     source: str = ""  # The model's "file:line".
