@@ -76,6 +76,19 @@ def ranges_of(shape: Any, key: tuple[Any, ...]) -> list[tuple[Any, Any]]:
     return ranges
 
 
+def interleave(a: tuple[Any, ...], b: tuple[Any, ...], ndim: int) -> bool:
+    """Whether two keys take turns along some axis of any size, as `::2` and `1::2` do."""
+
+    def turn(item: Any) -> tuple[int, int] | None:
+        if type(item) is not slice or type(item.step) is not int or item.step < 2:
+            return None
+        start = 0 if item.start is None else item.start
+        return (item.step, start % item.step) if type(start) is int and start >= 0 else None
+
+    turns = ([turn(item) for item in expand_key(key, ndim) if item is not None] for key in (a, b))
+    return any(p and q and p[0] == q[0] and p != q for p, q in zip(*turns, strict=True))
+
+
 def same_structure(a: Any, b: Any) -> bool:
     """Whether two nests of plain arguments are the same. Unlike `==`, it makes no guard."""
     return bool(map_leaves(structure_key, a, Sym) == map_leaves(structure_key, b, Sym))

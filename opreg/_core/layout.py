@@ -12,7 +12,7 @@ from opreg._core import hooks
 from opreg._core.buffers import buffer_ops
 from opreg._core.describe import describe
 from opreg._core.device import CPU
-from opreg._core.indices import ranges_of, same_structure
+from opreg._core.indices import interleave, ranges_of, same_structure
 from opreg._core.roles import leaves, map_leaves
 from opreg._core.state import current_transform
 from opreg._core.tensor import Array, Tensor, blank, leaked
@@ -192,6 +192,8 @@ def _parted(shape: Any, dtype: np.dtype[Any], a: Path, b: Path) -> bool:
             if not same_structure(first, second) or first.op.name == "opreg::restride":
                 return False
         elif not same_structure(first, second):
+            if interleave(first.args[0], second.args[0], len(shape)):
+                return True
             pairs = zip(ranges_of(shape, *first.args), ranges_of(shape, *second.args), strict=True)
             return any(known(p[1] <= q[0]) or known(q[1] <= p[0]) for p, q in pairs)
         view = first.op._impl("Abstract").fn(blank(shape, dtype), *first.args)  # type: ignore[union-attr]

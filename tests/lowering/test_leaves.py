@@ -407,6 +407,18 @@ def test_results_that_overlap_otherwise_are_refused():
         opreg.capture(lambda x: marked(x, 1))(X)
 
 
+def test_results_that_take_turns_do_not_overlap_at_any_size():
+    def halves(x, start):
+        y = np.tanh(x)
+        return y[:, ::2], y[:, start::2]
+
+    marked = opreg.leaf("low::halves", halves)
+    graph = opreg.capture(lambda x: marked(x, 1), dynamic=True)(X)
+    assert_allclose(graph(X.T)[1], np.tanh(X.T)[:, 1::2])
+    with pytest.raises(opreg.CaptureError, match="may share memory"):
+        opreg.capture(lambda x: marked(x, 2), dynamic=True)(X)
+
+
 def test_a_function_of_numpy_is_a_leaf():
     total = opreg.leaf("low::total", np.sum)
     graph = opreg.capture(lambda x: total(x, 0, keepdims=True))(X)

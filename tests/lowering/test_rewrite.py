@@ -271,3 +271,13 @@ def test_an_observer_under_no_grad_lets_the_graph_be_trained():
     for run in (graph, graph, opreg.decompose(graph)):
         assert_allclose(opreg.grad(run(X).sum(), w)[0].numpy(), want)
     assert not any(p.requires_grad for p in graph.parameters if p is not w)
+
+
+def test_a_leaf_with_parameters_is_a_pattern():
+    weight = opreg.tensor(np.arange(15.0).reshape(5, 3))
+    dense = opreg.leaf("low::dense", lambda x: x @ weight)
+    x = np.ones((4, 5))
+    graph = opreg.capture(lambda x: np.tanh(dense(x)))(x)
+    changed, count = opreg.rewrite(graph, dense, lambda x: x @ (weight / 100))
+    assert count == 1
+    np.testing.assert_allclose(changed(x), np.tanh(x @ weight.numpy() / 100))

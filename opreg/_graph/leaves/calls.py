@@ -106,7 +106,7 @@ def _named(
     # NumPy's own functions have marks for defaults, and are called as they were given.
     if not any(parameter.default is _NO_VALUE for parameter in signature.parameters.values()):
         bound.apply_defaults()
-    positional = len(bound.args)
+    by_position = len(bound.args)
     found = []
     for label, value in bound.arguments.items():
         kind = signature.parameters[label].kind
@@ -115,5 +115,5 @@ def _named(
         elif kind is inspect.Parameter.VAR_KEYWORD:
             found += [(key, True, item) for key, item in value.items()]
         else:
-            found.append((label, len(found) >= positional, value))
+            found.append((label, len(found) >= by_position, value))
     return found
