@@ -97,7 +97,7 @@ def test_ml_dtypes_loads_only_when_asked_for():
     ("call", "named"),
     [
         (lambda x: np.i0(x), "numpy.i0"),
-        (lambda x: np.meshgrid(x, x, indexing="ij", copy=False)[0].flags, "`flags`"),
+        (lambda x: np.meshgrid(x, x, indexing="ij", copy=False)[0].flags.owndata, "owndata"),
         (lambda x: np.add(x, x, order="A"), "order='A'"),
         (lambda x: xp.add(x, x, axis=0), "`axis` of add"),
         (lambda x: np.zeros_like(x, order="A"), "order='A'"),
