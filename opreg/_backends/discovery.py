@@ -16,7 +16,8 @@ from opreg._core.abstract import as_dtype
 from opreg._core.buffers import set_buffer_ops
 from opreg._core.call_errors import suggestion
 from opreg._core.device import register_buffer_type, unregister_buffer_type
-from opreg._core.registry import changes, lock
+from opreg._core.impls import Impl
+from opreg._core.registry import all_impls, changes, lock, remove_impl
 from opreg._core.sites import Site, caller_site
 from opreg._core.state import call_device, interpreter, setting
 from opreg._errors import (
@@ -88,14 +89,24 @@ def find_backend(name: str) -> Backend | None:
         raise BackendError(*_failures[name].args) from _failures[name].__cause__
     if name not in _offers() and name != "cuda":
         return None
+    before = set(all_impls())
     try:
         with setting(interpreter, None), setting(call_device, None):
             _load(name)
     except (Exception, SystemExit) as error:
         unregister_backend(name)
+        _take_back(name, [entry for entry in all_impls() if entry not in before])
         _failures[name] = _failure(name, error)
         raise _failures[name] from error.__cause__ if name not in _offers() else error
     return _backends[name]
+
+
+def _take_back(name: str, added: list[tuple[str, Impl]]) -> None:
+    """Removes what a vendor registered before it failed, but not what other packages did."""
+    packages = {point.module.partition(".")[0] for point in _offers().get(name, ())}
+    for op_name, impl in added:
+        if (impl.site.module or "").partition(".")[0] in packages and not impl.is_body:
+            remove_impl(op_name, impl)
 
 
 def usable_backend(device: Device) -> Backend | None:

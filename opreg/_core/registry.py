@@ -179,6 +179,13 @@ def remove_impl(name: str, impl: Impl) -> None:
         changes.count += 1
 
 
+def all_impls() -> list[tuple[str, Impl]]:
+    """Each impl with its op's name, those that are overridden or still waiting too."""
+    with lock:
+        rows = [*[(name, op._records) for name, op in _ops.items()], *_waiting.items()]
+        return [(name, r) for name, records in rows for r in records if isinstance(r, Impl)]
+
+
 def remove_definitions(name: str, scope: object) -> None:
     """Removes a Library's definitions of a name, and brings back what they overrode."""
     with lock:

@@ -66,6 +66,18 @@ def test_two_vendors_work_beside_a_third_that_fails_to_import(offer):
     assert np.sin(opreg.abstract((2,), "float32", "broken")).shape == (2,)
 
 
+def test_a_vendor_that_fails_half_way_leaves_no_kernel_behind(offer):
+    source = """
+        import opreg
+        opreg.impl("opreg::tanh", "CPU", override=True)(lambda x: x * 0)
+        raise OSError("no driver")
+    """
+    offer("halfway", textwrap.dedent(source))
+    with pytest.raises(opreg.BackendError, match="no driver"):
+        opreg.get_backend("halfway")
+    assert np.tanh(opreg.tensor([9.0])).item() == np.tanh(9.0)
+
+
 def test_a_call_with_a_device_argument_loads_the_backend_or_shows_why_not(offer):
     source = VENDOR.format(name="gamma") + textwrap.dedent("""
         opreg.impl("found::where", "gamma")(lambda device: str(device))
