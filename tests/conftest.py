@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def pytest_ignore_collect(collection_path, config):
-    """A file that is all `peer` may import its peer at the top, so the core's run leaves it shut."""
+    """A file that is all `peer` may import its peer at the top, so the core's run skips it."""
     if "not peer" in config.option.markexpr and collection_path.match("test_*.py"):
         return re.search(r"^pytestmark = .*mark\.peer", collection_path.read_text(), re.M) and True
     return None

@@ -156,7 +156,7 @@ def test_overwritten_saves_are_errors(make):
     x += 1  # The backward never reads this one.
     y.backward()
     y[...] = 5 * y
-    with pytest.raises(GradientError, match="ag::exp reads output 0, which .* overwritten"):
+    with pytest.raises(GradientError, match=r"ag::exp reads output 0, which .* overwritten"):
         y.backward()
 
 
