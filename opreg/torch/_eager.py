@@ -54,7 +54,7 @@ def _write_on_tape(op: Op, roles: Roles, values: list[Any]) -> Any:
     _allow_writes(outputs[:count], torch_tensors(values, roles.tensor_at))
     for tensor, new in zip(written, leaves(outputs[count:], torch.Tensor), strict=True):
         if new.requires_grad or tensor.requires_grad:
-            OpregWrite.apply(tensor, new)
+            OpregWrite.apply(tensor, new)  # type: ignore[no-untyped-call]
     own = iter(outputs)
     pairs = zip(results, roles.returns, strict=True)
     return roles.pack([result if role.kind == "written" else next(own) for result, role in pairs])
@@ -68,7 +68,8 @@ def _once_on_tape(op: Op, roles: Roles, values: list[Any], tensors: list[torch.T
     check_writable(op, roles, values)
     refuse_overlap(op, values)
     recording = Recording(op, bound(op, values, torch.Tensor))
-    found = iter(OpregRecorded.apply(recording, place_of(op, roles, values, tensors), *tensors))
+    place = place_of(op, roles, values, tensors)
+    found = iter(OpregRecorded.apply(recording, place, *tensors))  # type: ignore[no-untyped-call]
     outputs = map_leaves(lambda _: next(found), recording.outputs, Tensor)
     new = leaves(outputs[len(outputs) - len(roles.written_at) :], torch.Tensor)
     for tensor, value in zip(written, new, strict=True):

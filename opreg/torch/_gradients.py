@@ -164,7 +164,7 @@ def pull(
             raise GradientError(
                 f"PyTorch cannot trace a second derivative of {function.op.name}. Take it eagerly."
             )
-        return OpregBackward.apply(function, place, *tensors)  # type: ignore[no-any-return]
+        return OpregBackward.apply(function, place, *tensors)  # type: ignore[no-any-return, no-untyped-call]
     if isinstance(function, Pullback) and is_traced(present):
         found = iter(_BACKWARD(*pack([_flat(function), tensors, place])))
         return [next(found) if want else None for want in function.wanted]

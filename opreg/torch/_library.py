@@ -10,8 +10,10 @@ If the op writes, that torch op is a composite of one of two others. `_in_place`
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -53,7 +55,13 @@ def replay_of(target: Any) -> Callable[..., Any] | None:
 
 @functools.cache
 def _library(namespace: str) -> torch.library.Library:
-    return torch.library.Library(namespace, "FRAGMENT")
+    library = torch.library.Library(namespace, "FRAGMENT")
+    # PyTorch aborts when it removes several overloads of one signature, so this outlives the exit.
+    for reference in weakref.getweakrefs(library):
+        if isinstance(reference.__callback__, weakref.finalize):
+            reference.__callback__.detach()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+    return library
 
 
 def _pack(outputs: list[Any]) -> Any:

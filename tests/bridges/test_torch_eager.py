@@ -360,3 +360,19 @@ def test_a_missing_torch_names_the_extra():
     )
     assert "MissingExtraError" in done.stderr
     assert "pip install 'opreg[torch]'" in done.stderr
+
+
+OVERLOADS = """
+import opreg, opreg.torch, torch
+
+for number, more in enumerate(["", "", ", int n=0", ", float a=0"]):
+    op = opreg.define(f"exiting::f.form{number}(Tensor x{more}) -> Tensor")
+    op.impl_abstract(lambda x, *rest: x + 1)
+    assert op(torch.ones(2, device="meta")).shape == (2,)
+"""
+
+
+def test_a_process_exits_cleanly_after_overloads_of_one_signature():
+    command = [sys.executable, "-c", OVERLOADS]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
