@@ -3,6 +3,7 @@
 #include "common.h"
 #include "config.h"
 #include "op.h"
+#include "results.h"
 #include "tensor.h"
 
 #include <structmember.h>
@@ -218,6 +219,22 @@ PyObject* all_fit(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return PyBool_FromLong(next == PyTuple_GET_SIZE(args[0]));
 }
 
+// neighbours(array, tensors): the positions of the Tensors whose bounds meet the array's.
+PyObject* neighbours(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count != 2 || !PyArray_Check(args[0]) || !PyList_Check(args[1])) {
+    return PyErr_Format(PyExc_TypeError, "neighbours(array, tensors)");
+  }
+  Ref found(PyList_New(0));
+  for (Py_ssize_t i = 0; found && i < PyList_GET_SIZE(args[1]); ++i) {
+    TensorObject* other = as_tensor(PyList_GET_ITEM(args[1], i));
+    if (!other || !other->data || !PyArray_Check(other->data)) continue;
+    if (!bounds_overlap(as_array(args[0]), as_array(other->data))) continue;
+    Ref position(PyLong_FromSsize_t(i));
+    if (!position || PyList_Append(found.get(), position.get()) < 0) return nullptr;
+  }
+  return found.release();
+}
+
 PyMemberDef kept_members[] = {
     {"shape", T_OBJECT_EX, offsetof(Kept, shape), READONLY, nullptr},
     {"dtype", T_OBJECT_EX, offsetof(Kept, dtype), READONLY, nullptr},
@@ -242,6 +259,7 @@ PyMethodDef functions[] = {
     {"call_plain", as_method(py_call_plain), METH_FASTCALL, nullptr},
     {"run_plain", as_method(py_run_plain), METH_FASTCALL, nullptr},
     {"keep_plain", as_method(keep_plain), METH_FASTCALL, nullptr},
+    {"neighbours", as_method(neighbours), METH_FASTCALL, nullptr},
     {"all_fit", as_method(all_fit), METH_FASTCALL, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };

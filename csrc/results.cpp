@@ -145,4 +145,6 @@ PyObject* check_results_fully(Frame& frame, PyObject* key, PyObject* stolen) {
   return PyList_AsTuple(list.get());
 }
 
+bool bounds_overlap(PyArrayObject* a, PyArrayObject* b) { return may_overlap(a, b); }
+
 }  // namespace opreg

@@ -33,4 +33,7 @@ OPREG_INLINE PyObject* check_results(Frame& frame, PyObject* key, PyObject* resu
   return check_results_fully(frame, key, result);
 }
 
+// False only if the two arrays share no memory.
+bool bounds_overlap(PyArrayObject* a, PyArrayObject* b);
+
 }  // namespace opreg

@@ -99,6 +99,9 @@ def keep_plain(
 ) -> tuple[list[Any], list[Any], list[Any]]:
     """What the tape keeps of a plain call: its values, its Tensors' edges, and its outputs."""
 
+def neighbours(array: Any, tensors: list[Tensor], /) -> list[int]:
+    """The positions of the Tensors that hold a NumPy array whose bounds meet this one's."""
+
 def all_fit(gradients: Any, values: list[Any], /) -> bool:
     """Whether a tuple has, for each `Kept` in `values`, None or a real CPU Tensor just like it."""
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from opreg._autograd.engine import leads_to
+from opreg._C import neighbours
 from opreg._core import CPU, Tensor, hooks
 from opreg._core.call_support import accepted_device
 from opreg._core.describe import describe
@@ -266,18 +267,7 @@ def _overlapping(tensor: Tensor, tensors: list[Tensor]) -> list[int]:
     data = tensor._data
     if tensor._device is not CPU or data is None:
         return [j for j, other in enumerate(tensors) if share_memory(tensor, other)]
-    # Two arrays that each own their memory are apart, and that is quick to see.
-    owner = data if data.base is None else data.base
-    owns = type(owner) is np.ndarray and owner.flags.owndata
-    found = []
-    for j, other in enumerate(tensors):
-        array = other._data
-        if type(array) is np.ndarray:
-            if owns and array.base is None and array is not owner and array.flags.owndata:
-                continue
-            if arrays_overlap(data, array):
-                found.append(j)
-    return found
+    return [j for j in neighbours(data, tensors) if arrays_overlap(data, tensors[j]._data)]
 
 
 def _has_layout(tensor: Tensor, layout: Any) -> bool:

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Tensor, blank, call, define_builtin, hooks
+from opreg._core import CPU, Tensor, blank, call, define_builtin, hooks, wrap
+from opreg._core.state import grad_enabled, interpreter
 from opreg._errors import CallError, ShapeError
 from opreg._prims.views import BROADCAST, RESHAPE
 from opreg._symbolic import Size, sym_prod
@@ -80,7 +81,18 @@ def _with_axes(reduced: Tensor, ctx: Any) -> Tensor:
     return result
 
 
+def _is_unwatched() -> bool:
+    return interpreter.get() is None and not grad_enabled.get()
+
+
 def sum_backward(ctx: Any, grad: Tensor) -> Tensor:
+    data = grad._data
+    if type(data) is np.ndarray and not data.shape and grad.device is CPU and _is_unwatched():
+        # The sum of all, with which most backwards begin. Two op calls would take four times this.
+        shape = ctx.inputs.x.shape
+        spread = np.ndarray(shape, data.dtype, data, 0, (0,) * len(shape))
+        spread.setflags(write=False)
+        return wrap(spread)
     result: Tensor = call(BROADCAST, _with_axes(grad, ctx), list(ctx.inputs.x.shape))
     return result
 
