@@ -133,7 +133,7 @@ class _Assembler:
             self._places[outputs[0]] = slot  # A ufunc gives no new sizes.
             return
         new = self._new_symbols(outputs)
-        if new or not op._builtin:
+        if new or (outputs and not op._builtin):
             self.step(result_check(node, new, reads_bytes), [slot, _BINDINGS])
         self._unpack(outputs[0] if len(outputs) == 1 else outputs, slot, kernel is not None)
 

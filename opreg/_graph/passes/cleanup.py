@@ -44,7 +44,7 @@ def merge_repeats(graph: Graph) -> Graph:
     check_graph(graph, "merge_repeats")
     private = _private_values(graph)
     names: dict[Value, Value] = {}
-    first: dict[int, Node] = {}
+    first: list[Node | None] = [None] * (4 * len(graph.nodes) + 1)
     nodes = []
     for old in graph.nodes:
         node = renamed(old, names)
@@ -60,17 +60,20 @@ def merge_repeats(graph: Graph) -> Graph:
     return graph._with(nodes, [names.get(f, f) if type(f) is Value else f for f in graph._finals])
 
 
-def _first_like(node: Node, first: dict[int, Node]) -> Node:
-    """The table holds hashes, as a key for each node would keep the garbage collector busy."""
+def _first_like(node: Node, first: list[Node | None]) -> Node:
+    """The table holds no keys, as one for each node would keep the garbage collector busy."""
 
     def call_of(node: Node) -> Hashable:
         return node.op, node.no_grad, *map(key_of, node._values), *symbols_given(node)
 
     call = call_of(node)
-    at = hash(call)
-    while (twin := first.setdefault(at, node)) is not node and call_of(twin) != call:
-        at += 1
-    return twin
+    at = hash(call) % len(first)
+    while (twin := first[at]) is not None:
+        if twin.op is node.op and call_of(twin) == call:
+            return twin
+        at = (at + 1) % len(first)
+    first[at] = node
+    return node
 
 
 def _private_values(graph: Graph) -> set[Value]:
