@@ -95,6 +95,24 @@ inline PyArrayObject* as_array(PyObject* object) {
   return reinterpret_cast<PyArrayObject*>(object);
 }
 
+// Whether an array has this tuple of ints as its shape, and this very dtype object.
+inline bool has_form(PyArrayObject* array, PyObject* shape, PyObject* dtype) {
+  if (reinterpret_cast<PyObject*>(PyArray_DESCR(array)) != dtype) return false;
+  if (!PyTuple_Check(shape) || PyTuple_GET_SIZE(shape) != PyArray_NDIM(array)) return false;
+  for (int axis = 0; axis < PyArray_NDIM(array); ++axis) {
+    PyObject* size = PyTuple_GET_ITEM(shape, axis);
+    int overflow;
+    if (!PyLong_CheckExact(size)) return false;
+    if (PyLong_AsLongLongAndOverflow(size, &overflow) != PyArray_DIM(array, axis)) return false;
+  }
+  return true;
+}
+
+template <typename Function>
+PyCFunction as_method(Function function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
 // Unlike PyObject_GetAttrString, does not fill Python's attribute cache with copies of the name.
 inline PyObject* attribute(PyObject* object, const char* name) {
   Ref interned(PyUnicode_InternFromString(name));

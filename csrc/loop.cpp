@@ -224,8 +224,19 @@ void destroy(PyObject* self) {
   Py_DECREF(type);
 }
 
+PyObject* check_result(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count != 5) return PyErr_Format(PyExc_TypeError, "check_result takes 5 arguments");
+  if (PyArray_CheckExact(args[3]) && has_form(as_array(args[3]), args[0], args[1])) Py_RETURN_NONE;
+  return PyObject_Vectorcall(args[2], args + 3, 2, nullptr);
+}
+
+PyMethodDef functions[] = {
+    {"check_result", as_method(check_result), METH_FASTCALL, nullptr},
+    {nullptr, nullptr, 0, nullptr},
+};
+
 PyMethodDef methods[] = {
-    {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(run)), METH_FASTCALL,
+    {"run", as_method(run), METH_FASTCALL,
      "Fills the first slots with the inputs, runs every step, and gives the result's slot."},
     {nullptr, nullptr, 0, nullptr},
 };
@@ -246,7 +257,8 @@ PyType_Spec spec = {"opreg._C.Loop", sizeof(Loop), 0,
 bool add_loop_type(PyObject* module) {
   out_keyword = Py_BuildValue("(N)", PyUnicode_InternFromString("out"));
   Ref type(out_keyword ? PyType_FromSpec(&spec) : nullptr);
-  return type && PyModule_AddObjectRef(module, "Loop", type.get()) == 0;
+  return type && PyModule_AddObjectRef(module, "Loop", type.get()) == 0 &&
+         PyModule_AddFunctions(module, functions) == 0;
 }
 
 }  // namespace opreg

@@ -9,6 +9,7 @@
 #include "native.h"
 #include "nests.h"
 #include "op.h"
+#include "repeats.h"
 #include "setting.h"
 #include "tensor.h"
 
@@ -72,6 +73,7 @@ PYBIND11_MODULE(_C, module) {
   if (!add_tensor_type(module.ptr()) || !add_plain_calls(module.ptr()))
     throw py::error_already_set();
   if (!add_nest_functions(module.ptr())) throw py::error_already_set();
+  if (!add_repeat_functions(module.ptr())) throw py::error_already_set();
   if (!add_setting_type(module.ptr())) throw py::error_already_set();
   if (!add_checking_functions(module.ptr())) throw py::error_already_set();
   config.cpu_key = PyUnicode_InternFromString("CPU");

@@ -22,17 +22,6 @@ bool is_plain(PyObject* value, bool nested = false) {
   return true;
 }
 
-bool is_real(TensorObject* tensor) {
-  return tensor->data && PyArray_CheckExact(tensor->data) && tensor->device == config.cpu &&
-         tensor->owner == Py_None && tensor->bare == Py_False;
-}
-
-// A real Tensor's base is its root: only a capture turns roots into views.
-bool may_need_grad(TensorObject* tensor) {
-  TensorObject* base = tensor->base ? as_tensor(tensor->base) : nullptr;
-  return tensor->edge != Py_None || (base && base->edge != Py_None);
-}
-
 bool is_simple(const Plan& plan, Py_ssize_t count) {
   return plan.count == count && plan.positional == count && !plan.varret &&
          plan.returns.size() == 1 && plan.returns[0].type.kind == Kind::Tensor &&
@@ -188,18 +177,7 @@ void destroy_kept(PyObject* self) {
 
 bool is_like(PyObject* gradient, Kept* kept) {
   TensorObject* tensor = as_tensor(gradient);
-  if (!tensor || !is_real(tensor)) return false;
-  PyArrayObject* array = as_array(tensor->data);
-  if (reinterpret_cast<PyObject*>(PyArray_DESCR(array)) != kept->dtype) return false;
-  if (!PyTuple_Check(kept->shape) || PyTuple_GET_SIZE(kept->shape) != PyArray_NDIM(array)) {
-    return false;
-  }
-  for (int axis = 0; axis < PyArray_NDIM(array); ++axis) {
-    PyObject* size = PyTuple_GET_ITEM(kept->shape, axis);
-    if (!PyLong_CheckExact(size) || PyLong_AsSsize_t(size) != PyArray_DIM(array, axis))
-      return false;
-  }
-  return true;
+  return tensor && is_real(tensor) && has_form(as_array(tensor->data), kept->shape, kept->dtype);
 }
 
 // all_fit(gradients, values): one for each Kept, and each None or a real Tensor just like it.
@@ -211,10 +189,7 @@ PyObject* all_fit(PyObject*, PyObject* const* args, Py_ssize_t count) {
     if (Py_TYPE(value) != kept_type) continue;
     if (next == PyTuple_GET_SIZE(args[0])) Py_RETURN_FALSE;
     PyObject* gradient = PyTuple_GET_ITEM(args[0], next++);
-    if (gradient != Py_None && !is_like(gradient, as_kept(value))) {
-      PyErr_Clear();
-      Py_RETURN_FALSE;
-    }
+    if (gradient != Py_None && !is_like(gradient, as_kept(value))) Py_RETURN_FALSE;
   }
   return PyBool_FromLong(next == PyTuple_GET_SIZE(args[0]));
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common.h"
+#include "config.h"
 
 namespace opreg {
 
@@ -44,6 +45,17 @@ struct TensorObject {
 // Null unless `object` is a Tensor.
 TensorObject* as_tensor(PyObject* object);
 
+inline bool is_real(TensorObject* tensor) {
+  return tensor->data && PyArray_CheckExact(tensor->data) && tensor->device == config.cpu &&
+         tensor->owner == Py_None && tensor->bare == Py_False;
+}
+
+// A real Tensor's base is its root: only a capture turns roots into views.
+inline bool may_need_grad(TensorObject* tensor) {
+  TensorObject* base = tensor->base ? as_tensor(tensor->base) : nullptr;
+  return tensor->edge != Py_None || (base && base->edge != Py_None);
+}
+
 // New references, or null with an error set.
 PyObject* shape_of(TensorObject* tensor);
 PyObject* dtype_of(TensorObject* tensor);
@@ -56,10 +68,5 @@ PyObject* call_plain(PyObject* op, PyObject* const* values, Py_ssize_t count);
 // Each adds types and functions to the module. False with an error set if that fails.
 bool add_tensor_type(PyObject* module);
 bool add_plain_calls(PyObject* module);
-
-template <typename Function>
-PyCFunction as_method(Function function) {
-  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
-}
 
 }  // namespace opreg

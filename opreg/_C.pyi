@@ -102,6 +102,19 @@ def keep_plain(
 def neighbours(array: Any, tensors: list[Tensor], /) -> list[int]:
     """The positions of the Tensors that hold a NumPy array whose bounds meet this one's."""
 
+def fingerprint(
+    call: Any, parameters: tuple[Tensor, ...], written: tuple[int, ...], may_have_edges: bool, /
+) -> tuple[bytes, list[Any], list[Any]] | None:
+    """All that a guard can see of a nest and some Tensors, their arrays, and the other objects.
+
+    The bytes hold containers, numbers, text and each array's dtype, shape, strides and
+    writeability. Any other object is there by its address. None if a parameter is no plain CPU
+    Tensor, if an array at a position in `written` may overlap another, or for a rare dtype.
+    """
+
+def check_result(shape: Any, dtype: Any, check: Any, result: Any, bindings: Any, /) -> None:
+    """Calls `check(result, bindings)`, unless `result` is an ndarray of this shape and dtype."""
+
 def all_fit(gradients: Any, values: list[Any], /) -> bool:
     """Whether a tuple has, for each `Kept` in `values`, None or a real CPU Tensor just like it."""
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
-
+from opreg._C import check_result
 from opreg._core.describe import describe
 from opreg._core.results import native, summarize
 from opreg._core.roles import leaves
@@ -39,12 +39,7 @@ def result_check(
     shape, dtype = outputs[0].shape, outputs[0].dtype
     if any(isinstance(size, Sym) for size in shape):
         return check
-
-    def check_static(result: Any, bindings: Bindings) -> None:
-        if type(result) is not np.ndarray or result.shape != shape or result.dtype != dtype:
-            check(result, bindings)
-
-    return check_static
+    return partial(check_result, shape, dtype, check)
 
 
 def has_dtype_view(nodes: Sequence[Node], wanted: Any) -> bool:

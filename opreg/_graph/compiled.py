@@ -76,16 +76,14 @@ class Compiled(Generic[P, R]):
                     found = self._find(self._graphs, args, kwargs)
                 if isinstance(found, str):
                     found = self._capture(found, args, kwargs)
-        runtime, bound = found
-        return runtime.run(*bound)  # type: ignore[no-any-return]
+        return found()
 
-    def _find(self, graphs: tuple[Any, ...], args: Any, kwargs: Any) -> tuple[Any, Any] | str:
-        """A graph that takes the call, or else why the most recent one does not."""
+    def _find(self, graphs: tuple[Any, ...], args: Any, kwargs: Any) -> Callable[[], R] | str:
+        """The run of a graph that takes the call, or else why the most recent one does not."""
         failure = ""
         for graph in graphs:
             try:
-                runtime = graph._ready()
-                bound = runtime.bind(args, kwargs)
+                run: Callable[[], R] = graph._ready().accept(args, kwargs)
             except GuardError as error:
                 failure = failure or str(error)
                 continue
@@ -94,10 +92,10 @@ class Compiled(Generic[P, R]):
                     self._graphs = (graph, *[g for g in self._graphs if g is not graph])[
                         :_CACHE_SIZE
                     ]
-            return runtime, bound
+            return run
         return failure
 
-    def _capture(self, failure: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _capture(self, failure: str, args: Any, kwargs: Any) -> Callable[[], R]:
         if len(self._graphs) >= _CACHE_SIZE // 2 and not self._warned:
             self._warned = True
             cure = "" if self._dynamic else " If sizes or numbers vary, pass dynamic=True."
@@ -110,10 +108,9 @@ class Compiled(Generic[P, R]):
             )
         graph = self._placed(capture(self._fn, dynamic=self._dynamic)(*args, **kwargs))
         self._graphs = (graph, *self._graphs[: _CACHE_SIZE - 1])
-        runtime = graph._ready()
-        return runtime, runtime.bind(args, kwargs)
+        return graph._ready().accept(args, kwargs)
 
-    def _placed(self, graph: Graph) -> Any:
+    def _placed(self, graph: Graph) -> Graph | Placed:
         if self._device is None or self._device is CPU:
             return graph
         from opreg._graph.placement import Placed, Residents

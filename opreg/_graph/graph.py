@@ -110,8 +110,7 @@ class Graph:
         return runtime
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        runtime = self._ready()
-        return runtime.run(*runtime.bind(args, kwargs))
+        return self._ready().accept(args, kwargs)()
 
     def copies(self) -> list[Copy]:
         """Each copy that a run makes and eager NumPy would not, with its `reason`."""

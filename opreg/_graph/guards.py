@@ -65,12 +65,16 @@ def bind(
         _solve(sizes, bindings)
     if signature.symbols or signature.guards:
         _check_facts(signature, bindings)
+    check_attributes(signature)
+    return tensors, bindings
+
+
+def check_attributes(signature: Signature) -> None:
     for name, holder, key, value, kind in signature.attributes:
         now = holder.get(key, _GONE) if kind == "item" else _GONE
         if now is not value and not _same_field(holder, key, value, kind):
             cure = ". Keep an array that changes in a Tensor." if kind == "data" else ""
             raise GuardError(f"{name} has changed since the capture{cure}")
-    return tensors, bindings
 
 
 _GONE = object()

@@ -7,11 +7,13 @@ since the tape saves values that the plan would overwrite.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opreg._core import CPU, Tensor, needs_grad, root_of, touch, wrap
+from opreg._core import CPU, Array, Tensor, needs_grad, root_of, touch, wrap
 from opreg._core.abstract import AbstractScope
 from opreg._core.execute import fresh_result
 from opreg._core.registry import changes
@@ -33,6 +35,7 @@ from opreg._graph.ir import values_in
 from opreg._graph.marks import without_marks
 from opreg._graph.planner import Plan, plan
 from opreg._graph.program import Program
+from opreg._graph.repeats import Known, Repeats
 from opreg._graph.updates import as_assignments
 from opreg._prims.basics import copy
 from opreg._prims.marks import WITH_GRADIENT
@@ -63,6 +66,13 @@ class Runtime:
         self.on_cpu = all(value.device is CPU for value in values) and all(
             value.device is CPU for node in self.nodes for value in values_in(node.outputs)
         )
+        self._repeats = Repeats(self.signature, self.parameters)
+        self._may_repeat = self.on_cpu and not self.signature.outer_symbols
+        self._may_repeat &= all(spec.placement is None for spec in specs)
+        first = len(specs) - len(self.parameters)
+        self._written = [self.parameters[i - first] for i, _ in self.ending.writes if i >= first]
+        handles = self.ending.handles
+        self._gives_one = self.tree is None and len(handles) == 1 and handles[0].kind == "fresh"
         self._plans: dict[bool, Plan] = {}
         self._programs: dict[str, Program] = {}
 
@@ -95,6 +105,23 @@ class Runtime:
                 self._programs[way] = Program(nodes, sources, symbols, wanted, way == "arrays")
         return self._programs[way]
 
+    def accept(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+        """The run of this call, or else `GuardError`. Nothing is written yet."""
+        plain = self._may_repeat and interpreter.get() is None
+        if plain and (found := self._repeats.find(args, kwargs)):
+            if self.signature.attributes:
+                guards.check_attributes(self.signature)
+            return partial(self._repeat, *found)
+        tensors, bindings, bare = self.bind(args, kwargs)
+        if plain and bare:
+            self._repeats.add(args, kwargs, tensors, bindings)
+        return partial(self.run, tensors, bindings, bare)
+
+    def _repeat(self, arrays: list[Array], known: Known) -> Any:
+        for parameter in self._written:
+            touch(parameter, "a graph")
+        return self._on_bare(arrays, dict(known[0]), known[1])
+
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
         """Checks every guard."""
         tensors, bindings = guards.bind(self.signature, args, kwargs)
@@ -113,39 +140,51 @@ class Runtime:
             real = real and not leaves(bindings, Sym)
         taped = grad_enabled.get() and any(map(needs_grad, tensors))
         if real and state is None and self.on_cpu and not taped:
-            made, finals = self._on_arrays(tensors, bindings, bare)
-        else:
-            traced = any(tensor._owner is not None for tensor in tensors)
-            if not real and not traced and current_transform() is None:
-                state = with_transform(AbstractScope())
-            if (record := baked.get()) is not None:
-                record.update(self.signature.baked)
-            with setting(interpreter, state):
-                made, finals = self._on_tensors(tensors, bindings, bare, bool(taped))
+            return self._on_arrays(tensors, bindings, bare)
+        traced = any(tensor._owner is not None for tensor in tensors)
+        if not real and not traced and current_transform() is None:
+            state = with_transform(AbstractScope())
+        if (record := baked.get()) is not None:
+            record.update(self.signature.baked)
+        with setting(interpreter, state):
+            made, finals = self._on_tensors(tensors, bindings, bare, bool(taped))
+        return self._returned(made, finals)
+
+    def _returned(self, made: list[Any], finals: Any) -> Any:
         results = (
             made[content] if kind == "array" else finals[content] if kind == "number" else content
             for kind, content in self.ending.results
         )
         return unflatten(self.tree, results)
 
-    def _on_arrays(self, tensors: list[Tensor], bindings: Any, bare: bool) -> tuple[Any, Any]:
-        ending = self.ending
+    def _on_arrays(self, tensors: list[Tensor], bindings: Any, bare: bool) -> Any:
         arrays = [tensor._data for tensor in tensors]
-        for source, _ in ending.writes:
+        for source, _ in self.ending.writes:
             touch(tensors[source], "a graph")
+        if bare:
+            return self._on_bare(arrays, bindings, [tensor._scalar for tensor in tensors])
+        finals, paths = self._compute(arrays, bindings)
+        finals = [wrap(v) if type(v) is np.ndarray else v for v in finals]
+        return self._returned(self._hand_out(tensors, finals, paths, bare, by_kernel=False), finals)
+
+    def _compute(self, arrays: list[Array], bindings: Any) -> tuple[Any, Any]:
         finals, paths = self._program("arrays")(bindings, arrays)
-        for source, final in self.plan.writes:
+        for source, final in self._plans[False].writes:
             arrays[source][...] = finals[final]
-        if not bare:
-            finals = [wrap(v) if type(v) is np.ndarray else v for v in finals]
-            return self._hand_out(tensors, finals, paths, bare, by_kernel=False), finals
+        return finals, paths
+
+    def _on_bare(self, arrays: list[Array], bindings: Any, scalars: Sequence[bool]) -> Any:
+        finals, paths = self._compute(arrays, bindings)
+        ending = self.ending
+        if self._gives_one:
+            return finals[ending.handles[0].at]
         made = take_results(
             ending, arrays, finals, lambda parent, _, i: follow_array(parent[...], paths[i])
         )
         for i, handle in enumerate(ending.handles):
-            if handle.kind == "scalar" or (handle.kind == "source" and tensors[handle.at]._scalar):
+            if handle.kind == "scalar" or (handle.kind == "source" and scalars[handle.at]):
                 made[i] = made[i][()]
-        return made, finals
+        return self._returned(made, finals)
 
     def _on_tensors(
         self, tensors: list[Tensor], bindings: Any, bare: bool, taped: bool

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -82,7 +84,7 @@ class Placed:
     def _ready(self) -> Placed:
         return self
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def accept(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
         backend = get_backend(self.device)  # First, as loading it changes the registry.
         check_index(backend, self.device)
         base = self.graph._ready()
@@ -90,17 +92,14 @@ class Placed:
             self._base, self._versions = base, {}
         tensors, bindings, bare = base.bind(args, kwargs)
         if any(tensor._data is None for tensor in tensors) or leaves(bindings, Sym):
-            return base, tensors, bindings, bare
+            return partial(base.run, tensors, bindings, bare)
         taped = bool(grad_enabled.get()) and any(map(needs_grad, tensors))
         if (version := self._versions.get(taped)) is None:
             target = Target(backend, self.device, backend._overrides("compile") and not taped)
             version = self._versions[taped] = _Version(self, target, taped)
         if version.adds_guards:
             guards.bind(version.runtime.signature, args, kwargs)
-        return version, tensors, bindings, bare
-
-    def run(self, runner: Any, *bound: Any) -> Any:
-        return runner.run(*bound)
+        return partial(version.run, tensors, bindings, bare)
 
 
 class _Version:
