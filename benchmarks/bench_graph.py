@@ -92,6 +92,16 @@ def time_replay(report, small, large):
     report.at_most("peak memory: opreg / numpy", peaks["opreg"] / peaks["numpy"], 1)
 
 
+def time_entry(report, x):
+    def fn(x, y):
+        return x * y + x
+
+    calls = {"numpy": fn, "graph": opreg.capture(fn)(x, x), "compile": opreg.compile(fn)}
+    cases = {name: f"{name}(x, x)" for name in calls} | {"graph, on Tensors": "graph(t, t)"}
+    report.section("One call of a function of two ops")
+    report.times(best_times(cases, calls | {"x": x, "t": opreg.tensor(x)}))
+
+
 def main():
     torch.set_num_threads(1)
     rng = np.random.default_rng(0)
@@ -99,6 +109,7 @@ def main():
     report = Report("Graphs of 1,000 elementwise ops")
     time_capture(report, small)
     time_replay(report, small, large)
+    time_entry(report, small)
     report.finish()
 
 
