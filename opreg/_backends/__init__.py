@@ -1,6 +1,8 @@
-"""Devices other than the CPU."""
+"""Devices other than the CPU. What runs a call on one loads on first use, to keep import quick."""
 
-from opreg._backends import fallback, opaque, routing, transfers
+import importlib
+from typing import Any
+
 from opreg._backends.backend import Backend
 from opreg._backends.discovery import (
     backend_names,
@@ -9,26 +11,31 @@ from opreg._backends.discovery import (
     register_backend,
     unregister_backend,
 )
-from opreg._backends.events import Event, observing
-from opreg._backends.routing import has_kernel
 from opreg._core import hooks
 
-hooks.buffer_of = opaque.buffer_of
-hooks.route_of = routing.route_of
-hooks.run_on_device = routing.run_on_device
-hooks.run_without_kernel = fallback.run_without_kernel
-hooks.store = routing.store
-hooks.strides_on_device = routing.strides_on_device
-hooks.transfer = transfers.transfer
+
+def _on_first_use(module: str, name: str) -> Any:
+    def load(*args: Any) -> Any:
+        function = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        setattr(hooks, name, function)
+        return function(*args)
+
+    return load
+
+
+hooks.buffer_of = _on_first_use("opaque", "buffer_of")
+hooks.route_of = _on_first_use("routing", "route_of")
+hooks.run_on_device = _on_first_use("routing", "run_on_device")
+hooks.run_without_kernel = _on_first_use("fallback", "run_without_kernel")
+hooks.store = _on_first_use("routing", "store")
+hooks.strides_on_device = _on_first_use("routing", "strides_on_device")
+hooks.transfer = _on_first_use("transfers", "transfer")
 
 __all__ = [
     "Backend",
-    "Event",
     "backend_names",
     "find_backend",
     "get_backend",
-    "has_kernel",
-    "observing",
     "register_backend",
     "unregister_backend",
 ]

@@ -104,7 +104,7 @@ def define_builtin(
     """Defines one of opreg's own ops. Hundreds do at import, so nothing is inspected."""
     given = {"CPU": cpu, "Abstract": abstract, "Autograd": autograd, "Composite": composite}
     impls = {key: fn for key, fn in given.items() if fn is not None}
-    op = make_op(parse_schema(schema_text), effectful=effectful, impls=impls, saves=saves)
+    op = make_op(_builtin_schema(schema_text), effectful=effectful, impls=impls, saves=saves)
     op._builtin = True
     with lock:
         if op.name in _ops:
@@ -115,6 +115,19 @@ def define_builtin(
         _publish([Definition(op)])
         changes.count += 1
     return op
+
+
+def _builtin_schema(text: str) -> Schema:
+    full_name, _, rest = text.partition("(")
+    name, _, overload = full_name.partition(".")
+    form = _unnamed_schema(rest)
+    return Schema(name, overload, form.arguments, form.returns)
+
+
+@functools.cache
+def _unnamed_schema(rest: str) -> Schema:
+    """Most built-in ops share their arguments and returns with others."""
+    return parse_schema(f"opreg::_({rest}")
 
 
 def add_definition(

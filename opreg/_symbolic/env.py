@@ -6,7 +6,6 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from .._errors import CallError, CaptureError, ShapeError
@@ -21,28 +20,46 @@ _TYPES: dict[str, Callable[[Any], Any]] = {"int": operator.index, "float": float
 _loose_names = itertools.count()  # for data symbols outside any capture
 
 
-@dataclass(frozen=True)
 class Dim:
     """A named size of an abstract tensor, with inclusive bounds. One name is one size."""
 
-    name: str
-    min: int = 0
-    max: int | None = None
+    # No dataclass, as importing that module would add a twentieth to opreg's own import time.
+    def __init__(self, name: str, min: int = 0, max: int | None = None) -> None:
+        if not isinstance(name, str):
+            raise CallError(f"The name of a Dim must be a str, not {name!r}.")
+        if not name.isidentifier():
+            raise ShapeError(f"The name of a Dim must be an identifier, not {name!r}.")
+        min, max = _as_int(name, "min", min), None if max is None else _as_int(name, "max", max)
+        if min < 0 or (max is not None and max < min):
+            raise ShapeError(f"Dim {name!r} needs 0 <= min <= max, but has min={min}, max={max}.")
+        self._fields = name, min, max
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.name, str):
-            raise CallError(f"The name of a Dim must be a str, not {self.name!r}.")
-        if not self.name.isidentifier():
-            raise ShapeError(f"The name of a Dim must be an identifier, not {self.name!r}.")
-        for field in ("min",) if self.max is None else ("min", "max"):
-            bound = getattr(self, field)
-            if isinstance(bound, bool) or not hasattr(bound, "__index__"):
-                raise CallError(f"Dim {self.name!r}: {field} must be an int, not {bound!r}.")
-            object.__setattr__(self, field, operator.index(bound))
-        if self.min < 0 or (self.max is not None and self.max < self.min):
-            raise ShapeError(
-                f"Dim {self.name!r} needs 0 <= min <= max, but has min={self.min}, max={self.max}."
-            )
+    @property
+    def name(self) -> str:
+        return self._fields[0]
+
+    @property
+    def min(self) -> int:
+        return self._fields[1]
+
+    @property
+    def max(self) -> int | None:
+        return self._fields[2]
+
+    def __eq__(self, other: object) -> bool:
+        return self._fields == other._fields if isinstance(other, Dim) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._fields)
+
+    def __repr__(self) -> str:
+        return f"Dim(name={self.name!r}, min={self.min}, max={self.max})"
+
+
+def _as_int(name: str, field: str, given: Any) -> int:
+    if isinstance(given, bool) or not hasattr(given, "__index__"):
+        raise CallError(f"Dim {name!r}: {field} must be an int, not {given!r}.")
+    return operator.index(given)
 
 
 def symbol_of(dim: Dim | str) -> SymInt:
@@ -52,12 +69,11 @@ def symbol_of(dim: Dim | str) -> SymInt:
     return size
 
 
-@dataclass(frozen=True, eq=False)
 class Guard:
     """A condition on a graph's inputs, and the line that made capture assume it."""
 
-    condition: SymBool
-    location: str
+    def __init__(self, condition: SymBool, location: str) -> None:
+        self.condition, self.location = condition, location
 
     def _key(self) -> object:
         return key_of(unwrap(self.condition)), self.location

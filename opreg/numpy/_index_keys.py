@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,8 +21,7 @@ _PLAIN = frozenset({int, SymInt, type(None), type(...)})
 _BOUNDS = frozenset({int, SymInt, type(None)})
 
 
-@dataclass
-class Key:
+class Key(NamedTuple):
     """`view[(slice(None),) * axis + arrays]` picks what the key does."""
 
     view: Tensor

@@ -9,8 +9,8 @@ import time
 from collections import Counter
 from typing import Any, NamedTuple, Self
 
-from opreg._backends import Event, observing
 from opreg._backends.discovery import usable_backend
+from opreg._backends.events import Event, observing
 from opreg._core import CPU, Device, Op
 from opreg._core.explain import Choice, choose
 from opreg._core.modes import Mode

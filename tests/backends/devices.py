@@ -5,7 +5,8 @@ from contextlib import contextmanager
 import numpy as np
 
 import opreg
-from opreg._backends import observing, unregister_backend
+from opreg._backends import unregister_backend
+from opreg._backends.events import observing
 from opreg._core.roles import map_leaves
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from opreg._backends import has_kernel
+from opreg._backends.routing import has_kernel
 from opreg._core import Device, Op, blank
 from opreg._core.registry import all_ops, lookup
 from opreg._core.roles import map_leaves
