@@ -11,13 +11,11 @@ from typing import Any
 import onnx
 
 from opreg._core import Array
-from opreg._core.state import baked, call_device, grad_enabled, interpreter, setting
 from opreg._errors import ExportError
-from opreg._graph.files import as_path
+from opreg._graph.files import as_path, isolated
 from opreg._graph.files.container import write_atomically
 from opreg._graph.graph import Graph
 from opreg._graph.passes.editor import check_graph
-from opreg._symbolic import current_env
 from opreg.onnx._dtypes import Inexpressible
 from opreg.onnx._leaves import Leaves
 from opreg.onnx._protos import bytes_of, fill, model_proto
@@ -33,13 +31,7 @@ def export(graph: Graph, path: Any, checks: bool) -> None:
     check_graph(graph, "export")
     path = as_path(path, "export")
     try:
-        with (
-            setting(interpreter, None),
-            setting(current_env, None),
-            setting(call_device, None),
-            setting(baked, None),
-            setting(grad_enabled, True),
-        ):
+        with isolated():
             leaves = Leaves(checks)
             program = translate(graph, checks, leaves.write)
         model = model_proto(graph._name or "graph", program, leaves.functions)

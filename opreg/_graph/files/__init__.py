@@ -64,16 +64,23 @@ def as_path(path: Any, action: str) -> str:
 
 
 @contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Hides work on a file from the caller's modes and captures."""
+    with (
+        setting(interpreter, None),
+        setting(current_env, None),
+        setting(call_device, None),
+        setting(baked, None),
+        setting(grad_enabled, True),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def _working(action: str) -> Iterator[None]:
-    """Hides the work from the caller's modes and captures, and gives a refusal its subject."""
+    """Gives a refusal its subject."""
     try:
-        with (
-            setting(interpreter, None),
-            setting(current_env, None),
-            setting(call_device, None),
-            setting(baked, None),
-            setting(grad_enabled, True),
-        ):
+        with isolated():
             yield
     except (Refusal, Unsavable) as error:
         raise GraphFileError(f"cannot {action}: {error}") from error.__cause__
