@@ -48,7 +48,7 @@ class Scope(Builder):
         return parts[0] if parts else self.constant([], INT64)
 
     def size_of(self, x: Wire, axis: int) -> Wire:
-        return self.op("Shape", x, start=axis, end=axis + 1)
+        return self.emit("Shape", [x], INT64, start=axis, end=axis + 1)
 
     def require(self, condition: Any, message: str) -> None:
         if self.checks and condition is not True:

@@ -290,6 +290,8 @@ def overlapping(x, y):
         (lambda x: (log(x), x), [X], r"onnxtest::log, called at .*py:\d+, has an effect"),
         (lambda x: x * 2, [X.astype(np.longdouble)], r"opreg::multiply, called at .* float128"),
         (lambda x, y: x, [X, X * 1j], "the argument y needs the dtype complex64"),
+        (abs, [opreg.abstract(("n",), np.complex64)], "opreg::absolute, called at .* complex64"),
+        (lambda x: x.size, [opreg.abstract(("n",), np.longdouble)], "the argument x needs"),
         (lambda x: None, [X], "returns and writes no array"),
         (overlapping, [X[:2], X[1:]], "y shares memory with x"),
         (overlapping, [X, X], "y shares memory with x"),
