@@ -203,16 +203,26 @@ def arctan2(x: Any, y: Any) -> Any:
     return up * xp.where(right < 0, math.pi - angle, angle)
 
 
+def _hyperbolic(x: Any, is_odd: bool) -> Any:
+    size = abs(x)
+    is_far = size > 25  # From there on, exp(-|x|) is lost in rounding.
+    near = xp.where(is_far, 0, x)
+    even = 0.5 * (xp.exp(near) + xp.exp(-near))
+    # exp(|x|) overflows before its half does. Taking 1 from so large a number is exact.
+    far = xp.exp(size - 1) * (np.exp(x.dtype.type(1)) / 2)
+    if is_odd:
+        return xp.where(is_far, far * _unit(x), xp.tanh(near) * even)
+    return xp.where(is_far, far, even)
+
+
 @pointwise(np.cosh, lambda g, x: g * xp.sinh(x))
 def cosh(x: Any) -> Any:
-    # By halves, as exp(x) overflows before cosh(x) does.
-    up, down = xp.exp(x * 0.5), xp.exp(x * -0.5)
-    return 0.5 * up * up + 0.5 * down * down
+    return _hyperbolic(x, is_odd=False)
 
 
 @pointwise(np.sinh, lambda g, x: g * xp.cosh(x))
 def sinh(x: Any) -> Any:
-    return xp.tanh(x) * xp.cosh(x)
+    return _hyperbolic(x, is_odd=True)
 
 
 def _log_of_double(large: Any, x: Any, otherwise: Any) -> Any:

@@ -67,3 +67,15 @@ def test_a_smooth_function_has_no_kink_where_its_expansion_changes_sides(fn, sec
     y = opreg.decompose(opreg.capture(fn)(points))(x)
     (slope,) = opreg.grad(y.sum(), x, create_graph=True)
     np.testing.assert_allclose(opreg.grad(slope.sum(), x)[0].numpy(), second(points), atol=1e-12)
+
+
+@pytest.mark.parametrize(("dtype", "edge"), [(np.float32, 89.0), (np.float64, 710.0)])
+@pytest.mark.parametrize(("fn", "slope"), [(np.sinh, np.cosh), (np.cosh, np.sinh)])
+def test_a_hyperbolic_slope_overflows_no_sooner_than_it_must(fn, slope, dtype, edge):
+    points = np.array([0, 0.5, 25, -25.5, edge, -edge], dtype)
+    x = opreg.tensor(points, requires_grad=True)
+    y = opreg.decompose(opreg.capture(fn)(points))(x)
+    ones = np.ones_like(points)
+    (first,) = opreg.grad(y, x, ones, create_graph=True)
+    np.testing.assert_allclose(first.detach().numpy(), slope(points), 1e-5)
+    np.testing.assert_allclose(opreg.grad(first, x, ones)[0].numpy(), fn(points), 1e-5)
