@@ -130,7 +130,7 @@ class Tensor(TensorBase, ArrayMethods):
         error = ConversionError(
             f"cannot {action}: this {describe(self)} is {kind}, so it has no data. {cure}"
         )
-        if transform is not None:
+        if transform is not None and not (transform.refusal and compares(transform.refusal[1])):
             transform.refusal = error, _user_instruction()
         raise error
 
@@ -156,7 +156,13 @@ class Tensor(TensorBase, ArrayMethods):
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._to_array(allow_transfer=False), dtype=dtype, copy=copy)
+        try:
+            array = self._to_array(allow_transfer=False)
+        except ConversionError:
+            if not compares(_user_instruction()) or (real := self._real()) is None:
+                raise
+            array = _host(real)
+        return np.array(array, dtype=dtype, copy=copy)
 
     def _number(self, action: str, cure: str) -> Any:
         real = self._real()
@@ -290,6 +296,12 @@ def _user_instruction() -> tuple[CodeType, int]:
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("opreg."):
         frame = frame.f_back
     return frame.f_code, frame.f_lasti
+
+
+def compares(instruction: tuple[CodeType, int]) -> bool:
+    """Whether it is in a function of NumPy that answers False for all that it cannot convert."""
+    functions: Any = (np.array_equal, np.array_equiv)
+    return any(instruction[0] is function.__wrapped__.__code__ for function in functions)
 
 
 def _is_stored() -> bool:

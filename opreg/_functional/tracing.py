@@ -8,7 +8,8 @@ from typing import Any
 
 from opreg._core.roles import leaves as leaves_in
 from opreg._core.state import call_device, interpreter, setting, with_transform
-from opreg._errors import CaptureError, OpregError
+from opreg._core.tensor import compares
+from opreg._errors import CaptureError, ConversionError, OpregError
 from opreg._functional.functionalizer import Functionalizer
 from opreg._functional.outputs import Ending, describe_ending
 from opreg._functional.trees import Tree, flatten, unflatten
@@ -55,6 +56,13 @@ def _call(tracer: Functionalizer, fn: Callable[..., Any], args: Any, kwargs: Any
         if isinstance(error, OpregError) or refusal is None or not _hides(error, *refusal):
             raise
         raise refusal[0].with_traceback(error.__traceback__) from None
+    finally:
+        # Whatever the function did next, it did on a wrong answer.
+        if tracer.refusal is not None and compares(tracer.refusal[1]):
+            raise ConversionError(
+                f"np.{tracer.refusal[1][0].co_name} answers False for traced Tensors inside a list "
+                "or tuple. Use opreg.numpy.array_equal, or join them with np.stack first."
+            )
 
 
 def _hides(error: Exception, refusal: Exception, instruction: tuple[Any, int]) -> bool:

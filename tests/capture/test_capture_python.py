@@ -1,6 +1,7 @@
 """The Python around the arrays: objects among the arguments, closures, and NumPy's idioms."""
 
 import collections
+import contextlib
 import copy
 import numbers
 import pickle
@@ -167,6 +168,24 @@ def test_writing_what_a_composite_closes_over_is_refused(scaled):
 def test_the_refusal_that_a_factory_swallows_is_raised():
     with pytest.raises(opreg.ConversionError, match="item"):
         opreg.capture(lambda n: np.zeros(n))(np.int64(3))
+
+
+@pytest.mark.parametrize("compare", [np.array_equal, np.array_equiv])
+def test_numpy_never_answers_false_for_tensors_that_it_cannot_read(compare):
+    def returns(x):
+        same = compare([x, x], (x, x))
+        with contextlib.suppress(TypeError):
+            float(x[0])
+        return same
+
+    def asserts(x):
+        assert compare([x], [x])
+
+    for fn in (returns, asserts):
+        with pytest.raises(opreg.ConversionError, match=f"np.{compare.__name__} answers False"):
+            opreg.capture(fn)(np.ones(2))
+    w = opreg.tensor([1.0, 2.0], requires_grad=True)
+    assert compare([w, w], [w, w]) and not compare([w, w], [w, -w])
 
 
 @pytest.mark.parametrize(
