@@ -2,6 +2,7 @@
 
 from opreg._graph.capture import capture
 from opreg._graph.compiled import compile
+from opreg._graph.evaluating import evaluate
 from opreg._graph.graph import Graph
 from opreg._graph.ir import Node, Value
 from opreg._graph.leaves import leaf
@@ -21,6 +22,7 @@ __all__ = [
     "capture",
     "compile",
     "decompose",
+    "evaluate",
     "leaf",
     "merge_repeats",
     "primitives",

@@ -190,3 +190,46 @@ def test_random_programs_after_a_pass(runner):
                 "captured", dynamic="symbolic" in runner.name, without=runner.without
             )
             assert tally.causes == campaign(plain, seeds, **options).causes
+
+
+def interpret(graph, x, scale):
+    """Runs primitives by their kernels, with public names alone."""
+    arrays, sizes = {}, {"scale": scale}
+
+    def keep(value, result):
+        if isinstance(value, opreg.Value):
+            arrays[value] = result
+            sizes.update(zip(map(str, value.shape), result.shape, strict=True))
+        else:
+            sizes[str(value)] = result
+
+    def read(arg):
+        return arrays.get(arg, arg.constant) if isinstance(arg, opreg.Value) else arg
+
+    keep(graph.inputs[0], x)
+    for node in graph.nodes:
+        result = node.op.kernel("CPU")(*map(read, opreg.evaluate(node.args, sizes)))
+        for value in node.outputs:
+            keep(value, result)
+    return arrays[graph.outputs[0]]
+
+
+def test_evaluate_gives_all_that_an_interpreter_needs():
+    def fn(x, scale):
+        picked = x[1:][x[1:] > 0]
+        return picked[::2] * (scale / x.size) + x.argmax().item()
+
+    graph = opreg.decompose(opreg.capture(fn, dynamic=True)(X, 0.5))
+    x = np.random.default_rng(0).normal(size=(5, 4))
+    assert_allclose(interpret(graph, x, 3.0), fn(x, 3.0))
+
+
+def test_evaluate_opens_slices_and_names_what_it_lacks():
+    n = opreg.abstract(("n",), float).shape[0]
+    nest = {"at": (slice(n // 2, None), [n > 1, "text"])}
+    assert opreg.evaluate(nest, {"n": np.int8(5)}) == {"at": (slice(2, None), [True, "text"])}
+    for sizes, message in [({"m": 1}, "value for 'n'"), ({"n": 1.5}, "as int"), ([1], "a dict")]:
+        with pytest.raises(opreg.CallError, match=message):
+            opreg.evaluate(n, sizes)
+    with pytest.raises(opreg.ShapeError, match="has no value"):
+        opreg.evaluate(6 // n, {"n": 0})
