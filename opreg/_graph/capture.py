@@ -16,7 +16,7 @@ from opreg._errors import CallError, GuardError
 from opreg._functional.eager import is_array
 from opreg._functional.tracing import run_traced
 from opreg._functional.trees import flatten, leaf_names
-from opreg._graph.attributes import attributes_in, steady
+from opreg._graph.attributes import Watched
 from opreg._graph.graph import Graph
 from opreg._graph.guards import as_argument
 from opreg._graph.ir import Passed, Value
@@ -46,13 +46,7 @@ def capture(fn: Callable[..., Any], *, dynamic: bool = False) -> Callable[..., G
 
     @functools.wraps(fn, updated=())
     def capturing(*args: Any, **kwargs: Any) -> Graph:
-        env = ShapeEnv(current_env.get())
-        try:
-            with setting(current_env, env), setting(baked, {}), setting(grad_enabled, True):
-                return _Capture(fn, env, dynamic).run(args, kwargs)
-        finally:
-            env.closed = True
-            env.on_assertion = None
+        return Capture(fn, dynamic).run(args, kwargs)
 
     return capturing
 
@@ -66,15 +60,27 @@ def positional_names(fn: Callable[..., Any]) -> tuple[str, ...]:
     return (*names, ANY_KEYWORDS) if any(p.kind is p.VAR_KEYWORD for p in parameters) else names
 
 
-class _Capture:
-    def __init__(self, fn: Callable[..., Any], env: ShapeEnv, dynamic: bool) -> None:
+class Capture:
+    """One capture. `strict` asks for the further guards of `compile`: see `attributes`."""
+
+    def __init__(self, fn: Callable[..., Any], dynamic: bool, strict: bool = False) -> None:
         self.fn = fn
-        self.env = env
+        self.env = ShapeEnv(current_env.get())
         self.dynamic = dynamic
-        self.recorder = Recorder(env)
+        self.recorder = Recorder(self.env)
+        self.sets_up = False  # The function readied an object, so its next call may differ.
+        self._strict = strict
         self._outer_sizes: dict[Any, Any] = {}
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
+        try:
+            with setting(current_env, self.env), setting(baked, {}), setting(grad_enabled, True):
+                return self._graph(args, kwargs)
+        finally:
+            self.env.closed = True
+            self.env.on_assertion = None
+
+    def _graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
         recorder, env = self.recorder, self.env
         positional = positional_names(self.fn)
         given, tree = flatten(canonical(positional, args, kwargs))
@@ -83,8 +89,9 @@ class _Capture:
         slots = tuple(slot for slot, _ in admitted)
         inner = [leaf for _, leaf in admitted]
         arguments = len(recorder.sources)
-        before = attributes_in(slots, recorder)
+        watched = Watched(self.fn, slots, recorder, self._strict)
         ending, finals, out_tree = run_traced(recorder, self.fn, tree, inner)
+        attributes, self.sets_up = watched.finish()
         is_joint = any(s.leaf is not None and s.leaf.wanted for s in recorder.sources)
         sources = tuple(
             SourceSpec(
@@ -106,7 +113,7 @@ class _Capture:
             sources,
             tuple(env.input_symbols),
             tuple(env.guards),
-            steady(before, attributes_in(slots, recorder)),
+            attributes,
             self._outer_symbols(finals),
             baked.get() or {},
             {

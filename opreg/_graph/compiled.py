@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 from opreg._core import CPU, Device
 from opreg._core.state import current_transform
 from opreg._errors import CallError, GuardError
-from opreg._graph.capture import capture
+from opreg._graph.capture import Capture
 from opreg._graph.graph import Graph
 
 if TYPE_CHECKING:
@@ -106,8 +106,10 @@ class Compiled(Generic[P, R]):
                 f"{_CACHE_SIZE} graphs. The guard that failed last: {guard}.{cure}",
                 stacklevel=3,
             )
-        graph = self._placed(capture(self._fn, dynamic=self._dynamic)(*args, **kwargs))
-        self._graphs = (graph, *self._graphs[: _CACHE_SIZE - 1])
+        capture = Capture(self._fn, self._dynamic, strict=True)
+        graph = self._placed(capture.run(args, kwargs))
+        if not capture.sets_up:
+            self._graphs = (graph, *self._graphs[: _CACHE_SIZE - 1])
         return graph._ready().accept(args, kwargs)
 
     def _placed(self, graph: Graph) -> Graph | Placed:

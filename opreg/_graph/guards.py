@@ -89,7 +89,18 @@ def _same_field(holder: Any, key: Any, value: Any, kind: str) -> bool:
         return same_constant(getattr(holder, key, _GONE), value)
     if kind == "data":
         return same_bits(np.asarray(holder), value)
+    if kind == "names":
+        return bool(holder.keys() <= value or names_in(holder) <= value)
     return bool(value == (len(holder) if kind == "length" else holder))
+
+
+def is_cache(key: Any) -> bool:
+    """Whether an attribute holds the graphs of a compiled method."""
+    return type(key) is str and key.startswith("_compiled_")
+
+
+def names_in(fields: dict[Any, Any]) -> frozenset[Any]:
+    return frozenset(key for key in fields if not is_cache(key))
 
 
 def _sketch(tree: Any) -> str:

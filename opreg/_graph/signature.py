@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -49,7 +50,16 @@ class Attribute(NamedTuple):
     holder: Any  # The container, object or array that has it.
     key: Any
     value: Any
-    kind: Literal["item", "position", "field", "length", "equal", "data"]
+    kind: Literal["item", "position", "field", "length", "names", "equal", "data"]
+
+
+def unwrapped(value: Any) -> Any:
+    """Whose attributes count: a method's object, or the function of a leaf or of `compile`."""
+    if type(value) is types.MethodType:
+        return unwrapped(value.__self__)
+    if str(type(value).__module__).startswith("opreg._graph.") and hasattr(value, "_fn"):
+        return unwrapped(value._fn)  # All else in it is a cache.
+    return value
 
 
 @dataclass(frozen=True)

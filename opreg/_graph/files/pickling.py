@@ -19,7 +19,7 @@ from opreg._graph.files.parameters import link_of
 from opreg._graph.files.reader import Reader
 from opreg._graph.files.writer import Writer
 from opreg._graph.graph import Graph
-from opreg._graph.signature import Attribute
+from opreg._graph.signature import Attribute, unwrapped
 
 
 class PickleWriter(Writer):
@@ -89,7 +89,7 @@ def attributes_of(graph: Graph) -> list[tuple[Any, ...]]:
 def _inside(items: Any) -> list[Any]:
     found = []
     for item in items:
-        found += _inside(item) if type(item) in (tuple, list) else [item]
+        found += _inside(item) if type(item) in (tuple, list) else [unwrapped(item)]
     return found
 
 
