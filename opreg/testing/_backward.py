@@ -56,6 +56,25 @@ class BackwardCheck:
         if numeric and "gradient" not in self.found.skipped:
             self._check_numbers(case, wanted, is_example)
 
+    def check_repeats(self, reordered: Case, case: Case, wanted: Sequence[int]) -> None:
+        """The gradient where an index comes again, which must sum over all that read one element.
+
+        An op that writes at its indices may need them distinct. It shows by an element that has a
+        gradient and no effect, and is let off. So is one whose gradient does not stand another
+        order of the indices, as they are then offsets or the like.
+        """
+        wanted = [k for k in wanted if case.arrays[k].size and k not in self._labels]
+        if not wanted or "gradient" in self.found.skipped:
+            return
+        unheard = BackwardCheck(Findings(self.op), self.evaluate, self.rng)
+        control, _ = unheard._verdicts(in_float64(reordered), wanted)
+        if not control or not all(verdict.is_proven for verdict in control.values()):
+            return
+        verdicts, point = unheard._verdicts(in_float64(case), wanted)
+        for k, verdict in verdicts.items():
+            if verdict.is_proven or (verdict.is_located and not verdict.is_flat):
+                self._report(k, verdict, point)
+
     def _backward(
         self, run: Run, wanted: Sequence[int], weights: Sequence[np.ndarray] | None, strict: bool
     ) -> dict[int, np.ndarray] | None:
@@ -111,21 +130,27 @@ class BackwardCheck:
         if wide is not case and (not verdicts or any(v.is_flat for v in verdicts.values())):
             verdicts, point = self._verdicts(case, wanted)
         for k in wanted:
-            verdict, slot = verdicts.get(k, Verdict(False)), case.slots[k]
-            if verdict.wrong is not None:
-                Call(self.found, self.who, point.__str__).fault(
-                    "gradient",
-                    slot.at,
-                    f"{self.who} should give the gradient for argument {slot.name!r}",
-                    f"for a weighted sum of the outputs it gives {verdict.wrong}",
-                    'mend the backward. If it is meant to differ, pass skip=["gradient"].',
-                )
-            elif verdict.is_proven:
-                self.found.note_tried(f"finite differences for {slot.name!r}", point.label)
+            verdict = verdicts.get(k, Verdict(False))
+            if verdict.is_proven or verdict.wrong is not None:
+                self._report(k, verdict, point)
             elif is_example:
+                name = case.slots[k].name
                 self.found.note_untried(
-                    f"finite differences for {slot.name!r}: they do not settle near the example"
+                    f"finite differences for {name!r}: they do not settle near the example"
                 )
+
+    def _report(self, k: int, verdict: Verdict, point: Case) -> None:
+        slot = point.slots[k]
+        if verdict.wrong is None:
+            self.found.note_tried(f"finite differences for {slot.name!r}", point.label)
+            return
+        Call(self.found, self.who, point.__str__).fault(
+            "gradient",
+            slot.at,
+            f"{self.who} should give the gradient for argument {slot.name!r}",
+            f"for a weighted sum of the outputs it gives {verdict.wrong}",
+            'mend the backward. If it is meant to differ, pass skip=["gradient"].',
+        )
 
     def _verdicts(self, case: Case, wanted: Sequence[int]) -> tuple[dict[int, Verdict], Case]:
         point = jittered(case, wanted, self.rng)
@@ -133,10 +158,10 @@ class BackwardCheck:
         if run is None or not any(y.size for y in float_outputs(run)):
             return {}, point
         differences = Differences(run, self.evaluate, self.rng)
-        gradients = self._backward(run, wanted, differences.weights, False)
-        return {
-            k: differences.judge(k, gradient) for k, gradient in (gradients or {}).items()
-        }, point
+        gradients = self._backward(run, wanted, differences.weights, False) or {}
+        if self.impl is None and point.wild:  # The Composite may have a smaller domain.
+            gradients = {k: g for k, g in gradients.items() if np.isfinite(g).all()}
+        return {k: differences.judge(k, gradient) for k, gradient in gradients.items()}, point
 
 
 def reason(error: BaseException) -> str:

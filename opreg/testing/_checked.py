@@ -49,9 +49,8 @@ class _Checked(Mode):
         named = (values[i] for i in roles.device_at if values[i] is not None)
         device = tensors[0].device if tensors else next(named, CPU)
         written = [t for s, t in zip(slots, tensors, strict=True) if s.at in roles.written_at]
-        before = {
-            k: _host(t).copy() for k, t in enumerate(tensors) if slots[k].at not in roles.written_at
-        }
+        read = (k for k, slot in enumerate(slots) if slot.at not in roles.written_at)
+        before = {k: _snapshot(_host(tensors[k])) for k in read}
         take_alias(op)
         result = self._run(op, device, args, kwargs)
         copied_from = take_alias(op)
@@ -137,6 +136,15 @@ def _host(tensor: Tensor) -> Array:
     return (tensor if tensor._device is CPU else hooks.transfer(tensor, CPU))._data  # type: ignore[no-any-return]
 
 
+def _unrepeated(array: Array) -> Array:
+    """One element along each axis that is broadcast."""
+    return array[(*[slice(None if stride else 1) for stride in array.strides], ...)]
+
+
+def _snapshot(array: Array) -> Array:
+    return np.broadcast_to(_unrepeated(array).copy(), array.shape)
+
+
 def _on_host(slots: list[Slot]) -> list[Slot]:
     return [slot._replace(value=_host(wrap_bare(slot.value))) for slot in slots]
 
@@ -146,7 +154,7 @@ def _undeclared_change(old: Array, tensor: Tensor, written: list[Tensor]) -> str
     new = _host(tensor)
     if (old.shape, old.dtype) != (new.shape, new.dtype):
         return "its shape or dtype"
-    if show_change(old, new) is None:
+    if show_change(_unrepeated(old), _unrepeated(new)) is None:
         return None
     overlapping = [_host(t) for t in written if t is tensor or tensors_overlap(tensor, t)]
     if overlapping and tensor._device is not CPU:

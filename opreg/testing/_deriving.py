@@ -39,7 +39,7 @@ def sizes_of(case: Case) -> list[int]:
     return list(dict.fromkeys(size for array in case.arrays for size in array.shape))
 
 
-def _counts(case: Case) -> list[int]:
+def counts_at(case: Case) -> list[int]:
     """The positions of the arguments whose ints may be sizes."""
     roles = roles_of(case.op)
     return [
@@ -54,7 +54,7 @@ def _ints_in(value: Any) -> list[int]:
 
 
 def _numbers(case: Case) -> set[int]:
-    return {abs(number) for i in _counts(case) for number in _ints_in(case.values[i])}
+    return {abs(number) for i in counts_at(case) for number in _ints_in(case.values[i])}
 
 
 def _is_counted(array: Array, numbers: set[int]) -> bool:
@@ -70,10 +70,14 @@ def other_sizes(case: Case, rng: Rng, careful: bool) -> Iterator[Case]:
         larger = next(n for n in itertools.count(size + 1, 2) if n not in sizes)
         targets = (larger, 2 * size, max(_ODD_AND_LONG, size), max(size - 1, 0), 1, 0)
         changes += [{size: n} for n in targets if n < 2 or n not in sizes]
-    limit = max(_MOST_ELEMENTS, 4 * sum(array.size for array in case.arrays))
     for change in {str(c): c for c in changes if any(a != b for a, b in c.items())}.values():
-        if sum(math.prod(change.get(n, n) for n in a.shape) for a in case.arrays) <= limit:
+        if is_affordable(case, change):
             yield from resized(case, change, rng, careful)
+
+
+def is_affordable(case: Case, change: Mapping[int, int]) -> bool:
+    limit = max(_MOST_ELEMENTS, 4 * sum(array.size for array in case.arrays))
+    return sum(math.prod(change.get(n, n) for n in a.shape) for a in case.arrays) <= limit
 
 
 def resized(case: Case, change: Mapping[int, int], rng: Rng, careful: bool) -> Iterator[Case]:
@@ -94,12 +98,14 @@ def resized(case: Case, change: Mapping[int, int], rng: Rng, careful: bool) -> I
     judged = EVERYTHING if all(safe for _, safe in made) and not is_stated else CONTRACT
     label = "size " + ", ".join(f"{old} as {new}" for old, new in change.items())
     derived = case.derive(label, [array for array, _ in made], judged=judged)
-    # As with k in a top-k, an int may have to stay within a size.
-    if not any(new < n <= old for n in numbers for old, new in change.items()):
+    # An int may have to stay within a size, as k in a top-k does. So may a start plus a length.
+    given = [abs(n) for i in counts_at(case) for n in _ints_in(case.values[i])][:32]
+    ends = numbers | set(map(sum, itertools.combinations(given, 2)))
+    if not any(new < n <= old for n in ends for old, new in change.items()):
         yield derived
     if numbers & change.keys() and not careful:
         values = list(derived.values)
-        for i in _counts(case):
+        for i in counts_at(case):
             values[i] = map_leaves(
                 lambda n: change.get(n, n) if type(n) is int else n, [values[i]], int
             )[0]
@@ -217,6 +223,59 @@ def flipped_flags(case: Case) -> Iterator[Case]:
     ]
     for i in flags[:_MOST_TRIED]:
         yield case.assign(i, not case.values[i])
+
+
+def other_floats(case: Case) -> Iterator[Case]:
+    """A factor of 1 hides where it was forgotten. Whole numbers stay whole, and bounds in order."""
+    given = enumerate(case.values[: len(roles_of(case.op).names)])
+    old = {i: v for i, v in given if type(v) is float and not math.isnan(v)}
+    new = {i: v * (2 if v.is_integer() else 0.75) for i, v in old.items()}
+    if new != old and sorted(new, key=new.__getitem__) == sorted(old, key=old.__getitem__):
+        for i, value in new.items():
+            case = case.assign(i, value, wild=True)
+        yield case
+
+
+def other_axes(case: Case) -> Iterator[Case]:
+    """The op along other axes, unless indices or a sorted table belong to the example's."""
+    arrays = case.arrays
+    ranks = {array.ndim for array in arrays} - {0}
+    if len(ranks) != 1 or (
+        len(arrays) > 1 and any(may_index(a, arrays) or is_sorted(a) for a in arrays)
+    ):
+        return
+    (rank,) = ranks
+    for i, name in enumerate(roles_of(case.op).names):
+        value = case.values[i]
+        if name in _AXES and type(value) is int and -rank <= value < rank:
+            others = [axis for axis in range(rank) if axis != value % rank]
+            yield from (case.assign(i, axis, wild=True) for axis in others[:2])
+
+
+def without_optionals(case: Case) -> Iterator[Case]:
+    roles = roles_of(case.op)
+    for i in roles.tensor_at[:_MOST_TRIED]:
+        if roles.types[i].kind == "Optional" and case.values[i] is not None:
+            changed = case.assign(i, None, judged=CONTRACT)
+            kept = zip(case.slots, case.layouts, strict=True)
+            yield changed.derive("", layouts=tuple(way for slot, way in kept if slot.at != i))
+
+
+def repeated_indices(case: Case) -> Iterator[tuple[Case, Case]]:
+    """Each array of distinct indices reversed, and with its first one throughout."""
+    arrays, numbers = case.arrays, _numbers(case)
+    for k, array in enumerate(arrays[:_MOST_TRIED]):
+        if not may_index(array, arrays) or not 1 < array.size == np.unique(array).size:
+            continue
+        sizes = {n for other in arrays if other is not array for n in other.shape}
+        if (is_permutation(array) and array.shape[-1] in sizes) or _is_counted(array, numbers):
+            continue
+        before, after = arrays[:k], arrays[k + 1 :]
+        label = f"one index repeated in {case.slots[k].name!r}"
+        yield (
+            case.derive("", [*before, np.flip(array), *after], wild=True),
+            case.derive(label, [*before, np.full_like(array, array.flat[0]), *after], wild=True),
+        )
 
 
 def other_layouts(case: Case) -> Iterator[Case]:

@@ -131,6 +131,7 @@ class Verdict(NamedTuple):
     is_proven: bool
     wrong: str | None = None
     is_flat: bool = False  # The function did not move at all, as it would not if it rounds first.
+    is_located: bool = False  # One element was found to be wrong.
 
 
 class Differences:
@@ -163,7 +164,7 @@ class Differences:
         if overall and all(agrees for agrees, _ in overall):
             return Verdict(True)
         proven = False
-        for at in self._elements(broken):
+        for at in self._elements(gradient):
             direction = _direction(array, self.rng, at)
             agrees, slope = (
                 self._along(k, gradient, direction) if direction.any() else (False, None)
@@ -174,7 +175,7 @@ class Differences:
                 analytic = slope.analytic / direction.sum()
                 place = f" at {list(at)}" if at else ""
                 text = f"{analytic + 0:.6g}{place}, where finite differences give {numeric + 0:.6g}"
-                return Verdict(False, text, not numeric)
+                return Verdict(False, text, not numeric, is_located=True)
         for _, slope in overall if all(slope is not None for _, slope in overall) else ():
             assert slope is not None
             text = f"{slope.analytic:.6g} along a random direction"
@@ -185,11 +186,13 @@ class Differences:
             )
         return Verdict(proven)
 
-    def _elements(self, first: Array) -> Iterator[tuple[int, ...]]:
-        ends = [0, first.size - 1]
-        some = self.rng.choice(first.size, min(first.size, _MOST_ELEMENTS), replace=False)
-        for i in dict.fromkeys(map(int, [*np.flatnonzero(first)[:4], *ends, *some])):
-            yield tuple(map(int, np.unravel_index(i, first.shape)))
+    def _elements(self, gradient: Array) -> Iterator[tuple[int, ...]]:
+        size, broken = gradient.size, np.flatnonzero(~np.isfinite(gradient))
+        some = self.rng.choice(size, min(size, _MOST_ELEMENTS), replace=False)
+        # The largest is there for a sparse gradient, whose few elements chance would miss.
+        places = [*broken[:4], 0, size - 1, *some, np.abs(gradient).argmax()]
+        for i in dict.fromkeys(map(int, places)):
+            yield tuple(map(int, np.unravel_index(i, gradient.shape)))
 
     def _along(self, k: int, gradient: Array, direction: Array) -> tuple[bool, Slope | None]:
         """Whether the slopes agree, and else the one that proves the backward wrong, if any."""

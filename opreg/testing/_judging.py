@@ -102,7 +102,7 @@ class Judge:
             call.fault("overrun", (run.runner, where), claim, happened, cure)
         for i in run.changed_values if not self.op.effectful and "writes" in case.judged else ():
             name = self.roles.names[i] if i < len(self.roles.names) else "..."
-            self._hidden_state(call, f"{call.who} changed argument {name!r}, which is no tensor")
+            self.hidden_state(call, f"{call.who} changed argument {name!r}, which is no tensor")
 
     def _check_aliases(self, run: Run, call: Call, shapes: Shapes | None) -> None:
         runner, history = run.runner, self.history(run.runner)
@@ -216,9 +216,9 @@ class Judge:
             self.found.note_untried(text)
         else:
             call = self.call(first.runner, first.case)
-            self._hidden_state(call, f"when {call.who} ran again on the same arguments, {problem}")
+            self.hidden_state(call, f"when {call.who} ran again on the same arguments, {problem}")
 
-    def _hidden_state(self, call: Call, happened: str) -> None:
+    def hidden_state(self, call: Call, happened: str) -> None:
         claim = "the op is not marked effectful, so a graph may drop, merge or reorder its calls"
         cure = (
             "this is hidden state. Define the op with effectful=True, or make the state a written "

@@ -26,6 +26,7 @@ from opreg.testing._backward import BackwardCheck, reason
 from opreg.testing._cases import Case, example_of, show
 from opreg.testing._contract import Call, Shapes, shapes_source
 from opreg.testing._judging import Judge
+from opreg.testing._patterns import check_cache_by_shape, check_other_ints
 from opreg.testing._report import Findings, OpReport
 from opreg.testing._running import Declined, Misreturned, Run, Runner, TooSlow
 from opreg.testing._searching import constants_of, inputs_for, write_provokers
@@ -107,6 +108,8 @@ class _Session:
         self.rows = _rows(found)
         self.runners = [runner for row in self.rows for runner in row]
         self.careful = any(runner.is_native for runner in self.runners)
+        # A number may be a bound that native code trusts, or say what an effect acts on.
+        self.varies_numbers = not self.careful and not self.op.effectful
         self.judge = Judge(found)
         self.rng = np.random.default_rng(0)
         self.reached: set[Runner] = set()
@@ -162,12 +165,21 @@ class _Session:
         signed = self._trial(derive.mixed_signs(case, rng)) if has_floats else []
         sized = [self._trial(each) for each in derive.other_sizes(case, rng, self.careful)]
         sized = [runs for runs in sized if runs and "layouts" in runs[0].case.judged]
-        flagged = [self._trial(each) for each in derive.flipped_flags(case)]
+        others = [*derive.flipped_flags(case)]
+        if self.varies_numbers:
+            others += [*derive.other_floats(case), *derive.other_axes(case)]
+        flagged = [self._trial(each) for each in others]
+        for each in () if self.careful else derive.without_optionals(case):
+            self._trial(each)
         for each in derive.extreme_values(case, rng, self.careful):
             self._trial(each)
         if not self.careful and self.op._impl("Abstract") is not None:
             for each in derive.unequal_sizes(case, rng):
                 self._trial(each, self.rows[:1], quiet=True)
+        if self.varies_numbers:
+            check_other_ints(self.judge, base[0])
+        if varied and self.varies_numbers and self.judge.has_values(base[0]):
+            check_cache_by_shape(self.judge, base[0], varied[0], rng)
         # An example of ones, or with axes of size 1, hides what a layout does.
         self._try_layouts(varied or base)
         if any(size < 2 for size in derive.sizes_of(case)):
@@ -404,3 +416,6 @@ class _Session:
         for run in runs:
             numeric = self.judge.has_values(run) and (not self.op.effectful or self._is_steady(run))
             check.check(run, wanted, is_example=run is runs[0], numeric=numeric)
+        if self.varies_numbers and self.judge.has_values(runs[0]):
+            for reordered, repeated in derive.repeated_indices(runs[0].case):
+                check.check_repeats(reordered, repeated, wanted)

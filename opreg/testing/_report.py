@@ -19,6 +19,7 @@ CHECKS: Final = (
     *("results", "writes", "aliases", "abstract", "layouts", "variants", "composite", "devices"),
     *("state", "reuse", "unwritten", "overrun", "gradient", "saves"),
 )
+_IF_UNMEANT: Final = "\n  If the op is not meant for such an input, let the kernel raise for it."
 
 
 @dataclass(frozen=True)
@@ -103,18 +104,20 @@ class Findings:
         self.not_tried.setdefault(subject or text, text)
 
     def report(self) -> OpReport:
-        self.raise_faults("fails opcheck")
+        inputs = (fault.input for fault, _ in self._faults.values())
+        is_derived = not any(text.startswith("the example") for text in inputs)
+        self.raise_faults("fails opcheck", _IF_UNMEANT if is_derived else "")
         tried = (f"{what}: {'; '.join(dict.fromkeys(on))}" for what, on in self.tried.items())
         return OpReport(self.op.name, tuple(tried), tuple(self.not_tried.values()), self.skipped)
 
-    def raise_faults(self, verdict: str) -> None:
+    def raise_faults(self, verdict: str, advice: str = "") -> None:
         if not self._faults:
             return
         schema = corrected(self.op, self.truth)
         faults = [replace(f, schema=schema) if mends else f for f, mends in self._faults.values()]
         faults.sort(key=lambda fault: CHECKS.index(fault.check))
         count = f"{len(faults)} fault{'s' * (len(faults) != 1)}"
-        text = "\n".join(textwrap.indent(str(fault), "  ") for fault in faults)
+        text = "\n".join(textwrap.indent(str(fault), "  ") for fault in faults) + advice
         error = OpCheckError(f"{self.op.name} {verdict}, with {count}.\n  {self.op.schema}\n{text}")
         error.faults = tuple(faults)
         raise error

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tomllib
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -157,6 +158,22 @@ def doubled():
 def test_double(doubled):
     assert doubled.tolist() == [2, 2]
 """
+
+
+def test_a_broadcast_argument_costs_only_its_own_memory(make):
+    row = np.arange(1000.0)
+    wide = np.broadcast_to(row, (10_000, 1000))
+    honest = make(UNARY, lambda x: x[0] + 1)
+    liar = make(UNARY, lambda x: then(assign(row, -1, 7), x[0] + 1))
+    tracemalloc.start()
+    try:
+        with opreg.checked():
+            honest(wide)
+        assert tracemalloc.get_traced_memory()[1] < wide.nbytes / 20
+    finally:
+        tracemalloc.stop()
+    with opreg.checked(), pytest.raises(opreg.OpCheckError, match=r"first at \[0, 7\]"):
+        liar(wide)
 
 
 def test_the_pytest_plug_in(tmp_path):

@@ -459,7 +459,63 @@ OPS = {
         lambda x, y: x * y,
         backward=lambda ctx, g: (g * ctx.inputs.y, None),
     ),
+    "window": op(
+        "(Tensor x, int start, int length) -> Tensor",
+        (V, 3, 5),
+        lambda x, start, length: x[start : start + length].copy(),
+        lambda x, start, length: shaped(x, length),
+    ),
+    "told_its_result_size": op(
+        "(Tensor x, int n) -> Tensor",
+        (V, 7),
+        lambda x, n: then(demand(x.size == 8), np.diff(x)),
+        lambda x, n: shaped(x, n),
+    ),
+    "composite_of_a_smaller_domain": op(
+        UNARY,
+        (positive(4),),
+        lambda x: np.abs(np.prod(x)) ** 0.25,
+        Composite=lambda x: np.exp(np.log(x).sum() / 4),
+    ),
+    "bounds_in_order": op(
+        "(Tensor x, float low, float high) -> Tensor",
+        (V, 1.0, 1.1),
+        lambda x, low, high: np.clip(x, low, high),
+        Composite=lambda x, low, high: np.maximum(np.minimum(x, high), low),
+    ),
+    "whole_floats": op(
+        "(Tensor x, float top) -> Tensor",
+        (V * 100, 127.0),
+        lambda x, top: np.minimum(np.rint(x), top),
+        Composite=lambda x, top: np.rint(np.minimum(x, top)),
+    ),
+    "ignores_values": op(UNARY, (V,), lambda x: np.hanning(x.size), like),
+    "nan_at_odd_sizes": op(
+        UNARY, (V[:3],), lambda x: np.full_like(x, np.nan if x.size % 2 else 0), like
+    ),
+    "saturates": op(UNARY, (V + 100,), lambda x: np.tanh(x), like),
     # Indices.
+    "sums_from_offsets": op(
+        "(Tensor x, Tensor starts) -> Tensor",
+        (V, np.array([0, 3, 5])),
+        lambda x, starts: np.add.reduceat(x, starts),
+        backward=lambda ctx, g: (
+            g[np.searchsorted(ctx.inputs.starts, xp.arange(x_of(ctx).size), "right") - 1],
+            None,
+        ),
+    ),
+    "permutes": op(
+        "(Tensor x, Tensor i) -> Tensor",
+        (V[:4], np.array([2, 0, 3, 1])),
+        lambda x, i: x[i],
+        backward=lambda ctx, g: (g[np.argsort(ctx.inputs.i)], None),
+    ),
+    "scatters_to_distinct_places": op(
+        "(Tensor x, Tensor i, int n) -> Tensor",
+        (normal(30, 3), np.arange(30)[::-1] * 2, 200),
+        lambda x, i, n: then(assign(y := np.zeros((n, *x.shape[1:])), x, i), y),
+        backward=lambda ctx, g: (g[ctx.inputs.i], None),
+    ),
     "gather": op(
         "(Tensor x, Tensor i) -> Tensor",
         (V, np.array([7, 0, 7])),
