@@ -32,16 +32,12 @@ def _names(namespace: str, text: str) -> set[str]:
 # Their CPU kernels take CuPy's arrays, through methods or NumPy's protocols.
 _AS_ON_CPU = _names(
     "prim",
-    "transpose reshape broadcast slice detach convert bitcast update_slice nonzero "
-    "concatenate where",
-) | _names(
-    "opreg",
-    "reshape_copy contiguous getitem view_dtype complex_part flatnonzero "
-    "fft ifft rfft irfft hfft ihfft",
-)
-_SOLVERS = _names("opreg", "inv solve det slogdet eigh eigvalsh svd svdvals qr pinv lstsq")
+    "transpose reshape broadcast slice detach convert bitcast update_slice nonzero concatenate",
+) | _names("opreg", "reshape_copy contiguous getitem view_dtype complex_part flatnonzero")
+_TRANSFORMS = _names("opreg", "fft ifft rfft irfft hfft ihfft")
+_SOLVERS = _names("opreg", "inv det slogdet eigh eigvalsh svd svdvals qr pinv lstsq")
 # The same, for floating arguments of one dtype.
-_AS_ON_CPU_FOR_FLOATS = _names("opreg", "matmul where")
+_AS_ON_CPU_FOR_FLOATS = _names("opreg", "matmul")
 # The same, for complex arguments, which no Composite takes.
 _AS_ON_CPU_FOR_COMPLEX = _names("opreg", "dot max min argmax argmin round var std searchsorted")
 
@@ -75,6 +71,10 @@ class Kernels:
             return own  # type: ignore[no-any-return]
         if name in _AS_ON_CPU or namespace == "ufunc":
             return on_cpu
+        if name in _TRANSFORMS:
+            return partial(self._transform, short, on_cpu)
+        if name == "opreg::where" and dtypes[1] == dtypes[2]:
+            return self.prim_where
         if name in _SOLVERS:
             return partial(self._solve, name, on_cpu)
         if namespace == "prim" and short in _PRIMITIVE_UFUNCS:
@@ -110,6 +110,21 @@ class Kernels:
             except np.linalg.LinAlgError as error:
                 ours = isinstance(error, LinAlgError)
                 raise (error if ours else LinAlgError(f"{name}: {error}")) from None
+
+    def _transform(self, name: str, kernel: Kernel, x: Any, n: int, axis: int, norm: str) -> Any:
+        if not x.size:
+            return self.cp.asarray(kernel(np.empty(x.shape, x.dtype), n, axis, norm))
+        if name in ("irfft", "hfft") and x.dtype.kind == "c":
+            # NumPy ignores the imaginary part of the terms that must be real. cuFFT needs it zero.
+            x = x.copy()
+            real_terms = slice(0, 1) if n % 2 else slice(0, n // 2 + 1, n // 2)
+            x.imag[(*[slice(None)] * axis, real_terms)] = 0
+        return kernel(x, n, axis, norm)
+
+    def opreg_solve(self, a: Any, b: Any) -> Any:
+        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])  # CuPy's solve does not broadcast.
+        a, b = (self.cp.broadcast_to(x, (*stack, *x.shape[-2:])) for x in (a, b))
+        return self._solve("solve", self.cp.linalg.solve, a, b)
 
     def opreg_cholesky(self, a: Any, upper: bool) -> Any:
         factor = partial(self._solve, "cholesky", self.cp.linalg.cholesky)
@@ -153,6 +168,10 @@ class Kernels:
         x[...] = value.reshape(value.shape[max(value.ndim - x.ndim, 0) :])
         for parent, view in reversed(copies):
             parent[...] = view.reshape(parent.shape)
+
+    def prim_where(self, condition: Any, x: Any, y: Any) -> Any:
+        # CuPy has no loop for bfloat16 here, and answers in float32.
+        return self.cp.where(condition, x, y).astype(x.dtype, copy=False)
 
     def prim_divide(self, x: Any, y: Any) -> Any:
         if x.dtype.kind not in "iu":

@@ -2,7 +2,8 @@
 
 Its arrays refuse conversion to NumPy and mix with no host array. Results are in C order and never
 scalars. An index out of bounds wraps around, the first of equal indices wins, integer `fmod` and
-`power` go through floats, and a solver reports a failure only when asked to.
+`power` go through floats, `solve` does not broadcast, and a solver reports a failure only when
+asked to.
 """
 
 import math
@@ -152,6 +153,21 @@ def _solver(function, *keywords):
     return solve
 
 
+def _solve(a, b):
+    if b.ndim > 1 and a.shape[:-1] != b.shape[:-1]:
+        raise ValueError("the stacks of a and b differ")
+    return np.linalg.solve(a, b)
+
+
+def _to_real(transform):
+    def checked(x, n, axis, norm):
+        real_terms = [k for k in {0, 0 if n % 2 else n // 2} if k < x.shape[axis]]
+        assert not x.take(real_terms, axis).imag.any(), "cuFFT leaves the result undefined"
+        return transform(x, n, axis, norm)
+
+    return _lifted(checked)
+
+
 def _asarray(a):
     return a if isinstance(a, ndarray) else _made(np.asarray(a))
 
@@ -208,7 +224,7 @@ def _module(name, **members):
 _ABSENT = {"isnat", "matvec", "spacing", "vecdot", "vecmat"}
 _UFUNCS = {n: _lifted(f) for n, f in vars(np).items() if type(f) is np.ufunc and n not in _ABSENT}
 _FUNCTIONS = "arange clip concatenate empty flatnonzero full ones round where zeros"
-_SOLVERS = "cholesky det eigh eigvalsh inv lstsq pinv qr slogdet solve"
+_SOLVERS = "cholesky det eigh eigvalsh inv lstsq pinv qr slogdet"
 _OPERATORS = {
     **{"add": "add", "sub": "subtract", "mul": "multiply", "matmul": "matmul", "lt": "less"},
     **{"ge": "greater_equal", "ne": "not_equal", "and": "bitwise_and", "rshift": "right_shift"},
@@ -228,6 +244,7 @@ cupy = _module(
     linalg=_module(
         "linalg",
         **{name: _solver(getattr(np.linalg, name)) for name in _SOLVERS.split()},
+        solve=_solver(_solve),
         svd=_solver(np.linalg.svd, "compute_uv"),
     ),
     cuda=_module(
@@ -238,6 +255,7 @@ cupy = _module(
     ),
 )
 cupy.add.at = _add_at
+cupy.fft.irfft, cupy.fft.hfft = _to_real(np.fft.irfft), _to_real(np.fft.hfft)
 special = _module("special", erf=_lifted(lambda x: np.vectorize(math.erf, [x.dtype])(x)))
 MODULES = {
     "cupy": cupy,

@@ -99,3 +99,28 @@ def test_explain_and_an_override(cupy):
     with opreg.Library("opreg") as library:
         library.impl("add", "CUDA")(lambda a, b: a * b)
         assert (x + x)[0].tolist() == [0, 1, 4, 9]
+
+
+@pytest.mark.parametrize("stacks", [((), (2,)), ((2,), ()), ((2, 1), (3,))])
+def test_solve_broadcasts_its_stacks(cupy, stacks):
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(*stacks[0], 3, 3)), rng.normal(size=(*stacks[1], 3, 2))
+    result = np.linalg.solve(opreg.tensor(a, device="cuda"), opreg.tensor(b, device="cuda"))
+    np.testing.assert_allclose(result.to("cpu").numpy(), np.linalg.solve(a, b))
+
+
+@pytest.mark.parametrize("shape", [(2, 0), (0, 2)])
+def test_a_transform_of_no_points_stays_on_the_device(cupy, shape):
+    result = np.fft.fft(xp.zeros(shape, device="cuda"), 3)
+    assert result.device == opreg.Device("cuda")
+    np.testing.assert_array_equal(result.to("cpu").numpy(), np.zeros((shape[0], 3), complex))
+
+
+@pytest.mark.parametrize("n", [1, 2, 5, 6, 12])
+@pytest.mark.parametrize("transform", [np.fft.irfft, np.fft.hfft])
+def test_a_real_result_ignores_the_imaginary_parts_that_numpy_does(cupy, transform, n):
+    spectrum = BASE.T + 1j * (BASE.T + 1)
+    x = opreg.tensor(spectrum, device="cuda")
+    result = transform(x, n, 0).to("cpu").numpy()
+    np.testing.assert_allclose(result, transform(spectrum, n, 0), atol=1e-12)
+    np.testing.assert_array_equal(x.to("cpu").numpy(), spectrum)
