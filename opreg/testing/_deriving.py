@@ -88,7 +88,7 @@ def resized(case: Case, change: Mapping[int, int], rng: Rng, careful: bool) -> I
     indices = any(may_index(array, case.arrays) for array in case.arrays)
     shrinks = any(new < old for old, new in change.items())
     if any(_is_counted(a, numbers) for a in moved) or (
-        careful and shrinks and (indices or numbers)
+        careful and shrinks and (indices or numbers or _may_divide_by_zero(case, change))
     ):
         return
     made = [
@@ -110,6 +110,12 @@ def resized(case: Case, change: Mapping[int, int], rng: Rng, careful: bool) -> I
                 lambda n: change.get(n, n) if type(n) is int else n, [values[i]], int
             )[0]
         yield derived.derive("ints too", values=values)
+
+
+def _may_divide_by_zero(case: Case, change: Mapping[int, int]) -> bool:
+    """Native code divides by a size, or by half a row's, and the trap for 0 ends the process."""
+    rows = {array.shape[-1] for array in case.arrays if array.ndim > 1}
+    return any(new < min(old, 2 if old in rows else 1) for old, new in change.items())
 
 
 def _resize(

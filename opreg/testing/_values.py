@@ -103,6 +103,8 @@ def drawn(
     """Random values like the array's, by default in its range."""
     if array.dtype.kind in "iu" and array.size:
         values = rng.integers(array.min(), array.max(), shape, array.dtype.type, endpoint=True)
+        if array.all():  # It may be a divisor.
+            values = np.where(values == 0, array.max(), values)
         return np.asarray(np.sort(values) if is_sorted(array) else values, array.dtype)
     if not is_inexact(array.dtype):
         return resampled(array, shape)

@@ -15,6 +15,7 @@ COPY = "for (i = 0; i < n; ++i) out[i] = x[i];"
 KERNELS = {
     "honest": (FRESH, COPY),
     "honest_write": (WRITES, COPY),
+    "divides_by_its_size": (FRESH, "volatile int64_t one = 1; n *= (n + one - 1) / n; " + COPY),
     "one_past": (FRESH, COPY + "out[n] = 0;"),
     "one_before": (FRESH, COPY + "out[-1] = 0;"),
     "twice_as_far": (FRESH, "for (i = 0; i < 2 * n; ++i) out[i] = 1;"),
@@ -62,7 +63,7 @@ def check():
         yield check
 
 
-@pytest.mark.parametrize("name", ["honest", "honest_write"])
+@pytest.mark.parametrize("name", ["honest", "honest_write", "divides_by_its_size"])
 def test_an_honest_native_kernel_passes(check, name):
     assert "the CUDA kernel: " in str(check(name)).partition("Could not be tried")[2]
     with as_cupy():
