@@ -270,7 +270,17 @@ def _(b):
     x = _part(b, lambda x: True)
     first, name = b.alike(x), b.rng.choice(["add", "subtract"])
     where = f", where={b.alike(x)} > 0.25" * (b.rng.random() < 0.2)
-    return f"{b.new()} = np.{name}({first}, {_operand(b, x)}, out={x}{where})"
+    result, operands = b.new(), [first, _operand(b, x)]
+    if where:
+        operands = [_apart(b, operand, x) for operand in operands]
+    return f"{result} = np.{name}({', '.join(operands)}, out={x}{where})"
+
+
+def _apart(b, operand, out):
+    """With an overlap, NumPy casts the elements that `where` leaves out to the operands' dtype."""
+    value, target = b.value(operand), b.value(out)
+    is_spoilt = np.may_share_memory(value, target) and value.dtype != target.dtype
+    return f"{operand}.copy()" if is_spoilt else operand
 
 
 @maker("fill", 0.8)
