@@ -697,4 +697,83 @@ EXPANDED = [
     case("pixels", lambda x: [F.pixel_shuffle(x, 2), F.channel_shuffle(x, 2)], IMAGE),
 ]
 
-CASES = [*POINTWISE, *REDUCTIONS, *SHAPES, *INDEXING, *LAYERS, *WRITES, *EXPANDED]
+
+def ranks(x):
+    return [
+        *each("cummax cummin", (0,), (-1,))(x),
+        *[x.kthvalue(1, 0)[0], x.kthvalue(x.shape[1], keepdim=True)[0]],
+        *[x.median(), x.median(0)[0], x.median(-1, True)[0]],
+    ]
+
+
+def distinct(x):
+    return [
+        *[torch.unique(x), torch.unique(x, return_inverse=True, return_counts=True)],
+        *[torch.unique_consecutive(x // 5), torch.unique_consecutive(x // 5, True, True)],
+    ]
+
+
+def searches(edges, x):
+    ordered, sorter = edges.sort()
+    return [
+        *[torch.searchsorted(ordered, x, right=right) for right in BOTH],
+        torch.searchsorted(edges, x, side="right", sorter=sorter, out_int32=True),
+        *[torch.searchsorted(edges[0], x, sorter=sorter[0]), torch.searchsorted(ordered[0], 2)],
+    ]
+
+
+def antialiased(x, factors=(0.45, 1.3)):
+    return [
+        F.interpolate(x, mode=mode, antialias=True, align_corners=corners, **size)
+        for mode, corners in grid(["bilinear", "bicubic"], BOTH)
+        for size in ({"size": (3, 17)}, {"size": (1, 2)}, {"scale_factor": factors})
+    ]
+
+
+def padded_bags(weight, indices):
+    offsets = torch.tensor([0, 1])
+    return [
+        aten.embedding_bag(weight, indices, offsets, False, mode, False, None, False, padding)[0]
+        for mode, padding in grid(range(3), [None, 0, -1, -2])
+    ]
+
+
+# These are not tagged `core`, and PyTorch does not decompose them.
+BEYOND_CORE = [
+    case("ranks", ranks, "n m"),
+    case("ranks-special", ranks, ODD),
+    case("ranks-ties", ranks, Arg("n m", int64, -1, 1)),
+    case("ranks-places", lambda x: [x.kthvalue(1), x.median(0), x.logcumsumexp(1)], "n m"),
+    case("distinct", distinct, INTS),
+    case("histogram", each("histc", (4,), (5, -1, 2), (3, -3, 3)), "n m", grad=False),
+    case("histogram-edges", each("histc", (7, 0, 6), (2, 1, 2.5)), ODD),
+    case("histogram-constant", lambda x: (x * 0).histc(3), "n m", grad=False),
+    case("searches", searches, INTS, Arg("n k", int64, -9, 9)),
+    case("antialiased", antialiased, "n 2 h w"),
+    # PyTorch's forward skips an axis that keeps its size, and its backward does not.
+    case("antialiased-kept", lambda x: antialiased(x, (1.05, 0.7)), "n 2 h w", grad=False),
+    case("padded-bags", padded_bags, "2 4", Arg("h", below="2")),
+    case(
+        "index-reduce",
+        lambda x, i, y: [
+            x.index_reduce(dim, i, y, how, include_self=own)
+            for dim, how, own in grid([0, -2], ["prod", "mean", "amax", "amin"], BOTH)
+        ],
+        "n m",
+        Arg("k", below="n"),
+        "k m",
+        grad=False,
+    ),
+    case(
+        "more-products",
+        lambda x, y: [
+            *[torch.addbmm(x[0, :, :1], x, y.mT, beta=beta, alpha=2) for beta in (0, 0.5)],
+            F.bilinear(x[..., :2], y, x[:1, :1].expand(3, 2, -1) + y[0, 0], x[0, 0, :1].expand(3)),
+            *[torch.einsum(text, x, y) for text in ("...i,...i->i", "...i, ...j ->")],
+        ],
+        "k n m+2",
+        "k n m+2",
+    ),
+]
+
+CASES = [*POINTWISE, *REDUCTIONS, *SHAPES, *INDEXING, *LAYERS, *WRITES, *EXPANDED, *BEYOND_CORE]

@@ -53,6 +53,11 @@ MODELS = {
         SPEECH,
         dict(d_model=16, num_mel_bins=8, max_source_positions=10, **WHISPER, **WORDS),
     ),
+    "mixtral": (
+        t.MixtralForCausalLM,
+        TEXT,
+        dict(num_key_value_heads=1, num_local_experts=9, **BLOCKS, **WORDS),
+    ),
     "mobilenet": (t.MobileNetV2Model, SQUARES, dict(depth_multiplier=0.1, output_stride=8)),
 }
 
@@ -79,7 +84,7 @@ def test_agrees_at_other_shapes_whole_and_decomposed(name):
             assert largest_error(each, model, inputs.make(*shape)) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["bert", "llama", "resnet"])
+@pytest.mark.parametrize("name", ["bert", "llama", "resnet", "mixtral"])
 def test_agrees_after_pytorchs_decompositions(name):
     model, inputs, program = exported(name)
     graph = from_exported(program.run_decompositions())
@@ -125,7 +130,7 @@ def test_a_vendor_can_keep_the_layers(name, layers):
     assert largest_error(graph, model, inputs.make(3, 9)) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["gpt2", "resnet"])
+@pytest.mark.parametrize("name", ["gpt2", "resnet", "mixtral"])
 @pytest.mark.parametrize("lower", [lambda graph: graph, decomposed], ids=["whole", "decomposed"])
 def test_gradients_of_the_parameters(name, lower):
     model, inputs, program = exported(name)

@@ -1,5 +1,6 @@
 """Each ATen op against PyTorch: values and dtypes at several sizes, primitives, and gradients."""
 
+import importlib
 import re
 from pathlib import Path
 
@@ -53,6 +54,7 @@ def test_every_core_overload_is_supported_and_has_a_case():
 
 
 def test_every_rule_is_for_an_overload_that_exists():
+    importlib.import_module("transformers.integrations.moe")  # It defines one of them.
     for name in RULES:
         namespace, _, rest = name.partition("::")
         packet, _, overload = rest.partition(".")
@@ -108,3 +110,17 @@ def test_an_index_that_pytorch_refuses_is_refused(fn):
         for index in (-1, 3):
             with pytest.raises(opreg.IndexingError):
                 each(np.ones((3, 2), np.float32), np.array([0, index]))
+
+
+def test_a_grouped_product_takes_its_runs_from_the_data():
+    x, weights = torch.randn(6, 8).bfloat16(), torch.randn(3, 8, 16).bfloat16()
+    ends = torch.tensor([2, 4, 6], dtype=torch.int32)
+    program = export(aten._grouped_mm, x, weights, ends, dynamic=[{0: Dim.DYNAMIC}, None, None])
+    graph, x = from_exported(program), torch.randn(9, 8).bfloat16()
+    for each in (graph, decomposed(graph)):
+        for runs in ([0, 0, 9], [9, 9, 9], [1, 5, 9]):
+            given = x, weights, torch.tensor(runs, dtype=torch.int32)
+            assert_close(each(*map(array, given)), aten._grouped_mm(*given))
+        for runs in ([5, 1, 9], [1, 5, 10]):
+            with pytest.raises(opreg.RequirementError):
+                each(array(x), array(weights), np.array(runs, np.int32))

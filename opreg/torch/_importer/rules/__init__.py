@@ -5,6 +5,7 @@ from opreg.torch._importer.rules import (  # noqa: F401
     indexing,
     layers,
     numbers,
+    ordering,
     pointwise,
     pooling,
     recurrent,

@@ -121,6 +121,13 @@ def _scatter(
     return (xp.divide if is_floating(x.dtype) else xp.floor_divide)(result, xp.maximum(counts, 1))
 
 
+@rule("index_reduce", Cast.WORKING)
+def _index_reduce(x: Any, dim: int, index: Any, source: Any, reduce: str, own: bool) -> Any:
+    source = xp.atleast_1d(source)
+    spread = _flat(index)[(..., *[None] * (source.ndim - 1 - dim % source.ndim))]
+    return _scatter(x, dim, xp.broadcast_to(spread, source.shape), source, reduce, own)
+
+
 def _scattered(view: Function) -> Function:
     def scatter(x: Any, source: Any, *where: Any) -> Any:
         assign(view(result := x.copy(), *where), source)
@@ -149,11 +156,7 @@ def _embedding(weight: Any, indices: Any, padding: Any, by_frequency: bool) -> A
     return xp.where((indices == padding)[..., None], held(rows), rows)  # It is never trained.
 
 
-@rule(
-    "_embedding_bag _embedding_bag_forward_only embedding_bag.padding_idx",
-    Cast.WORKING,
-    unless=_by_frequency,
-)
+@rule("_embedding_bag _embedding_bag_forward_only", Cast.WORKING, unless=_by_frequency)
 def _embedding_bag(weight: Any, indices: Any, offsets: Any, *options: Any) -> Any:
     """Only the first result is given: the others are the scratch of PyTorch's backward."""
     _, mode, factors, ends_listed, padding = options
@@ -162,8 +165,7 @@ def _embedding_bag(weight: Any, indices: Any, offsets: Any, *options: Any) -> An
     rows = rows if factors is None else rows * factors[:, None]
     # One bag more takes the padding, and all that is in no bag.
     bags = xp.searchsorted(_flat(offsets), xp.arange(indices.shape[0]), side="right") - 1
-    padded = -1 if padding is None else padding
-    bags = xp.where((indices == padded) | (bags < 0), count, bags)
+    bags = xp.where((indices == padding) | (bags < 0), count, bags)
     ones = xp.ones(indices.shape, weight.dtype)
     sizes = gather.scatter_add(xp.zeros(count + 1, weight.dtype), bags, ones, 0)[:, None]
     reduce = ("sum", "mean", "amax")[mode]
@@ -171,6 +173,13 @@ def _embedding_bag(weight: Any, indices: Any, offsets: Any, *options: Any) -> An
     _REDUCERS[reduce].at(total, bags, rows)
     total = total / xp.maximum(sizes, 1) if reduce == "mean" else total
     return xp.where(sizes > 0, total, 0)[:count], None, None, None
+
+
+@rule("embedding_bag.padding_idx", Cast.WORKING, unless=_by_frequency)
+def _padded_bag(weight: Any, *given: Any) -> Any:
+    """Here a negative padding counts from the end. For `_embedding_bag`, -1 means none."""
+    *rest, padding = given
+    return _embedding_bag(weight, *rest, -1 if padding is None else padding % weight.shape[0])
 
 
 def _repeat(x: Any, repeats: Any, dim: int | None, size: Any) -> Any:
@@ -184,9 +193,14 @@ def _rank_in(edges: Any, x: Any, right: bool) -> Any:
     return xp.searchsorted(edges, x, side="right" if right else "left")
 
 
-def _is_not_plain(given: dict[str, Any]) -> str | None:
-    plain = given["sorted_sequence"].like.ndim == 1 and given["sorter"] is None
-    return None if plain else "a sorter, or several sequences"
+@rule("searchsorted.Tensor|Scalar")
+def _search(edges: Any, x: Any, int32: bool, right: bool, side: Any, sorter: Any) -> Any:
+    edges = edges if sorter is None else xp.take_along_axis(edges, sorter, -1)
+    right = right or side == "right"
+    if edges.ndim == 1:
+        return _rank_in(edges, x, right)
+    edges, x = edges[..., None, :], x[..., None]  # A sequence for each row: count who is in front.
+    return xp.sum(~(edges > x) if right else ~(edges >= x), -1)
 
 
 rules(
@@ -208,9 +222,6 @@ rules(
 )
 rule("scatter.reduce|value_reduce", Cast.WORKING)(
     lambda *given: _scatter(*given[:4], "sum" if given[4] == "add" else "prod")
-)
-rule("searchsorted.Tensor", unless=_is_not_plain)(
-    lambda edges, x, int32, right, side, sorter: _rank_in(edges, x, right or side == "right")
 )
 rule("scatter_add", Cast.WORKING)(lambda *given: _scatter(*given, "sum"))
 rules(

@@ -8,6 +8,8 @@ from typing import Any
 import opreg.numpy as xp
 from opreg import _nn as nn
 from opreg._nn.defining import as_dtype, held, working_dtype
+from opreg._prims import views
+from opreg._prims.basics import require
 from opreg._prims.writes import assign
 from opreg._symbolic import same
 from opreg.torch._importer.rules.pointwise import scaled
@@ -41,6 +43,53 @@ def _add_product(bias: Any, x: Any, y: Any, beta: Any, alpha: Any) -> Any:
     product = scaled(_wide(x) @ _wide(y), alpha)
     # With beta 0, not even a NaN of the bias gets through.
     return product if same(beta, 0) else product + scaled(_wide(bias), beta)
+
+
+@rule("addbmm", Cast.WORKING)
+def _add_products(bias: Any, x: Any, y: Any, beta: Any, alpha: Any) -> Any:
+    product = scaled(xp.sum(x @ y, 0), alpha)
+    return product if same(beta, 0) else product + scaled(bias, beta)
+
+
+@rule("bilinear", Cast.WORKING)
+def _bilinear(x: Any, y: Any, weight: Any, bias: Any) -> Any:
+    product = xp.sum(xp.tensordot(x, weight, ([-1], [1])) * y[..., None, :], -1)
+    return product if bias is None else product + bias
+
+
+@rule("einsum", Cast.WORKING)
+def _einsum(equation: str, operands: Any, path: Any) -> Any:
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    if not arrow or "..." in output or "..." not in inputs:
+        return xp.einsum(equation, *operands, optimize=True)
+    # PyTorch sums the axes of an ellipsis that the result leaves out, where NumPy refuses.
+    result = xp.einsum(f"{inputs}->...{output}", *operands, optimize=True)
+    return xp.sum(result, tuple(range(result.ndim - len(output))))
+
+
+def _groups_other_axes(given: dict[str, Any]) -> str | None:
+    ranks = given["self"].like.ndim, given["mat2"].like.ndim
+    return (
+        None
+        if ranks == (2, 3) and given["bias"] is None
+        else "a bias, or groups along another axis than the rows"
+    )
+
+
+@rule("_grouped_mm", unless=_groups_other_axes)
+@rule("transformers::grouped_mm_fallback")
+def _grouped_product(x: Any, weights: Any, ends: Any, *unused: Any) -> Any:
+    """The experts of a mixture: each run of rows has its own matrix. Any rows left give zeros."""
+    (rows, _), (groups, _, columns) = x.shape, weights.shape
+    parts, start = [], 0
+    for group in range(groups):
+        end = ends[group].item()
+        for holds in (end >= 0, start <= end, end <= rows):
+            require(holds)
+        run = views.SLICE(x, [start, 0], [end - start, x.shape[1]], [1, 1])
+        parts.append(nn.LINEAR(run, weights[group].T, None))
+        start = end
+    return xp.concat([*parts, xp.zeros((rows - start, columns), x.dtype)])
 
 
 @rule("convolution", Cast.RESULT)
@@ -175,6 +224,5 @@ rules(
     {
         "matmul mm bmm mv dot": xp.matmul,
         "outer": xp.outer,
-        "einsum": lambda equation, operands, path: xp.einsum(equation, *operands, optimize=True),
     },
 )

@@ -1,4 +1,4 @@
-"""Reductions, sorting and distances.
+"""Reductions and distances.
 
 PyTorch lets a 0-d tensor have dim 0. A rule may give such a result one axis, of size 1.
 """
@@ -8,11 +8,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 import opreg.numpy as xp
 from opreg import _nn as nn
 from opreg._nn.activations import largest
-from opreg._nn.defining import as_dtype, held, working_dtype
-from opreg._prims import gather
+from opreg._nn.defining import as_dtype, working_dtype
 from opreg._prims.basics import require
 from opreg._symbolic import sym_max
 from opreg.torch._importer.rules.table import Cast, Function, rule, rules
@@ -91,29 +92,6 @@ def _norm(x: Any, order: Any, dims: Any = -1, keepdim: bool = False) -> Any:
     return xp.linalg.vector_norm(_wide(x), axis=_axes(x, dims), keepdims=keepdim, ord=order)
 
 
-def _order(x: Any, dim: int, descending: bool) -> Any:
-    """Stable in both directions, with NaN as the largest value."""
-    x = held(xp.atleast_1d(x))
-    if not descending:
-        return xp.argsort(x, axis=dim, stable=True)
-    return x.shape[dim] - 1 - xp.flip(xp.argsort(xp.flip(x, dim), axis=dim, stable=True), dim)
-
-
-@rule("sort")
-def _sort(x: Any, dim: int, descending: bool) -> Any:
-    order = _order(x, dim, descending)
-    return xp.take_along_axis(xp.atleast_1d(x), order, dim), order
-
-
-@rule("topk")
-def _topk(x: Any, k: Any, dim: int, descending: bool, is_sorted: bool) -> Any:
-    x = xp.atleast_1d(x)
-    require(k >= 0)
-    require(k <= x.shape[dim])
-    order = _order(x, dim, descending)[gather.along(dim % x.ndim, slice(k))]
-    return xp.take_along_axis(x, order, dim), order
-
-
 @rule("_pdist_forward pdist")
 def _pdist(x: Any, p: float) -> Any:
     rows = xp.arange(count := x.shape[0])
@@ -130,6 +108,7 @@ rules(
         "mean.|dim": _over(_mean),
         "cumsum": lambda x, dim: xp.cumsum(xp.atleast_1d(x), dim),
         "cumprod": lambda x, dim: xp.cumprod(xp.atleast_1d(x), dim),
+        "logcumsumexp": lambda x, dim: np.logaddexp.accumulate(xp.atleast_1d(x), dim),
         "_cdist_forward cdist": lambda x, y, p: _norm(x[..., None, :] - y[..., None, :, :], p),
     },
 )
@@ -152,8 +131,5 @@ rules(
         "max.dim": _with_position(xp.argmax),
         "min.dim": _with_position(xp.argmin),
         "linalg_vector_norm": _norm,
-        "sort.stable": lambda x, stable, dim, descending: _sort(x, dim, descending),
-        "argsort": _order,
-        "argsort.stable": lambda x, stable, dim, descending: _order(x, dim, descending),
     },
 )

@@ -12,12 +12,13 @@ import numpy as np
 import opreg.numpy as xp
 from opreg._nn.defining import as_dtype, held
 from opreg._prims import gather
-from opreg._symbolic import sym_and, sym_or, sym_where
+from opreg._symbolic import sym_and, sym_max, sym_or, sym_where
 from opreg.torch._importer.rules.pooling import along
-from opreg.torch._importer.rules.table import Cast, rule
+from opreg.torch._importer.rules.table import Cast, Function, rule
 
 _INDEX = np.dtype(np.int64)
 _CUBIC = -0.75  # PyTorch's constant of the cubic convolution kernel.
+_SOFT_CUBIC = -0.5  # The same, with `antialias`.
 # Up to this height plus width, its `nearest` ignores a factor that rounds to 1 or 2 times the size.
 _SMALL_IMAGE = 128
 
@@ -29,16 +30,20 @@ def _linear_taps(at: Any) -> Taps:
     return [(low, 1 - (at - low)), (low + 1, at - low)]
 
 
+def _near(t: Any, a: float = _CUBIC) -> Any:
+    """The cubic kernel at a distance of up to 1."""
+    return ((a + 2) * t - (a + 3)) * t * t + 1
+
+
+def _far(t: Any, a: float = _CUBIC) -> Any:
+    return ((a * t - 5 * a) * t + 8 * a) * t - 4 * a
+
+
 def _cubic_taps(at: Any) -> Taps:
-    def near(t: Any) -> Any:
-        return ((_CUBIC + 2) * t - (_CUBIC + 3)) * t * t + 1
-
-    def far(t: Any) -> Any:
-        return ((_CUBIC * t - 5 * _CUBIC) * t + 8 * _CUBIC) * t - 4 * _CUBIC
-
     low = xp.floor(held(at))
     t = at - low
-    return [(low - 1, far(t + 1)), (low, near(t)), (low + 1, near(1 - t)), (low + 2, far(2 - t))]
+    weights = _far(t + 1), _near(t), _near(1 - t), _far(2 - t)
+    return list(zip((low - 1, low, low + 1, low + 2), weights, strict=True))
 
 
 def _axes(x: Any, sizes: Any, factors: Any) -> list[tuple[int, Any, Any, Any]]:
@@ -80,6 +85,37 @@ def _smooth(taps: Callable[[Any], Taps], x: Any, sizes: Any, corners: bool, fact
     return x
 
 
+def _tent(t: Any) -> Any:
+    return 1 - t
+
+
+def _soft_cubic(t: Any) -> Any:
+    return xp.where(t < 1, _near(t, _SOFT_CUBIC), _far(t, _SOFT_CUBIC))
+
+
+def _antialiased(
+    kernel: Function, reach: int, x: Any, sizes: Any, corners: bool, factors: Any
+) -> Any:
+    """Where the image shrinks, `kernel` widens to cover every pixel. It is 0 from `reach` on."""
+    for axis, size, count, step in _axes(x, sizes, factors):
+        if corners:
+            step = sym_where(count > 1, (size - 1) / sym_max(count - 1, 1), 0.0)
+        width = sym_max(step, 1.0)
+        counts = xp.arange(count, dtype=x.dtype)[:, None]
+        centres = (counts + 0.5) * step
+        taps = xp.arange(2 * math.ceil(reach * width) + 1, dtype=x.dtype)
+        at = xp.floor(centres - reach * width + 0.5) + taps
+        distance = abs(at + 0.5 - centres) / width
+        weights = xp.where((distance < reach) & (at >= 0) & (at < size), kernel(distance), 0)
+        # An axis that keeps its size is left alone, whatever the factor.
+        at = xp.where(count == size, counts, at)
+        weights = xp.where(count == size, taps == 0, weights / xp.sum(weights, 1, keepdims=True))
+        pixels = xp.take(x, xp.clip(as_dtype(at, _INDEX), 0, size - 1), axis)
+        weights = along(weights, axis - x.ndim)
+        x = xp.sum(xp.where(weights != 0, pixels, 0) * weights, axis + 1)
+    return x
+
+
 def _of_integers(given: dict[str, Any]) -> str | None:
     return None if given["input"].like.is_floating_point() else "an integer image"
 
@@ -91,6 +127,11 @@ for _names, _taps in {
     "upsample_bicubic2d.vec": _cubic_taps,
 }.items():
     rule(_names, Cast.WORKING, unless=_of_integers)(partial(_smooth, _taps))
+for _names, _filter in {
+    "_upsample_bilinear2d_aa.vec": partial(_antialiased, _tent, 1),
+    "_upsample_bicubic2d_aa.vec": partial(_antialiased, _soft_cubic, 2),
+}.items():
+    rule(_names, Cast.WORKING, unless=_of_integers)(_filter)
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
