@@ -149,9 +149,7 @@ class _Planner:
             node = Node(
                 node.op, self._rename(node._values), node.outputs, node.source, node.no_grad
             )
-        # The copy that lets a wrapped array be written must not part a ufunc from its assignment.
-        is_thawed = node.op is basics.COPY and node._values[0].constant is not None
-        self.out.insert(len(self.out) - is_thawed, node)
+        self.out.append(node)
 
     def _place_views(self, op: Op, roles: Roles, values: Any, results: Any) -> None:
         paths = _view_paths(op, roles, values, results)
@@ -226,6 +224,8 @@ class _Planner:
         op = node.op.original
         if roles.has_views:
             self._place_views(op, roles, values, results)
+        if op is ASSIGN and _is_parted(self.out[-2:], values[1]):
+            self.out[-2:] = self.out[-1], self.out[-2]
         self.out.append(Node(op, self._rename(values), results, node.source, node.no_grad))
 
     def _continue(self, old: Value, new: Value) -> None:
@@ -340,6 +340,13 @@ def _live_nodes(nodes: Any, wanted: list[Any]) -> tuple[list[Node], dict[Value, 
             last.setdefault(value, -len(live))
         live.append(node)
     return live[::-1], {value: at + len(live) - 1 for value, at in last.items()}
+
+
+def _is_parted(last: list[Node], value: Value) -> bool:
+    """Whether the copy that lets a wrapped array be written stands between `value` and its use."""
+    if len(last) < 2 or last[1].op is not basics.COPY:
+        return False
+    return last[1]._values[0].constant is not None and last[0].outputs == (value,)
 
 
 def _written_positions(roles: Roles, values: Any) -> list[int]:

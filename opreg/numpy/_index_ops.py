@@ -168,7 +168,7 @@ INDEX_PUT = define_builtin(
 
 
 def _copyto_cpu(x: Any, value: Any, mask: Any) -> None:
-    np.copyto(x, apart_from(x, value), where=apart_from(x, mask))
+    np.copyto(x, apart_from(x, value), "unsafe", apart_from(x, mask))
 
 
 def _copyto_abstract(x: Tensor, value: Tensor, mask: Tensor) -> None:
@@ -177,7 +177,7 @@ def _copyto_abstract(x: Tensor, value: Tensor, mask: Tensor) -> None:
 
 
 def _copyto_composite(x: Tensor, value: Tensor, mask: Tensor) -> None:
-    assign(x, hooks.xp.where(mask, value, x))
+    assign(x, hooks.xp.where(mask, cast(value, x.dtype), x))
 
 
 def _copyto_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
@@ -190,7 +190,7 @@ def _copyto_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
     return grads
 
 
-# `value` has the dtype of `x`. This is `x[mask] = number` with no size that data decides.
+# This is also `x[mask] = number`, with no size that data decides.
 COPYTO = define_builtin(
     "opreg::copyto(Tensor(a!) x, Tensor value, Tensor mask) -> ()",
     cpu=_copyto_cpu,

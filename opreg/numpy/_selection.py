@@ -221,7 +221,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     mask = beside(dst, where)
     if isinstance(where, Tensor | np.ndarray):
         check_cast(mask.dtype, _BOOL, "safe")
-    call(COPYTO, dst, cast(value, dst.dtype), cast(mask, _BOOL))
+    call(COPYTO, dst, value, cast(mask, _BOOL))
     return None
 
 

@@ -211,7 +211,22 @@ def write_a_wrapped_array(x, out):
     out[0] = y[0]
 
 
+def wrap_after_a_temporary(x, out):
+    np.concatenate([x, x])
+    write_a_wrapped_array(x, out)
+
+
+def wrap_before_a_write(x, out):
+    y = (xp if isinstance(x, opreg.Tensor) else np).asarray(np.ones(1))
+    out -= x
+    y[:] = x[0, 0, :1]
+    return y
+
+
 THRIFTY = {
+    "wrapped, after a temporary": wrap_after_a_temporary,
+    "wrapped, before a write": wrap_before_a_write,
+    "copyto that casts": lambda x, out: np.copyto(out, x.astype(np.float32), where=x > 0.5),
     "mask": assign_by_mask,
     "wrapped": write_a_wrapped_array,
     "where=": lambda x, out: np.add(x, 1, out=out, where=x > 0.5),
