@@ -15,8 +15,9 @@ from opreg._core import CPU, Array
 from opreg._prims.pointwise import kind
 
 Case = list[Any]
-# The last is no multiple of any size of work group.
-_SHAPES = ((), (0,), (2, 0, 3), (1,), (3, 5), (2, 3, 1, 4), (1031,))
+# More than one work group of any size, and no multiple of one. Each primitive gets such a case.
+_LONG = 1031
+_SHAPES = ((), (0,), (2, 0, 3), (1,), (3, 5), (2, 3, 1, 4), (_LONG,))
 _POINTWISE = {
     **dict.fromkeys(["add", "subtract", "multiply", "divide", "fmod", "power"], "iuf"),
     **dict.fromkeys(["maximum", "minimum", "less"], "iuf"),
@@ -86,12 +87,13 @@ class Cases:
         return ([value, self.dtype, CPU] for value in self.special().tolist())
 
     def _iota(self) -> Iterator[Case]:
-        return ([size, self.dtype, CPU] for size in ((0, 1, 101) if self.kind != "b" else ()))
+        sizes = (0, 1, 101 if self.dtype.itemsize < 4 else 3 * _LONG)
+        return ([size, self.dtype, CPU] for size in (sizes if self.kind != "b" else ()))
 
     def _convert(self) -> Iterator[Case]:
         for dtype in self.others:
             yield from ([self.array(*shape, wide=False), dtype] for shape in ((), (0, 2)))
-            x = self.array(7, 11, wide=kind(dtype) != "f" or dtype.itemsize > 2)
+            x = self.array(97, 11, wide=kind(dtype) != "f" or dtype.itemsize > 2)
             if self.kind == "f" and kind(dtype) in "iu":  # Only what fits has a meaning.
                 yield [abs(x) if kind(dtype) == "u" else x, dtype]
             else:
@@ -100,12 +102,12 @@ class Cases:
     def _bitcast(self) -> Iterator[Case]:
         for dtype in self.others:
             if dtype.kind != "b" or self.kind == "b":
-                yield from ([self.array(3, 16), dtype], [self.array(0, 16), dtype])
+                yield from ([self.array(_LONG, 16), dtype], [self.array(0, 16), dtype])
             if dtype.itemsize == self.dtype.itemsize and dtype.kind != "b":
                 yield [self.array(), dtype]
 
     def _reshape(self) -> Iterator[Case]:
-        for old, new in (((), [1, 1]), ((1,), []), ((0, 3), [2, 0]), ((2, 3, 4), [4, 6])):
+        for old, new in (((), [1, 1]), ((1,), []), ((0, 3), [2, 0]), ((2, 3, 200), [40, 30])):
             yield [self.array(*old), new]
 
     def _transpose(self) -> Iterator[Case]:
@@ -114,13 +116,14 @@ class Cases:
         yield [self.array(2, 3, 4, 2, 3), [3, 0, 4, 2, 1]]
 
     def _broadcast(self) -> Iterator[Case]:
-        for old, new in (((), []), ((1,), [0]), ((1,), [70]), ((1, 3, 1), [2, 3, 4])):
+        for old, new in (((), []), ((1,), [0]), ((1,), [_LONG]), ((1, 3, 1), [2, 3, 4])):
             yield [self.array(*old), new]
 
     def _boxes(self) -> Iterator[tuple[Array, list[int], list[int], list[int]]]:
         yield self.array(), [], [], []
         yield self.array(4, 3), [9, 0], [0, 3], [1, 1]
-        yield self.array(200), [3], [130], [1]
+        yield self.array(1200), [3], [_LONG], [1]
+        yield self.array(2, 3, 2, 3, 4), [1, 0, 0, 2, 1], [1, 2, 2, 3, 2], [1, 2, 1, -1, 1]
         yield self.array(5, 7), [0, 0], [5, 7], [1, 1]
         yield self.array(5, 7, 4), [4, 1, 2], [3, 2, 1], [-2, 3, 1]
 
@@ -132,13 +135,15 @@ class Cases:
 
     def _concatenate(self) -> Iterator[Case]:
         yield [[self.array(3)], 0]
+        yield [[self.array(2, _LONG), self.array(2, 3)], 1]
         yield [[self.array(0, 2), self.array(0, 2)], 0]
         for axis in range(3):
             shapes = [(*(2, 3, 4)[:axis], n, *(2, 3, 4)[axis + 1 :]) for n in (2, 0, 5)]
             yield [[self.array(*shape) for shape in shapes], axis]
 
     def _take(self) -> Iterator[Case]:
-        for shape, count in (((5,), 0), ((0, 3), 0), ((9,), 300), ((3, 4, 5), 7)):
+        sizes = (((5,), 0), ((0, 3), 0), ((9,), 300), ((3, 4, 5), 7), ((2 * _LONG,), _LONG))
+        for shape, count in sizes:
             for axis, size in enumerate(shape):
                 indices = self.rng.integers(0, max(size, 1), count)
                 yield [self.array(*shape, wide=self.kind != "f"), indices, axis]
@@ -157,12 +162,13 @@ class Cases:
 
     def _nonzero(self) -> Iterator[Case]:
         if self.kind == "b":
-            yield from ([self.array(size)] for size in (0, 1, 1031))
+            yield from ([self.array(size)] for size in (0, 1, 3 * _LONG))
             yield from ([np.full(5, flag)] for flag in (False, True))
 
     def _reduce_max(self) -> Iterator[Case]:
-        for shape, axes in (((), []), ((3, 2), []), ((2, 0), [1]), ((0, 2), [1]), ((1031,), [0])):
+        for shape, axes in (((), []), ((3, 2), []), ((2, 0), [1]), ((0, 2), [1]), ((_LONG,), [0])):
             yield [self.array(*shape), axes]
+        yield [self.array(_LONG, 3), [1]]
         yield from ([self.array(3, 4, 5), axes] for axes in ([0], [1], [2], [0, 2], [0, 1, 2]))
         yield [np.stack(np.meshgrid(self.special(), self.special())), [0]]
 
@@ -183,6 +189,6 @@ class Cases:
         yield [self.rng.choice(self.special(), (2, 300)), 1]  # Equal ones keep their order.
 
     def _matmul(self) -> Iterator[Case]:
-        sizes = (((), 1, 1, 1), ((), 2, 0, 3), ((0,), 2, 3, 4), ((), 17, 33, 19), ((2, 3), 4, 5, 2))
+        sizes = (((), 1, 1, 1), ((), 2, 0, 3), ((0,), 2, 3, 4), ((), 37, 33, 35), ((2, 3), 4, 5, 2))
         for stack, n, k, m in sizes if self.kind != "b" else ():
             yield [self.array(*stack, n, k), self.array(*stack, k, m)]

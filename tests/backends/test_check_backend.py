@@ -87,3 +87,22 @@ def test_faults_in_the_methods_are_found():
         ]
     with installed(Pure(), upload=lambda array, index: Sealed(array * 0)):
         assert check_backend("pure", dtypes=["int64"]).results["transfer", "int64"] == "wrong"
+
+
+def test_a_kernel_that_runs_only_one_work_group_is_wrong():
+    def one_group(kernel):
+        def run(*args):
+            result = np.array(kernel(*args), order="C")
+            result.reshape(-1)[1024:] = 0
+            return result
+
+        return run
+
+    class OneGroup(Pure):
+        def primitive(self, op):
+            return self.kernel(one_group(op.kernel("CPU")))
+
+    with installed(OneGroup()):
+        results = check_backend("pure", dtypes=["bool", "int64", "float32"]).results
+    wrong = {name for (name, _), verdict in results.items() if verdict == "wrong"}
+    assert {name for name, _ in results} - wrong == {"transfer", "prim::scalar"}
