@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import importlib.util
 import json
 import os
-import runpy
 import shutil
 import subprocess
 import sys
@@ -31,12 +31,24 @@ def _load(modules: list[str]) -> None:
         try:
             with contextlib.redirect_stdout(sys.stderr):  # So that --json stays JSON.
                 if name.endswith(".py"):
-                    sys.path.insert(0, os.path.dirname(os.path.abspath(name)))
-                    runpy.run_path(name, run_name=os.path.basename(name)[:-3])
+                    _import_file(os.path.abspath(name))
                 else:
                     importlib.import_module(name)
         except (Exception, SystemExit) as error:
             raise CallError(f"cannot import {name}: {type(error).__name__}: {error}") from None
+
+
+def _import_file(path: str) -> None:
+    """As a module, so that it runs once although another of the files imports it."""
+    folder, stem = os.path.split(path.removesuffix(".py"))
+    if getattr(sys.modules.get(stem), "__file__", None) == path:
+        return
+    sys.path.insert(0, folder)
+    spec = importlib.util.spec_from_file_location(stem, path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(stem, module)
+    spec.loader.exec_module(module)
 
 
 def _impls(op: Op) -> list[Any]:
@@ -53,15 +65,17 @@ def ops(options: Namespace) -> str:
         for op in sorted(registry.all_ops(), key=lambda op: op.name)
         if everything or _impls(op) != before.get(op, _impls(op) if op._builtin else None)
     ]
+    entries = [*map(_entry, found), *_awaited()]
     if options.json:
-        return json.dumps([_entry(op) for op in found], indent=2)
-    if not found:
+        return json.dumps(entries, indent=2)
+    if not entries:
         return f"{' and '.join(options.modules)}: no ops"
-    keys = [*_USUAL_KEYS, *sorted({key for op in found for key in op._impls} - {*_USUAL_KEYS})]
+    others = {key for entry in entries for key in entry["keys"]} - {*_USUAL_KEYS}
+    keys = [*_USUAL_KEYS, *sorted(others)]
     rows = [
-        [op.name, _short(op._location)]
-        + [", ".join(_short(i.location) for i in op._impls.get(key, ())) or "-" for key in keys]
-        for op in found
+        [entry["name"], _short(entry["location"] or "not yet")]
+        + [", ".join(map(_short, entry["keys"].get(key, ()))) or "-" for key in keys]
+        for entry in entries
     ]
     return format_table(["op", "defined", *keys], rows, len(keys) + 2)
 
@@ -69,6 +83,15 @@ def ops(options: Namespace) -> str:
 def _entry(op: Op) -> dict[str, Any]:
     impls = {key: [impl.location for impl in row] for key, row in op._impls.items()}
     return {"name": op.name, "schema": str(op.schema), "location": op._location, "keys": impls}
+
+
+def _awaited() -> list[dict[str, Any]]:
+    """The ops that nobody has defined, but that have impls by name, as from a vendor's package."""
+    keys: dict[str, dict[str, list[str]]] = {}
+    for name, impl in registry.all_impls():
+        if impl.op is None and registry.find(name) is None:
+            keys.setdefault(name, {}).setdefault(impl.key, []).append(impl.location)
+    return [{"name": n, "schema": None, "location": None, "keys": keys[n]} for n in sorted(keys)]
 
 
 def _short(location: str) -> str:

@@ -94,3 +94,19 @@ def test_errors_are_plain(folder, arguments, status, message):
     done = python(folder, "-m", "opreg", *arguments)
     assert (done.returncode, done.stdout) == (status, "")
     assert message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_ops_of_files_that_import_each_other(tmp_path):
+    (tmp_path / "first.py").write_text("import opreg\nf = opreg.define('two::f(Tensor x) -> ()')")
+    (tmp_path / "second.py").write_text("import first\nfirst.f.impl('npu')(lambda x: None)")
+    for files in (["first.py", "second.py"], ["second.py", "first.py"]):
+        row = output(tmp_path, "ops", *files).splitlines()[1].split()
+        assert (row[:2], row[-1]) == (["two::f", "first.py:2"], "second.py:2")
+
+
+def test_ops_shows_kernels_that_wait_for_their_op(tmp_path):
+    (tmp_path / "vendor.py").write_text("import opreg\nopreg.impl('later::f', 'npu')(lambda x: x)")
+    row = output(tmp_path, "ops", "vendor").splitlines()[1].split()
+    assert (row[:3], row[-1]) == (["later::f", "not", "yet"], "vendor.py:2")
+    (entry,) = json.loads(output(tmp_path, "ops", "vendor", "--json"))
+    assert (entry["schema"], list(entry["keys"])) == (None, ["npu"])
