@@ -37,6 +37,9 @@ def bits(array: Array) -> Array:
 
 
 def changed_elements(old: Array, new: Array) -> Array:
+    if old.dtype.names:  # Field by field, as a copy drops the padding between them.
+        fields = (changed_elements(old[name], new[name]) for name in old.dtype.names)
+        return np.asarray(np.any([f.any(tuple(range(old.ndim, f.ndim))) for f in fields], axis=0))
     differ = np.asarray(bits(old) != bits(new))
     # A long double has bytes that mean nothing.
     return np.asarray(differ & (old != new) & (old == old)) if old.dtype.char in "gG" else differ

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import itertools
+import threading
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -31,6 +32,8 @@ from opreg.testing._report import Findings, OpReport
 from opreg.testing._running import Declined, Misreturned, Run, Runner, TooSlow
 from opreg.testing._searching import constants_of, inputs_for, write_provokers
 
+# Two `catch_warnings` that interleave would leave all of the process's warnings ignored.
+_one_at_a_time: Final = threading.RLock()
 _CLAIMS: Final = {
     "composite": "the Composite must agree with {}",
     "devices": "each device must agree with {}",
@@ -63,7 +66,7 @@ def opcheck(
         interpreter.set(None)
         grad_enabled.set(True)
         call_device.set(None)
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
+        with _one_at_a_time, warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
             _Session(found).check(*example_of(op, args, kwargs))
 

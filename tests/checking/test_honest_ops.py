@@ -246,6 +246,12 @@ OPS = {
     "long_double": op(UNARY, (V.astype(np.longdouble),), lambda x: x * 3, like),
     "big_endian": op(UNARY, (V.astype(">f4"),), lambda x: x.copy(), like),
     "dates": op(UNARY, (np.arange(3).astype("M8[D]"),), lambda x: x + 1, like),
+    "padded_records": op(
+        UNARY,
+        (np.frombuffer(bytes(range(72)), np.dtype([("a", "i1"), ("b", "f8", 2)], align=True)),),
+        lambda x: x.copy(),
+        like,
+    ),
     "a_numpy_scalar": op(
         UNARY, (np.float32(2),), lambda x: x * x, like, backward=lambda ctx, g: 2 * g * x_of(ctx)
     ),

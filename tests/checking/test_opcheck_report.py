@@ -1,5 +1,9 @@
 """What `opcheck` takes, and what its report says."""
 
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from numpy._core.multiarray import get_handler_name
@@ -96,3 +100,29 @@ def test_bad_calls(make):
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+def test_checks_in_two_threads_leave_the_warning_filters_as_they_were(make):
+    first_began, second_began, first_ended = (threading.Event() for _ in range(3))
+
+    def first(x):
+        if not first_began.is_set():
+            first_began.set()
+            second_began.wait(0.3)
+        return x + 1
+
+    def second(x):
+        second_began.set()
+        first_ended.wait(10)
+        return x + 1
+
+    ops = [make("(Tensor x) -> Tensor", kernel) for kernel in (first, second)]
+    before = list(warnings.filters)
+    with ThreadPoolExecutor(2) as pool:
+        early = pool.submit(opreg.opcheck, ops[0], (np.ones(2),))
+        first_began.wait(10)
+        late = pool.submit(opreg.opcheck, ops[1], (np.ones(2),))
+        early.result()
+        first_ended.set()
+        late.result()
+    assert warnings.filters == before

@@ -27,6 +27,7 @@ from tests.checking.samples import (
 )
 
 X, V = normal(3, 4), normal(8)
+RECORD = np.dtype([("a", "i1"), ("b", "f8", 2)], align=True)
 
 
 def caught(op, args, check, *words, schema=None, also=()):
@@ -63,6 +64,7 @@ def test_a_whole_message(make):
     one_bit=(lambda x: assign(x, np.nextafter(x[-1, -1], 9), (-1, -1)), X, "the example"),
     sign_of_zero=(lambda x: np.negative(x, out=x), np.zeros(3), "from 0.0 to -0.0"),
     bfloat16=(lambda x: assign(x, x * 2), normal(5, dtype=BF16), "bfloat16"),
+    one_field=(lambda x: assign(x["b"], 7, (1, 1)), np.zeros(3, RECORD), "1 of 3"),
     only_negatives=(lambda x: np.maximum(x, 0, out=x), positive(5), "both signs"),
     only_large=(lambda x: np.clip(x, -100, 100, out=x), V, "large values"),
     only_nan=(lambda x: np.nan_to_num(x, copy=False), V, "NaN"),
