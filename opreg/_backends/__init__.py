@@ -8,6 +8,7 @@ from opreg._backends.discovery import (
     backend_names,
     find_backend,
     get_backend,
+    load_vendor_of,
     register_backend,
     unregister_backend,
 )
@@ -24,6 +25,7 @@ def _on_first_use(module: str, name: str) -> Any:
 
 
 hooks.buffer_of = _on_first_use("opaque", "buffer_of")
+hooks.load_vendor_of = load_vendor_of
 hooks.route_of = _on_first_use("routing", "route_of")
 hooks.run_on_device = _on_first_use("routing", "run_on_device")
 hooks.run_without_kernel = _on_first_use("fallback", "run_without_kernel")

@@ -6,6 +6,7 @@ No lock is held while a vendor's package is imported, as that import may registe
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -29,6 +30,7 @@ from opreg._errors import (
 )
 
 GROUP = "opreg.backends"
+_NO_VENDORS = ("builtins", "numpy", "ml_dtypes", "opreg")
 
 _backends: dict[str, Backend] = {}
 _sites: dict[str, Site] = {}
@@ -117,6 +119,23 @@ def usable_backend(device: Device) -> Backend | None:
         )
     except BackendError:
         return None
+
+
+def load_vendor_of(value: object) -> bool:
+    """A bare buffer is a first use too: loads what its package offers. True if that is news."""
+    package = str(type(value).__module__).partition(".")[0]
+    if package in _NO_VENDORS or not (hasattr(value, "shape") and hasattr(value, "dtype")):
+        return False
+    names = [
+        name
+        for name, points in _offers().items()
+        if name not in _backends and name not in _failures
+        if any(point.module.partition(".")[0] == package for point in points)
+    ]
+    for name in names:
+        with suppress(BackendError):  # The reason shows when the device is asked for.
+            find_backend(name)
+    return any(name in _backends for name in names)
 
 
 def backend_names() -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, Final, NoReturn
 
 import numpy as np
 
+from opreg._core import hooks
 from opreg._core.keys import ROLE_KEYS, canonical_key
 from opreg._errors import DeviceError, RegistrationError
 
@@ -111,6 +112,8 @@ def device_of_buffer(obj: object) -> Device | None:
     try:
         kind, index = obj.__dlpack_device__()  # type: ignore[attr-defined]
         name = DLPACK_DEVICES[kind]
-        return CPU if name == "cpu" else Device(name, int(index))
+        device: Device | None = CPU if name == "cpu" else Device(name, int(index))
     except (AttributeError, BufferError, LookupError, TypeError, ValueError):
-        return CPU if issubclass(cls, np.ndarray) else None
+        device = CPU if issubclass(cls, np.ndarray) else None
+    is_unknown = device is None or device.type not in ("cpu", "cuda")
+    return device_of_buffer(obj) if is_unknown and hooks.load_vendor_of(obj) else device

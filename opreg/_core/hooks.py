@@ -30,6 +30,7 @@ to_device: Callable[[Tensor, Device], Tensor]
 
 # opreg._backends
 buffer_of: Callable[[Tensor], Any]
+load_vendor_of: Callable[[object], bool]
 route_of: Callable[[Op, Device, tuple[Any, ...], dict[str, Any]], Any]
 run_on_device: Callable[[Op, Roles, list[Any], Device], Any]
 run_without_kernel: Callable[[Op, Roles, list[Any], Device], Any]

@@ -1,5 +1,6 @@
 """Registering a backend, and finding one by its entry point."""
 
+import importlib
 import subprocess
 import sys
 import textwrap
@@ -64,6 +65,29 @@ def test_two_vendors_work_beside_a_third_that_fails_to_import(offer):
     assert doubled("beta") == doubled("alpha") == [2, 4]
     assert opreg.tensor([1.0], device="alpha").to("beta").tolist() == [1.0]
     assert np.sin(opreg.abstract((2,), "float32", "broken")).shape == (2,)
+
+
+@pytest.mark.parametrize("dlpack", ["", "def __dlpack_device__(self): return 12, 0"])
+def test_a_bare_buffer_loads_the_backend_of_its_package(offer, dlpack):
+    source = f"""
+        import opreg
+        from tests.backends.devices import Pure, Sealed
+
+        class Buffer(Sealed):
+            "Its own class."
+            {dlpack}
+
+        class Made(Pure):
+            name, buffer, buffer_type = "bare", Buffer, Buffer
+    """
+    offer("bare", textwrap.dedent(source))
+    offer("other")
+    buffer = importlib.import_module("vendor_bare").Buffer(np.ones(2))
+    with opreg.Library("first") as library:
+        op = library.define("size(Tensor x) -> int")
+        library.impl(op, "bare")(lambda x: x.shape[0])
+        assert op(buffer) == 2
+    assert "vendor_other" not in sys.modules
 
 
 def test_a_vendor_that_fails_half_way_leaves_no_kernel_behind(offer):
