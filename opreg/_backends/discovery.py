@@ -5,6 +5,7 @@ No lock is held while a vendor's package is imported, as that import may registe
 
 from __future__ import annotations
 
+import importlib
 import sys
 from contextlib import suppress
 from functools import lru_cache
@@ -35,6 +36,7 @@ _NO_VENDORS = ("builtins", "numpy", "ml_dtypes", "opreg")
 _backends: dict[str, Backend] = {}
 _sites: dict[str, Site] = {}
 _failures: dict[str, BackendError] = {}
+_importing: dict[str, str] = {}  # For a device, the module of its entry point while that loads.
 
 
 def register_backend(backend: Backend, *, override: bool = False) -> Backend:
@@ -83,8 +85,7 @@ def get_backend(device: Device | str) -> Backend:
 
 def find_backend(name: str) -> Backend | None:
     """None if nobody offers this type of device. A `BackendError` if it fails to load."""
-    backend = _backends.get(name)
-    if backend is not None:
+    if (backend := _loaded(name)) is not None:
         return backend
     # A second import of a package that failed half way would only report its own leftovers.
     if name in _failures and name in _offers():
@@ -103,6 +104,13 @@ def find_backend(name: str) -> Backend | None:
     return _backends[name]
 
 
+def _loaded(name: str) -> Backend | None:
+    """A vendor may register its backend before its kernels, so this waits for the whole import."""
+    if name in _backends and (module := _importing.get(name)) in sys.modules:
+        importlib.import_module(module)  # It returns at once in the thread that is importing.
+    return _backends.get(name)
+
+
 def _take_back(name: str, added: list[tuple[str, Impl]]) -> None:
     """Removes what a vendor registered before it failed, but not what other packages did."""
     packages = {point.module.partition(".")[0] for point in _offers().get(name, ())}
@@ -114,7 +122,7 @@ def _take_back(name: str, added: list[tuple[str, Impl]]) -> None:
 def usable_backend(device: Device) -> Backend | None:
     """As `find_backend`, for a call that may do without: another library's arrays need none."""
     try:
-        return _backends.get(device.type) or (
+        return _loaded(device.type) or (
             None if device.type in _failures else find_backend(device.type)
         )
     except BackendError:
@@ -175,7 +183,11 @@ def _load(name: str) -> None:
             "choose with opreg.register_backend."
         )
     if points:
-        made = points[0].load()
+        _importing[name] = points[0].module
+        try:
+            made = points[0].load()
+        finally:
+            _importing.pop(name, None)
     else:
         from opreg._backends.cuda import Cuda
 

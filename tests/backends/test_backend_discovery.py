@@ -4,6 +4,8 @@ import importlib
 import subprocess
 import sys
 import textwrap
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -207,3 +209,13 @@ def test_an_upload_that_narrows_is_caught():
     narrow = lambda array, index: Sealed(array.astype(np.float32))  # noqa: E731
     with installed(Pure(), upload=narrow), pytest.raises(opreg.ResultError, match="`dtypes`"):
         opreg.tensor([1.0], device="pure")
+
+
+def test_a_second_thread_waits_for_the_kernels_of_a_vendor_that_is_loading(offer):
+    pause = "opreg.register_backend(Made())\nimport time\ntime.sleep(0.3)\nopreg.impl("
+    offer("slow", VENDOR.format(name="slow").replace("opreg.impl(", pause), target="")
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(doubled, "slow")
+        while not first.done() and not hasattr(sys.modules.get("vendor_slow"), "time"):
+            time.sleep(0.001)
+        assert doubled("slow") == first.result() == [2, 4]
