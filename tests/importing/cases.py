@@ -693,6 +693,20 @@ EXPANDED = [
         "n",
         pins=True,
     ),
+    # PyTorch's decompositions of these work in place.
+    case(
+        "expanded-in-place",
+        lambda x, y: [
+            torch.lstm_cell(x, [y, -y], x[:1].expand(8, -1), y[:1].expand(8, -1)),
+            torch.gru_cell(x, y, x[:1].expand(6, -1), y[:1].expand(6, -1)),
+            torch.rnn_tanh_cell(x, y, x[:2], y[:2], x[0], y[0]),
+            *[F.hinge_embedding_loss(x, y.sign()), F.cosine_embedding_loss(x, y, x[:, 0].sign())],
+            x.quantile(0.3, 1),
+        ],
+        "n+1 2",
+        "n+1 2",
+        pins=True,
+    ),
     case("loss", lambda x, i: F.cross_entropy(x, i, ignore_index=1), "k n", ROWS),
     case("pixels", lambda x: [F.pixel_shuffle(x, 2), F.channel_shuffle(x, 2)], IMAGE),
 ]
@@ -738,12 +752,23 @@ def padded_bags(weight, indices):
     ]
 
 
+def conjugates(x):
+    z = torch.complex(x, x.flip(0))
+    mirrored = z.conj()
+    before = (z * mirrored.exp()).imag
+    mirrored[0] += 1j
+    z[-1] *= 2j
+    return before, z.imag + 0, (mirrored + 0).imag
+
+
 # These are not tagged `core`, and PyTorch does not decompose them.
 BEYOND_CORE = [
     case("ranks", ranks, "n m"),
     case("ranks-special", ranks, ODD),
     case("ranks-ties", ranks, Arg("n m", int64, -1, 1)),
     case("ranks-places", lambda x: [x.kthvalue(1), x.median(0), x.logcumsumexp(1)], "n m"),
+    case("rrelu", lambda x: [F.rrelu(x), F.rrelu(x, 0.2, 0.9)], "n m"),
+    case("conjugates", conjugates, "n 4", grad=False, lowers=False),
     case("distinct", distinct, INTS),
     case("histogram", each("histc", (4,), (5, -1, 2), (3, -3, 3)), "n m", grad=False),
     case("histogram-edges", each("histc", (7, 0, 6), (2, 1, 2.5)), ODD),

@@ -12,7 +12,8 @@ from torch.export import Dim
 
 import opreg
 from opreg.torch import from_exported
-from opreg.torch._importer.flattening import BY_FLATTENING, pure_form
+from opreg.torch._importer.expansion import pure_form
+from opreg.torch._importer.flattening import BY_FLATTENING
 from opreg.torch._importer.rules import RULES
 from tests.importing.cases import CASES, aten
 from tests.importing.harness import array, assert_close, decomposed, export

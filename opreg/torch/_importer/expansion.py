@@ -27,6 +27,26 @@ class Expansion(NamedTuple):
     guards: list[Any]  # What the trace assumed of them.
 
 
+def pure_form(op: Any) -> Any:
+    """The overload that computes what an in-place or `out` overload writes."""
+
+    def inputs(schema: Any) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in schema.arguments if not a.is_out]
+
+    name = op._opname
+    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(torch.ops.aten, name, None) if op.namespace == "aten" else None
+    for overload in packet.overloads() if packet is not None else ():
+        schema = (other := getattr(packet, overload))._schema
+        if (
+            not schema.is_mutable
+            and len(schema.returns) == 1
+            and inputs(schema) == inputs(op._schema)
+        ):
+            return other
+    return None
+
+
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
     table = {**decomposition_table, **core_aten_decompositions()}
@@ -36,6 +56,8 @@ def _decompositions() -> dict[Any, Any]:
         if isinstance(op, torch._ops.OpOverload)
         and op.name() not in RULES
         and not {torch.Tag.core, torch.Tag.nondeterministic_seeded} & {*op.tags}
+        # It is read as its pure form and a write. PyTorch would open it down to `prims`.
+        and not (op._schema.is_mutable and pure_form(op))
     }
 
 

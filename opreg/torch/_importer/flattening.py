@@ -14,7 +14,7 @@ from opreg._core.roles import leaves
 from opreg._prims.strided import restride
 from opreg._prims.writes import assign
 from opreg.torch._importer import state
-from opreg.torch._importer.expansion import expand
+from opreg.torch._importer.expansion import expand, pure_form
 from opreg.torch._importer.rules import FUNCTIONS, RULES, Rule
 from opreg.torch._importer.sizes import Sizes
 from opreg.torch._importer.steps import Step, is_view, memory_order
@@ -23,7 +23,10 @@ from opreg.torch._library import replay_of
 aten = torch.ops.aten
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH = torch.__path__[0]
-_SURELY_VIEWS = ("aten::view", "aten::view_as", "aten::view_as_real", "aten::view_as_complex")
+_SURELY_VIEWS = (
+    *("aten::view", "aten::view_as"),
+    *("aten::view_as_real", "aten::view_as_complex", "aten::_conj"),
+)
 # The program's own strides answer these, since a graph's arrays may lie in any order.
 _ABOUT_LAYOUT = (
     aten.sym_stride.int,
@@ -233,23 +236,3 @@ def _line_of(node: Any) -> str:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
     return ":".join(own[-1]) if own else ""
-
-
-def pure_form(op: Any) -> Any:
-    """The overload that computes what an in-place or `out` overload writes."""
-
-    def inputs(schema: Any) -> list[tuple[str, str]]:
-        return [(a.name, str(a.type)) for a in schema.arguments if not a.is_out]
-
-    name = op._opname
-    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-    packet = getattr(aten, name, None) if op.namespace == "aten" else None
-    for overload in packet.overloads() if packet is not None else ():
-        schema = (other := getattr(packet, overload))._schema
-        if (
-            not schema.is_mutable
-            and len(schema.returns) == 1
-            and inputs(schema) == inputs(op._schema)
-        ):
-            return other
-    return None

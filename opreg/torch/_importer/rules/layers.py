@@ -143,6 +143,11 @@ rule(
     unless=_drops,
     undo=lambda result, x: result,
 )(lambda x, p, train: x)
+rule(
+    "rrelu",
+    Cast.WORKING,
+    unless=lambda given: "training=True: export in eval mode" if given["training"] else None,
+)(lambda x, low, high, *unused: xp.where(x > 0, x, x * ((low + high) / 2)))
 
 
 def _statistics(x: Any, axes: Any, eps: float, keepdims: bool = False) -> tuple[Any, Any]:

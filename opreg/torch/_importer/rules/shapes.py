@@ -192,6 +192,7 @@ rules(
     undo=lambda result, x: views.reshape(result, x.shape),
 )
 rule("view_as_complex", undo=lambda result, x: _as_real(result))(_as_complex)
+rule("_conj", undo=lambda result, x: xp.conj(result))(xp.conj)
 rule("view_as_real", undo=lambda result, x: _as_complex(result))(_as_real)
 rules(
     Cast.NONE,
