@@ -19,10 +19,11 @@ from opreg.torch import _eager
 from opreg.torch._arrays import from_array, to_array
 from opreg.torch._fingerprints import fingerprint
 from opreg.torch._gradients import differentiate
+from opreg.torch._guards import guard_overlaps
 from opreg.torch._kernels import bound, refuse_other_arrays, torch_tensors
 from opreg.torch._library import bridge_of
 from opreg.torch._signatures import Binder
-from opreg.torch._tracing import PLAIN, is_traced, is_watched, untraced
+from opreg.torch._tracing import PLAIN, is_traced, is_watched, transforms_of, untraced
 
 _FOREIGN: Final = (torch.Tensor, torch.dtype, torch.device)
 _SYMBOLIC: Final = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -69,6 +70,8 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if is_traced(tensors, by_any_mode=False):
                 raise
         else:
+            if roles.written_at and (transforms := transforms_of(tensors)):
+                return bridge.write_under(transforms, values)
             return bridge.call(values)
     return _eager.call(op, roles, values, tensors)
 
@@ -144,6 +147,8 @@ def _prepare(op: Op) -> str:
         op._derived["torch compile"] = bridge_of(op, fingerprint(op))
     except UnsupportedError as error:
         return str(error)
+    if op.schema.is_mutable and not torch.compiler.is_exporting():
+        guard_overlaps()
     return ""
 
 

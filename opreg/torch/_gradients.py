@@ -159,6 +159,11 @@ def pull(
     function: Function, tensors: list[torch.Tensor | None], place: torch.device
 ) -> Sequence[torch.Tensor | None]:
     present = [tensor for tensor in tensors if tensor is not None]
+    if any(map(torch._C._functorch.is_legacy_batchedtensor, present)):
+        raise GradientError(
+            f"the backward of {function.op.name} takes one gradient at a time. Leave out "
+            "vectorize=True and is_grads_batched=True."
+        )
     if needs_tape(function.op, present):
         if is_traced(present, by_any_mode=False):
             raise GradientError(

@@ -68,6 +68,12 @@ def _pack(outputs: list[Any]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs) if outputs else None
 
 
+def _no_func_gradient(op: Op) -> GradientError:
+    return GradientError(
+        f"torch.func cannot differentiate {op.name}. Use backward() or torch.autograd.grad."
+    )
+
+
 class Bridge:
     def __init__(self, op: Op, stamp: str) -> None:
         self.signature = signature = Signature(op)
@@ -174,9 +180,7 @@ class Bridge:
         if not self._count or not needs_tape(op, tensors):
             return below()
         if torch._C._are_functorch_transforms_active():
-            raise GradientError(
-                f"torch.func cannot differentiate {op.name}. Use backward() or torch.autograd.grad."
-            )
+            raise _no_func_gradient(op)
         if runs_only_once(op) and not is_traced(tensors) and not roles.written_at:
             return _pack(self._outputs(roles.unpack(_eager.call(op, roles, values, tensors))))
         numbers: dict[int, torch.Tensor] = {}  # They are no tensors to a backward.
@@ -217,6 +221,22 @@ class Bridge:
                 "of an op that returns a list or an optional. Pass a clone() of what is only read."
             )
         return self._write_in_place(op, values, written)
+
+    def write_under(self, transforms: set[str], values: list[Any]) -> Any:
+        """torch.func's transforms do not open a composite, and take no custom op that writes."""
+        op, roles = op_of(self._token), self._roles
+        if "grad or jvp" in transforms:
+            raise _no_func_gradient(op)
+        if "vmap" in transforms:
+            raise UnsupportedError(f"torch.vmap cannot map {op.name}, which writes. Use a loop.")
+        check_writable(op, roles, values)
+        if writes_overlap(roles, values):
+            raise UnsupportedError(
+                f"{op.name}: torch.func cannot take a call whose written arguments overlap "
+                "others. Pass a clone() of what is only read."
+            )
+        returned = self._write_by_copies(values, torch_tensors(values, roles.written_at))
+        return self.signature.finish(returned, values)
 
     def _write_by_copies(self, values: list[Any], written: list[torch.Tensor]) -> Any:
         returned = self._pure(*self.signature.encode(values))

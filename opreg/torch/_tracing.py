@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Final, TypeVar
 
 import torch
+from torch._C import _functorch
 from torch._C._dynamo import eval_frame
 from torch._higher_order_ops.effects import _register_effectful_op
 from torch._library.effects import EffectType
@@ -22,6 +23,11 @@ _in_functorch: Final = torch._C._are_functorch_transforms_active
 _jit_trace: Final = torch._C._get_tracing_state
 _is_included: Final = torch._C._dispatch_tls_is_dispatch_key_included
 _PRE_DISPATCH: Final = torch._C.DispatchKey.PreDispatch
+_WRAPPERS: Final = {
+    "vmap": _functorch.is_batchedtensor,
+    "grad or jvp": _functorch.is_gradtrackingtensor,
+    "functionalize": _functorch.is_functionaltensor,
+}
 
 
 def is_watched() -> bool:
@@ -37,6 +43,16 @@ def is_traced(tensors: list[torch.Tensor], by_any_mode: bool = True) -> bool:
     if is_watched() and (by_any_mode or _in_functorch() or _jit_trace() or get_proxy_mode()):
         return True
     return any(t.is_meta or type(t).__torch_dispatch__ is not _NO_DISPATCH for t in tensors)
+
+
+def transforms_of(tensors: list[torch.Tensor]) -> set[str]:
+    """The transforms of torch.func that have wrapped any of these, at any depth."""
+    found = set()
+    for tensor in tensors:
+        while _functorch.is_functorch_wrapped_tensor(tensor):
+            found |= {name for name, wraps in _WRAPPERS.items() if wraps(tensor)}
+            tensor = _functorch.get_unwrapped(tensor)
+    return found
 
 
 def untraced(fn: F) -> F:

@@ -349,6 +349,8 @@ def test_derivatives_that_would_be_lost_are_refused():
         torch.func.jvp(wave, (x,), (x,))
     with pytest.raises(opreg.GradientError, match=r"torch\.func cannot differentiate table::wave"):
         torch.func.grad(lambda x: wave(x).sum())(x)
+    with pytest.raises(opreg.GradientError, match="one gradient at a time"):
+        torch.autograd.functional.jacobian(wave, x, vectorize=True)
 
 
 def test_a_missing_torch_names_the_extra():

@@ -228,13 +228,55 @@ def test_inputs_that_overlap():
     assert actual.tolist() == expected.tolist()
 
 
-def test_inputs_that_overlap_only_in_a_later_call():
-    fast = compiled(lambda out, x: inc_add(out, x), "inductor")
-    fast(torch.ones(4), torch.ones(4))
-    actual, expected = torch.arange(8.0), np.arange(8.0)
-    fast(actual[1:5], actual[3:7])
-    inc_add(expected[1:5], expected[3:7])
-    assert actual.tolist() == expected.tolist()
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_inputs_that_overlap_only_in_some_calls(backend):
+    def fn(out, x, others):
+        before = others["seen"] * 2
+        inc_add(out, x)
+        return before + others["seen"]
+
+    fast = compiled(fn, backend)
+    # Each is a row and an offset. The first two differ in nothing but their memory.
+    for places in (
+        [(0, 1), (1, 3), (2, 0)],
+        [(0, 1), (0, 3), (0, 0)],
+        [(0, 1), (1, 3), (0, 0)],
+        [(0, 1), (1, 3), (0, 2)],
+        [(0, 1), (1, 3), (2, 0)],
+    ):
+        found = []
+        for run, make in ((fast, torch.arange), (fn, np.arange)):
+            rows = [make(8.0) for _ in range(3)]
+            out, x, seen = (rows[row][at : at + 4] for row, at in places)
+            found.append([each.tolist() for each in (run(out, x, {"seen": seen}), *rows)])
+        assert found[0] == found[1], places
+
+
+def test_separate_parts_of_one_tensor_share_their_compiled_code():
+    graphs, rows = [], torch.ones(4, 2)
+    fast = compiled(lambda out, x: inc_add(out, x), lambda graph, _: graphs.append(graph) or graph)
+    for i in range(3):
+        fast(rows[i + 1], rows[i])
+    assert (rows[:, 0].tolist(), len(graphs)) == ([1, 3, 5, 7], 1)
+
+
+def test_writes_under_torch_func():
+    def fn(x):
+        doubled = x * 2
+        inc_add(doubled[1:], x[:-1])
+        return doubled, halves(x)[1]
+
+    actual, expected = torch.arange(4.0), np.arange(4.0)
+    results = torch.func.functionalize(fn)(actual)
+    assert [y.tolist() for y in (*results, actual)] == [
+        y.tolist() for y in (*fn(expected), expected)
+    ]
+    with pytest.raises(opreg.UnsupportedError, match="overlap"):
+        torch.func.functionalize(lambda x: inc_add(x[1:], x[:-1]))(actual)
+    with pytest.raises(opreg.UnsupportedError, match="Use a loop"):
+        torch.vmap(fn)(torch.ones(2, 4))
+    with pytest.raises(opreg.GradientError, match="cannot differentiate"):
+        torch.func.grad(lambda x: fn(x)[0].sum())(actual)
 
 
 def test_inductor_reads_the_old_value_before_a_write():
