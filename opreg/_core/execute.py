@@ -18,6 +18,7 @@ from opreg._core.state import baked_impl, call_device, grad_enabled, interpreter
 from opreg._core.tensor import Tensor, blank_like, borrow, wrap
 from opreg._core.views import MAY_COPY, Step, is_writeable, link, link_step, root_of, touch
 from opreg._errors import (
+    AxisError,
     CallError,
     IndexingError,
     OpregError,
@@ -35,7 +36,12 @@ SHAPE_ONLY: set[Op] = set()
 # Built-in writes, with the function that gives the written argument's new value by pure ops.
 PURE_FORMS: dict[Op, Callable[..., Tensor]] = {}
 
-_NUMPY_ERRORS = {ValueError: ShapeError, IndexError: IndexingError, TypeError: CallError}
+_NUMPY_ERRORS = {
+    ValueError: ShapeError,
+    IndexError: IndexingError,
+    TypeError: CallError,
+    np.exceptions.AxisError: AxisError,
+}
 _data_of = attrgetter("_data")
 
 

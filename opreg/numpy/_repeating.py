@@ -130,6 +130,14 @@ def resize(a: Any, new_shape: Any) -> Tensor:
     return views.reshape(gather.take(padded, sources, 0), shape)
 
 
+def _roll_abstract(x: Tensor, shifts: Sequence[Size], axes: Sequence[int]) -> Tensor:
+    if len(shifts) != len(axes):
+        raise ShapeError(f"roll needs a shift for each axis, but got {shifts} for {axes}.")
+    for axis in axes:
+        normalize_axis(axis, x.ndim)
+    return blank(x.shape, x.dtype, x.device)
+
+
 def _roll_composite(x: Tensor, shifts: Sequence[Size], axes: Sequence[int]) -> Tensor:
     for shift, axis in zip(shifts, axes, strict=True):
         size = x.shape[axis]
@@ -144,7 +152,7 @@ def _roll_backward(ctx: Any, grad: Tensor) -> Any:
 ROLL = define_builtin(
     "opreg::roll(Tensor x, SymInt[] shifts, int[] axes) -> Tensor",
     cpu=lambda x, shifts, axes: np.roll(x, tuple(shifts), tuple(axes)),
-    abstract=lambda x, shifts, axes: blank(x.shape, x.dtype, x.device),
+    abstract=_roll_abstract,
     autograd=_roll_backward,
     composite=_roll_composite,
     saves=[],

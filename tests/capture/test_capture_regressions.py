@@ -285,3 +285,14 @@ def test_a_temporary_is_reused_only_if_the_layout_stays():
     for x in layouts:
         for y in (*layouts, base[::-1], base[0], base[0].T.copy().T, base[:, :1], base[0, 0]):
             np.testing.assert_array_equal(opreg.capture(fn)(x, y)(x, y), fn(x, y))
+
+
+@pytest.mark.parametrize("x", [opreg.tensor([1.0]), opreg.abstract((1,), float)])
+def test_a_built_in_op_refuses_a_missing_axis(x):
+    with pytest.raises(opreg.AxisError, match="axis 17"):
+        opreg.ops.opreg.roll(x, [1], [17])
+
+
+def test_ufunc_at_refuses_a_value_with_a_further_axis():
+    with pytest.raises(opreg.ShapeError, match="does not fit into 1 axes"):
+        np.add.at(xp.zeros(3), [0, 1], np.ones((1, 2)))

@@ -171,7 +171,8 @@ class Case:
         kept = [1 if chance() < 0.25 else size for size in shape]
         if chance() < 0.3:
             return kept[int(chance() * (len(kept) + 1)) :]
-        return [1] * (chance() < 0.1) + kept
+        # `ufunc.at` refuses a further axis, but for some keys NumPy forgets to.
+        return [1] * (chance() < 0.1 and ".at(" not in self.text) + kept
 
     @property
     def stretches_a_count(self):
