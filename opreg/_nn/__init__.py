@@ -7,13 +7,14 @@ both the CPU kernel, on bare arrays, and the Composite, on Tensors, so the two c
 from opreg._nn.activations import GELU, LOG_SOFTMAX, RELU, SIGMOID, SOFTMAX
 from opreg._nn.convolutions import CONVOLUTION, MAX_POOL, TRANSPOSED_CONVOLUTION
 from opreg._nn.norms import BATCH_NORM, GROUP_NORM, LAYER_NORM, RMS_NORM
-from opreg._nn.products import ATTENTION, LINEAR
+from opreg._nn.products import ATTENTION, GROUPED_LINEAR, LINEAR
 
 __all__ = [
     "ATTENTION",
     "BATCH_NORM",
     "CONVOLUTION",
     "GELU",
+    "GROUPED_LINEAR",
     "GROUP_NORM",
     "LAYER_NORM",
     "LINEAR",

@@ -45,12 +45,18 @@ def need_shape(name: str, x: Any, shape: Any) -> None:
 
 
 def layer(
-    schema: str, shape: Function, *, kernel: Function | None = None, integers: bool = False
+    schema: str,
+    shape: Function,
+    *,
+    kernel: Function | None = None,
+    integers: bool = False,
+    indexed: bool = False,
 ) -> Callable[[Function], Op]:
     """Defines an op whose result has the dtype of its first argument.
 
     The function gets each floating argument in the working dtype of the first. `shape` checks the
     arguments and gives the result's shape. `kernel` replaces the function on bare arrays.
+    With `indexed`, the last argument holds positions.
     """
     name = f"opreg::{schema.partition('(')[0]}"
 
@@ -58,7 +64,11 @@ def layer(
         arrays = [each for each in (x, *rest) if hasattr(each, "shape")]
         if not is_floating(x.dtype) and not (integers and x.dtype.kind in "iu"):
             raise CallError(f"{name} does not take {x.dtype}. Convert it to a real float.")
-        for each in arrays:
+        if indexed and arrays[-1].dtype.kind not in "iu":
+            raise CallError(
+                f"{name} takes integer positions, not {arrays[-1].dtype}. Convert them."
+            )
+        for each in arrays[:-1] if indexed else arrays:
             if each.dtype not in (x.dtype, bool) and not all(
                 map(is_floating, (each.dtype, x.dtype))
             ):

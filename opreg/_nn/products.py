@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ import opreg.numpy as xp
 from opreg._core import Tensor
 from opreg._nn.activations import largest
 from opreg._nn.defining import layer, need, need_shape
+from opreg._prims.basics import require
 from opreg._prims.shapes import broadcast_shapes, check_broadcast
 
 
@@ -27,6 +29,40 @@ def _linear(x: Any, weight: Any, bias: Any) -> Any:
     if bias is not None:
         rows = rows + bias
     return rows.reshape(*x.shape[:-1], weight.shape[0])
+
+
+def _grouped_shape(x: Any, weight: Any, ends: Any) -> Any:
+    need(x.ndim == 2, "x must be (rows, inputs)")
+    need(weight.ndim == 3, "weight must be (groups, outputs, inputs)")
+    need_shape("weight", weight, (*weight.shape[:2], x.shape[1]))
+    need_shape("ends", ends, weight.shape[:1])
+    return x.shape[0], weight.shape[1]
+
+
+def _check_ends(ends: Any, rows: Any) -> None:
+    require(np.all(ends[:-1] <= ends[1:]) & np.all((ends >= 0) & (ends <= rows)))
+
+
+def _grouped_kernel(x: Any, weight: Any, ends: Any) -> Any:
+    _check_ends(ends, len(x))
+    result = np.zeros_like(x, order="C", shape=(len(x), weight.shape[1]))
+    for group, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
+        result[start:end] = x[start:end] @ weight[group].T
+    return result
+
+
+def _grouped_linear(x: Any, weight: Any, ends: Any) -> Any:
+    """x[ends[g - 1] : ends[g]] @ weight[g].T for each group g, as for the experts of a mixture.
+
+    The first group starts at row 0, and `ends` must not fall. Rows after the last give zeros.
+    """
+    _check_ends(ends, x.shape[0])
+    rows = _count(x.shape[0], x)
+    groups = np.sum(ends <= rows[:, None], 1)
+    # By masks, the sizes of the groups are unrelated. Slices would chain them, which is slow.
+    parts = [x[groups == group] @ weight[group].T for group in range(weight.shape[0])]
+    zeros = np.zeros_like(x, shape=(x.shape[0], weight.shape[1]))
+    return np.take(np.concatenate([*parts, zeros]), rows, 0)
 
 
 def _shared_by(query: Any, x: Any) -> int:
@@ -85,6 +121,12 @@ def _attention(query: Any, key: Any, value: Any, mask: Any, causal: bool, scale:
 LINEAR = layer("linear(Tensor x, Tensor weight, Tensor? bias)", _linear_shape, integers=True)(
     _linear
 )
+GROUPED_LINEAR = layer(
+    "grouped_linear(Tensor x, Tensor weight, Tensor ends)",
+    _grouped_shape,
+    kernel=_grouped_kernel,
+    indexed=True,
+)(_grouped_linear)
 ATTENTION = layer(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float scale)",
     _attention_shape,

@@ -119,6 +119,7 @@ def test_bfloat16_stays_bfloat16():
     ("name", "layers"),
     [
         ("gpt2", {"linear": 9, "attention": 2, "layer_norm": 5}),
+        ("mixtral", {"grouped_linear": 4, "attention": 2}),
         ("resnet", {"convolution": 11, "batch_norm": 11, "max_pool": 1}),
     ],
 )

@@ -325,6 +325,8 @@ def test_the_layers_refuse_what_does_not_fit():
             layers.linear(x, ones(4, 2), None)
         with pytest.raises(opreg.ShapeError, match="kernel must fit"):
             layers.max_pool(x, [4], [1], [0], [1], False)
+        with pytest.raises(opreg.CallError, match="integer positions"):
+            layers.grouped_linear(x, ones(1, 4, 3), ones(1))
         with pytest.raises(opreg.CallError, match="does not take int32"):
             layers.softmax(x.astype(np.int32), 0)
 

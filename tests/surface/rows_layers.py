@@ -35,6 +35,16 @@ def attention(query, key, value, visible):
     return weights @ value / np.where(total > 0, total, 1)
 
 
+def grouped_linear(x, weight):
+    return np.concatenate([x[:2] @ weight[0].T, x[2:-1] @ weight[2].T, 0 * x[-1:] @ weight[0].T])
+
+
+def run_grouped_linear(x, weight):
+    ends = np.full_like(x, x.shape[0] - 1, np.int32, shape=3)
+    ends[:2] = 2
+    return ops.grouped_linear(x, weight, ends)
+
+
 def convolution(x, weight, bias):
     padded = np.pad(x, [(0, 0), (0, 0), (1, 1)])
     windows = [padded[..., i : i + 3] for i in range(0, x.shape[2], 2)]
@@ -55,6 +65,7 @@ ROWS = [
     layer("softmax", lambda x: ops.softmax(x, -1), softmax, "n m"),
     layer("log_softmax", lambda x: ops.log_softmax(x, 1), lambda x: np.log(softmax(x)), "n m"),
     layer("linear", ops.linear, lambda x, w, b: x @ w.T + b, "b n m", "k m", "k"),
+    layer("grouped_linear", run_grouped_linear, grouped_linear, "n+3 m", "3 k m"),
     layer(
         "attention",
         lambda q, k, v, visible: ops.attention(q, k, v, visible, False, 0.5),

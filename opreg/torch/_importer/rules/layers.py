@@ -8,8 +8,6 @@ from typing import Any
 import opreg.numpy as xp
 from opreg import _nn as nn
 from opreg._nn.defining import as_dtype, held, working_dtype
-from opreg._prims import views
-from opreg._prims.basics import require
 from opreg._prims.writes import assign
 from opreg._symbolic import same
 from opreg.torch._importer.rules.pointwise import scaled
@@ -79,17 +77,7 @@ def _groups_other_axes(given: dict[str, Any]) -> str | None:
 @rule("_grouped_mm", unless=_groups_other_axes)
 @rule("transformers::grouped_mm_fallback")
 def _grouped_product(x: Any, weights: Any, ends: Any, *unused: Any) -> Any:
-    """The experts of a mixture: each run of rows has its own matrix. Any rows left give zeros."""
-    (rows, _), (groups, _, columns) = x.shape, weights.shape
-    parts, start = [], 0
-    for group in range(groups):
-        end = ends[group].item()
-        for holds in (end >= 0, start <= end, end <= rows):
-            require(holds)
-        run = views.SLICE(x, [start, 0], [end - start, x.shape[1]], [1, 1])
-        parts.append(nn.LINEAR(run, weights[group].T, None))
-        start = end
-    return xp.concat([*parts, xp.zeros((rows - start, columns), x.dtype)])
+    return nn.GROUPED_LINEAR(x, weights.mT, ends)
 
 
 @rule("convolution", Cast.RESULT)
