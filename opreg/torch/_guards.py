@@ -7,7 +7,7 @@ wrong side of the write, and code for overlapping inputs has their offsets built
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Final
 
 import torch
 from torch._dynamo import guards
@@ -17,7 +17,7 @@ from opreg._core.roles import leaves
 from opreg.torch._library import replay_of
 from opreg.torch._tracing import PLAIN
 
-_storage_of = torch._C._storage_address
+_storage_of: Final = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 def guard_overlaps() -> None:

@@ -10,10 +10,12 @@ import pytest
 import torch
 import transformers as t
 from torch.export import Dim
+from torch.utils._pytree import tree_map
+from transformers.integrations.executorch import register_dynamic_cache_export_support
 
 import opreg
 from opreg.torch import from_exported
-from tests.importing.harness import array, assert_close, decomposed, export
+from tests.importing.harness import Function, array, assert_close, decomposed, export
 from tests.importing.models import IMAGES, TEXT, TRANSLATION, Inputs, export_model, largest_error
 
 pytestmark = pytest.mark.peer
@@ -105,6 +107,29 @@ def test_a_saved_model_gives_its_named_results_without_transformers(tmp_path):
     root = Path(__file__).parents[2]
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, cwd=root)
     assert_close(np.load(tmp_path / "logits.npy"), model(torch.tensor([[5, 6, 7]])).logits)
+
+
+def test_a_cache_of_transformers_goes_in_and_out_as_lists():
+    register_dynamic_cache_export_support()
+    model, ids = exported("llama")[0], torch.randint(3, 30, (3, 9))
+
+    def cache_of(tokens):
+        with torch.no_grad():
+            return model(tokens, use_cache=True).past_key_values
+
+    def lists(cache):
+        return [[getattr(each, part) for each in cache.layers] for part in ("keys", "values")]
+
+    step = Function(lambda new, past: model(new, past_key_values=past, use_cache=True))
+    step.model = model
+    layers = [{0: Dim.AUTO, 2: Dim.AUTO}] * 2
+    given, sizes = (ids[:2, 3:5].clone(), cache_of(ids[:2, :3])), ([Dim.AUTO] * 2, [layers] * 2)
+    graph = from_exported(export(step, *given, dynamic=sizes))
+    past = tree_map(array, lists(cache_of(ids[:, :5])))
+    for each in (graph, decomposed(graph)):
+        result = each(array(ids[:, 5:]), past)
+        assert_close(result.logits, model(ids).logits[:, 5:], 1e-4)
+        assert_close(result.past_key_values, lists(cache_of(ids)), 1e-4)
 
 
 def test_bfloat16_stays_bfloat16():

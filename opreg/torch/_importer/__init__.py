@@ -26,7 +26,7 @@ from opreg.torch._importer import state
 from opreg.torch._importer.flattening import Flattener
 from opreg.torch._importer.running import Runner
 from opreg.torch._importer.sizes import source_patterns
-from opreg.torch._importer.steps import Step, hint
+from opreg.torch._importer.steps import Step, hint, some_value
 from opreg.torch._importer.structure import Structure
 
 _WRITES = (
@@ -61,8 +61,9 @@ class _Import:
         self.targets: dict[str, Step] = {}  # By the names under which the program writes them.
         given = self._placeholders()
 
-        positions = self.in_spec.unflatten(range(len(self.inputs)))
-        paths = [path for path, _ in tree_flatten_with_path(positions)[0]]
+        # A class of the model's, such as a cache, may compute with the tensors that it is built of.
+        nest = self.in_spec.unflatten([_blank(step.like) for step in self.inputs])
+        paths = [path for path, _ in tree_flatten_with_path(nest)[0]]
         self.flattener.sizes.check_inputs(program, self.inputs, source_patterns(paths, self.names))
         outputs = self.flattener.inline(program.graph_module, given)
         if self.flattener.missing:
@@ -127,6 +128,12 @@ class _Import:
         env = ShapeEnv()
         args, kwargs = arguments.nest(_examples(env, [step.like for step in self.inputs]))
         return capture(forward)(*args, **kwargs)
+
+
+def _blank(like: Any) -> Any:
+    if not isinstance(like, torch.Tensor):
+        return hint(like)
+    return torch.empty([*map(some_value, like.shape)], dtype=like.dtype, device="meta")
 
 
 def _argument_names(program: ExportedProgram, count: int) -> list[str]:
