@@ -166,7 +166,8 @@ class Capture:
         terms = [guard.condition for guard in env.guards]
         terms += sizes_in([finals, [source.value for source in recorder.sources]])
         for node in recorder.nodes:
-            terms += leaves(node._values, Sym)
+            # An output may show a size by another name, which the enclosing capture holds equal.
+            terms += [*leaves(node._values, Sym), *sizes_in(node.outputs)]
         own = {*env.input_symbols, *env.data_symbols}
         return tuple({s: None for term in terms for s in symbols_of(term) if s not in own})
 

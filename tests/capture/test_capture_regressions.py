@@ -296,3 +296,18 @@ def test_a_built_in_op_refuses_a_missing_axis(x):
 def test_ufunc_at_refuses_a_value_with_a_further_axis():
     with pytest.raises(opreg.ShapeError, match="does not fit into 1 axes"):
         np.add.at(xp.zeros(3), [0, 1], np.ones((1, 2)))
+
+
+def test_an_inner_graph_whose_unused_value_has_an_outer_size_by_another_name():
+    with opreg.Library("renamed") as library:
+        half = library.define("half(Tensor(a) x) -> Tensor(a)")
+        for key in ("CPU", "Abstract"):
+            half.impl(key)(lambda x: x[::2])
+
+        def fn(x, y):
+            row, total = y[1], x + y
+            opreg.capture(lambda: (half(row), None)[1])()()
+            return total
+
+        x = np.arange(12.0).reshape(3, 4)
+        np.testing.assert_array_equal(opreg.capture(fn, dynamic=True)(x, x)(x, x), x + x)
