@@ -6,6 +6,7 @@ from typing import Any, Final
 
 import numpy as np
 
+from opreg._schema.lexer import shorten
 from opreg._schema.model import Argument, NamedDefault, Type, item_type, without_optional
 
 # Each of PyTorch's enums: the names, by the integer code that its printed schemas show.
@@ -79,13 +80,13 @@ def fits(literal: object, wanted: Type) -> bool:
 def suggest_default(literal: object, wanted: Type) -> str:
     """The cure for a default that does not fit."""
     if literal is None:
-        return f"To allow None, make the type optional: `{wanted}?`."
+        return f"To allow None, make the type optional: `{shorten(str(wanted))}?`."
     inner = without_optional(wanted)
     if inner.kind == "List":
-        return f"Give a list of {inner.elements[0]}, in square brackets."
+        return f"Give a list of {shorten(str(inner.elements[0]))}, in square brackets."
     if inner.kind in _EXAMPLES:
         return f"Give {_EXAMPLES[inner.kind]}."
-    return f"The only default for this type is None, on `{inner}?`."
+    return f"The only default for this type is None, on `{shorten(str(inner))}?`."
 
 
 def call_default(argument: Argument) -> object:

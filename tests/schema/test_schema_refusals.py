@@ -196,3 +196,8 @@ def test_the_nesting_limit(nest):
     for levels in (33, 5000):
         refusal = message(f"a::f({nest(levels)}) -> ()")
         assert refusal.startswith("a schema may nest at most 32 levels deep (column ")
+
+
+@pytest.mark.parametrize("ending", [" x=[]", " x=None", "[] x=1"])
+def test_a_long_type_is_cut_in_the_cure(ending):
+    assert len(message(f"a::f(a.b.C{'9' * 2000}{ending}) -> ()")) < 500
