@@ -36,7 +36,7 @@ SHAPE_ONLY: set[Op] = set()
 # Built-in writes, with the function that gives the written argument's new value by pure ops.
 PURE_FORMS: dict[Op, Callable[..., Tensor]] = {}
 
-_NUMPY_ERRORS = {
+_NUMPY_ERRORS: dict[type, type[Exception]] = {
     ValueError: ShapeError,
     IndexError: IndexingError,
     TypeError: CallError,

@@ -183,7 +183,10 @@ class Case:
     @property
     def may_refuse(self):
         """Whether a graph may assume a size, which other data or sizes then break."""
-        return self.stretches_a_count or "constant mask" in self.kinds or "v" in self.names
+        # An index array that is broadcast with a list has that list's length, as in its example.
+        pinned = "array" in self.kinds and not {"list", "mixed list"}.isdisjoint(self.kinds)
+        assumes = pinned or "constant mask" in self.kinds or "v" in self.names
+        return assumes or self.stretches_a_count
 
 
 def run_numpy(case, sizes):
