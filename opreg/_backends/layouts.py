@@ -6,8 +6,6 @@ on arrays that have the arguments' order and at most two elements along each axi
 
 from __future__ import annotations
 
-import threading
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,14 +13,13 @@ import numpy as np
 
 from opreg._core import CPU, Array, Device, Op, Tensor, hooks
 from opreg._core.layout import overlaps_itself, phantom
+from opreg._core.quiet import quiet
 from opreg._core.roles import leaves, map_leaves
 
 Order = tuple[int, ...]  # The axes, from the longest stride to the shortest.
 
 _MAX_KNOWN = 4096
 _known: dict[Any, list[Order | None]] = {}
-# Two `catch_warnings` that interleave would leave all of the process's warnings ignored.
-_quiet = threading.RLock()
 # Their results have the order of their first argument.
 _LIKE_FIRST = {"prim::update_slice", "opreg::full_like", "opreg::empty_like"}
 # Their results are in C order, and their arguments are sizes that must not be run.
@@ -111,8 +108,7 @@ def _simulate(op: Op, values: Sequence[Any]) -> list[Order | None]:
         lambda v: CPU if type(v) is Device else _miniature(v), list(values), (Tensor, Device)
     )
     try:
-        with _quiet, warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")
+        with quiet():
             result = op.kernel("CPU")(*arguments)
     except Exception:  # It rejects zeros, or has an argument that names a size.
         return []

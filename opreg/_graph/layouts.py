@@ -11,7 +11,6 @@ checks that.
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from opreg._core import Array, blank
 from opreg._core.describe import describe
 from opreg._core.indices import expand_key
 from opreg._core.layout import is_contiguous, phantom, strides_of
+from opreg._core.quiet import quiet
 from opreg._core.roles import map_leaves, roles_of
 from opreg._core.state import interpreter, setting
 from opreg._core.views import Path, Step
@@ -159,8 +159,7 @@ class Layouts:
             return None
         arrays: dict[Value, Any] = {}
         try:
-            with warnings.catch_warnings(), np.errstate(all="ignore"), setting(interpreter, None):
-                warnings.simplefilter("ignore")
+            with quiet(), setting(interpreter, None):
                 for at in order:
                     arrays[at] = self._stand_in(at, arrays)
         except Exception:  # A size that data decides, or a kernel that rejects zeros.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -11,6 +10,7 @@ import numpy as np
 
 import opreg.numpy as xp
 from opreg._core import Op, Tensor, as_scalar, blank, wrap
+from opreg._core.quiet import quiet
 from opreg._errors import CallError, ShapeError
 from opreg._prims.basics import item, scalar
 from opreg._prims.reductions import check_axes, reduced_shape
@@ -81,7 +81,7 @@ def optional_dtype(dtype: Any) -> DType | None:
 @lru_cache(maxsize=4096, typed=True)
 def probe(function: Callable[..., Any], *dtypes: DType, ndim: int = 1, **options: Any) -> DType:
     """The dtype that NumPy's `function` gives, found by trying it on arrays of one element."""
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+    with quiet():
         try:
             result = function(*(np.ones((1,) * ndim, dtype) for dtype in dtypes), **options)
         except TypeError as error:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import itertools
-import threading
 import time
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final
 
@@ -17,6 +15,7 @@ from opreg._core import CPU, HANDLE_RULES, Device, Op, interpreter, is_floating
 from opreg._core.call_errors import missing_kernel_error
 from opreg._core.keys import ROLE_KEYS
 from opreg._core.layout import arrays_overlap
+from opreg._core.quiet import quiet
 from opreg._core.registry import lookup
 from opreg._core.roles import roles_of
 from opreg._core.state import call_device, current_transform, grad_enabled
@@ -32,8 +31,6 @@ from opreg.testing._report import Findings, OpReport
 from opreg.testing._running import Declined, Misreturned, Run, Runner, TooSlow
 from opreg.testing._searching import constants_of, inputs_for, write_provokers
 
-# Two `catch_warnings` that interleave would leave all of the process's warnings ignored.
-_one_at_a_time: Final = threading.RLock()
 _CLAIMS: Final = {
     "composite": "the Composite must agree with {}",
     "devices": "each device must agree with {}",
@@ -66,8 +63,7 @@ def opcheck(
         interpreter.set(None)
         grad_enabled.set(True)
         call_device.set(None)
-        with _one_at_a_time, warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")
+        with quiet():
             _Session(found).check(*example_of(op, args, kwargs))
 
     contextvars.copy_context().run(check)
