@@ -121,7 +121,7 @@ def _builtin_schema(text: str) -> Schema:
     full_name, _, rest = text.partition("(")
     name, _, overload = full_name.partition(".")
     form = _unnamed_schema(rest)
-    return Schema(name, overload, form.arguments, form.returns)
+    return Schema(name, overload, form.arguments, form.returns, form.is_vararg, form.is_varret)
 
 
 @functools.cache
