@@ -109,8 +109,7 @@ class Runtime:
         """The run of this call, or else `GuardError`. Nothing is written yet."""
         plain = self._may_repeat and interpreter.get() is None
         if plain and (found := self._repeats.find(args, kwargs)):
-            if self.signature.attributes:
-                guards.check_attributes(self.signature)
+            guards.check_attributes(self.signature)
             return partial(self._repeat, *found)
         tensors, bindings, bare = self.bind(args, kwargs)
         if plain and bare:
@@ -169,7 +168,7 @@ class Runtime:
 
     def _compute(self, arrays: list[Array], bindings: Any) -> tuple[Any, Any]:
         finals, paths = self._program("arrays")(bindings, arrays)
-        for source, final in self._plans[False].writes:
+        for source, final in self.plan.writes:
             arrays[source][...] = finals[final]
         return finals, paths
 
