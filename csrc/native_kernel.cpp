@@ -172,8 +172,7 @@ PyObject* kernel_call(PyObject* kernel, PyObject* const* args, Py_ssize_t nargs)
 }
 
 PyMethodDef kernel_methods[] = {
-    {"_call", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(kernel_call)),
-     METH_FASTCALL, nullptr},
+    {"_call", as_method(kernel_call), METH_FASTCALL, nullptr},
     {},
 };
 

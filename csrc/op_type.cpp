@@ -94,11 +94,6 @@ PyObject* op_run(PyObject* op, PyObject* const* args, Py_ssize_t nargs) {
   return run_op(op, args[0], PySequence_Fast_ITEMS(args[1]), PyTuple_GET_SIZE(args[1]), args[2]);
 }
 
-template <typename Function>
-PyCFunction as_method(Function* function) {
-  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
-}
-
 PyMethodDef op_methods[] = {
     {"_run", as_method(op_run), METH_FASTCALL, nullptr},
     {"_bind", as_method(bind_op), METH_FASTCALL | METH_KEYWORDS, nullptr},

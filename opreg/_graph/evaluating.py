@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from opreg import _symbolic
 from opreg._core.roles import map_leaves
 from opreg._errors import CallError, ShapeError
 from opreg._symbolic import Sym, Symbol, symbols_of
-
-_KINDS: dict[str, Callable[[Any], Any]] = {"int": operator.index, "float": float, "bool": bool}
+from opreg._symbolic.env import AS_KIND
 
 
 def evaluate(nest: Any, sizes: Mapping[str, Any]) -> Any:
@@ -37,6 +35,6 @@ def _value_of(symbol: Symbol, sizes: Mapping[str, Any]) -> Any:
     if name not in sizes:
         raise CallError(f"evaluate needs a value for {name!r}, but got only {list(sizes)}")
     try:
-        return _KINDS[kind](sizes[name])
+        return AS_KIND[kind](sizes[name])
     except (TypeError, ValueError):
         raise CallError(f"evaluate needs {name!r} as {kind}, but got {sizes[name]!r}") from None

@@ -16,7 +16,7 @@ from .operators import as_condition, build
 from .programs import example_of
 from .values import Size, SymBool, SymInt, unwrap, wrap
 
-_TYPES: dict[str, Callable[[Any], Any]] = {"int": operator.index, "float": float, "bool": bool}
+AS_KIND: dict[str, Callable[[Any], Any]] = {"int": operator.index, "float": float, "bool": bool}
 _loose_names = itertools.count()  # for data symbols outside any capture
 
 
@@ -115,7 +115,7 @@ class ShapeEnv:
         origin: str | None = None,
     ) -> Any:
         """A new symbol that each run binds from the graph's arguments."""
-        example = None if example is None else _TYPES[kind](example)
+        example = None if example is None else AS_KIND[kind](example)
         if kind != "int":
             min = max = None
         elif example is not None and (

@@ -38,15 +38,18 @@ def _linear(x: Any, weight: Any, bias: Any) -> Any:
 def _add_product(bias: Any, x: Any, y: Any, beta: Any, alpha: Any) -> Any:
     if y.ndim == 2 and is_one(beta) and is_one(alpha):
         return _linear(x, y.T, bias)
-    product = scaled(_wide(x) @ _wide(y), alpha)
+    return _blend(bias, _wide(x) @ _wide(y), beta, alpha)
+
+
+def _blend(bias: Any, product: Any, beta: Any, alpha: Any) -> Any:
+    product = scaled(product, alpha)
     # With beta 0, not even a NaN of the bias gets through.
     return product if same(beta, 0) else product + scaled(_wide(bias), beta)
 
 
 @rule("addbmm", Cast.WORKING)
 def _add_products(bias: Any, x: Any, y: Any, beta: Any, alpha: Any) -> Any:
-    product = scaled(xp.sum(x @ y, 0), alpha)
-    return product if same(beta, 0) else product + scaled(bias, beta)
+    return _blend(bias, xp.sum(x @ y, 0), beta, alpha)
 
 
 @rule("bilinear", Cast.WORKING)
