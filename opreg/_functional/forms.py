@@ -21,6 +21,7 @@ from opreg._core.results import wrap_typed
 from opreg._core.roles import Roles, roles_of
 from opreg._core.state import grad_enabled, setting
 from opreg._core.views import Path, follow_tensor
+from opreg._prims import inverses  # noqa: F401  It fills PURE_FORMS.
 from opreg._prims.basics import copy, copy_with_strides
 from opreg._schema import Argument, Schema, Type
 

@@ -321,10 +321,20 @@ def _part(x: Array, imaginary: bool) -> Array:
     return x.imag if imaginary else x.real
 
 
+def _part_abstract(x: Tensor, imaginary: bool) -> Tensor:
+    return blank(x.shape, np.empty(0, x.dtype).real.dtype, x.device)
+
+
+def _part_composite(x: Tensor, imaginary: bool) -> Tensor:
+    pairs = call(BITCAST, reshape(x, [x.size, 1]), _part_abstract(x, imaginary).dtype)
+    return reshape(call(SLICE, pairs, [0, int(imaginary)], [x.size, 1], [1, 1]), x.shape)
+
+
 COMPLEX_PART = define_builtin(
     "opreg::complex_part(Tensor(a) x, bool imaginary) -> Tensor(a)",
     cpu=_part,
-    abstract=lambda x, imaginary: blank(x.shape, np.empty(0, x.dtype).real.dtype, x.device),
+    abstract=_part_abstract,
+    composite=_part_composite,
 )
 
 
