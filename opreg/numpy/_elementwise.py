@@ -175,7 +175,7 @@ def round(x: Any, /, decimals: int = 0, out: Any = None) -> Any:
         if BEFORE_2_4 and out is None and x.ndim:
             return xp.asarray(given)
         return write_out(copy(x, "K") if out is not None else as_scalar(copy(x, "K")), out)
-    if decimals == 0:
+    if decimals == 0 and x.dtype.kind != "c":  # NumPy rounds a complex copy, in its byte order.
         return xp.rint(x) if out is None else xp.rint(x, out)
     if x.dtype.kind == "b":
         raise CallError("round cannot give decimals of a bool. Convert it with astype() first.")

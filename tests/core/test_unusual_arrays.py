@@ -147,6 +147,14 @@ def test_a_graph_that_reads_bytes_holds_an_abstract_impl_to_its_byte_order():
         opreg.capture(fn)(x)(x)
 
 
+@pytest.mark.parametrize("decimals", [-1, 0, 1])
+@pytest.mark.parametrize("dtype", [">c16", ">f8", ">i4"])
+def test_rounding_gives_the_byte_order_that_numpy_gives(dtype, decimals):
+    x = np.array([14.25, -2.5]).astype(dtype)
+    got = opreg.capture(lambda x: np.round(x, decimals))(x)(x)
+    np.testing.assert_array_equal(got, np.round(x, decimals), strict=True)
+
+
 @pytest.mark.parametrize("runner", list(RUNNERS)[1:])
 @pytest.mark.parametrize(
     "x",
