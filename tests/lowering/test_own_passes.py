@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import opreg
 import opreg.numpy as xp
 from tests.fuzz import passes
-from tests.fuzz.programs import campaign
+from tests.fuzz.programs import GRAPH, campaign, inputs
 
 X = np.array([[-1.5, 0.25, 2.0], [0.5, -0.75, 3.0]])
 OPS = opreg.ops.opreg
@@ -233,3 +233,18 @@ def test_evaluate_opens_slices_and_names_what_it_lacks():
             opreg.evaluate(n, sizes)
     with pytest.raises(opreg.ShapeError, match="has no value"):
         opreg.evaluate(6 // n, {"n": 0})
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [["complex128", "complex64", "float64"], ["uint8", "int8", "int16", "uint64", "float16"]],
+    ids=["complex", "narrow and unsigned"],
+)
+@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
+def test_random_programs_in_other_dtypes(monkeypatch, dtypes):
+    monkeypatch.setattr(inputs, "DTYPES", dtypes)
+    # Complex arithmetic stays whole, so this does not ask for primitives alone.
+    lowered = passes.after("decomposed", opreg.decompose, without=passes.OTHER_STRIDES)
+    for runner in (GRAPH, lowered):
+        tally = campaign(runner, range(100))
+        assert tally.passed, str(tally)
