@@ -10,6 +10,10 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 
+# PyTorch is an oracle here. On several threads, its first call of a function such as tanh can get
+# a coarse MKL kernel (pytorch/pytorch#188792), which moves distilgpt2's logits by over 1e-3.
+os.environ["MKL_NUM_THREADS"] = "1"
+
 
 def pytest_ignore_collect(collection_path, config):
     """A file that is all `peer` may import its peer at the top, so the core's run skips it."""
