@@ -334,7 +334,9 @@ COMPLEX_PART = define_builtin(
     "opreg::complex_part(Tensor(a) x, bool imaginary) -> Tensor(a)",
     cpu=_part,
     abstract=_part_abstract,
+    autograd=_retyped_backward,  # It refuses. With none, the tape would run the Composite's copy.
     composite=_part_composite,
+    saves=(),
 )
 
 

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opreg
+from opreg._core.registry import all_ops
 from tests.backends.devices import Pure, installed
 
 DTYPES = ["uint8", "int16", "float16", "int32", "float32", "float64", "complex64", "complex128"]
@@ -115,3 +116,22 @@ def test_the_parts_of_a_byte_swapped_array_are_lowered():
     ours, theirs = ((np.arange(6) + 1j).astype(">c16").reshape(2, 3).T for _ in range(2))
     assert_array_equal(opreg.decompose(opreg.capture(fn)(ours))(ours), fn(theirs))
     assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("part", ["real", "imag"])
+def test_a_part_stays_a_view_on_the_tape(part):
+    z, want = opreg.tensor(np.arange(3.0), requires_grad=True) * 1j, np.arange(3.0) * 1j
+    view = getattr(z, part)
+    view[0] = getattr(want, part)[0] = 5
+    z[1] = want[1] = 6 + 7j
+    assert_array_equal(z.detach().numpy(), want)
+    assert_array_equal(view.detach().numpy(), getattr(want, part))
+    with pytest.raises(opreg.GradientError, match="on complex values"):
+        view.sum().backward()
+
+
+def test_the_tape_never_opens_a_built_in_view():
+    """It opens a Composite where there is no Autograd impl, and a view's Composite may copy."""
+    views = [op for op in all_ops() if op._builtin and "-> Tensor(a)" in str(op.schema)]
+    lowered = [op for op in views if "Composite" in op._impls]
+    assert lowered and [op.name for op in lowered if "Autograd" not in op._impls] == []
