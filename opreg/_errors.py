@@ -85,6 +85,10 @@ class DivisionError(OpregError, ZeroDivisionError):
     """An average has no weight to divide by. Give weights that do not sum to zero."""
 
 
+class FloatError(OpregError, FloatingPointError):
+    """A graph met an error that its `np.errstate` raises. Catch it around the call of the graph."""
+
+
 class CaptureError(OpregError, RuntimeError):
     """A graph could differ from the function, so none was made. The message gives the cure."""
 
@@ -142,4 +146,4 @@ class KernelError(OpregError, RuntimeError):
 
 
 class RangeError(OpregError, OverflowError):
-    """A Python integer does not fit the dtype that it must take. Use a wider dtype."""
+    """A number does not fit the dtype that it must take. Use a wider dtype."""

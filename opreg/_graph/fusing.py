@@ -91,6 +91,8 @@ def _kernel_with_out(compute: Node, store: Node) -> Kernel | None:
     kernel = own_kernel(compute.op)
     if kernel is None or compute.outputs != (value,) or own_kernel(ASSIGN) is None:
         return None
+    if compute.errstate != store.errstate:
+        return None
     if type(kernel) is not np.ufunc and compute.op.name not in _WITH_OUT:
         return None
     view = shape_at(blank(target.shape, target.dtype), path)

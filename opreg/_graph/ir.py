@@ -13,6 +13,8 @@ from opreg._core.describe import describe
 from opreg._core.roles import leaves, map_leaves, roles_of
 from opreg._functional.forms import VIEWS
 
+Errstate = tuple[tuple[str, str], ...]  # The keywords of an `np.errstate`.
+
 
 class Value:
     """An array in a graph: an input, a parameter, a constant or an output of a node."""
@@ -52,19 +54,27 @@ class Node:
 
     `args` and `kwargs` have a `Value` for each tensor, and may hold symbolic numbers. `outputs`
     has an entry for each return: a `Value`, a list of them, None, or a number. `source` is the
-    user's "file:line". No gradient is recorded for a node with `no_grad`.
+    user's "file:line". No gradient is recorded for a node with `no_grad`. `errstate` has the
+    pairs of kind and mode that an `np.errstate` inside the function set for the call.
     """
 
-    __slots__ = ("_values", "no_grad", "op", "outputs", "source")
+    __slots__ = ("_values", "errstate", "no_grad", "op", "outputs", "source")
 
     def __init__(
-        self, op: Op, values: Sequence[Any], outputs: Sequence[Any], source: str, no_grad: bool
+        self,
+        op: Op,
+        values: Sequence[Any],
+        outputs: Sequence[Any],
+        source: str,
+        no_grad: bool,
+        errstate: Errstate = (),
     ) -> None:
         self.op = op
         self._values = values
         self.outputs = tuple(outputs)
         self.source = source
         self.no_grad = no_grad
+        self.errstate = errstate
         if (op._original or op)._builtin:
             # Such a node is plain data and in no cycle. Left to the collector, the full passes
             # over a large graph would cost half as much again as building it.
@@ -87,6 +97,10 @@ class Node:
     def inputs(self) -> tuple[Value, ...]:
         """The Values among `args` and `kwargs`, in order."""
         return tuple(operands(self))
+
+    def _with(self, op: Op, values: Sequence[Any], outputs: Sequence[Any]) -> Node:
+        """Another call, made at the same line and under the same settings."""
+        return Node(op, values, outputs, self.source, self.no_grad, self.errstate)
 
     def __repr__(self) -> str:
         return f"<Node {self.op.name} at {self.source}>"
@@ -114,4 +128,4 @@ def renamed(node: Node, names: Mapping[Value, Value]) -> Node:
     values = list(node._values)
     for i in roles_of(node.op).tensor_at:
         values[i] = map_leaves(lambda value: names.get(value, value), values[i], Value)
-    return Node(node.op, values, node.outputs, node.source, node.no_grad)
+    return node._with(node.op, values, node.outputs)

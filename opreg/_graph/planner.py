@@ -146,9 +146,7 @@ class _Planner:
         elif roles.has_views:
             self._place_views(node.op, roles, node._values, node.outputs)
         if self.names and any(value in self.names for value in operands(node)):
-            node = Node(
-                node.op, self._rename(node._values), node.outputs, node.source, node.no_grad
-            )
+            node = node._with(node.op, self._rename(node._values), node.outputs)
         self.out.append(node)
 
     def _place_views(self, op: Op, roles: Roles, values: Any, results: Any) -> None:
@@ -198,9 +196,7 @@ class _Planner:
             base, _, path, _ = back._values
             if any(step.op in MAY_COPY for step in path):
                 # Nothing is moved if the step gave a view, as it does on the captured layouts.
-                self.out.append(
-                    Node(ASSIGN, self._rename(back._values[:3]), (), back.source, back.no_grad)
-                )
+                self.out.append(back._with(ASSIGN, self._rename(back._values[:3]), ()))
             self._continue(base, back.outputs[0])
         return end
 
@@ -214,7 +210,7 @@ class _Planner:
                 like = shape_at(blank(parent.shape, parent.dtype), (step,))
                 given[position] = Value(like.shape, like.dtype, parent.device)
                 inputs = [parent, *step.args]
-                self._pure(Node(step.op, inputs, [given[position]], node.source, node.no_grad))
+                self._pure(node._with(step.op, inputs, [given[position]]))
         feed = iter(given)
         values = list(values)
         for i in roles.tensor_at:
@@ -226,7 +222,7 @@ class _Planner:
             self._place_views(op, roles, values, results)
         if op is ASSIGN and _is_parted(self.out[-2:], values[1]):
             self.out[-2:] = self.out[-1], self.out[-2]
-        self.out.append(Node(op, self._rename(values), results, node.source, node.no_grad))
+        self.out.append(node._with(op, self._rename(values), results))
 
     def _continue(self, old: Value, new: Value) -> None:
         self.names[new] = self.names.get(old, old)

@@ -90,6 +90,8 @@ def format_node(node: Node, names: dict[Value, str]) -> str:
             parts.append(f"{name}={format_argument(value, names)}")
     outputs = ", ".join(_output(output, names) for output in node.outputs)
     text = f"{node.op.name}({', '.join(parts)}){' [no_grad]' * node.no_grad}"
+    if node.errstate:
+        text += f" [{', '.join(map('='.join, node.errstate))}]"
     return f"{outputs} = {text}" if outputs else text
 
 

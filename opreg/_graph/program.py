@@ -21,6 +21,7 @@ from opreg._core.roles import leaves, roles_of
 from opreg._core.state import current_transform, grad_enabled, setting
 from opreg._functional.forms import expand_functional
 from opreg._graph.checks import has_dtype_view, result_check
+from opreg._graph.errstate import under_errstate
 from opreg._graph.fusing import fused_pairs, own_kernel
 from opreg._graph.ir import Node, Passed, Value
 from opreg._graph.recorder import sizes_in
@@ -125,10 +126,10 @@ class _Assembler:
             self._kernels[op] = own_kernel(op) if self.direct else None
         kernel = self._kernels[op]
         if kernel is None:
-            slot = self.step(self._caller(node), arguments)
+            slot = self.step(under_errstate(node, self._caller(node)), arguments)
         else:
             self.ops[len(self.steps)] = op
-            slot = self.step(kernel, arguments, _reusable(kernel, node))
+            slot = self.step(under_errstate(node, kernel), arguments, _reusable(kernel, node))
         if type(kernel) is np.ufunc and len(outputs) == 1 and outputs[0].shape:
             self._places[outputs[0]] = slot  # A ufunc gives no new sizes.
             return
@@ -166,7 +167,7 @@ class _Assembler:
         target, _, path = store._values
         arguments = [self.operand(value) for value in (target, path, *compute._values)]
         self.ops[len(self.steps)] = compute.op
-        self.step(kernel, arguments)
+        self.step(under_errstate(compute, kernel), arguments)
 
 
 def _reusable(kernel: Any, node: Node) -> int:

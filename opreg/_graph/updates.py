@@ -20,9 +20,7 @@ def as_assignments(nodes: Sequence[Node], sources: Sequence[SourceSpec]) -> list
         if node.op is UPDATE_SLICE and node._values[0] in states:
             x, update, starts, steps = node._values
             path = (Step(SLICE, (starts, list(update.shape), steps)),)
-            node = Node(
-                ASSIGN.functional, [x, update, path, None], node.outputs, node.source, node.no_grad
-            )
+            node = node._with(ASSIGN.functional, [x, update, path, None], node.outputs)
         if node.op._original is not None:
             states.update(
                 [new for new in values_in(node.outputs) if old_value(node, new) in states]

@@ -288,6 +288,17 @@ def require(condition: Any) -> None:
     )
 
 
+def _seterr(*modes: Any) -> None:
+    np.seterr(None, *modes)
+
+
+SETERR = define_builtin(
+    "opreg::seterr(str? divide, str? over, str? under, str? invalid) -> ()",
+    cpu=_seterr,
+    abstract=lambda divide, over, under, invalid: None,
+)
+SETERR.__doc__ = "`np.seterr`, for a function that returns with other modes than it was called in."
+
 hooks.copy = copy
 hooks.item = item
 hooks.to_device = to_device

@@ -29,6 +29,7 @@ from opreg.numpy._operands import (
 )
 from opreg.numpy._protocols import unsupported
 from opreg.numpy._releases import BEFORE_2_4
+from opreg.numpy._scalar_casts import checked
 from opreg.numpy._ufunc_at import UFUNC_AT
 
 _CONSTANT = frozenset({int, type(None)})
@@ -116,6 +117,8 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
 def _setitem(x: Tensor, items: tuple[Any, ...], value: Any) -> None:
     check_target(x, "Assignment")
     found = read_key(x, items, needs_view=False)
+    if all(array.ndim == 0 and array.dtype != np.bool_ for array in found.arrays):
+        value = checked(value, x.dtype)
     # With no array in the key, or only a mask, NumPy casts as it stores and makes no copy.
     mask = _lone_mask(found)
     as_it_is = isinstance(value, Tensor) and (not found.arrays or mask is not None)

@@ -18,6 +18,7 @@ from opreg.numpy._conversion import tensor_of
 from opreg.numpy._dtypes import cast
 from opreg.numpy._operands import beside, count_up, is_sequence, stored
 from opreg.numpy._protocols import implements, unsupported
+from opreg.numpy._scalar_casts import checked
 
 __all__ = ["pad"]
 
@@ -199,7 +200,8 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Te
     values: list[Any] = []
     lengths: list[Size] = []
     if mode == "constant":
-        values = _per_side(0 if option is None else option, x.ndim, lambda v: stored(x, v))
+        given = _per_side(0 if option is None else option, x.ndim, lambda v: v)
+        values = [stored(x, checked(value, x.dtype)) for value in given]
     elif mode == "linear_ramp":
         values = _per_side(0 if option is None else option, x.ndim, lambda v: beside(x, v))
     elif mode in _STATISTICS and option is not None:

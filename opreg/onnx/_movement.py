@@ -53,6 +53,11 @@ def _in_c_order(b: Scope, result: None, x: Wire, message: str) -> None:
     """ONNX has no other order."""
 
 
+@rule("opreg::seterr")
+def _seterr(b: Scope, result: None, *modes: Any) -> None:
+    """A model has no floating-point modes to leave behind."""
+
+
 @rule("prim::require")
 def _require(b: Scope, result: None, condition: Any, message: str) -> None:
     b.require(condition, message)

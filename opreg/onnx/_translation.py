@@ -14,6 +14,7 @@ from opreg._core.roles import leaves, map_leaves
 from opreg._core.state import setting
 from opreg._errors import OpregError
 from opreg._functional.trees import leaf_names
+from opreg._graph.errstate import traps
 from opreg._graph.graph import Graph
 from opreg._graph.ir import Node, Value, operands, values_in
 from opreg._graph.marks import without_marks
@@ -217,6 +218,11 @@ class _Translation:
         b, results = self.scope, values_in(node.outputs)
         for value in (*operands(node), *results):
             code_of(value.dtype)
+        if traps(node):
+            raise Inexpressible(
+                'is under an np.errstate that says "raise", and a model has no floating-point '
+                "errors. Use opreg.require(np.isfinite(y).all()) in its place."
+            )
         found = rule_for(node)
         if found is None and not node.op.original._leaf:
             raise Inexpressible(_why_not(node))

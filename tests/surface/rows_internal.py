@@ -36,6 +36,11 @@ def in_c_order(xp, x):
     return result
 
 
+def with_modes_unchanged(xp, x):
+    builtin.seterr(None, None, None, None)
+    return x.copy()
+
+
 def about_dtypes(xp, x):
     limits = xp.finfo(x.dtype).bits, xp.iinfo(np.int8).min
     kinds = xp.isdtype(x.dtype, "integral"), xp.can_cast(x, np.float32)
@@ -83,6 +88,15 @@ ROWS = [
         dtypes=["float64"],
         oracle=np.copy,
     ),
+    row(
+        "checked_cast",
+        lambda xp, x: builtin.checked_cast(x, np.dtype("int8")),
+        "",
+        dtypes=["int64", "float64"],
+        oracle=lambda x: np.array([x[()]], "int8").reshape(()),
+        grad=0,
+    ),
+    row("seterr", with_modes_unchanged, "n", dtypes=["float64"], oracle=np.copy, opaque=True),
     row("require", required, "n", dtypes=["float64"], oracle=np.copy),
     row(
         "to",

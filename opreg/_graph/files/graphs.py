@@ -9,11 +9,12 @@ from opreg._core.roles import roles_of
 from opreg._functional.outputs import Ending, Handle, Result
 from opreg._functional.sources import Placement
 from opreg._functional.trees import Tree
+from opreg._graph import errstate
 from opreg._graph.files import classes, soundness
 from opreg._graph.files.container import Refusal, damaged
 from opreg._graph.files.data import MAX_DEPTH, Decoder, fields
 from opreg._graph.graph import Graph
-from opreg._graph.ir import Node, Passed, Value
+from opreg._graph.ir import Errstate, Node, Passed, Value
 from opreg._graph.signature import Signature, Slot, SourceSpec
 from opreg._symbolic import Guard, SymBool, SymFloat, SymInt
 
@@ -149,12 +150,23 @@ class GraphReader:
         return SourceSpec(name, value, scalar, written, layout, placement, *joint)
 
     def _node(self, data: Any) -> Node:
-        op, arguments, outputs, line, no_grad = fields(data, int, list, list, int, bool)
+        more = (dict,) if type(data) is list and len(data) == 6 else ()
+        op, arguments, outputs, line, no_grad, *modes = fields(
+            data, int, list, list, int, bool, *more
+        )
         op, line = self.entry(op, "op"), self.entry(line, "line")
-        return Node(op, self.use(arguments), self.define(outputs), line, no_grad)
+        return Node(
+            op, self.use(arguments), self.define(outputs), line, no_grad, *map(_errstate, modes)
+        )
 
     def _handle(self, data: Any) -> Handle:
         return Handle(*fields(self.use(data), str, int, tuple, bool, (int, _NONE)))
+
+
+def _errstate(modes: dict[str, Any]) -> Errstate:
+    if not all(kind in errstate.KINDS and mode in errstate.MODES for kind, mode in modes.items()):
+        raise ValueError("a node's errstate is none of NumPy's")
+    return errstate.nested((), tuple(modes.items()))
 
 
 def _strides(data: Any, value: Value) -> tuple[int, ...]:

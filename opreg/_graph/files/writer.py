@@ -217,7 +217,8 @@ class Writer(Encoder):
             self.add(("gradient", op), lambda: self.gradient(op))
         try:
             called, arguments = self.refer_to_op(node.op), self.encode(list(node._values))
-            return [called, arguments, self.encode(list(node.outputs)), source, node.no_grad]
+            line = [called, arguments, self.encode(list(node.outputs)), source, node.no_grad]
+            return [*line, dict(node.errstate)] if node.errstate else line
         except Refusal:
             self._where = f"the call of {node.op.original.name} at {node.source}"
             raise

@@ -64,7 +64,13 @@ def _first_like(node: Node, first: list[Node | None]) -> Node:
     """The table holds no keys, as one for each node would keep the garbage collector busy."""
 
     def call_of(node: Node) -> Hashable:
-        return node.op, node.no_grad, *map(key_of, node._values), *symbols_given(node)
+        return (
+            node.op,
+            node.no_grad,
+            node.errstate,
+            *map(key_of, node._values),
+            *symbols_given(node),
+        )
 
     call = call_of(node)
     at = hash(call) % len(first)

@@ -16,6 +16,7 @@ from opreg._errors import (
     MissingKernelError,
     UnsupportedError,
 )
+from opreg._graph.errstate import traps
 from opreg._graph.graph import Graph
 from opreg._graph.ir import Node, Value, values_in
 from opreg._graph.leaves import Leaf
@@ -139,7 +140,7 @@ def _lower(
 
 
 def _open(editor: Editor, node: Node, depth: int, hidden: bool, on_trial: bool) -> Any:
-    if composite_of(node.op) is None:
+    if composite_of(node.op) is None or (node.errstate and traps(node)):
         return None
     name = node.op.original.name
     if depth > _MAX_DEPTH:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from typing import Any
 
+from opreg._graph.errstate import traps
 from opreg._graph.ir import Node, operands, values_in
 from opreg._graph.passes.sizes import symbols_given, symbols_in, symbols_read
 from opreg._graph.recorder import sizes_in
@@ -22,7 +23,8 @@ def live_nodes(nodes: Sequence[Node], wanted: Any, bound: Container[Symbol] = ()
     needed.update(binders.get(symbol) for symbol in symbols_in(sizes_in(wanted)))
     live = []
     for node in reversed(nodes):
-        if node.op.effectful or node in needed or not needed.isdisjoint(values_in(node.outputs)):
+        has_effect = node.op.effectful or (node.errstate and traps(node))
+        if has_effect or node in needed or not needed.isdisjoint(values_in(node.outputs)):
             live.append(node)
             needed.update(operands(node))
             if binders:

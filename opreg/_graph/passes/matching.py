@@ -7,8 +7,9 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from opreg._core.roles import map_leaves
+from opreg._graph.errstate import nested
 from opreg._graph.graph import Graph
-from opreg._graph.ir import Node, Value, operands, values_in
+from opreg._graph.ir import Errstate, Node, Value, operands, values_in
 from opreg._graph.passes.cleanup import key_of
 from opreg._graph.passes.patterns import Pattern, Trace
 from opreg._graph.passes.sizes import Substitution, symbols_given, symbols_in, symbols_read
@@ -25,6 +26,7 @@ class Match(NamedTuple):
     returned: Any
     written: dict[int, Value]
     no_grad: bool
+    errstate: Errstate  # That around the whole match.
 
 
 class Matcher:
@@ -149,7 +151,7 @@ def _key(arguments: Any) -> Hashable:
 
 
 def _exact(trace: Trace, pairs: Pairs) -> Match | None:
-    """The match, if each pair of nodes also has the same constants, numbers and `no_grad`."""
+    """The match, if each pair of nodes also has the same constants, numbers and settings."""
     found = [pairs[node] for node in trace.nodes]
     sizes = Substitution()
     for node, twin in zip(trace.nodes, found, strict=True):
@@ -161,13 +163,16 @@ def _exact(trace: Trace, pairs: Pairs) -> Match | None:
         return sizes.apply(map_leaves(lambda value: pairs.get(value, value), nest, Value))
 
     no_grad = all(node.no_grad for node in found) and not all(n.no_grad for n in trace.nodes)
+    errstate = next((pairs[node].errstate for node in trace.nodes if not node.errstate), ())
     for node, twin in zip(trace.nodes, found, strict=True):
         arguments = [in_graph(list(node._values)), list(twin._values)]
         mine, theirs = map(_key, arguments)
         if mine != theirs or twin.no_grad != (node.no_grad or no_grad):
             return None
+        if twin.errstate != nested(errstate, node.errstate):
+            return None
     if any(value not in pairs or value in trace.inputs for value in trace.outputs):
         return None
     nodes = list(dict.fromkeys(found))
     inputs, returned, written = in_graph([trace.inputs, trace.returned, trace.written])
-    return Match(nodes, inputs, returned, written, no_grad)
+    return Match(nodes, inputs, returned, written, no_grad, errstate)

@@ -126,4 +126,4 @@ class _Mover:
             return self._places[value][where]
 
         outputs = map_leaves(result, node.outputs, Value)
-        self.nodes.append(Node(node.op, values, outputs, node.source, node.no_grad))
+        self.nodes.append(node._with(node.op, values, outputs))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from opreg._backends import Backend
 from opreg._core import Device, Op
 from opreg._functional.forms import VIEWS
+from opreg._graph.errstate import traps
 from opreg._graph.graph import Graph
 from opreg._graph.ir import Node, values_in
 from opreg._graph.passes.decomposition import decompose_for, primitives, runs_whole
@@ -29,6 +30,8 @@ class Target:
     def runs(self, node: Node) -> bool:
         """Whether the device runs this node as it is."""
         op, backend, device = node.op.original, self.backend, self.device
+        if traps(node):
+            return False
         if not all(backend._holds(v.dtype) for v in values_in([node._values, node.outputs])):
             return False
         if self._takes_primitives and op.name.startswith("prim::"):

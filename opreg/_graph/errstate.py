@@ -1,0 +1,119 @@
+"""`np.errstate` in a graph.
+
+A node keeps the modes that the function itself had set when it made the call, and takes the others
+from whoever runs the graph. To tell the two apart, tracing starts with every mode at "log" and a
+logger of ours: whatever is no longer "log" was set by the function, even to what the caller had.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from opreg._core import CPU
+from opreg._core.describe import user_line
+from opreg._core.roles import roles_of
+from opreg._errors import CaptureError, FloatError
+from opreg._graph.ir import Errstate, Node, device_of
+from opreg._prims.basics import SETERR
+
+KINDS = ("divide", "over", "under", "invalid")
+MODES = ("ignore", "warn", "raise", "print")
+
+# NumPy keeps its modes in a context variable, which is twenty times as quick to read as `geterr`.
+_probe = contextvars.Context()
+_probe.run(np.seterr, all="ignore")
+(_numpy_state,) = _probe
+
+
+class _CallersModes:
+    """Treats an error of bare arrays during the tracing as the caller's modes would have."""
+
+    def __init__(self) -> None:
+        self.modes: Any = np.geterr()
+        self.callback: Any = np.geterrcall()
+
+    def write(self, text: str) -> None:
+        message = text.removeprefix("Warning: ").rstrip()
+        at = next(i for i, kind in enumerate(KINDS) if message.startswith(kind))
+        match self.modes[KINDS[at]]:
+            case "raise":
+                raise FloatingPointError(message)
+            case "warn":
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+            case "print":
+                sys.stderr.write(text)
+            case "log":
+                self.callback.write(text)
+            case "call":
+                self.callback(message.partition(" encountered")[0], 1 << at)
+
+
+@contextlib.contextmanager
+def tracing_errstate(nodes: list[Node], start: Errstate = ()) -> Iterator[None]:
+    """Around traced code, which begins with the modes `start`. Those it leaves go into `nodes`."""
+    modes: Any = dict.fromkeys(KINDS, "log") | dict(start)
+    with np.errstate(call=_CallersModes(), **modes):
+        yield
+        if (left := current_errstate()) != start:
+            nodes.append(Node(SETERR, list(map(dict(left).get, KINDS)), (), user_line(), False))
+
+
+def current_errstate() -> Errstate:
+    """The modes that the traced code has set."""
+    return _modes_in(_numpy_state.get())
+
+
+@functools.lru_cache(maxsize=8)
+def _modes_in(state: object) -> Errstate:
+    modes: Any = np.geterr()
+    callback = np.geterrcall()
+    if callback is None and "log" not in modes.values():
+        return ()
+    inherited = "log" if isinstance(callback, _CallersModes) else None
+    own = tuple((kind, modes[kind]) for kind in KINDS if modes[kind] != inherited)
+    if any(mode not in MODES for _, mode in own):
+        raise CaptureError(
+            f"the call at {user_line()} is under an np.errstate with a callback, which a graph "
+            "cannot hold. Put that np.errstate around the call of the graph."
+        )
+    return own
+
+
+def nested(outer: Errstate, inner: Errstate) -> Errstate:
+    modes = dict(outer + inner)
+    return tuple((kind, modes[kind]) for kind in KINDS if kind in modes)
+
+
+def traps(node: Node) -> bool:
+    """Whether the node must raise on a floating-point error, which only NumPy's own kernel sees."""
+    if not any(mode == "raise" for _, mode in node.errstate):
+        return False
+    return device_of(node) is CPU and not roles_of(node.op).is_step
+
+
+def under_errstate(node: Node, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, to be called with the modes of `node`."""
+    if not node.errstate:
+        return fn
+    run = np.errstate(**dict[str, Any](node.errstate))(lambda *args, **out: fn(*args, **out))
+
+    def step(*args: Any, **out: Any) -> Any:
+        try:
+            return run(*args, **out)
+        except FloatingPointError as error:
+            if isinstance(error, FloatError) or not node.op.original._builtin:
+                raise
+            raise FloatError(
+                f"{error} at {node.source}, under np.errstate. A graph keeps no `except` of its "
+                "function: catch this around the call, or use np.where and np.isfinite inside."
+            ) from None
+
+    return step
