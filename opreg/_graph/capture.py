@@ -17,6 +17,7 @@ from opreg._functional.eager import is_array
 from opreg._functional.tracing import run_traced
 from opreg._functional.trees import flatten, leaf_names
 from opreg._graph.attributes import Watched
+from opreg._graph.errstate import tracing_errstate
 from opreg._graph.graph import Graph
 from opreg._graph.guards import as_argument
 from opreg._graph.ir import Passed, Value
@@ -90,7 +91,8 @@ class Capture:
         inner = [leaf for _, leaf in admitted]
         arguments = len(recorder.sources)
         watched = Watched(self.fn, slots, recorder, self._strict)
-        ending, finals, out_tree = run_traced(recorder, self.fn, tree, inner)
+        with tracing_errstate(recorder.nodes):
+            ending, finals, out_tree = run_traced(recorder, self.fn, tree, inner)
         attributes, self.sets_up = watched.finish()
         is_joint = any(s.leaf is not None and s.leaf.wanted for s in recorder.sources)
         sources = tuple(

@@ -21,8 +21,9 @@ from opreg._core.state import State, baked, call_device, grad_enabled, interpret
 from opreg._errors import CallError, CaptureError
 from opreg._functional.sources import Source
 from opreg._graph import guards
+from opreg._graph.errstate import tracing_errstate
 from opreg._graph.graph import Graph
-from opreg._graph.ir import Node, Passed, Value, renamed
+from opreg._graph.ir import Errstate, Node, Passed, Value, renamed
 from opreg._graph.layouts import Layouts
 from opreg._graph.passes.endings import changed_ending
 from opreg._graph.passes.liveness import live_nodes
@@ -160,13 +161,19 @@ class Editor:
         self.replaced.update(olds)
 
     def record(
-        self, fn: Callable[[Tracer], Any], source: str, no_grad: bool, may_write: bool = False
+        self,
+        fn: Callable[[Tracer], Any],
+        source: str,
+        no_grad: bool,
+        may_write: bool = False,
+        errstate: Errstate = (),
     ) -> Piece | None:
         """What `fn` does, or None if it returns NotImplemented. Nothing is emitted."""
         tracer, start, known = Tracer(self), len(self.history), len(self.env.guards)
         try:
             with setting(interpreter, State((), tracer)), setting(grad_enabled, not no_grad):
-                results = fn(tracer)
+                with tracing_errstate(self.history, errstate):
+                    results = fn(tracer)
                 if results is NotImplemented:
                     return None
                 results = tracer.values_of(results)

@@ -40,7 +40,7 @@ def expand(editor: Editor, node: Node, hidden: bool) -> tuple[Piece, bool] | Non
         and baked_impl(op, "Autograd") is not None
     )
     cut = custom or node.no_grad
-    piece = editor.record(partial(_run, node), node.source, cut)
+    piece = editor.record(partial(_run, node), node.source, cut, errstate=node.errstate)
     if piece is None or (op.effectful and not _keeps_effect(op, piece)):
         return None
     who = f"the Composite impl of {op.name}"

@@ -54,7 +54,7 @@ def _apply(rule: Rule, node: Node, defined: set[Value], tracer: Tracer) -> Any:
 
 
 def _replace(editor: Editor, node: Node, apply: Callable[[Tracer], Any]) -> None:
-    piece = editor.record(apply, node.source, node.no_grad, may_write=True)
+    piece = editor.record(apply, node.source, node.no_grad, may_write=True, errstate=node.errstate)
     if piece is None or piece.results is None:
         nodes = piece.nodes if piece else []
         # `return node.op(...)` gives None too, where that op returns nothing.
@@ -75,7 +75,7 @@ def _replace(editor: Editor, node: Node, apply: Callable[[Tracer], Any]) -> None
 
 def _is_same_call(new: Node, old: Node, results: Any) -> bool:
     return (
-        (new.op, new.no_grad) == (old.op, old.no_grad)
+        (new.op, new.no_grad, new.errstate) == (old.op, old.no_grad, old.errstate)
         and key_of(list(new._values), id) == key_of(list(old._values), id)
         and values_in(results) == values_in(new.outputs)
     )

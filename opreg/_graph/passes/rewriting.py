@@ -73,7 +73,7 @@ def _replace(editor: Editor, at: Node, match: Match, fn: Function) -> None:
             )
         return [returned, *[written.get(i, match.inputs[i]) for i in match.written]]
 
-    piece = editor.record(run, at.source, match.no_grad, may_write=True)
+    piece = editor.record(run, at.source, match.no_grad, may_write=True, errstate=match.errstate)
     assert piece is not None
     wanted = [match.returned, *match.written.values()]
     nodes, made = fit(editor, piece, wanted, at.source, "the replacement")

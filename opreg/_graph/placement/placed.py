@@ -93,6 +93,8 @@ class Placed:
         tensors, bindings, bare = base.bind(args, kwargs)
         if any(tensor._data is None for tensor in tensors) or leaves(bindings, Sym):
             return partial(base.run, tensors, bindings, bare)
+        if "raise" in np.geterr().values():  # A device reports no floating-point error.
+            return partial(base.run, tensors, bindings, bare)
         taped = bool(grad_enabled.get()) and any(map(needs_grad, tensors))
         if (version := self._versions.get(taped)) is None:
             target = Target(backend, self.device, backend._overrides("compile") and not taped)
