@@ -1,6 +1,7 @@
 // The call path: bind, check, choose a kernel, run it, check what it returned.
 
 #include "arguments.h"
+#include "array_classes.h"
 #include "native.h"
 #include "results.h"
 #include "tensor.h"
@@ -58,6 +59,7 @@ PyObject* invoke_on_copies(Frame& frame, PyObject* key, PyObject* fn) {
 // Runs the first kernel of the row that takes the call. Sets `taken` if there was one; otherwise
 // null means an exception only if one is set.
 PyObject* run_row(Frame& frame, PyObject* key, bool& taken) {
+  const InKernel inside;
   PyObject* kernels = as_op(frame.op)->kernels;
   Ref row = Ref::borrow(kernels ? PyDict_GetItemWithError(kernels, key) : nullptr);
   for (Py_ssize_t i = 0; row && i < PyTuple_GET_SIZE(row.get()); ++i) {
@@ -84,6 +86,7 @@ OPREG_INLINE PyObject* run_kernel(Frame& frame, PyObject* key, Otherwise otherwi
   PyObject* result;
   if (PyObject* fn = as_op(frame.op)->cpu_kernel; OPREG_LIKELY(fn && key == config.cpu_key)) {
     Py_INCREF(fn);  // It may replace itself.
+    const InKernel inside;
     result = is_native(fn) ? invoke_native(frame, key, fn, false) : invoke(frame, fn);
     Py_DECREF(fn);
   } else {

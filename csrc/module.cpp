@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 
 #define OPREG_IMPORTS_NUMPY
+#include "array_classes.h"
 #include "checking.h"
 #include "config.h"
 #include "loop.h"
@@ -69,6 +70,7 @@ PYBIND11_MODULE(_C, module) {
   using py::arg;
   if (PyArray_ImportNumPyAPI() < 0 || !ready_op_type()) throw py::error_already_set();
   if (!add_native_kernels(module.ptr())) throw py::error_already_set();
+  if (!add_array_classes(module.ptr())) throw py::error_already_set();
   if (!add_loop_type(module.ptr())) throw py::error_already_set();
   if (!add_tensor_type(module.ptr()) || !add_plain_calls(module.ptr()))
     throw py::error_already_set();

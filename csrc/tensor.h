@@ -28,6 +28,7 @@ namespace opreg {
   X(stamp, zero)               \
   X(source, Py_None)           \
   X(ties, Py_None)             \
+  X(origin, zero)              \
   X(edge, Py_None)             \
   X(edge_stamp, zero)          \
   X(grad, Py_None)             \

@@ -57,6 +57,7 @@ class TensorBase:
     _stamp: int
     _source: str | None
     _ties: Any
+    _origin: int  # What the untraced function has in its place: see `_core/origins.py`.
 
     # Its place on the tape, as of version `_edge_stamp`.
     _edge: Any
@@ -129,6 +130,15 @@ def untrack(holder: object, nest: Any, kind: type, /) -> None:
 
 def line_outside(folders: tuple[str, ...], /) -> str:
     """The innermost "file:line" on the stack whose file is in none of these folders."""
+
+def array_class(is_subclass: bool, /) -> Any:
+    """A new class whose instances are laid out as ndarray's, derived from that or from object."""
+
+def set_class(array: Any, cls: type, /) -> None:
+    """Changes the class of an array in place, among ndarray and those of `array_class`."""
+
+def kernels_running() -> int:
+    """How many kernels the calling thread is inside."""
 
 class setting:
     """`with setting(variable, value, ...):` gives up to four context variables values."""
