@@ -16,6 +16,7 @@ from opreg._core.views import Path, path_of, root_of
 from opreg._errors import CaptureError
 from opreg._functional.functionalizer import Functionalizer
 from opreg._functional.ties import Doubt
+from opreg._graph.errstate import current_errstate
 from opreg._graph.ir import Node, Passed, Value
 from opreg._graph.layouts import Layouts
 from opreg._graph.sizes import decide_scalar
@@ -71,7 +72,8 @@ class Recorder(Functionalizer):
         result: Tensor = impl.fn(*values)
         value = result._value = Value(result._shape, result._dtype, device)
         result._device, result._owner, result._source = device, self, line
-        self.nodes.append(Node(op, inputs, (value,), line, not grad_enabled.get()))
+        no_grad = not grad_enabled.get()
+        self.nodes.append(Node(op, inputs, (value,), line, no_grad, current_errstate()))
         if len(self.env.data_symbols) > self._seen_symbols:
             self._bind_symbols(op, [value])
         return result
@@ -86,7 +88,7 @@ class Recorder(Functionalizer):
             outputs = map_leaves(lambda t: Value(t.shape, t.dtype, t.device), like, Tensor)
         if not op.original._builtin:
             inputs = self._keep_objects(op, inputs)
-        self.nodes.append(Node(op, inputs, outputs, line, no_grad))
+        self.nodes.append(Node(op, inputs, outputs, line, no_grad, current_errstate()))
         if len(self.env.data_symbols) > self._seen_symbols:
             self._bind_symbols(op, outputs)
         return outputs

@@ -19,6 +19,7 @@ from opreg._symbolic import Sym, SymBool, SymFloat, SymInt
 from opreg.numpy._dtypes import NUMBERS, as_device, as_dtype, cast, device_among, result_type
 from opreg.numpy._placement import is_abstract
 from opreg.numpy._protocols import implements, unsupported
+from opreg.numpy._scalar_casts import checked
 
 __all__ = ["array", "asarray", "from_dlpack"]
 
@@ -171,7 +172,7 @@ def _dtype_of(leaf: Any) -> Any:
 
 def _assemble(value: Any, dtype: np.dtype[Any], device: Device, abstract: bool) -> Tensor:
     if type(value) is Tensor:
-        return cast(value.to(device), dtype)
+        return cast(checked(value, dtype).to(device), dtype)
     if isinstance(value, Sym):
         return basics.scalar(value, dtype, device)
     if not _holds_tensors(value):

@@ -21,6 +21,7 @@ from opreg.numpy._dtypes import as_dtype, check_cast
 from opreg.numpy._operands import count_up
 from opreg.numpy._protocols import refuse_options
 from opreg.numpy._releases import is_own_conjugate
+from opreg.numpy._scalar_casts import checked
 
 
 def _like(x: Tensor, fresh: Tensor) -> Tensor:
@@ -166,7 +167,8 @@ class Flat:
         return copy(xp.ravel(self._x)[key])
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        xp.put(self._x, count_up(self._x, self._x.size)[key], value)
+        places = count_up(self._x, self._x.size)[key]
+        xp.put(self._x, places, value if places.ndim else checked(value, self._x.dtype))
 
     def __eq__(self, other: object) -> Any:
         return self[:] == other
