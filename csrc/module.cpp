@@ -10,8 +10,10 @@
 #include "native.h"
 #include "nests.h"
 #include "op.h"
+#include "profile.h"
 #include "repeats.h"
 #include "setting.h"
+#include "state_guards.h"
 #include "tensor.h"
 
 namespace py = pybind11;
@@ -76,6 +78,8 @@ PYBIND11_MODULE(_C, module) {
     throw py::error_already_set();
   if (!add_nest_functions(module.ptr())) throw py::error_already_set();
   if (!add_repeat_functions(module.ptr())) throw py::error_already_set();
+  if (!add_profile_functions(module.ptr())) throw py::error_already_set();
+  if (!add_state_guard_functions(module.ptr())) throw py::error_already_set();
   if (!add_setting_type(module.ptr())) throw py::error_already_set();
   if (!add_checking_functions(module.ptr())) throw py::error_already_set();
   config.cpu_key = PyUnicode_InternFromString("CPU");

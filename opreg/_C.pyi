@@ -103,6 +103,19 @@ def keep_plain(
 def neighbours(array: Any, tensors: list[Tensor], /) -> list[int]:
     """The positions of the Tensors that hold a NumPy array whose bounds meet this one's."""
 
+def profiled(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    on_code: Callable[[Any], int],
+    on_frame: Callable[[Any, Any], None],
+    on_call: Callable[[Any, Any], bool],
+    /,
+) -> tuple[Any, bool]:
+    """`fn(*args)` under a profile hook of this thread, and whether that stayed to the end."""
+
+def first_doubt(guards: tuple[Any, ...], start: int, absent: object, /) -> int | None:
+    """The position of the first guard from `start` on whose addresses or bytes differ."""
+
 def fingerprint(
     call: Any, parameters: tuple[Tensor, ...], written: tuple[int, ...], may_have_edges: bool, /
 ) -> tuple[bytes, list[Any], list[Any]] | None:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from opreg._bits import is_frozen as is_frozen
+from opreg._bits import same_bits as same_bits
 from opreg._core import hooks
 from opreg._core.buffers import buffer_ops
 from opreg._core.describe import describe
@@ -121,24 +123,6 @@ def same_memory(a: Array, b: Array) -> bool:
     return a is b or (
         (a.shape, a.strides, a.dtype, address(a)) == (b.shape, b.strides, b.dtype, address(b))
     )
-
-
-def is_frozen(array: Any) -> bool:
-    """Whether nothing can write this array's memory: it and all its bases are read-only."""
-    while isinstance(array, np.ndarray):
-        if array.flags.writeable:
-            return False
-        array = array.base
-    try:
-        return array is None or memoryview(array).readonly
-    except TypeError:
-        return False
-
-
-def same_bits(a: Array, b: Array) -> bool:
-    """Equal in shape, dtype and bits, so that NaNs are equal and zeros of two signs are not."""
-    bits = f"u{a.itemsize}" if a.itemsize in (1, 2, 4, 8) else f"V{a.itemsize}"
-    return a.dtype == b.dtype and bool(np.array_equal(a.view(bits), b.view(bits)))
 
 
 def address(array: Array) -> int:

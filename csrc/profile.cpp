@@ -1,0 +1,115 @@
+// A hook in Python would be called for each of the many frames that opreg runs for one op. This one
+// asks Python about each code object and each C function once, and remembers the answer.
+
+#include "profile.h"
+
+#include <map>
+#include <vector>
+
+namespace opreg {
+namespace {
+
+// What `on_code` answers. `Interest` in opreg/_pystate/watch.py says what each means.
+enum Interest { kNone, kCalls, kFrames, kMuted };
+
+struct Profiler {
+  PyObject *on_code, *on_frame, *on_call;
+  // The hook that was there before, which goes on getting every event.
+  Py_tracefunc outer;
+  Ref outer_object;
+  std::map<std::pair<void*, void*>, long> codes{};  // By code and globals.
+  std::map<PyMethodDef*, bool> functions{};         // Whether `on_call` wants each of its calls.
+  std::vector<Ref> alive{};                         // So that no address above is used again.
+  PyFrameObject* muted = nullptr;
+
+  // -1 for an error.
+  long interest_in(PyFrameObject* frame) {
+    Ref code(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+    Ref globals(PyFrame_GetGlobals(frame));
+    const std::pair<void*, void*> key(code.get(), globals.get());
+    if (auto found = codes.find(key); found != codes.end()) return found->second;
+    Ref answer(PyObject_CallOneArg(on_code, reinterpret_cast<PyObject*>(frame)));
+    if (!answer) return -1;
+    alive.push_back(std::move(code));
+    alive.push_back(std::move(globals));
+    return codes[key] = PyLong_AsLong(answer.get());
+  }
+
+  bool report(PyFrameObject* frame, PyObject* result) {
+    return Ref(PyObject_CallFunctionObjArgs(on_frame, frame, result ? result : Py_None, nullptr))
+        .get();
+  }
+
+  bool call(PyFrameObject* frame, PyObject* function) {
+    if (!PyCFunction_Check(function)) return true;
+    PyMethodDef* definition = reinterpret_cast<PyCFunctionObject*>(function)->m_ml;
+    const auto found = functions.find(definition);
+    if (found != functions.end() && !found->second) return true;
+    Ref answer(PyObject_CallFunctionObjArgs(on_call, frame, function, nullptr));
+    if (answer) functions[definition] = answer.get() == Py_True;
+    return answer.get();
+  }
+
+  bool event(PyFrameObject* frame, int what, PyObject* argument) {
+    if (muted) {
+      if (what != PyTrace_RETURN || frame != muted) return true;
+      muted = nullptr;
+      return report(frame, argument);
+    }
+    if (what != PyTrace_CALL && what != PyTrace_RETURN && what != PyTrace_C_CALL) return true;
+    const long interest = interest_in(frame);
+    if (interest <= kNone) return interest == kNone;
+    if (what == PyTrace_C_CALL) return call(frame, argument);
+    if (interest == kMuted && what == PyTrace_CALL) muted = frame;
+    return interest != kFrames || report(frame, argument);
+  }
+};
+
+thread_local Profiler* current = nullptr;
+
+int hook(PyObject*, PyFrameObject* frame, int what, PyObject* argument) {
+  Profiler* self = current;
+  if (!self) return 0;
+  if (self->outer && self->outer(self->outer_object.get(), frame, what, argument) < 0) return -1;
+  return self->event(frame, what, argument) ? 0 : -1;
+}
+
+// In C++, so that no Ctrl-C can come between setting the hook and taking it off.
+PyObject* profiled(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count != 5 || !PyTuple_Check(args[1])) {
+    return PyErr_Format(PyExc_TypeError, "profiled(fn, args, on_code, on_frame, on_call)");
+  }
+  PyThreadState* thread = PyThreadState_Get();
+  const Py_tracefunc before = thread->c_profilefunc;
+  Ref before_object = Ref::borrow(thread->c_profileobj);
+  Profiler* const enclosing = current;
+  const bool is_nested = before == hook && enclosing;
+  Profiler profiler{args[2], args[3], args[4], is_nested ? enclosing->outer : before,
+                    Ref::borrow(before_object.get())};
+  if (before == hook && !enclosing) profiler.outer = nullptr;
+  current = &profiler;
+  if (before != hook) PyEval_SetProfile(hook, before_object.get());
+  Ref result(PyObject_Call(args[0], args[1], nullptr));
+  current = enclosing;
+  const bool saw_all = thread->c_profilefunc == hook;
+  if (saw_all && before != hook) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyEval_SetProfile(before, before_object.get());
+    PyErr_Restore(type, value, traceback);
+  }
+  return result ? PyTuple_Pack(2, result.get(), saw_all ? Py_True : Py_False) : nullptr;
+}
+
+PyMethodDef functions[] = {
+    {"profiled", as_method(profiled), METH_FASTCALL, nullptr},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+}  // namespace
+
+bool add_profile_functions(PyObject* module) {
+  return PyModule_AddFunctions(module, functions) == 0;
+}
+
+}  // namespace opreg

@@ -1,0 +1,25 @@
+"""Whether an array's bits can change, and whether two arrays have the same."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+
+def is_frozen(array: Any) -> bool:
+    """Whether nothing can write this array's memory: it and all its bases are read-only."""
+    while isinstance(array, np.ndarray):
+        if array.flags.writeable:
+            return False
+        array = array.base
+    try:
+        return array is None or memoryview(array).readonly
+    except TypeError:
+        return False
+
+
+def same_bits(a: Any, b: Any) -> bool:
+    """Equal in shape, dtype and bits, so that NaNs are equal and zeros of two signs are not."""
+    bits = f"u{a.itemsize}" if a.itemsize in (1, 2, 4, 8) else f"V{a.itemsize}"
+    return a.dtype == b.dtype and bool(np.array_equal(a.view(bits), b.view(bits)))

@@ -1,0 +1,189 @@
+"""What a code object can read and store, by its bytecode alone."""
+
+from __future__ import annotations
+
+import dis
+import functools
+from collections.abc import Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any, Literal, NamedTuple
+
+UNKNOWN = object()
+
+Step = str | tuple[Any]  # An attribute's name, or a constant key in a tuple.
+Scope = Literal["global", "cell", "module", "any"]
+
+_IGNORED = {"EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL"}
+_CONSTANTS = {"LOAD_CONST", "LOAD_SMALL_INT"}
+_GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
+_CELL_LOADS = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
+_ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
+_COMPARISONS = {"IS_OP", "COMPARE_OP", "CONTAINS_OP"}
+
+
+class Access(NamedTuple):
+    """A path such as `cfg.layers[0].lr`. Its first step is a name in `scope`.
+
+    In the scope "any" it starts from a value that the bytecode does not show, such as `self`.
+    """
+
+    scope: Scope
+    steps: tuple[Step, ...]
+    is_store: bool
+    where: str  # "file:line"
+
+
+class Operand(NamedTuple):
+    is_variable: bool
+    value: Any  # The constant, or the variable's name.
+
+
+class Summary(NamedTuple):
+    accesses: tuple[Access, ...]
+    # By a call's offset, its arguments. None for one that is no constant or variable.
+    calls: dict[int, tuple[Operand | None, ...]]
+    # For each `type(x) is np.ndarray` or the like: the variable, and the names it is compared with.
+    type_tests: tuple[tuple[str, frozenset[str]], ...]
+    # For each `is` with no constant, its right operand if that is a global's path.
+    identity_tests: tuple[Access | None, ...]
+    matches_classes: bool  # `case Point(x, y)` reads attributes that it does not name.
+
+
+def summary_of(code: CodeType) -> Summary:
+    return _summary(code, code.co_filename)  # Code objects of two files can be equal.
+
+
+@functools.lru_cache(maxsize=4096)
+def _summary(code: CodeType, file: str) -> Summary:
+    instructions = _instructions(code)
+    accesses: list[Access] = []
+    identity_tests: list[Access | None] = []
+    ends = {}
+    for end, access in _paths(code, instructions):
+        accesses.append(access)
+        ends[end] = access
+    for i, instruction in enumerate(instructions):
+        if instruction.opname == "IS_OP" and not _is_constant(instructions[i - 1]):
+            right = ends.get(i)
+            identity_tests.append(right if right and right.scope == "global" else None)
+    # A function that this code makes is not there to be found, so its cells count as this code's.
+    for inner in code.co_consts:
+        if type(inner) is CodeType and code.co_freevars:
+            found = summary_of(inner).accesses
+            accesses += [a for a in found if a.scope == "cell" and a.steps[0] in code.co_freevars]
+    calls = dict(_calls(instructions))
+    return Summary(
+        tuple({access[:3]: access for access in reversed(accesses)}.values())[::-1],
+        calls,
+        tuple(_type_tests(instructions, calls)),
+        tuple(identity_tests),
+        any(instruction.opname == "MATCH_CLASS" for instruction in instructions),
+    )
+
+
+class _Instruction(NamedTuple):
+    opname: str
+    value: Any
+    offset: int
+    line: int
+    is_target: bool  # Of a jump, so what is on the stack may come from elsewhere.
+
+
+def _instructions(code: CodeType) -> list[_Instruction]:
+    found, is_target, line = [], False, code.co_firstlineno
+    for each in dis.get_instructions(code):
+        is_target = is_target or each.is_jump_target
+        if each.opname not in _IGNORED:
+            line = (each.positions and each.positions.lineno) or line
+            is_subscript = each.opname == "BINARY_OP" and each.argrepr == "[]"
+            name = "BINARY_SUBSCR" if is_subscript else each.opname
+            found.append(_Instruction(name, each.argval, each.offset, line, is_target))
+            is_target = False
+    return found
+
+
+def _is_constant(instruction: _Instruction) -> bool:
+    return instruction.opname in _CONSTANTS or instruction.opname == "LOAD_COMMON_CONSTANT"
+
+
+def _paths(code: CodeType, instructions: list[_Instruction]) -> Iterator[tuple[int, Access]]:
+    """Each path, after the index of the instruction that follows it."""
+    i = 0
+    while i < len(instructions):
+        first = instructions[i]
+        scope, steps = _scope(code, first), [first.value]
+        is_store = first.opname.startswith(("STORE_", "DELETE_"))
+        if scope == "module":
+            level = instructions[i - 2].value
+            steps = ["." * (level if type(level) is int else 0) + first.value]
+        i += 1
+        while scope and not is_store and (step := _step(instructions[i : i + 2])):
+            steps.append(step[0])
+            i += step[1]
+            is_store = instructions[i - 1].opname.startswith(("STORE_", "DELETE_"))
+        if scope:
+            yield i, Access(scope, tuple(steps), is_store, f"{code.co_filename}:{first.line}")
+
+
+def _scope(code: CodeType, first: _Instruction) -> Scope | None:
+    name = first.opname
+    if name in _GLOBAL_LOADS or name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+        return "global"
+    if name in _CELL_LOADS or name in ("STORE_DEREF", "DELETE_DEREF"):
+        return "cell" if first.value in code.co_freevars else None
+    if name == "IMPORT_NAME":
+        return "module"
+    is_attribute = name in _ATTRIBUTE_LOADS or name.endswith("_ATTR") or name == "IMPORT_FROM"
+    return "any" if is_attribute else None
+
+
+def _step(ahead: Sequence[_Instruction]) -> tuple[Step, int] | None:
+    """The step that the next instructions take from the value on top, and how many they are."""
+    if not ahead or ahead[0].is_target:
+        return None
+    if ahead[0].opname in (*_ATTRIBUTE_LOADS, "STORE_ATTR", "DELETE_ATTR"):
+        return ahead[0].value, 1
+    if ahead[0].opname not in _CONSTANTS or type(ahead[0].value) not in (int, str):
+        return None
+    is_item = ahead[-1].opname in ("BINARY_SUBSCR", "STORE_SUBSCR", "DELETE_SUBSCR")
+    return ((ahead[0].value,), 2) if is_item and not ahead[-1].is_target else None
+
+
+def _calls(instructions: list[_Instruction]) -> Iterator[tuple[int, tuple[Operand | None, ...]]]:
+    top: list[Operand | None] = []
+    for name, value, offset, _, is_target in instructions:
+        if is_target:
+            top = []
+        if name in _CONSTANTS:
+            top.append(Operand(False, value))
+        elif name.startswith("LOAD_FAST") or name == "LOAD_DEREF":
+            top += [Operand(True, each) for each in (value if type(value) is tuple else [value])]
+        else:
+            if name == "CALL" and value:
+                yield offset, tuple(([None] * value + top)[-value:])
+            top = []
+
+
+def _type_tests(
+    instructions: list[_Instruction], calls: dict[int, tuple[Operand | None, ...]]
+) -> Iterator[tuple[str, frozenset[str]]]:
+    for i, call in enumerate(instructions[2:], 2):
+        operand = calls.get(call.offset, [None])[0]
+        if not operand or not operand.is_variable or instructions[i - 2].value != "type":
+            continue
+        names = set()
+        for each in instructions[i + 1 : i + 12]:
+            if each.opname in _COMPARISONS:
+                yield operand.value, frozenset(names)
+            if each.opname not in ("LOAD_GLOBAL", "LOAD_ATTR", "BUILD_TUPLE", "BUILD_SET"):
+                break
+            names.add(each.value)
+
+
+def argument(frame: FrameType, position: int) -> Any:
+    """An argument of the call that `frame` is making. UNKNOWN unless a constant or a variable."""
+    operands = summary_of(frame.f_code).calls.get(frame.f_lasti, ())
+    operand = operands[position] if position < len(operands) else None
+    if operand is None:
+        return UNKNOWN
+    return frame.f_locals.get(operand.value, UNKNOWN) if operand.is_variable else operand.value

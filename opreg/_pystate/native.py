@@ -1,0 +1,169 @@
+"""What is known of the libraries and built-in types that a function can meet."""
+
+from __future__ import annotations
+
+import array
+import collections
+import contextvars
+import random
+import re
+import sys
+import types
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opreg._pystate.guards import ABSENT
+from opreg._pystate.places import Contents, refill
+
+# Their Python reads only its arguments, or is guarded by other means.
+UNWATCHED = {"opreg", "numpy", "ml_dtypes"}
+# Nothing that they do, or call, bears on a result. The log is written at capture, as a print is.
+OUTPUT = {"logging", "warnings", "_py_warnings", "traceback", "linecache", "pdb", "bdb"}
+IMPORTS = {"importlib", "_frozen_importlib", "_frozen_importlib_external", "zipimport"}
+# They run code where no hook sees it.
+CONCURRENT = {"threading", "concurrent", "multiprocessing", "subprocess", "asyncio"}
+# Their C code has state that cannot be copied.
+_STATEFUL = {
+    *("io", "_io", "_socket", "_ssl", "select", "_queue", "sqlite3", "_sqlite3", "mmap", "_ctypes"),
+    *("_hashlib", "_blake2", "zlib", "_bz2", "_lzma", "_csv", "resource", "_asyncio"),
+}
+_PURE = {*UNWATCHED, "scipy"}
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_CYTHON = re.compile(r"_cython_\d")
+
+
+def package_of(module: Any) -> str:
+    return module.partition(".")[0] if type(module) is str else ""
+
+
+def is_standard(package: str) -> bool:
+    """Whether it is of Python's own library. A user's `queue.py` or `types.py` is not."""
+    if package not in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return file is None or file.startswith((sys.base_prefix, sys.base_exec_prefix))
+
+
+def is_pure(package: str) -> bool:
+    """Whether a package's C code depends only on what it is given."""
+    return package in _PURE or (is_standard(package) and package not in _STATEFUL)
+
+
+def is_python_class(cls: type) -> bool:
+    is_heap = cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+    return is_heap and type(vars(cls).get("__new__")) is not types.BuiltinFunctionType
+
+
+def native_base(cls: type) -> type:
+    """The first of its bases that is not written in Python."""
+    return next(base for base in cls.__mro__ if not is_python_class(base))
+
+
+def maker_of(value: Any) -> str:
+    """The package whose C code is behind a function or an object."""
+    cls = type(value)
+    if issubclass(cls, types.BuiltinFunctionType):
+        holder = value.__self__
+        if holder is None or type(holder) is types.ModuleType:
+            return package_of(value.__module__ or getattr(holder, "__name__", ""))
+        cls = holder if issubclass(type(holder), type) else type(holder)
+    elif cls.__name__.endswith("cython_function_or_method") or _CYTHON.match(repr(cls)[8:]):
+        return package_of(getattr(value, "__module__", ""))
+    module = native_base(cls).__module__
+    return "numpy" if cls.__name__ == "fortran" else package_of(module)
+
+
+def contents_of(value: Any, name: str) -> Contents | None:
+    """A place for the contents of a built-in container or a generator of random numbers."""
+    cls = type(value)
+    for base, read in _CONTAINERS.items():
+        if issubclass(cls, base):
+            kind: Any = "append" if base in (list, collections.deque) else "store"
+            return Contents(value, name, read, partial(refill, base), kind)
+    if issubclass(cls, (bytearray, array.array, memoryview)):
+        return Contents(value, name, bytes, _put_bytes)
+    if cls is contextvars.ContextVar:
+        return Contents(value, name, _variable, _put_variable)
+    if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
+        return Contents(value, name, random.Random.getstate, random.Random.setstate, "draw")
+    if "numpy.random" in sys.modules and issubclass(
+        cls, (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+    ):
+        return Contents(value, name, _generator_state, _put_generator_state, "draw")
+    return None
+
+
+def _list_items(value: Any) -> tuple[Any, ...]:
+    return tuple(list.copy(value))
+
+
+def _deque_items(value: Any) -> tuple[Any, ...]:
+    return tuple(collections.deque.__iter__(value))
+
+
+def _set_items(value: Any) -> tuple[Any, ...]:
+    return tuple(set.__iter__(value))
+
+
+def _ordered_items(value: Any) -> tuple[Any, ...]:
+    return tuple((key, dict.__getitem__(value, key)) for key in _ORDERED.__iter__(value))
+
+
+_ORDERED: Any = collections.OrderedDict
+_CONTAINERS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
+    list: _list_items,
+    collections.deque: _deque_items,
+    set: _set_items,
+    _ORDERED: _ordered_items,
+}
+
+
+def _put_bytes(holder: Any, data: bytes) -> None:
+    if issubclass(type(holder), memoryview):
+        holder.cast("B")[:] = data
+    else:
+        holder[:] = array.array(holder.typecode, data) if hasattr(holder, "typecode") else data
+
+
+def _variable(variable: Any) -> tuple[Any]:
+    try:
+        return (variable.get(),)
+    except LookupError:
+        return (ABSENT,)
+
+
+def _put_variable(variable: Any, value: tuple[Any]) -> None:
+    if value[0] is not ABSENT:  # Only its token can unset one.
+        variable.set(value[0])
+
+
+def _generator_state(generator: Any) -> tuple[Any, ...]:
+    """As nested tuples and bytes, which compare by value."""
+
+    def frozen(state: Any) -> Any:
+        if type(state) is dict:
+            return "dict", tuple((key, frozen(value)) for key, value in state.items())
+        return ("array", state.tobytes(), state.dtype) if type(state) is np.ndarray else state
+
+    if isinstance(generator, np.random.RandomState):
+        return frozen(generator.get_state(legacy=False)), 0
+    bits = getattr(generator, "bit_generator", generator)
+    return frozen(bits.state), getattr(bits.seed_seq, "n_children_spawned", 0)
+
+
+def _put_generator_state(generator: Any, saved: tuple[Any, ...]) -> None:
+    def thawed(state: Any) -> Any:
+        if type(state) is not tuple:
+            return state
+        if state[0] == "dict":
+            return {key: thawed(value) for key, value in state[1]}
+        return np.frombuffer(state[1], state[2]).copy()
+
+    if isinstance(generator, np.random.RandomState):
+        generator.set_state(thawed(saved[0]))
+    else:
+        getattr(generator, "bit_generator", generator).state = thawed(saved[0])

@@ -1,0 +1,541 @@
+"""Follows access paths through real objects, to the places that they can touch.
+
+It runs no code of the user's: a property or a `__getattr__` only makes its object escape, and is
+watched when the function calls it.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import gc
+import operator
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from opreg._bits import is_frozen
+from opreg._C import TensorBase
+from opreg._pystate import native
+from opreg._pystate.bytecode import Access, Step, summary_of
+from opreg._pystate.effects import Cursor, Effect, effect_of_call
+from opreg._pystate.guards import ABSENT, VALUES, Absent, Guard, Kind
+from opreg._pystate.places import (
+    CACHE_PREFIX,
+    Change,
+    Contents,
+    Elements,
+    Field,
+    Fixed,
+    Mapping,
+    Memo,
+    Place,
+    Use,
+)
+
+_LEAVES = {
+    *(type(None), bool, int, float, complex, str, bytes, range, type(...), Absent, np.ufunc),
+    *(types.CodeType, types.FrameType, types.TracebackType, type(np.sum)),
+    *(types.MemberDescriptorType, types.GetSetDescriptorType),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+    *np.ScalarType,
+} - {memoryview}
+_APPENDS = {"append", "appendleft", "extend", "add"}
+_METADATA = {name: operator.attrgetter(name) for name in ("shape", "dtype", "ndim", "size")}
+# Through these a function can see or reset a generator's state, and leave that as it was.
+_SEEDING = {"seed", "bit_generator", "get_state", "set_state", "getstate", "setstate"}
+_TENSOR_FIELDS = ("grad", "requires_grad")
+_CELL = vars(types.CellType)["cell_contents"]
+_MEMOIZED = type(functools.cache(len))
+_WRAPPERS = (staticmethod, classmethod)
+_PROXIES = (weakref.ProxyType, weakref.CallableProxyType)
+_CLOSED = native.UNWATCHED | native.OUTPUT | native.IMPORTS | native.CONCURRENT
+
+Task = tuple[Any, tuple[Step, ...], str, Access]  # A value, the steps from it, and its name.
+
+
+def namespace_of(owner: Any) -> dict[str, Any] | None:
+    """The real dict of an object's attributes. A class shows only a read-only proxy of it."""
+    if issubclass(type(owner), type):
+        return gc.get_referents(type.__dict__["__dict__"].__get__(owner))[0]  # type: ignore[no-any-return]
+    if issubclass(type(owner), threading.local):
+        return threading.local.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
+    if not type(owner).__dictoffset__:
+        return None
+    try:
+        found = object.__getattribute__(owner, "__dict__")
+    except AttributeError:
+        return None
+    return found if issubclass(type(found), dict) else None
+
+
+def is_closed(value: Any) -> bool:
+    """Whether it belongs to a library whose inside is left alone."""
+    cls = type(value)
+    if cls is types.FunctionType:
+        return native.package_of(value.__globals__.get("__name__")) in _CLOSED
+    package = native.package_of((value if issubclass(cls, type) else cls).__module__)
+    return package in _CLOSED and (package in native.UNWATCHED or native.is_standard(package))
+
+
+class Reach:
+    """All the places that the code so far can touch."""
+
+    def __init__(self, copy_array: Callable[[Any], Any]) -> None:
+        self.places: dict[Any, Place] = {}
+        self.escaped: dict[int, Any] = {}
+        self.loose: dict[str, Use] = {}  # The attribute names that any escaped object may have.
+        self.effects: list[Effect] = []
+        self.cursors: list[Cursor] = []
+        self.memoized: dict[int, Any] = {}  # By the id of its code, a function's `lru_cache`.
+        self.ran: dict[int, types.CodeType] = {}
+        self.reads_modules = False  # `sys.modules` has escaped.
+        self._copy_array = copy_array
+        self._tasks: list[Task] = []
+        self._stuck: list[Task] = []  # Paths to what a module may yet load.
+        self._paths: dict[str, dict[Any, Access]] = collections.defaultdict(dict)  # The loose ones.
+        self._by_name: dict[str, list[Mapping | Field]] = collections.defaultdict(list)
+        self._functions: dict[int, list[Any]] = collections.defaultdict(list)  # By id of code.
+        self._namespaces: list[Mapping] = []  # Those of escaped objects.
+        self._special: list[tuple[Mapping, str]] = []
+        self._reflection: Access | None = None
+
+    def escape(self, value: Any, name: str, where: str) -> None:
+        self._tasks.append((value, (), name, Access("any", (), False, where)))
+        self._work()
+
+    def enter(self, code: types.CodeType, frame: types.FrameType) -> None:
+        """Takes in code that is about to run."""
+        for access in summary_of(code).accesses:
+            if access.scope == "any":
+                self._loosen(access)
+            elif access.scope == "global":
+                self._global(access, frame)
+            elif access.scope == "module":
+                self._import(access, frame.f_globals)
+        if id(code) not in self.ran:
+            self.ran[id(code)] = code
+            for function in self._functions.get(id(code), ()):
+                self._open(function)
+        self._work()
+
+    def knows(self, code: types.CodeType) -> bool:
+        return id(code) in self._functions
+
+    def read_name(self, name: str, where: str, is_store: bool = False) -> None:
+        """For `getattr` and its kin."""
+        self._loosen(Access("any", (name,), is_store, where))
+        self._work()
+
+    def reflect(self, where: str) -> None:
+        """For code that may read any attribute of any escaped object."""
+        if self._reflection is None:
+            self._reflection = Access("any", (), False, where)
+            for mapping in self._namespaces:
+                self._take_all(mapping)
+            for name, found in list(self._by_name.items()):
+                for field in found:
+                    self._take_slot(field, name)
+            self._work()
+
+    def expose(self, owner: Any, where: str) -> None:
+        """For code that may read any attribute of this object."""
+        self.escape(owner, getattr(owner, "__name__", "") if is_module(owner) else "self", where)
+        if (mapping := self._namespace(owner, "")) is not None:
+            self._take_all(mapping, Access("any", (), False, where))
+            self._work()
+
+    def expose_globals(self, namespace: dict[str, Any], where: str) -> None:
+        self._take_all(self._mapping(namespace, ""), Access("any", (), False, where))
+        self._work()
+
+    def imported(self) -> None:
+        """Goes on along the paths that an import has made longer."""
+        stuck, self._stuck = self._stuck, []
+        for module, steps, name, access in stuck:
+            if access.scope == "module" and not steps:
+                self._import(access, module)
+            elif (mapping := self._namespace(module, name)) and steps[0] in mapping.holder:
+                mapping.before[steps[0]] = mapping.holder[steps[0]]
+                self._take(mapping, steps, access)
+            else:
+                self._stuck.append((module, steps, name, access))
+        self._work()
+
+    def settle(self) -> Iterator[Change | Guard]:
+        """Once the function has ended: what it changed, and guards on the rest."""
+        for mapping, key in self._special:
+            if self._may_have_run(mapping.before[key]):
+                mapping.take(key, Use("", True))
+        names = frozenset(self.loose)
+        for mapping in self._namespaces:
+            owner = mapping.owner
+            if issubclass(type(owner), (type, types.ModuleType)):
+                mapping.names = None if is_library(owner) else names
+            elif self._may_have_run(owner):
+                mapping.names = names
+        taken = (key for place in self.places.values() for key in getattr(place, "keys", ()))
+        is_seeding = not _SEEDING.isdisjoint(names) or not _SEEDING.isdisjoint(taken)
+        for place in self.places.values():
+            if type(place) is Contents and place.kind == "draw":
+                place.is_guarded = is_seeding
+            yield from place.settle()
+
+    def _may_have_run(self, value: Any) -> bool:
+        function = value.__func__ if type(value) in _WRAPPERS else value
+        return type(function) is not types.FunctionType or id(function.__code__) in self.ran
+
+    def _work(self) -> None:
+        while self._tasks:
+            value, steps, name, access = self._tasks.pop()
+            if type(value) in _LEAVES:
+                continue
+            if not steps or not self._step(value, steps, name, access):
+                self._escape(value, name, access)
+
+    def _place(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key not in self.places:
+            self.places[key] = make()
+        return self.places[key]
+
+    def _mapping(self, holder: Any, name: str, owner: Any = None, is_namespace: bool = True) -> Any:
+        return self._place(id(holder), lambda: Mapping(holder, name, owner, is_namespace))
+
+    def _namespace(self, owner: Any, name: str) -> Mapping | None:
+        holder = namespace_of(owner)
+        return None if holder is None else self._mapping(holder, name, owner)
+
+    def _take(self, place: Mapping | Field, steps: tuple[Step, ...], access: Access) -> Any:
+        is_store = access.is_store and len(steps) == 1
+        key = steps[0][0] if type(steps[0]) is tuple else steps[0]
+        value, name = place.take(key, Use(access.where, not is_store, is_store))
+        if not is_store:
+            self._tasks.append((value, steps[1:], name, access))
+        return value
+
+    def _global(self, access: Access, frame: types.FrameType) -> None:
+        value = self._take(self._mapping(frame.f_globals, ""), access.steps, access)
+        if value is ABSENT and not access.is_store:
+            self._take(self._mapping(frame.f_builtins, ""), access.steps, access)
+        self._loosen_rest(value, access)
+
+    def _import(self, access: Access, home: dict[str, Any]) -> None:
+        name = str(access.steps[0])
+        if level := len(name) - len(name.lstrip(".")):
+            package = (home.get("__package__") or "").rsplit(".", level - 1)[0]
+            name = f"{package}.{name[level:]}".rstrip(".")
+        if name not in sys.modules:
+            self._stuck.append((home, (), name, access))
+            return
+        for each in {name, native.package_of(name)}:
+            self._tasks.append((sys.modules.get(each), (), each, access))
+
+    def _loosen_rest(self, root: Any, access: Access) -> None:
+        """Each later step may be taken from another value, which the function has put there."""
+        steps = access.steps[1:]
+        while steps and is_module(root) and steps[0] in vars(root):
+            root, steps = vars(root)[str(steps[0])], steps[1:]
+        self._loosen(access._replace(steps=steps))
+
+    def _loosen(self, access: Access) -> None:
+        for i, name in enumerate(access.steps):
+            steps = access.steps[i:]
+            if type(name) is not str or (steps, access.is_store) in self._paths[name]:
+                continue
+            path = self._paths[name][steps, access.is_store] = access._replace(steps=steps)
+            is_store = access.is_store and len(steps) == 1
+            self.loose[name] = Use(access.where, not is_store, is_store).joined(
+                self.loose.get(name)
+            )
+            for place in self._by_name.get(name, ()):
+                self._take(place, steps, path)
+            if name == "__dict__":
+                self.reflect(access.where)
+
+    def _step(self, value: Any, steps: tuple[Step, ...], name: str, access: Access) -> bool:
+        """Takes one step that only reads a place. False if it may do more with `value`."""
+        cls, step = type(value), steps[0]
+        if type(step) is tuple:
+            if cls is dict:
+                self._take(self._mapping(value, name, None, False), steps, access)
+                return True
+            if cls is not tuple or type(step[0]) is not int or not 0 <= step[0] < len(value):
+                return False
+            self._tasks.append((value[step[0]], steps[1:], f"{name}[{step[0]}]", access))
+        elif cls in (list, set, collections.deque) and step in _APPENDS and len(steps) == 1:
+            self._contents(value, name).note(Use(access.where, False, True))
+        elif cls is np.ndarray and step in _METADATA and not access.is_store:
+            read = _METADATA[str(step)]
+            fixed = Fixed(value, f"{name}.{step}", Kind.READ, read, read(value))
+            self.places.setdefault((id(value), step), fixed).note(Use(access.where, True))
+        elif is_module(value):
+            if self._take(self._mapping(vars(value), name, value), steps, access) is ABSENT:
+                self._stuck.append((value, steps, name, access))
+            return cls is types.ModuleType or is_library(value)
+        else:
+            return self._attribute(value, steps, name, access)
+        return True
+
+    def _attribute(self, value: Any, steps: tuple[Step, ...], name: str, access: Access) -> bool:
+        cls, step = type(value), steps[0]
+        is_plain = cls is type or (
+            native.native_base(cls) in (object, types.SimpleNamespace) and not is_closed(value)
+        )
+        if not is_plain or (cls is type and is_closed(value)):
+            return False
+        classes = self._classes(value if cls is type else cls)
+        own = None if cls is type else self._namespace(value, name)
+        hooks = ("__getattribute__", "__setattr__", "__delattr__")
+        if any(hook in each.before for each in classes for hook in hooks):
+            return False
+        found = [each.before[step] for each in classes if step in each.before]
+        if (found and hasattr(type(found[0]), "__get__")) or not (
+            found or (own and step in own.before)
+        ):
+            return False
+        self._identify(value, name, own, access.where)
+        for mapping in [own, *classes] if own else classes:
+            self._take(mapping, steps, access)
+        return True
+
+    def _classes(self, cls: type) -> list[Mapping]:
+        bases = [base for base in cls.__mro__ if native.is_python_class(base)]
+        return [m for b in bases if not is_closed(b) and (m := self._namespace(b, b.__name__))]
+
+    def _identify(self, value: Any, name: str, own: Mapping | None, where: str) -> None:
+        """An object can get another class or `__dict__`, and each thread has its own of a local."""
+        if issubclass(type(value), threading.local):
+            fixed = Fixed(
+                value, f"the thread of {name}", Kind.READ, namespace_of, own and own.holder
+            )
+        elif issubclass(type(value), (type, types.FunctionType, types.ModuleType)):
+            return
+        else:
+            fixed = Fixed(
+                value, f"the class of {name}", Kind.OBJECT, type(value), own and own.holder
+            )
+        self.places.setdefault((id(value), "class"), fixed).note(Use(where, True))
+
+    def _contents(self, value: Any, name: str) -> Any:
+        key = (id(value), "contents")
+        if key not in self.places and (made := native.contents_of(value, name)):
+            self.places[key] = made
+        return self.places.get(key)
+
+    def _escape(self, value: Any, name: str, access: Access) -> None:
+        if id(value) in self.escaped:
+            return
+        self.escaped[id(value)] = value
+        cls = type(value)
+        if issubclass(cls, TensorBase):
+            for field in _TENSOR_FIELDS:
+                self._add_field(value, getattr(cls, field), field, name)
+            return
+        if cls is types.FunctionType and not is_closed(value):
+            self._functions[id(value.__code__)].append(value)
+            if id(value.__code__) in self.ran:
+                self._open(value)
+        parts = list(self._parts(value, name, access.where))
+        for label, part in reversed(parts):
+            self._tasks.append((part, (), label, access._replace(steps=(), is_store=False)))
+        if cls not in _WRAPPERS and not is_closed(value):
+            self._add_attributes(value, name, access)
+
+    def _add_attributes(self, value: Any, name: str, access: Access) -> None:
+        cls = type(value)
+        if issubclass(cls, type) and not native.is_python_class(value):
+            return
+        if issubclass(cls, type):
+            owners, own = [*self._classes(value), *self._classes(cls)], None
+        else:
+            owners, own = self._classes(cls), self._namespace(value, name)
+            if owners or own:
+                self._identify(value, name, own, access.where)
+            for mapping in owners:
+                for key, slot in self._slots(mapping):
+                    self._add_field(value, slot, key, name)
+        for mapping in [own, *owners] if own else owners:
+            if mapping.loose is None:
+                self._add_namespace(mapping, access)
+        if own and issubclass(cls, types.SimpleNamespace):  # Its `==` and `repr` are in C.
+            self._take_all(own, access)
+
+    @staticmethod
+    def _slots(mapping: Mapping) -> list[tuple[str, Any]]:
+        items = mapping.before.items() if "__slots__" in mapping.before else ()
+        return [(key, slot) for key, slot in items if type(slot) is types.MemberDescriptorType]
+
+    def _add_field(self, holder: Any, descriptor: Any, key: str, name: str) -> None:
+        field = self.places[id(holder), id(descriptor)] = Field(holder, descriptor, f"{name}.{key}")
+        self._index(field, key)
+        if self._reflection is not None:
+            self._take_slot(field, key)
+
+    def _add_namespace(self, mapping: Mapping, access: Access) -> None:
+        mapping.loose = self.loose
+        self._namespaces.append(mapping)
+        is_class = issubclass(type(mapping.owner), type)
+        for key, item in mapping.before.items():
+            self._index(mapping, key)
+            # Python calls the special methods with no name in the bytecode.
+            if key == "__getattr__" or (is_class and _is_special_method(key, item)):
+                self._special.append((mapping, key))
+                self._tasks.append((item, (), mapping.label(key), access._replace(is_store=False)))
+        if is_module(mapping.owner):
+            self._stuck += [
+                (mapping.owner, path.steps, mapping.name, path)
+                for name, paths in self._paths.items()
+                if name not in mapping.before and "__path__" in mapping.before
+                for path in paths.values()
+            ]
+        if self._reflection is not None:
+            self._take_all(mapping)
+
+    def _index(self, place: Mapping | Field, key: Any) -> None:
+        self._by_name[key].append(place)
+        for path in self._paths.get(key, {}).values():
+            self._take(place, path.steps, path)
+
+    def _take_slot(self, field: Mapping | Field, key: str) -> None:
+        if type(field) is Field and not issubclass(type(field.holder), TensorBase):
+            assert self._reflection is not None
+            self._take(field, (key,), self._reflection)
+
+    def _take_all(self, mapping: Mapping, access: Access | None = None) -> None:
+        owner = mapping.owner
+        is_code = issubclass(type(owner), (type, types.ModuleType))
+        if mapping.use is not None or (access is None and is_code and is_library(owner)):
+            return
+        access = access or self._reflection
+        assert access is not None
+        mapping.note(Use(access.where, True))
+        for key, item in mapping.before.items():
+            if not str(key).startswith(("__", CACHE_PREFIX)) and not is_module(item):
+                self._tasks.append((item, (), mapping.label(key), access._replace(is_store=False)))
+
+    def _open(self, function: Any) -> None:
+        """Takes in the cells and defaults of a function whose code runs."""
+        code, name = function.__code__, function.__name__
+        where = f"{code.co_filename}:{code.co_firstlineno}"
+        defaults = (function.__defaults__, function.__kwdefaults__)
+        label = f"the code or the defaults of {name}"
+        fixed = self.places[id(function), "code"] = Fixed(
+            function, label, Kind.FUNCTION, code, defaults
+        )
+        fixed.note(Use(where, True))
+        self._tasks.append(
+            (defaults[0], (), f"{name}.__defaults__", Access("any", (), False, where))
+        )
+        self._tasks.append(
+            (defaults[1], (), f"{name}.__kwdefaults__", Access("any", (), False, where))
+        )
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        for access in summary_of(code).accesses:
+            if access.scope == "cell":
+                variable = str(access.steps[0])
+                cell = cells[variable]
+                field = self._place(id(cell), functools.partial(Field, cell, _CELL, variable))
+                self._loosen_rest(self._take(field, access.steps, access), access)
+
+    def _parts(self, value: Any, name: str, where: str) -> Iterator[tuple[str, Any]]:
+        """Registers what C code keeps in an escaped object, and gives the objects among that."""
+        cls, use = type(value), Use(where, True)
+        if value is sys.modules:
+            self.reads_modules = True
+        elif issubclass(cls, np.ndarray):
+            before = value if is_frozen(value) else self._copy_array(value)
+            self.places[id(value), "elements"] = elements = Elements(value, name, before)
+            elements.note(use)
+            if value.dtype == object:
+                yield from _named(name, enumerate(before.flat))
+            if cls is not np.ndarray:  # A mask, or the like.
+                yield name, namespace_of(value)
+        elif isinstance(contents := self._contents(value, name), Contents):
+            contents.note(use)
+            if issubclass(cls, dict):
+                yield from _named(name, contents.before, keys=True)
+            elif contents.kind != "draw" and type(contents.before) is tuple:
+                yield from _named(name, enumerate(contents.before))
+        elif issubclass(cls, dict):
+            mapping = self._mapping(value, name, None, False)
+            mapping.note(use)
+            yield from _named(name, mapping.before.items(), keys=True)
+            if issubclass(cls, collections.defaultdict):
+                yield name, value.default_factory
+        elif issubclass(cls, (tuple, frozenset)):
+            yield from _named(name, enumerate(native.native_base(cls).__iter__(value)))  # type: ignore[attr-defined]
+        elif not issubclass(cls, (*VALUES, type, types.ModuleType)):
+            yield from ((name, part) for part in self._inner(value, name, where))
+
+    def _inner(self, value: Any, name: str, where: str) -> Iterable[Any]:
+        cls = type(value)
+        base = native.native_base(cls)
+        if is_closed(value) or cls is types.FunctionType:
+            # Such as a leaf or a compiled function, which only calls what it wraps.
+            own = (namespace_of(value) or {}) if is_closed(value) else {}
+            return [own[key] for key in ("__wrapped__", "pyfunc") if key in own]
+        if base in (object, types.SimpleNamespace, threading.local):
+            return ()
+        if base is weakref.ref:
+            return [weakref.ref.__call__(value)]
+        if cls is types.CellType:
+            field = self._place(id(value), lambda: Field(value, _CELL, name))
+            return [field.take(None, Use(where, True))[0]]
+        if issubclass(cls, types.BuiltinFunctionType):
+            return () if is_module(value.__self__) else [value.__self__]
+        if cls in (operator.attrgetter, operator.methodcaller):
+            self.reflect(where)
+        parts = [part for part in gc.get_referents(value) if part is not namespace_of(value)]
+        if cls is _MEMOIZED:
+            return self._add_memo(value, parts, name, where)
+        if base is functools.partial and issubclass(type(value.func), types.BuiltinFunctionType):
+            self.effects += filter(None, [effect_of_call(value.func, where)])
+        if cls in _PROXIES or not native.is_pure(native.maker_of(value)):
+            if not any(
+                value is s for s in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+            ):
+                action = f"uses {name}, a {cls.__name__} that opreg cannot see into,"
+                self.effects.append(Effect(action, where))
+            return ()
+        if hasattr(base, "__next__"):
+            self.cursors.append(Cursor(value, name, where))
+        # A function in Cython holds its module's globals.
+        return () if hasattr(base, "__globals__") else parts
+
+    def _add_memo(self, memoized: Any, parts: list[Any], name: str, where: str) -> list[Any]:
+        wrapped = memoized.__wrapped__
+        if (code := getattr(wrapped, "__code__", None)) is not None:
+            self.memoized[id(code)] = memoized
+        cache = [part for part in parts if type(part) is dict][-1]
+        self._place((id(memoized), "memo"), lambda: Memo(cache, f"the cache of {name}"))
+        self.places[id(memoized), "memo"].note(Use(where, True))
+        keys = {*map(id, cache), id(type(memoized.cache_info()))}
+        return [p for p in (*parts, *cache.values()) if p is not cache and id(p) not in keys]
+
+
+def _named(name: str, items: Iterable[Any], keys: bool = False) -> Iterator[tuple[str, Any]]:
+    for key, item in items:
+        if type(item) not in _LEAVES:
+            yield f"{name}[{repr(key) if type(key) in (int, str) else '...'}]", item
+        if keys and type(key) not in _LEAVES:
+            yield f"a key of {name}", key
+
+
+def _is_special_method(key: Any, item: Any) -> bool:
+    is_special = type(key) is str and key.startswith("__") and key.endswith("__")
+    return is_special and (callable(item) or type(item) is classmethod)
+
+
+def is_module(value: Any) -> bool:
+    return issubclass(type(value), types.ModuleType)
+
+
+def is_library(owner: Any) -> bool:
+    """Whether a module or a class is of Python or NumPy, whose attributes nobody adds to."""
+    package = native.package_of(owner.__name__ if is_module(owner) else owner.__module__)
+    return package in native.UNWATCHED or native.is_standard(package)

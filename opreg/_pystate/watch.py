@@ -1,0 +1,270 @@
+"""Runs a function under the profile hook, and hands each piece of code that runs to `Reach`."""
+
+from __future__ import annotations
+
+import builtins
+import enum
+import gc
+import random
+import re
+import sys
+import types
+from collections.abc import Callable, Collection
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from opreg._C import profiled, setting
+from opreg._pystate import native
+from opreg._pystate.bytecode import UNKNOWN, Access, argument, summary_of
+from opreg._pystate.effects import Effect, effect_of_call, entropy
+from opreg._pystate.guards import Guard, Guards, merged
+from opreg._pystate.places import Change
+from opreg._pystate.reach import Reach, is_module
+
+_BY_NAME = {"getattr": False, "hasattr": False, "setattr": True, "delattr": True}
+_REFLECTIVE = {"builtins": {"dir", "eval", "exec"}, "_pickle": {"dumps", "dump"}}
+_SEED = random.Random.seed.__code__
+_SYSTEM_BITS = random.SystemRandom.getrandbits.__code__
+
+# Takes the guards of each watch that ends in this context, and of each graph that runs in it.
+collected: ContextVar[list[Guard] | None] = ContextVar("opreg.collected", default=None)
+
+
+class Interest(enum.IntEnum):
+    """What the hook reports of one code object. The numbers are those of csrc/profile.cpp."""
+
+    NONE = 0
+    CALLS = 1  # Its calls of functions in C.
+    FRAMES = 2  # Those, and each time that it starts and returns.
+    MUTED = 3  # Only its return, and nothing of all that it calls.
+
+
+class Watch:
+    """One run of a function. One inside another hides its code from that, and hands over guards.
+
+    `copy_array` keeps the elements of a bare array. `is_traced` knows the stand-ins that the
+    function gets for arrays and numbers. Nothing under the code in `muted` is watched.
+    """
+
+    def __init__(
+        self,
+        copy_array: Callable[[Any], Any] = lambda array: np.array(array, order="K"),
+        is_traced: Callable[[Any], bool] = lambda value: False,
+        muted: Collection[Any] = (),
+    ) -> None:
+        self.reach = Reach(copy_array)
+        self.guards = Guards()
+        self.changes: list[Change] = []
+        self.effects: list[Effect] = []
+        self.inner_guards: list[Guard] = []  # Of the watches inside this one.
+        self.has_output = False  # It printed or logged, which a second run would do again.
+        self.identity_tests: list[str] = []  # The files in which `is` may have met a stand-in.
+        self.exposures: list[Effect] = []  # Where `type` or `id` has told a stand-in from the real.
+        self.memoized: list[tuple[Any, Any]] = []  # Each `lru_cache` that filled, and its result.
+        self._is_traced, self._muted = is_traced, muted
+        self._called_next = False
+        self._made: set[int] = set()  # The ids of the code of functions that the run can make.
+
+    def add(self, value: Any, name: str) -> None:
+        """Takes in an object that the function will get by no path of its own."""
+        self.reach.escape(value, name, _where(sys._getframe(1)))
+
+    def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`fn(*args, **kwargs)`. What the arguments hold counts only after `add`."""
+        enclosing, where = collected.get(), _where(sys._getframe(1))
+        self.add(fn, "self")
+        call = (lambda: fn(*args, **kwargs)), (), self._on_code, self._on_frame, self._on_call
+        try:
+            with setting(collected, self.inner_guards):
+                # At a debugger's prompt Python calls no hook, unless it is asked in this way.
+                result, saw_all = sys.call_tracing(profiled, call)
+            if not saw_all:
+                self.effects.append(Effect("sets a profile hook", where))
+            return result
+        finally:
+            self._settle()
+            if enclosing is not None:
+                enclosing += self.guards
+
+    def undo(self) -> None:
+        for change in reversed(self.changes):
+            change.put(change.before)
+
+    @property
+    def can_run_again(self) -> bool:
+        """Whether after `undo` nothing shows that the function has run, but what it printed."""
+        return all(effect.is_repeatable for effect in self.effects)
+
+    def _settle(self) -> None:
+        reach, guards = self.reach, []
+        for found in reach.settle():
+            if isinstance(found, Change):
+                self.changes.append(found)
+            else:
+                guards.append(found)
+        moved = [cursor.effect(reach.ran, self._called_next) for cursor in reach.cursors]
+        self.effects += [*reach.effects, *filter(None, moved)]
+        self.guards = merged([*self.inner_guards, *guards]) if self.inner_guards else Guards(guards)
+
+    def _on_code(self, frame: types.FrameType) -> Interest:
+        code, package = frame.f_code, _package(frame)
+        if package in native.UNWATCHED:
+            return Interest.NONE if package == "opreg" else Interest.CALLS
+        if code in self._muted:
+            return Interest.MUTED
+        if native.is_standard(package) or package in native.IMPORTS:
+            is_local = code.co_name in ("RLock", "current_thread", "main_thread")
+            if package in native.CONCURRENT and not is_local and self._is_under_user(frame):
+                self.effects.append(Effect(f"uses {package}", _where(frame)))
+            self.has_output |= package in native.OUTPUT
+            if package in native.CONCURRENT | native.OUTPUT | native.IMPORTS:
+                return Interest.MUTED
+            if not self._is_users(frame):
+                return Interest.FRAMES  # The user's code may yet call it too.
+        self._enter(frame)
+        is_followed = id(code) in self.reach.memoized or code is _SEED
+        return Interest.FRAMES if is_followed or summary_of(code).type_tests else Interest.CALLS
+
+    def _is_users(self, frame: types.FrameType) -> bool:
+        """Whether code of Python's own library works for the user here, and not for opreg."""
+        is_called = frame.f_back is not None and id(frame.f_back.f_code) in self.reach.ran
+        return is_called or self.reach.knows(frame.f_code) or _package(frame) == "collections"
+
+    def _is_under_user(self, frame: types.FrameType) -> bool:
+        """Whether watched code is nearer on the stack than opreg's."""
+        for each in _outer_frames(frame):
+            if id(each.f_code) in self.reach.ran or _package(each) == "opreg":
+                return _package(each) != "opreg"
+        return False
+
+    def _enter(self, frame: types.FrameType) -> None:
+        code, reach = frame.f_code, self.reach
+        summary, where = summary_of(code), f"{code.co_filename}:{code.co_firstlineno}"
+        self._made.update(id(inner) for inner in code.co_consts if type(inner) is types.CodeType)
+        if code.co_freevars and id(code) not in self._made and not reach.knows(code):
+            # A frame does not show its function, and no path has led to this one.
+            for function in gc.get_referrers(code):
+                if type(function) is types.FunctionType:
+                    reach.escape(function, code.co_name, where)
+        reach.enter(code, frame)
+        if summary.matches_classes or {"attrgetter", "methodcaller"} & {*code.co_names}:
+            reach.reflect(where)
+        if reach.reads_modules and "modules" in code.co_names:
+            reach.escape(sys.modules.get(frame.f_globals.get("__name__", "")), "", where)
+        if not native.is_standard(_package(frame)) and any(
+            test is None or self._may_be_array(test, frame) for test in summary.identity_tests
+        ):
+            self.identity_tests.append(code.co_filename)
+
+    @staticmethod
+    def _may_be_array(path: Access, frame: types.FrameType) -> bool:
+        value: Any = frame.f_globals.get(str(path.steps[0]))
+        for step in path.steps[1:]:
+            if not is_module(value):
+                return True
+            value = vars(value).get(str(step))
+        return hasattr(type(value), "__array__") and not issubclass(type(value), type)
+
+    def _on_frame(self, frame: types.FrameType, result: Any) -> None:
+        code, package = frame.f_code, _package(frame)
+        if package in native.IMPORTS:
+            self.reach.imported()
+            if is_module(result) and code.co_name == "import_module":
+                self.reach.escape(result, result.__name__, _where(frame))
+            return
+        if code in self._muted or package in native.CONCURRENT | native.OUTPUT:
+            return
+        if id(code) not in self.reach.ran:
+            if not self._is_users(frame):
+                return
+            self._enter(frame)
+        if code is _SEED and frame.f_lasti <= 2 and frame.f_locals["a"] is None:
+            self.effects.append(entropy(_where(frame)))
+        if id(code) in self.reach.memoized and result is not None:
+            # From now on it outlives the call.
+            self.memoized.append((self.reach.memoized[id(code)], result))
+            self.reach.escape(result, f"{code.co_name}()", _where(frame))
+        for variable, others in summary_of(code).type_tests:
+            value = frame.f_locals.get(variable)
+            wanted = {"ndarray"} if hasattr(type(value), "__array_function__") else {"int", "float"}
+            if others & wanted and self._is_traced(value):
+                where = f"{code.co_filename}:{code.co_firstlineno}"
+                self.exposures.append(Effect(f"compares type({variable}) in {code.co_name}", where))
+
+    def _on_call(self, frame: types.FrameType, function: Any) -> bool:
+        """True if it wants the next call of this function too."""
+        name, holder, package = function.__name__, function.__self__, _package(frame)
+        if (effect := effect_of_call(function, "")) is not None:
+            if _is_wasted_seed(frame) or not self._is_under_user(frame):
+                return True
+            self.effects.append(effect._replace(where=_where(frame)))
+            return False
+        self.has_output |= name in ("print", "write", "warn")
+        self._called_next |= name in ("next", "__next__", "send")
+        is_reflective = name in _REFLECTIVE.get(function.__module__, ())
+        if not is_reflective and not (
+            name in ("id", "vars", "globals", *_BY_NAME)
+            if holder is builtins
+            else name in ("format", "format_map", "__reduce_ex__", "__getstate__")
+        ):
+            return False
+        if package not in native.UNWATCHED and id(frame.f_code) in self.reach.ran:
+            self._reflect(frame, name, holder)
+        return True
+
+    def _reflect(self, frame: types.FrameType, name: str, holder: Any) -> None:
+        """For a call that reaches state by no path that the bytecode shows."""
+        reach, where = self.reach, _where(frame)
+        if name in _BY_NAME and type(key := argument(frame, 1)) is str:
+            reach.read_name(key, where, _BY_NAME[name])
+        elif name == "id":
+            value = argument(frame, 0)
+            if not native.is_standard(_package(frame)) and self._is_traced(value):
+                self.exposures.append(Effect("takes the id of an array", where))
+            elif value is UNKNOWN and not native.is_standard(_package(frame)):
+                self.identity_tests.append(frame.f_code.co_filename)
+        elif name == "globals":
+            reach.expose_globals(frame.f_globals, where)
+        elif name in ("format", "format_map"):
+            for field in re.findall(r"\{[^{}:!]*", holder) if type(holder) is str else ():
+                for key in re.findall(r"\.(\w+)", field):
+                    reach.read_name(key, where)
+        elif name.startswith("__"):
+            if id(holder) in reach.escaped:
+                reach.expose(holder, where)
+        elif name == "vars" and (value := argument(frame, 0)) is not UNKNOWN:
+            if id(value) in reach.escaped:
+                reach.expose(value, where)
+        else:
+            reach.reflect(where)
+
+
+def _package(frame: types.FrameType) -> str:
+    return native.package_of(frame.f_globals.get("__name__"))
+
+
+def _outer_frames(frame: types.FrameType | None) -> Any:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_wasted_seed(frame: types.FrameType) -> bool:
+    """`RandomState(0)` seeds itself from the system before it takes its argument."""
+    caller = frame.f_back
+    if frame.f_code is not _SYSTEM_BITS or caller is None:
+        return False
+    seed = argument(caller, 0)
+    is_given = seed is not UNKNOWN and hasattr(type(seed), "__index__")
+    return is_given and "RandomState" in caller.f_code.co_names
+
+
+def _where(frame: types.FrameType) -> str:
+    """The innermost line that is the user's."""
+    for each in _outer_frames(frame):
+        package = _package(each)
+        if package not in native.UNWATCHED and not native.is_standard(package):
+            return f"{each.f_code.co_filename}:{each.f_lineno}"
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
