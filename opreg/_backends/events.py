@@ -7,7 +7,8 @@ from contextvars import ContextVar
 from typing import Literal, NamedTuple
 
 from opreg._core import Device
-from opreg._core.state import setting
+from opreg._core.modes import Entry
+from opreg._core.state import interpreter, setting
 
 
 class Event(NamedTuple):
@@ -19,6 +20,7 @@ class Event(NamedTuple):
 
 Observer = Callable[[Event], object]
 _observers: ContextVar[tuple[Observer, ...]] = ContextVar("opreg.observers", default=())
+_of_modes: ContextVar[tuple[tuple[Entry, Observer], ...]] = ContextVar("opreg.modes", default=())
 
 
 def observing(observer: Observer) -> setting:
@@ -26,6 +28,20 @@ def observing(observer: Observer) -> setting:
     return setting(_observers, (*_observers.get(), observer))
 
 
+def observe_mode(observer: Observer) -> None:
+    """Sends events to `observer` until the mode that was entered last exits.
+
+    Modes are not current during the calls that they pass on, so their stack cannot serve.
+    """
+    state = interpreter.get()
+    assert state is not None
+    live = [pair for pair in _of_modes.get() if not pair[0].closed]
+    _of_modes.set((*live, (state.modes[-1], observer)))
+
+
 def report(event: Event) -> None:
+    for entry, observer in _of_modes.get():
+        if not entry.closed:
+            observer(event)
     for observer in _observers.get():
         observer(event)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from opreg._core import registry
+from opreg._core.blocks import watched_exit, when_abandoned
 from opreg._core.decorators import F, registrar, target_of
 from opreg._core.impls import Impl
 from opreg._core.op import Op
@@ -71,10 +72,13 @@ class Library:
                 self._defined.pop()
 
     def __enter__(self) -> Self:
+        self._token = when_abandoned(self, self.close)
         return self
 
+    @watched_exit
     def __exit__(self, *exception: object) -> None:
         self.close()
+        self._token = None
 
     def __repr__(self) -> str:
         return f"<{'closed ' * self._closed}Library {self.namespace}>"

@@ -10,7 +10,7 @@ from collections import Counter
 from typing import Any, NamedTuple, Self
 
 from opreg._backends.discovery import usable_backend
-from opreg._backends.events import Event, observing
+from opreg._backends.events import Event, observe_mode
 from opreg._core import CPU, Device, Op
 from opreg._core.explain import Choice, choose
 from opreg._core.modes import Mode
@@ -46,22 +46,15 @@ class profile(Mode):
     def __init__(self) -> None:
         self._calls: list[_Call] = []
         self._events: list[tuple[Event, int, int]] = []
-        self._observing: dict[int, list[Any]] = {}  # By thread: a mode may be entered by many.
         self._start = time.perf_counter_ns()
 
     def __enter__(self) -> Self:
-        block = observing(self._observe)
-        block.__enter__()
-        self._observing.setdefault(threading.get_ident(), []).append(block)
-        return super().__enter__()
-
-    def __exit__(self, *exception: object) -> None:
-        super().__exit__(*exception)
-        self._observing[threading.get_ident()].pop().__exit__(*exception)
+        super().__enter__()
+        observe_mode(self._observe)
+        return self
 
     def _observe(self, event: Event) -> None:
-        if any(self._observing.values()):  # A copied context keeps the observer past the exit.
-            self._events.append((event, time.perf_counter_ns(), threading.get_ident()))
+        self._events.append((event, time.perf_counter_ns(), threading.get_ident()))
 
     def dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         choice = Choice(CPU, "traced") if current_transform() else choose(op, args, kwargs)
