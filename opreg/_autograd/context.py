@@ -6,14 +6,16 @@ import keyword
 from collections.abc import Sequence
 from typing import Any
 
-from opreg._autograd.nodes import Call, Kept, loss_of, snapshot
+from opreg._autograd.nodes import Call, Kept
+from opreg._autograd.saved import loss_of, recall, snapshot
 from opreg._autograd.tape import carries_grad
 from opreg._C import all_fit
 from opreg._core import CPU, Tensor, blank, constant, is_floating
 from opreg._core.results import summarize
 from opreg._core.roles import Roles, leaves, map_leaves
-from opreg._core.state import grad_enabled
-from opreg._errors import CallError, GradientError, UnknownNameError
+from opreg._core.state import current_transform, grad_enabled
+from opreg._core.tensor import leaked
+from opreg._errors import CallError, GradientError, ResultError, UnknownNameError
 from opreg._prims.basics import as_tensor, cast, full
 from opreg._prims.shapes import show
 from opreg._prims.views import sum_to
@@ -47,8 +49,8 @@ def _position(node: Call, name: str) -> int:
 
 
 def _show(node: Call, kept: Kept, label: str | int) -> Tensor:
-    if kept.tensor is not None and kept.watch.overwritten_by is None:  # type: ignore[union-attr]
-        return kept.tensor
+    if (tensor := recall(kept)) is not None:
+        return tensor
     what = f"output {label}" if isinstance(label, int) else f"argument {label!r}"
     tensor = blank(kept.shape, kept.dtype, node.device)
     if kept.watch is None:
@@ -114,7 +116,7 @@ class _Outputs(Sequence[Any]):
 
         def show_output(kept: Kept) -> Tensor:
             tensor = _show(node, kept, at)
-            is_cut_off = tensor is kept.tensor and tensor._edge is None
+            is_cut_off = tensor._unsaved is None and tensor._edge is None
             if is_cut_off and grad_enabled.get() and carries_grad(kept.dtype):
                 # The node cannot hold this edge itself: that would be a reference cycle.
                 tensor = snapshot(tensor)
@@ -248,6 +250,13 @@ def _fit(node: Call, at: int, kept: Kept, gradient: Any) -> Tensor:
             raise misfit() from None
     if result._unsaved is not None:
         raise GradientError(result._unsaved)
+    if result._data is None and current_transform() is None:
+        if result._owner is not None:
+            raise leaked(result)
+        raise ResultError(
+            f"the backward of {node.op.name}, at {node.impl.location}, returned an abstract Tensor "
+            f"for argument {node.roles.names[at]!r}. Compute it from the gradients that it gets."
+        )
     if result._device is not node.device and not node.op._builtin:
         raise misfit()
     if node.op._builtin:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
@@ -9,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from opreg._autograd.context import run_autograd_impl
-from opreg._autograd.nodes import Call, Edge, Junction, Kept, Leaf, Node, loss_of, snapshot
+from opreg._autograd.nodes import Call, Edge, Junction, Kept, Leaf, Node
+from opreg._autograd.saved import loss_of, recall, snapshot
 from opreg._autograd.tape import edge_of, functional_outputs
 from opreg._core import CPU, Tensor, blank, constant, hooks, is_floating, wrap
 from opreg._core.abstract import AbstractScope
+from opreg._core.accumulation import FLOAT32, is_narrow
 from opreg._core.describe import describe
 from opreg._core.execute import run_composite
 from opreg._core.roles import leaves, map_leaves, map_tensors, tensors_in
@@ -32,6 +36,8 @@ from opreg._prims.basics import as_tensor, cast, copy, full
 from opreg._symbolic import expect, known
 
 Seed = tuple[Edge, Tensor]
+
+_grad_lock = threading.RLock()  # Threads that add to one `grad` take turns.
 
 
 def grad(
@@ -76,16 +82,17 @@ def backward(output: Tensor, gradient: Any, create_graph: bool) -> None:
     _edge(_tensors("outputs", output)[0], "the output")
     with _backward_scope([output], create_graph):
         found = propagate([_seed(output, gradient)], None)
-        totals = []
-        for (node, _), value in found.items():
-            if type(node) is Leaf and (leaf := node.tensor()) is not None:
-                old = leaf._grad
-                total = copy(value, "K") if old is None else hooks.xp.add(old, value)
-                total._scalar = False
-                totals.append((leaf, total))
-    # Only now, so that a backward that fails changes no gradient.
-    for leaf, total in totals:
-        leaf._grad = total
+        with _grad_lock:
+            totals = []
+            for (node, _), value in found.items():
+                if type(node) is Leaf and (leaf := node.tensor()) is not None:
+                    old = leaf._grad
+                    total = copy(value, "K") if old is None else hooks.xp.add(old, value)
+                    total._scalar = False
+                    totals.append((leaf, total))
+            # Only now, so that a backward that fails changes no gradient.
+            for leaf, total in totals:
+                leaf._grad = total
 
 
 def leads_to(starts: list[Edge], targets: set[Edge]) -> bool:
@@ -179,6 +186,9 @@ def _seed(output: Tensor, weight: Any) -> Seed:
     given = as_tensor(weight)
     given = constant(given, output.device) if given._bare else given
 
+    if given._data is None and current_transform() is None:
+        raise GradientError(f"the gradient {describe(given)} has no data, but the output has")
+
     def misfit() -> GradientError:
         return GradientError(f"the gradient {describe(given)} does not fit {describe(output)}")
 
@@ -194,8 +204,9 @@ def propagate(seeds: list[Seed], targets: set[Edge] | None) -> dict[Edge, Tensor
     nodes = _nodes_to_run([edge for edge, _ in seeds], targets)
     useful = None if targets is None else set(nodes)
     pending: dict[Node, dict[int, Tensor]] = {}
+    narrow: dict[Edge, np.dtype[Any]] = {}  # The dtypes of the totals that are kept in float32.
     for edge, value in seeds:
-        _accumulate(pending, edge, value)
+        _accumulate(pending, narrow, edge, value)
     found = {}
     record, device = baked.get(), call_device.get()
     with setting(call_device, device):
@@ -203,6 +214,9 @@ def propagate(seeds: list[Seed], targets: set[Edge] | None) -> dict[Edge, Tensor
             grads = pending.pop(node, None)
             if grads is None:
                 continue
+            for i in grads if narrow else ():
+                if (node, i) in narrow:
+                    grads[i] = cast(grads[i], narrow.pop((node, i)))
             wanted = node.edges  # Those that lead to a target, with None for the others.
             if targets is not None and useful is not None:
                 found.update({(node, i): g for i, g in grads.items() if (node, i) in targets})
@@ -224,15 +238,20 @@ def propagate(seeds: list[Seed], targets: set[Edge] | None) -> dict[Edge, Tensor
             for at, result in enumerate(results):
                 if result is not None and (to := wanted[at]) is not None:
                     if to[0] in pending:
-                        _accumulate(pending, to, result)
+                        _accumulate(pending, narrow, to, result)
                     else:
                         pending[to[0]] = {to[1]: result}
     return found
 
 
-def _accumulate(pending: dict[Node, dict[int, Tensor]], edge: Edge, value: Tensor) -> None:
+def _accumulate(
+    pending: dict[Node, dict[int, Tensor]], narrow: dict[Edge, Any], edge: Edge, value: Tensor
+) -> None:
     grads = pending.setdefault(edge[0], {})
     old = grads.get(edge[1])
+    if old is not None and is_narrow(value.dtype):
+        narrow[edge] = value.dtype
+        old, value = cast(old, FLOAT32), cast(value, FLOAT32)
     grads[edge[1]] = value if old is None else hooks.xp.add(old, value)
 
 
@@ -290,10 +309,10 @@ def _through_composite(
     def restore(kept: Kept) -> Tensor:
         if kept.tensor is None or kept.watch is None:
             raise missing
-        if kept.watch.overwritten_by is not None:
+        if (saved := recall(kept)) is None:
             raise GradientError(loss_of(kept, op, "its arguments"))
         junction, edge = next(feed)
-        tensor = snapshot(kept.tensor)
+        tensor = snapshot(saved)
         if tensor.device != node.device:  # A constant, which an abstract call leaves where it is.
             tensor = blank(tensor.shape, tensor.dtype, node.device)
         tensor._edge = None if edge is None else (junction, 0)
@@ -314,3 +333,9 @@ def _through_composite(
 
 
 hooks.backward = backward
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_grad_lock.acquire,
+        after_in_parent=_grad_lock.release,
+        after_in_child=_grad_lock.release,
+    )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from opreg._autograd.nodes import Call, Kept, keep_output
+from opreg._autograd.nodes import Call, Kept
+from opreg._autograd.saved import keep_output
 from opreg._autograd.tape import TAPE_RULES, _keep_inputs, _saves, carries_grad, edge_of
 from opreg._core import Device, Op, Tensor
 from opreg._core.registry import find

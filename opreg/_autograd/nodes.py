@@ -7,10 +7,11 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from opreg._autograd.saved import keep_input as keep_input
+from opreg._autograd.saved import snapshot as snapshot
 from opreg._C import Kept as Kept
-from opreg._core import CPU, Device, Op, Tensor, blank_like, hooks, wrap
+from opreg._core import Device, Op, Tensor
 from opreg._core.roles import Roles
-from opreg._core.views import watch
 
 # A node is always made after its inputs' nodes, so falling order is a valid backward order.
 _order = itertools.count()
@@ -75,36 +76,3 @@ class Call(Node):
         self.device = device
         self.outputs: list[Any] = []  # With a `Kept` for each Tensor.
         self.problem: str | None = None  # Why no backward may pass.
-
-
-def keep_input(tensor: Tensor) -> Kept:
-    return Kept(tensor, tensor, watch(tensor))
-
-
-def keep_output(tensor: Tensor) -> Kept:
-    # Not the Tensor itself, whose edge leads back here: that would be a reference cycle.
-    return Kept(tensor, snapshot(tensor), watch(tensor))
-
-
-def loss_of(kept: Kept, op: Op, what: str) -> str:
-    """Why a saved Tensor can no longer be read."""
-    assert kept.watch is not None
-    return (
-        f"the backward of {op.name} reads {what}, which {kept.watch.overwritten_by} has "
-        "overwritten since. Write to a copy instead, or pass the op a copy."
-    )
-
-
-def snapshot(tensor: Tensor) -> Tensor:
-    """A read-only root with the present data of `tensor` and no edge, and no tie to `tensor`."""
-    if tensor._owner is not None:
-        result = tensor._owner.snapshot(tensor)
-    elif tensor._data is None:
-        result = blank_like(tensor)
-    elif tensor._device is CPU:
-        result = wrap(tensor._data)
-    else:
-        result = wrap(hooks.buffer_of(tensor), tensor._device)
-    result._readonly = True
-    result._watch = watch(tensor)
-    return result

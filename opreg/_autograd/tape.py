@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from opreg._autograd.nodes import Call, Edge, Entrance, Kept, Leaf, keep_input, keep_output
+import numpy as np
+
+from opreg._autograd.bare_writes import refuse_bare_writes
+from opreg._autograd.nodes import Call, Edge, Entrance, Kept, Leaf
+from opreg._autograd.saved import frozen_copy, keep_input, keep_output
 from opreg._C import configure_tape, keep_plain, run_plain
 from opreg._core import (
     CPU,
@@ -23,7 +27,6 @@ from opreg._core.describe import describe
 from opreg._core.dispatch import compute
 from opreg._core.execute import run_composite
 from opreg._core.layout import is_frozen, share_memory
-from opreg._core.results import wrap_bare
 from opreg._core.roles import Roles, map_tensors, roles_of, tensors_at, tensors_in
 from opreg._core.state import (
     Transform,
@@ -36,6 +39,7 @@ from opreg._core.state import (
 from opreg._core.views import DETACHES, Path, Watch, lineage, path_of, stale_views
 from opreg._errors import GradientError
 from opreg._prims.basics import copy
+from opreg._prims.views import VIEW_DTYPE
 from opreg._prims.writes import ASSIGN, shape_at
 
 # Ops that give their results edges by a rule of their own: `rule(results, values, device)`.
@@ -57,6 +61,8 @@ def edge_of(tensor: Tensor) -> Edge | None:
         if not link.detached:
             edge = link.parent._edge
             view._edge = None if edge is None else _edge_along(link.parent, edge, link.steps)
+            if edge is None and not carries_grad(link.parent.dtype) and carries_grad(view.dtype):
+                view._edge = _edge_through_integers(view)
         view._edge_stamp = version
     return tensor._edge  # type: ignore[no-any-return]
 
@@ -74,6 +80,34 @@ def _edge_along(parent: Tensor, edge: Edge, path: Path) -> Edge | None:
     return edge
 
 
+def _edge_through_integers(view: Tensor) -> Edge | None:
+    """Floats that were viewed as integers and back are not constant, so 0 would be wrong."""
+    for link in reversed(lineage(view)):
+        if link.detached:
+            break
+        if link.parent._edge is not None:
+            node = Call(
+                VIEW_DTYPE, roles_of(VIEW_DTYPE), None, [], [link.parent._edge], view.device
+            )
+            node.problem = "it shows the bits of one dtype as another. Use astype, or detach()."
+            return node, 0
+    return None
+
+
+def is_leaf(tensor: Tensor) -> bool:
+    """Whether it has no history: it needs no gradient, or gradients end at it."""
+    edge = edge_of(tensor)
+    return edge is None or type(edge[0]) is Leaf
+
+
+def is_view_of_leaf(tensor: Tensor) -> bool:
+    """Whether its whole history is built-in views, as that of a tied weight `w.T` is."""
+    edge = edge_of(tensor)
+    while edge is not None and type(node := edge[0]) is Call and node.roles.is_step:
+        edge = node.edges[0]
+    return tensor._view is not None and edge is not None and type(edge[0]) is Leaf
+
+
 def set_requires_grad(tensor: Tensor, flag: bool) -> None:
     if flag == (edge_of(tensor) is not None):
         return
@@ -86,6 +120,11 @@ def set_requires_grad(tensor: Tensor, flag: bool) -> None:
         raise GradientError(f"only real floating Tensors have gradients, not {describe(tensor)}")
     if tensor._owner is not None and not flag:
         raise GradientError("a graph cannot cut a Tensor's history in place. Use x.detach().")
+    if not flag and grad_enabled.get() and not is_leaf(tensor):
+        raise GradientError(
+            f"this {describe(tensor)} was computed from a Tensor that needs a gradient, and only "
+            "a leaf can stop needing one. Use x.detach()."
+        )
     if tensor._view is not None:
         tensor._view.detached = True
     tensor._edge = (Leaf(tensor), 0) if flag else None
@@ -97,8 +136,8 @@ def mirror_edge(traced: Tensor, outer: Tensor) -> None:
     assert edge is not None
     # A view of a leaf cannot be written either.
     root = root_of(outer)._edge
-    is_leaf = type(edge[0]) is Leaf or (root is not None and type(root[0]) is Leaf)
-    traced._edge = ((Leaf if is_leaf else Entrance)(traced, edge), 0)
+    is_fixed = type(edge[0]) is Leaf or (root is not None and type(root[0]) is Leaf)
+    traced._edge = ((Leaf if is_fixed else Entrance)(traced, edge), 0)
 
 
 def record(
@@ -117,6 +156,8 @@ def record(
         return compute(op, roles, values, tensors, device, transform)
     if op._original is not None:
         return hooks.expand_functional(op, values)
+    if written and not op._builtin:
+        refuse_bare_writes(op, roles, values, device)
     impl = op._impl("Autograd")
     if impl is None and op in TAPE_RULES:
         with setting(grad_enabled, None if transform is None else True):
@@ -143,6 +184,8 @@ def record(
     # none, and notes with each call whether the tape was on.
     with setting(grad_enabled, None if transform is None else True):
         result = compute(op, roles, values, tensors, device, transform)
+    if roles.has_others and not roles.is_builtin:
+        node.values = _as_now(kept)  # Only now, as the kernel may leave its backward a note there.
     if roles.is_simple:
         if carries_grad(result.dtype):
             node.outputs = [keep_output(result) if 0 in saves else Kept(result)]
@@ -160,14 +203,23 @@ def record_plain(op: Op, args: tuple[Any, ...]) -> Any:
         saves = _saves(op, roles, impl)
         saved = tuple(name in saves for name in (*roles.names, 0))
         is_plain = impl is not None and op not in SHAPE_ONLY and roles.tensors_are_plain
-        recipe = op._cache[record_plain] = (roles, impl, saved) if is_plain else ()
+        saved_at = tuple(i for i in roles.tensor_at if saved[i])
+        recipe = op._cache[record_plain] = (roles, impl, saved, saved_at) if is_plain else ()
     if not recipe:
         return NotImplemented
-    roles, impl, saved = recipe
+    roles, impl, saved, saved_at = recipe
+    for i in saved_at:
+        root = args[i]
+        if root._base is not None:
+            root = root._base
+        if root._borrowed or root._bare:
+            return NotImplemented
     result = run_plain(op, args)
     if result.dtype.kind == "f" or carries_grad(result.dtype):
         values, edges, outputs = keep_plain(args, saved, Watch, edge_of, result)
         if any(edges):
+            if roles.has_others and not roles.is_builtin:
+                values = _as_now(values)
             node = Call(op, roles, impl, values, edges, CPU)
             node.outputs = outputs
             result._edge = (node, 0)
@@ -204,8 +256,6 @@ def _keep_inputs(
             tensor = tensor._owner.snapshot(tensor)
         elif written and any(root_of(tensor) is root_of(t) for t in written):
             tensor = copy(tensor, "K")
-        elif tensor._bare and tensor._data is not None and _may_change(tensor):
-            tensor = wrap_bare(tensor._data.copy("K")) if tensor._device is CPU else copy(tensor)
         return keep_input(tensor)
 
     kept = list(values)
@@ -214,9 +264,13 @@ def _keep_inputs(
     return kept
 
 
-def _may_change(tensor: Tensor) -> bool:
-    """A bare array has no version, so a write to it would go unnoticed."""
-    return tensor._device is not CPU or not is_frozen(tensor._data)
+def _as_now(value: Any) -> Any:
+    """An argument that is no tensor, safe from what the caller does to its containers later."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_now, value))
+    if type(value) is dict:
+        return {key: _as_now(item) for key, item in value.items()}
+    return frozen_copy(value) if type(value) is np.ndarray and not is_frozen(value) else value
 
 
 def _overlap(written: Any, tensors: list[Tensor]) -> bool:
@@ -284,4 +338,6 @@ configure_tape(grad_enabled, record_plain)
 hooks.record = record
 hooks.mirror_edge = mirror_edge
 hooks.edge_of = edge_of
+hooks.is_leaf = is_leaf
+hooks.is_view_of_leaf = is_view_of_leaf
 hooks.set_requires_grad = set_requires_grad

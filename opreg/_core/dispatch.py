@@ -251,7 +251,7 @@ def _prepare_writes(op: Op, roles: Roles, values: list[Any], transform: Transfor
                     f"{op.name}: argument {roles.names[i]!r} is written, but this "
                     f"{describe(tensor)} is {what}. Write to a copy of it."
                 )
-            if tensor._bare and op._builtin and grad_enabled.get():
+            if op._builtin and root_of(tensor)._bare and grad_enabled.get():
                 _refuse_lost_gradient(op, roles, values)
 
 

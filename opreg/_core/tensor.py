@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import sys
 from types import CodeType
-from typing import Any, NoReturn, final
+from typing import TYPE_CHECKING, Any, NoReturn, final
 
 import numpy as np
 
@@ -16,8 +17,11 @@ from opreg._core import hooks
 from opreg._core.describe import describe
 from opreg._core.device import CPU, Device
 from opreg._core.methods import ArrayMethods
-from opreg._core.state import current_transform, grad_enabled
+from opreg._core.state import current_transform, grad_enabled, setting
 from opreg._errors import CallError, CaptureError, ConversionError, GradientError, ShapeError
+
+if TYPE_CHECKING:
+    from opreg._core.views import Path, View
 
 Array = np.ndarray[Any, np.dtype[Any]]
 Shape = tuple[Any, ...]  # Of ints and symbolic sizes.
@@ -28,6 +32,7 @@ _KEEP_A_TENSOR = (
     "no Tensor, use those of opreg.numpy. If SciPy made this call, set SCIPY_ARRAY_API=1 before "
     "you import it."
 )
+_DETACH = "If that is meant, call detach() first."
 
 
 @final
@@ -106,8 +111,15 @@ class Tensor(TensorBase, ArrayMethods):
         return _host(real).item()
 
     def tolist(self) -> Any:
-        """The elements as nested lists of Python numbers, symbolic if there is no data yet."""
+        """The elements as nested lists of Python numbers, symbolic if there is no data yet.
+
+        Elements that need a gradient stay scalar Tensors, since a number cannot carry one.
+        """
         real = self._real()
+        if is_taped(self) and self.shape:
+            return TapedList(self if self.ndim == 1 else (row.tolist() for row in self))
+        if is_taped(self):
+            return self[()]
         if real is not None:
             return _host(real).tolist()
         if not self.shape:
@@ -134,15 +146,19 @@ class Tensor(TensorBase, ArrayMethods):
             transform.refusal = error, _user_instruction()
         raise error
 
-    def _to_array(self, allow_transfer: bool) -> Array:
+    def _keep_gradient(self, action: str, cure: str) -> None:
+        """Refuses an action that would take this value off the tape."""
+        if is_taped(self):
+            raise ConversionError(
+                f"cannot {action}: this {describe(self)} needs a gradient, which would be lost. "
+                + cure
+            )
+
+    def _to_array(self, allow_transfer: bool, shares: bool = True) -> Array:
         real = self._real()
         if real is None:
             self._refuse("turn a Tensor into a bare array", _KEEP_A_TENSOR)
-        if grad_enabled.get() and needs_grad(self):
-            raise ConversionError(
-                f"cannot turn a Tensor into a bare array: this {describe(self)} needs a gradient, "
-                f"which would be lost. If that is meant, call detach() first. {_KEEP_A_TENSOR}"
-            )
+        self._keep_gradient("turn a Tensor into a bare array", f"{_DETACH} {_KEEP_A_TENSOR}")
         if real._device is not CPU and not allow_transfer:
             raise ConversionError(
                 f"NumPy cannot read a Tensor on {real._device}: call numpy() or to('cpu')"
@@ -153,11 +169,13 @@ class Tensor(TensorBase, ArrayMethods):
         if self._readonly or self._owner is not None:
             array = array.view()
             array.flags.writeable = False
+        elif shares and real._device is CPU:
+            hooks.lend(real)
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         try:
-            array = self._to_array(allow_transfer=False)
+            array = self._to_array(allow_transfer=False, shares=not copy)
         except ConversionError:
             if not compares(_user_instruction()) or (real := self._real()) is None:
                 raise
@@ -184,8 +202,12 @@ class Tensor(TensorBase, ArrayMethods):
     def _to_python(self, convert: Any) -> Any:
         cure = f"item() gives a symbolic number that ops and sizes take. {_KEEP_A_TENSOR}"
         array = self._number("turn a Tensor into a Python number", cure)
-        if convert in (float, complex) and grad_enabled.get() and needs_grad(self) and _is_stored():
-            self._to_array(allow_transfer=True)
+        if convert in (float, complex):  # An int is a step function, whose gradient is 0.
+            self._keep_gradient(
+                "turn a Tensor into a Python number",
+                "If that is meant, call item(). Else use NumPy's functions, not those of math. "
+                + _KEEP_A_TENSOR,
+            )
         try:
             return convert(array)
         except TypeError as error:
@@ -227,27 +249,62 @@ class Tensor(TensorBase, ArrayMethods):
         return self.copy("K")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if (link := self._history()) is not None:
+            return _view_again(copy.deepcopy(link.parent, memo), link.steps)
         transform = current_transform()
         if self._owner is None and (transform is None or transform.concrete(self) is self):
             rebuild, (data, *state) = self.__reduce__()
             return rebuild(None if data is None else data.copy("K"), *state)  # type: ignore[no-any-return]
+        if not needs_grad(self):
+            return self.copy("K")
         twin = self.detach().copy("K")
-        twin._scalar, twin.requires_grad = self._scalar, needs_grad(self)
+        twin._scalar, twin.requires_grad = self._scalar, True
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._owner is not None:
             self._refuse("pickle a Tensor", "Use its copy() method.")
+        if (link := self._history()) is not None:
+            return _view_again, (link.parent, link.steps)
         data = None if self._data is None else _host(self)
         state = (data, self.shape, self.dtype, self._device, needs_grad(self), self._scalar)
         return _rebuild, state
 
+    def _history(self) -> View | None:
+        """What a deep copy must keep of it: nothing for a leaf, and the link for a view of one."""
+        if hooks.is_leaf(self):
+            return None
+        if hooks.is_view_of_leaf(self):
+            return self._view
+        cure = f"{_DETACH} copy() keeps the gradient."
+        self._keep_gradient("pickle or deep-copy a computed Tensor", cure)
+        return None
+
+
+class TapedList(list[Any]):
+    """What `tolist` gives where a gradient is needed. It prints and compares as its numbers do."""
+
+    def _numbers(self) -> list[Any]:
+        with setting(grad_enabled, False):
+            return [item.tolist() if type(item) is Tensor else item for item in self]
+
+    def __repr__(self) -> str:
+        return repr(self._numbers())
+
+    def __eq__(self, other: object) -> bool:
+        return self._numbers() == other
+
+    def __ne__(self, other: object) -> bool:
+        return self._numbers() != other
+
 
 def borrow(buffer: Any, device: Device) -> Tensor:
-    """As `wrap`, over a buffer that the caller keeps: a write must reach that very buffer."""
+    """As `wrap`, over a buffer that the caller keeps.
+
+    A write must reach that very buffer, and the caller may write it with no new version.
+    """
     tensor = wrap(buffer, device)
-    if device is not CPU:
-        tensor._borrowed = True
+    tensor._borrowed = True
     return tensor
 
 
@@ -269,6 +326,11 @@ def needs_grad(tensor: Tensor) -> bool:
     if tensor._edge is None and base._edge is None and base._base is None:
         return False
     return hooks.edge_of(tensor) is not None
+
+
+def is_taped(tensor: Tensor) -> bool:
+    """Whether what is computed from it here and now needs a gradient."""
+    return bool(grad_enabled.get()) and needs_grad(tensor)
 
 
 def is_floating(dtype: np.dtype[Any]) -> bool:
@@ -304,17 +366,16 @@ def compares(instruction: tuple[CodeType, int]) -> bool:
     return any(instruction[0] is function.__wrapped__.__code__ for function in functions)
 
 
-def _is_stored() -> bool:
-    """Whether `bare[i] = t` asks for a number. NumPy does so just as a plain `float(t)` does."""
-    import opcode
-
-    code, offset = _user_instruction()
-    return opcode.opname[code.co_code[offset]] in ("STORE_SUBSCR", "STORE_SLICE")
-
-
 def _host(tensor: Tensor) -> Array:
     real = tensor if tensor._device is CPU else hooks.transfer(tensor, CPU)
     return real._data  # type: ignore[no-any-return]
+
+
+def _view_again(parent: Tensor, steps: Path) -> Tensor:
+    with setting(grad_enabled, True):
+        for op, args in steps:
+            parent = op(parent, *args)
+    return parent
 
 
 def _rebuild(

@@ -66,6 +66,7 @@ class Watch:
     """Tells a saved Tensor that its data is gone. It holds no Tensor, so it makes no cycle."""
 
     overwritten_by: str | None = None
+    backup: Any = None  # The data as it was, if it was lent and may be overwritten unseen.
 
 
 def root_of(tensor: Tensor) -> Tensor:
@@ -139,7 +140,8 @@ def touch(tensor: Tensor, by: str = "an in-place operation") -> None:
 def watch(tensor: Tensor) -> Watch:
     root = tensor if tensor._base is None else root_of(tensor)
     if root._watch is None:
-        root._watch = Watch()
+        new = Watch()
+        root._watch = root._watch or new  # Another thread may have come first.
     return root._watch
 
 

@@ -16,9 +16,13 @@ def tensor(
     device: Device | str | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """A new Tensor that holds a copy of `data`. `opreg.numpy.asarray` wraps without copying."""
+    """A new Tensor that holds a copy of `data`. `opreg.numpy.asarray` wraps without copying.
+
+    A gradient passes through the copy to the Tensors in `data`.
+    """
     source = hooks.xp.asarray(data, dtype=None if dtype is None else as_dtype(dtype))
-    source = source.detach() if source.requires_grad else source
+    if requires_grad:
+        source._keep_gradient("make a new leaf", "If that is meant, call detach() first.")
     if device is None:
         device = source.device if isinstance(data, Tensor) or source.device.type != "cpu" else None
     place = default_device() if device is None else Device(device)

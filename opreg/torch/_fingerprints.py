@@ -10,10 +10,10 @@ from typing import Any, Final
 
 import numpy as np
 
+from opreg._autograd.bare_writes import ignored_gradients
 from opreg._core import Op
 from opreg.torch._gradients import saved_by
 from opreg.torch._packing import digest
-from opreg.torch._pullbacks import ignored_gradients
 
 _ATOMS: Final = (type(None), int, float, complex, str, bytes, np.dtype, np.generic, type)
 _DEPTH: Final = 12

@@ -9,6 +9,7 @@ from typing import Any, Final
 import torch
 from torch.autograd import forward_ad
 
+from opreg._autograd.bare_writes import ignored_gradients
 from opreg._autograd.tape import _saves as saves_of
 from opreg._core import Op
 from opreg._core.roles import leaves, map_leaves, roles_of
@@ -22,7 +23,6 @@ from opreg.torch._pullbacks import (
     Pullback,
     Slot,
     evaluate,
-    ignored_gradients,
 )
 from opreg.torch._tracing import LIBRARY, fresh, is_traced, untraced
 

@@ -7,8 +7,6 @@ caches can keep an old one.
 from __future__ import annotations
 
 import copy
-import dis
-import inspect
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
@@ -189,32 +187,3 @@ def evaluate(
             y if y is None else fresh_result(y, taken) for y in function.run(given, host.device)
         ]
         return [None if y is None else host.from_buffer(y._data) for y in found]
-
-
-def ignored_gradients(op: Op) -> frozenset[int]:
-    """The positions of the written outputs whose gradient the Autograd impl never looks at.
-
-    Such a state, as a running maximum, must get no history: PyTorch frees each step's graph, and
-    would fail when the next step's backward walked into it.
-    """
-    if "ignored" not in op._derived:
-        roles, impl = roles_of(op), op._impl("Autograd")
-        first = sum(role.kind != "written" for role in roles.returns)
-        written = range(first, first + len(roles.written_at))
-        op._derived["ignored"] = frozenset(
-            i for i in written if impl is not None and _never_reads(impl.fn, i + 1)
-        )
-    return op._derived["ignored"]  # type: ignore[no-any-return]
-
-
-def _never_reads(fn: Any, position: int) -> bool:
-    if not inspect.isfunction(fn) or {"locals", "vars", "eval"} & set(fn.__code__.co_names):
-        return False
-    code = fn.__code__
-    is_named = position < code.co_argcount
-    name = code.co_varnames[position if is_named else code.co_argcount + code.co_kwonlyargcount]
-    for instruction in dis.get_instructions(code):
-        named = instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
-        if "LOAD_FAST" in instruction.opname and name in named:
-            return False
-    return name not in code.co_cellvars

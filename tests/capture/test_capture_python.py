@@ -229,7 +229,7 @@ def test_an_element_of_a_bare_array_takes_no_gradient():
     with pytest.raises(ValueError, match=r"sequence|needs a gradient") as raised:
         bare[0] = w.sum()
     assert "needs a gradient" in str(raised.value.__cause__ or raised.value)
-    bare[1] = float(w.sum())
+    bare[1] = w.sum().item()
     assert bare.tolist() == [0, 2]
 
 
