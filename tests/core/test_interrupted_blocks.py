@@ -9,7 +9,7 @@ import opreg
 import opreg.numpy as xp
 from opreg._backends.events import Event, report
 from opreg._core import CPU, state
-from tests.core.test_resilience import interrupted
+from tests.core.interrupts import interrupted
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 X = xp.ones(2)

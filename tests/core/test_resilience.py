@@ -14,6 +14,7 @@ import opreg
 from opreg import custom_op
 from opreg._core import state
 from opreg._symbolic import current_env
+from tests.core.interrupts import interrupted
 
 
 @custom_op("sturdy::scale(Tensor(a!) y, Tensor k) -> Tensor")
@@ -89,27 +90,6 @@ def test_eight_threads_call_capture_run_and_register():
             list(pool.map(work, range(8)))
     finally:
         sys.setswitchinterval(interval)
-
-
-def interrupted(work, at):
-    """Runs `work` with Ctrl-C at the `at`th place where Python looks for signals."""
-    left = [at]
-
-    def profile(frame, event, argument):
-        if event in ("call", "c_return") and frame.f_code is not interrupted.__code__:
-            left[0] -= 1
-            if not left[0]:
-                del argument  # The traceback of a real Ctrl-C does not hold the function called.
-                raise KeyboardInterrupt
-
-    sys.setprofile(profile)
-    try:
-        work()
-    except KeyboardInterrupt as error:
-        return error
-    finally:
-        sys.setprofile(None)
-    return None if left[0] > 0 else "swallowed"
 
 
 GRAPH = opreg.capture(loss)(np.ones(2))
