@@ -15,8 +15,11 @@ if _torch.__version__ < "2.13.dev0":
     )
 
 from opreg.torch._entry import install as _install
+from opreg.torch._exporting import watch_effects as _watch_effects
 from opreg.torch._importer import from_exported
+from opreg.torch._library import bridge_of as _bridge_of
 
 __all__ = ["from_exported"]
 
 _install()
+_watch_effects(lambda op, values: _bridge_of(op).call(values))

@@ -25,6 +25,7 @@ from opreg._core.roles import leaves, map_leaves, roles_of
 from opreg._errors import GradientError, ResultError, UnsupportedError
 from opreg.torch import _eager, _writes
 from opreg.torch._arrays import numpy_dtype, plain
+from opreg.torch._exporting import require_apart
 from opreg.torch._fakes import abstract_results, fake_results
 from opreg.torch._gradients import differentiate, needs_tape, protected
 from opreg.torch._kernels import check_writable, run, torch_tensors, writes_overlap
@@ -209,6 +210,8 @@ class Bridge:
             return _pack(self._outputs(functional_outputs(roles, values, result)))
         check_writable(op, roles, values)
         written = torch_tensors(values, roles.written_at)
+        for node in _writes.input_nodes(written) if torch.compiler.is_exporting() else ():
+            require_apart(node)
         if needs_tape(op, tensors):
             return self._write_by_copies(protected(op, values, _writes.KEEP), written)
         if self._in_place is not None and not torch.compiler.is_exporting():

@@ -53,6 +53,11 @@ def _is_input(tensor: torch.Tensor) -> bool:
     return node is not None and node.op == "placeholder"
 
 
+def input_nodes(tensors: list[torch.Tensor]) -> list[Any]:
+    """The inputs of the functional graph being recorded of which these are views."""
+    return [_node_of(base) for base in map(_base_of, tensors) if _is_input(base)]
+
+
 def _may_have_a_false_offset(base: torch.Tensor) -> bool:
     """Inductor may put an input, or its new value, in the place of a temporary. It then copies
     that with the temporary's storage offset, and gets the wrong elements."""

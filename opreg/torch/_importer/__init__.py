@@ -18,12 +18,14 @@ import opreg.numpy as xp
 from opreg._core import CPU, Tensor, blank
 from opreg._core.state import current_transform
 from opreg._errors import CallError, UnsupportedError
+from opreg._functional.ties import ties_of
 from opreg._graph import Graph, capture, remove_dead_code
 from opreg._prims.writes import assign
 from opreg._symbolic import ShapeEnv
 from opreg.torch._arrays import numpy_dtype
 from opreg.torch._importer import state
 from opreg.torch._importer.flattening import Flattener
+from opreg.torch._importer.layouts import deciding_steps, layout_of
 from opreg.torch._importer.running import Runner
 from opreg.torch._importer.sizes import source_patterns
 from opreg.torch._importer.steps import Step, hint, some_value
@@ -117,6 +119,9 @@ class _Import:
             outputs, values = Runner(self.flattener.steps, self.outputs, self.writes, given).run()
             for (target, _), value in zip(self.writes, values, strict=True):
                 assign(given[target], value)
+            for step in deciding_steps(self.flattener.steps, self.outputs) & {*self.inputs}:
+                if type(tensor := given.get(step)) is Tensor and tensor.ndim:
+                    tracer.layouts.guards[ties_of(tensor).source.index] = layout_of(step.like)
             return results.nest(outputs)
 
         forward.__signature__ = inspect.Signature(  # type: ignore[attr-defined]

@@ -13,11 +13,12 @@ import opreg.numpy as xp
 from opreg._core.roles import leaves
 from opreg._prims.strided import restride
 from opreg._prims.writes import assign
+from opreg.torch._exporting import CHECK_APART
 from opreg.torch._importer import state
 from opreg.torch._importer.expansion import expand, pure_form
 from opreg.torch._importer.rules import FUNCTIONS, RULES, Rule
 from opreg.torch._importer.sizes import Sizes
-from opreg.torch._importer.steps import Step, is_view, memory_order
+from opreg.torch._importer.steps import Step, always_views, is_view, memory_order
 from opreg.torch._library import replay_of
 
 aten = torch.ops.aten
@@ -27,6 +28,7 @@ _SURELY_VIEWS = (
     *("aten::view", "aten::view_as"),
     *("aten::view_as_real", "aten::view_as_complex", "aten::_conj"),
 )
+_ORDERING = ("aten::contiguous", "aten::ravel")
 # The program's own strides answer these, since a graph's arrays may lie in any order.
 _ABOUT_LAYOUT = (
     aten.sym_stride.int,
@@ -87,6 +89,8 @@ class Flattener:
             if not isinstance(args[0], Step):
                 return args[0][args[1]]
             return self.add(target, args, like, base=args[0])
+        if target is CHECK_APART:  # A graph has guards of its own for that.
+            return None
         if isinstance(target, torch._ops.OpOverload):
             return self._op(target, _bound(target, args, kwargs), like)
         if target in FUNCTIONS:
@@ -140,13 +144,16 @@ class Flattener:
     def _apply(self, rule: Rule, op: Any, values: list[Any], like: Any, written: Any) -> Step:
         schema, tensors = op._schema, leaves(like, torch.Tensor)
         aliases = bool(schema.returns and schema.returns[0].alias_info)
-        may_view = False
+        may_view = by_layout = False
         if rule.undo is not None:
             copies = any(
                 a.name == "copy" and v for a, v in zip(schema.arguments, values, strict=True)
             )
             aliases = op.name() in _SURELY_VIEWS or (not copies and is_view(like, values[0].like))
             may_view = not (aliases or copies) and like.dtype == values[0].like.dtype
+            if (aliases or may_view) and op.name() not in _SURELY_VIEWS:
+                orders = op.name() in _ORDERING or leaves(values, torch.memory_format)
+                by_layout = bool(orders) or not always_views(like, values[0].like)
             aliases = aliases and op is not aten._unsafe_view.default
         return self.add(
             rule.bind(schema, tensors[0].dtype if tensors else None),
@@ -155,6 +162,7 @@ class Flattener:
             base=values[0] if aliases else None,
             undo=rule.undo if aliases else None,
             may_view=may_view,
+            by_layout=by_layout,
             writes=leaves(written, Step),
         )
 
