@@ -75,7 +75,7 @@ def _item(b: Scope, result: Any, x: Wire) -> None:
 def _scalar(b: Scope, result: Value, value: Any, dtype: DType, device: Any) -> Wire:
     if not isinstance(value, Sym):
         return b.constant(value, dtype)
-    x = b.scalar(value)
+    x = b.exact(value)
     if dtype.kind in "iu":  # NumPy refuses a Python number that does not fit.
         info = np.iinfo(dtype)
         message = f"the number {value} at {b.source} does not fit {dtype}"

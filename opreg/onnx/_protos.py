@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -61,6 +62,15 @@ def function_proto(domain: str, name: str, body: Program, attributes: list[str])
     return helper.make_function(domain, name, inputs, outputs, nodes, opsets, attributes)
 
 
+def _last_overload(like: Any) -> Any:
+    """One that no node calls, so that a runtime which takes the last body for all calls fails."""
+    node = helper.make_node("needs_overloads", like.input, like.output, domain=like.domain)
+    opsets = _opsets([like.domain])
+    return helper.make_function(
+        like.domain, like.name, like.input, like.output, [node], opsets, overload="unused"
+    )
+
+
 def model_proto(name: str, program: Program, functions: dict[tuple[str, str, str], Any]) -> Any:
     """All of the model but its initializers. It has those `functions` that some node calls."""
     model = onnx.ModelProto(ir_version=IR_VERSION, producer_name="opreg")
@@ -77,5 +87,8 @@ def model_proto(name: str, program: Program, functions: dict[tuple[str, str, str
             called.add(key)
             nodes += functions[key].node if key in functions else ()
     model.functions.extend(function for key, function in functions.items() if key in called)
+    bodies = Counter(key[:2] for key in called)
+    overloaded = {(f.domain, f.name): f for f in model.functions if bodies[f.domain, f.name] > 1}
+    model.functions.extend(list(map(_last_overload, overloaded.values())))
     model.opset_import.extend(_opsets(domain for domain, _, _ in called))
     return model

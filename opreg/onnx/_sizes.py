@@ -13,6 +13,7 @@ from opreg._symbolic import Sym, Symbol, as_symbol, fold, is_solvable, symbols_o
 from opreg.onnx._builder import Builder, Wire
 from opreg.onnx._dtypes import BOOL, FLOAT64, INT64, Inexpressible
 from opreg.onnx._exact import integer_power, reinterpret, where
+from opreg.onnx._overflow import Overflows
 
 NUMBER_DTYPES = {"bool": BOOL, "int": INT64, "float": FLOAT64}
 
@@ -28,6 +29,14 @@ class Scope(Builder):
     """A Builder that knows where the symbols come from."""
 
     symbols: dict[Symbol, Wire] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._overflows = Overflows(self)
+
+    def exact(self, value: Any) -> Wire:
+        """As `scalar`, for a number that no array's size vouches for."""
+        self._overflows.check(self.number(value))
+        return self.scalar(value)
 
     def number(self, value: Any) -> Wire:
         """A Python or symbolic number, in the shape (1,)."""
@@ -48,7 +57,9 @@ class Scope(Builder):
         return parts[0] if parts else self.constant([], INT64)
 
     def size_of(self, x: Wire, axis: int) -> Wire:
-        return self.emit("Shape", [x], INT64, start=axis, end=axis + 1)
+        size = self.emit("Shape", [x], INT64, start=axis, end=axis + 1)
+        self._overflows.note_size(size)
+        return size
 
     def require(self, condition: Any, message: str) -> None:
         if self.checks and condition is not True:
@@ -105,6 +116,14 @@ class Scope(Builder):
         return self.constant([value], NUMBER_DTYPES[type(value).__name__])
 
     def _apply(self, name: str, *operands: Wire) -> Wire:
+        if name not in ("add", "sub", "mul", "neg") or any(x.dtype != INT64 for x in operands):
+            for x in operands:
+                self._overflows.check(x)
+        result = self._compute(name, *operands)
+        self._overflows.note(result, name, operands)
+        return result
+
+    def _compute(self, name: str, *operands: Wire) -> Wire:
         if name in ("float", "truediv") or (
             name != "where" and any(x.dtype == FLOAT64 for x in operands)
         ):
