@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from opreg._core import SHAPE_ONLY, Tensor, blank, call, define_builtin, hooks
+from opreg._core.state import grad_enabled
+from opreg._core.tensor import is_taped
 from opreg._errors import IndexingError, ShapeError
 from opreg._prims import basics, gather, views
 from opreg._prims.shapes import broadcast_shapes, check_broadcast
@@ -125,7 +127,19 @@ INDEX = define_builtin(
 
 
 def _index_put_cpu(x: Any, indices: Sequence[Any], axis: int, value: Any) -> None:
+    if grad_enabled.get() is None:  # The tape is recording this call.
+        indices = [index.copy("C") if index.ndim > 1 else index for index in indices]
     x[key_of(x, [apart_from(x, index) for index in indices], axis)] = apart_from(x, value)
+
+
+def index_put(x: Tensor, indices: Sequence[Tensor], axis: int, value: Tensor) -> None:
+    """Of repeated elements NumPy keeps the last in the indices' order in memory.
+
+    The backward takes the last in C order, so where it may run, the indices are put in that.
+    """
+    if is_taped(value):
+        indices = [basics.copy(index) if index.ndim > 1 else index for index in indices]
+    call(INDEX_PUT, x, indices, axis, value)
 
 
 def _index_put_abstract(x: Tensor, indices: Sequence[Tensor], axis: int, value: Tensor) -> None:

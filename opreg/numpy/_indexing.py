@@ -17,7 +17,7 @@ from opreg._prims.writes import ASSIGN, assign
 from opreg._symbolic import example, expect, same
 from opreg.numpy._direct import is_open, plain
 from opreg.numpy._index_keys import Key, read_key
-from opreg.numpy._index_ops import COPYTO, INDEX, INDEX_PUT
+from opreg.numpy._index_ops import COPYTO, INDEX, index_put
 from opreg.numpy._mask_ops import MASK_PUT, MASK_SELECT
 from opreg.numpy._operands import (
     INT64,
@@ -139,7 +139,7 @@ def _setitem(x: Tensor, items: tuple[Any, ...], value: Any) -> None:
     elif mask is not None:
         call(MASK_PUT, found.view, mask, found.axis, beside(x, new))
     else:
-        call(INDEX_PUT, found.view, found.integer_indices(), found.axis, new)
+        index_put(found.view, found.integer_indices(), found.axis, new)
 
 
 def _selected_ndim(key: Key) -> int:

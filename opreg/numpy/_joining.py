@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Tensor, hooks
+from opreg._core import Tensor, blank, hooks
 from opreg._errors import CallError, ShapeError
 from opreg._prims import gather, views
 from opreg._prims.shapes import as_shape, as_size, normalize_axis
@@ -17,7 +17,7 @@ from opreg.numpy._conversion import tensor_of
 from opreg.numpy._dtypes import as_dtype, cast, check_cast
 from opreg.numpy._manipulation import atleast_1d, atleast_2d, atleast_3d, expand_dims, ravel
 from opreg.numpy._operands import as_arrays, beside, is_sequence, stored
-from opreg.numpy._outputs import write_out
+from opreg.numpy._outputs import check_fits, write_out
 from opreg.numpy._protocols import implements
 
 __all__ = [
@@ -80,9 +80,22 @@ def concatenate(
     for source in dtypes:
         check_cast(source, dtype, casting)
     axis = normalize_axis(axis, parts[0].ndim)
+    if type(out) is Tensor and not out._scalar:
+        return _join_into(out, parts, axis)
     result = gather.concatenate([cast(part, dtype) for part in parts], axis)
     written: Tensor = write_out(result, out)
     return written
+
+
+def _join_into(out: Tensor, parts: list[Tensor], axis: int) -> Tensor:
+    """Part by part, as NumPy does: one that overlaps `out` shows the writes before its own."""
+    likes = [blank(part.shape, out.dtype, part.device) for part in parts]
+    check_fits(gather.CONCATENATE.kernel("Abstract")(likes, axis).shape, out, broadcast=False)
+    start = 0
+    for part in parts:
+        out[gather.along(axis, slice(start, start + part.shape[axis]))] = part
+        start = start + part.shape[axis]
+    return out
 
 
 concat = concatenate

@@ -20,13 +20,13 @@ from opreg.numpy._index_keys import as_index_array
 from opreg.numpy._index_ops import (
     COPYTO,
     INDEX,
-    INDEX_PUT,
     checked,
     flat_indices,
     grid_indices,
     index_abstract,
     index_composite,
     index_gradient,
+    index_put,
     key_of,
     mask_indices,
     unravel,
@@ -154,7 +154,7 @@ def _put_flat(x: Tensor, places: Tensor, values: Tensor) -> None:
     """Write at positions in C order. A reshape of `x` could be a copy, so index each axis."""
     if x.ndim == 0:
         x = views.getitem(x, (None,))
-    call(INDEX_PUT, x, unravel(places, x.shape), 0, values)
+    index_put(x, unravel(places, x.shape), 0, values)
 
 
 def cycled(values: Tensor, count: Any) -> tuple[Tensor, Any]:
@@ -241,8 +241,8 @@ def flatnonzero(a: Any) -> Tensor:
 @implements(np.argwhere)
 def argwhere(a: Any) -> Tensor:
     x = tensor_of(a)
-    columns = [places[:, None] for places in mask_indices(x if x.ndim else x[None])]
-    result = gather.concatenate(columns, 1)
+    rows = [places[None] for places in mask_indices(x if x.ndim else x[None])]
+    result: Tensor = gather.concatenate(rows, 0).T
     return result if x.ndim else result[:, :0]
 
 
