@@ -26,6 +26,7 @@ from opreg._prims.basics import SETERR
 
 KINDS = ("divide", "over", "under", "invalid")
 MODES = ("ignore", "warn", "raise", "print")
+_WARNED = (("divide", "warn"), ("over", "warn"), ("invalid", "warn"))  # By default.
 
 # NumPy keeps its modes in a context variable, which is twenty times as quick to read as `geterr`.
 _probe = contextvars.Context()
@@ -39,6 +40,14 @@ class _CallersModes:
     def __init__(self) -> None:
         self.modes: Any = np.geterr()
         self.callback: Any = np.geterrcall()
+        self.filters = warnings.filters
+
+    def has_error_filter(self) -> bool:
+        """Whether a `catch_warnings` inside the traced code makes NumPy's warnings exceptions."""
+        first = next((f for f in warnings.filters if issubclass(RuntimeWarning, f[2])), None)
+        if first is None or any(first is each for each in self.filters):
+            return False
+        return first[0] == "error"
 
     def write(self, text: str) -> None:
         message = text.removeprefix("Warning: ").rstrip()
@@ -68,23 +77,26 @@ def tracing_errstate(nodes: list[Node], start: Errstate = ()) -> Iterator[None]:
 
 def current_errstate() -> Errstate:
     """The modes that the traced code has set."""
-    return _modes_in(_numpy_state.get())
+    own, caller = _modes_in(_numpy_state.get())
+    if caller is not None and warnings.filters is not caller.filters and caller.has_error_filter():
+        modes = nested(_WARNED, own)
+        return tuple((kind, "raise" if mode == "warn" else mode) for kind, mode in modes)
+    return own
 
 
 @functools.lru_cache(maxsize=8)
-def _modes_in(state: object) -> Errstate:
+def _modes_in(state: object) -> tuple[Errstate, _CallersModes | None]:
     modes: Any = np.geterr()
     callback = np.geterrcall()
-    if callback is None and "log" not in modes.values():
-        return ()
-    inherited = "log" if isinstance(callback, _CallersModes) else None
+    caller = callback if isinstance(callback, _CallersModes) else None
+    inherited = None if caller is None else "log"
     own = tuple((kind, modes[kind]) for kind in KINDS if modes[kind] != inherited)
     if any(mode not in MODES for _, mode in own):
         raise CaptureError(
             f"the call at {user_line()} is under an np.errstate with a callback, which a graph "
             "cannot hold. Put that np.errstate around the call of the graph."
         )
-    return own
+    return own, caller
 
 
 def nested(outer: Errstate, inner: Errstate) -> Errstate:

@@ -176,6 +176,24 @@ def test_an_except_in_the_function_is_not_skipped_in_silence():
         compiled(-GOOD)
 
 
+@pytest.mark.parametrize("outside", ["ignore", "error"])
+def test_warnings_that_the_function_makes_errors_are_not_skipped_in_silence(outside):
+    def careful(x):
+        with warnings.catch_warnings(action="error"):
+            try:
+                y = np.log(-x)
+            except RuntimeWarning:
+                y = x * 0
+        return y, np.sqrt(x)
+
+    with warnings.catch_warnings(action=outside):
+        graph = opreg.capture(careful)(GOOD)
+    with warnings.catch_warnings(action="ignore"):
+        assert np.array_equal(graph(GOOD), careful(GOOD), equal_nan=True)
+        with pytest.raises(opreg.FloatError):
+            graph(-GOOD)
+
+
 def test_modes_that_the_function_leaves_are_set_by_each_run():
     def sets(x):
         np.seterr(divide="raise")
