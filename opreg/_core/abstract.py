@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -95,6 +95,11 @@ def dynamic_size(min: Any = 0, max: Any = None) -> Any:
     if isinstance(low, int) and isinstance(high, int) and high < low:
         raise ShapeError(f"dynamic_size: max={high} is less than min={low}")
     return data_symbol("int", low, high)
+
+
+def run_impl(op: Op, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls an impl that takes Tensors. A user's may fill arrays from NumPy's factories."""
+    return fn(*args, **kwargs) if op._builtin else hooks.xp._user_calls.run(fn, args, kwargs)
 
 
 class AbstractScope(Transform):
@@ -199,7 +204,7 @@ def _run_abstract_impl(op: Op, roles: Roles, stand_ins: list[Any], device: Devic
         setting(call_device, device),
         setting(grad_enabled, None),
     ):
-        result = impl.fn(*args, **kwargs)
+        result = run_impl(op, impl.fn, args, kwargs)
         if result is NotImplemented:
             raise _missing_abstract(op, roles)
         if result is None and all(r.kind == "written" for r in roles.returns):
@@ -229,7 +234,7 @@ def _missing_abstract(op: Op, roles: Roles) -> MissingKernelError:
     cut = len(names) - len(roles.keywords)
     parameters = names[:cut] + ["*"] * bool(roles.keywords) + names[cut:]
     first = next((names[i] for i in roles.tensor_at if roles.types[i].kind == "Tensor"), None)
-    fresh = f"np.empty_like({first})" if first else "opreg.numpy.empty(shape, dtype=dtype)"
+    fresh = f"np.empty_like({first})" if first else "np.empty(shape, dtype)"
     guesses = []
     for role, declared in zip(roles.returns, op.schema.returns, strict=False):
         if role.kind == "value":

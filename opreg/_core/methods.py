@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from opreg._core import hooks
+from opreg._core.origins import apparent_class, data_of, follow, inherit, plain_class
 from opreg._errors import ConversionError, UnsupportedError
+from opreg._symbolic.callers import is_users
 
 if TYPE_CHECKING:
     from opreg._core.tensor import Tensor
@@ -16,17 +20,30 @@ if TYPE_CHECKING:
 _Operator: TypeAlias = "Callable[[Any, Any], Tensor]"
 _Method: TypeAlias = "Callable[..., Tensor]"
 
+_NUMPYS_NAMES = {"to_dlpack": "__dlpack__"}
+_USE_NUMPY = "Take it from numpy(), outside any capture."
+
 
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> _Operator:
     operators = hooks.operators
 
     def forward(self: Any, other: Any) -> Any:
-        return operators[ufunc](self, other)
+        result = operators[ufunc](self, other)
+        return inherit(result, self, other) if self._origin else result
 
     def backward(self: Any, other: Any) -> Any:
-        return operators[ufunc](other, self)
+        result = operators[ufunc](other, self)
+        return inherit(result, self, other) if self._origin else result
 
     return backward if reflected else forward
+
+
+def _unary(ufunc: np.ufunc) -> Callable[[Any], Tensor]:
+    def method(self: Any) -> Any:
+        result = hooks.ufuncs[ufunc](self)
+        return inherit(result, self) if self._origin else result
+
+    return method
 
 
 def _operators(ufunc: np.ufunc) -> tuple[_Operator, _Operator, _Operator]:
@@ -44,7 +61,12 @@ def _method(name: str, module: str | None = None) -> Callable[..., Any]:
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         holder = hooks.xp if module is None else getattr(hooks.xp, module)
-        return getattr(holder, name)(self, *args, **kwargs)
+        if self._owner is None:
+            return getattr(holder, name)(self, *args, **kwargs)
+        return follow(getattr(holder, name), numpys, (self, *args), kwargs)
+
+    def numpys(x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(x, _NUMPYS_NAMES.get(name, name))(*args, **kwargs)
 
     method.__name__, method.__qualname__ = name, f"Tensor.{name}"
     method.__doc__ = f"As `numpy.ndarray.{name}`."
@@ -53,7 +75,12 @@ def _method(name: str, module: str | None = None) -> Callable[..., Any]:
 
 def _refused(name: str, cure: str) -> Any:
     def refuse(self: Any) -> Any:
-        raise NoSuchMember(f"A Tensor does not have ndarray's `{name}`. {cure}")
+        if (data := data_of(self)) is not self:
+            return getattr(data, name)
+        # For an array `hasattr` would give True, so it must not give False.
+        stands_for_array = is_users(sys._getframe(1)) and plain_class(self)
+        error = UnsupportedError if stands_for_array else NoSuchMember
+        raise error(f"A Tensor does not have ndarray's `{name}`. {cure}")
 
     return property(refuse)
 
@@ -68,6 +95,8 @@ class ArrayMethods:
     __slots__ = ()
 
     if TYPE_CHECKING:
+        _origin: int
+        _owner: Any
 
         @property
         def shape(self) -> tuple[Any, ...]: ...
@@ -95,25 +124,31 @@ class ArrayMethods:
     # As for ndarray. A scalar that hashed by identity would silently miss in a dict.
     __hash__ = None  # type: ignore[assignment]
 
-    def __neg__(self) -> Tensor:
-        return hooks.ufuncs[np.negative](self)  # type: ignore[no-any-return]
+    def _refuse_setting(self, name: str) -> None:
+        raise NoSuchMember(
+            f"A Tensor's `{name}` cannot be set. Use x = x.reshape(shape), or x = x.view(dtype)."
+        )
 
-    def __pos__(self) -> Tensor:
-        return hooks.ufuncs[np.positive](self)  # type: ignore[no-any-return]
+    __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
+    __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
 
-    def __abs__(self) -> Tensor:
-        return hooks.ufuncs[np.absolute](self)  # type: ignore[no-any-return]
+    if not TYPE_CHECKING:
 
-    def __invert__(self) -> Tensor:
-        return hooks.ufuncs[np.invert](self)  # type: ignore[no-any-return]
+        @property
+        def __class__(self):
+            return apparent_class(self, sys._getframe(1))
 
     def __round__(self, ndigits: int | None = None) -> Any:
         if self.shape:
             raise ConversionError("round() takes a scalar. For an array, use np.round.")
-        return hooks.xp.round(self, ndigits) if ndigits is not None else round(self.item())  # type: ignore[attr-defined]
+        if ndigits is None:
+            return round(self.item())  # type: ignore[attr-defined]
+        return inherit(hooks.xp.round(self, ndigits), self)
 
     def __getitem__(self, key: Any) -> Tensor:
-        return hooks.xp._indexing.getitem(self, key)  # type: ignore[no-any-return]
+        if self._owner is None:
+            return hooks.xp._indexing.getitem(self, key)  # type: ignore[no-any-return]
+        return follow(hooks.xp._indexing.getitem, operator.getitem, (self, key), {})  # type: ignore[no-any-return]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         hooks.xp._indexing.setitem(self, key, value)
@@ -126,21 +161,38 @@ class ArrayMethods:
     def _rows(self) -> Iterator[Tensor]:
         # Lazy, so that `np.iterable(x)` does not pin a symbolic length.
         for i in range(self.shape[0]):
-            yield self[i]
+            data = data_of(self) if len(self.shape) == 1 else self
+            yield inherit(self[i], self) if data is self else data[i]
 
     def __contains__(self, value: Any) -> bool:
         return bool(hooks.xp.any(self == value))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if not kwargs and method == "__call__" and (function := hooks.ufuncs.get(ufunc)):
-            return function(*inputs)
-        return hooks.xp._ufunc_calls.array_ufunc(ufunc, method, inputs, kwargs)
+            result = function(*inputs)
+            return inherit(result, self, inputs[-1]) if self._origin else result
+
+        def ours(*inputs: Any, **kwargs: Any) -> Any:
+            return hooks.xp._ufunc_calls.array_ufunc(ufunc, method, inputs, kwargs)
+
+        if self._owner is None:
+            return ours(*inputs, **kwargs)
+        return follow(ours, getattr(ufunc, method), inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return hooks.xp._protocols.array_function(self, function, types, args, kwargs)
+        array_function = hooks.xp._protocols.array_function
+        if self._owner is None:
+            return array_function(self, function, types, args, kwargs)
+
+        def ours(*args: Any, **kwargs: Any) -> Any:
+            return array_function(self, function, types, args, kwargs)
+
+        return follow(ours, function, args, kwargs)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         hooks.xp._inspection.check_api_version(api_version)
+        if self._origin and self._owner is not None:
+            self._owner.gave_namespace = True
         return hooks.xp
 
     __dlpack__: Callable[..., Any] = _method("to_dlpack", "_members")
@@ -149,16 +201,16 @@ class ArrayMethods:
     @property
     def T(self) -> Tensor:
         """The view with the axes reversed."""
-        return hooks.xp.transpose(self)  # type: ignore[no-any-return]
+        return inherit(hooks.xp.transpose(self), self)  # type: ignore[no-any-return]
 
     @property
     def mT(self) -> Tensor:
         """The view with the last two axes swapped."""
-        return hooks.xp.matrix_transpose(self)  # type: ignore[no-any-return]
+        return inherit(hooks.xp.matrix_transpose(self), self)  # type: ignore[no-any-return]
 
     @property
     def real(self) -> Tensor:
-        return hooks.xp.real(self)  # type: ignore[no-any-return]
+        return inherit(hooks.xp.real(self), self)  # type: ignore[no-any-return]
 
     @real.setter
     def real(self, value: Any) -> None:
@@ -166,7 +218,7 @@ class ArrayMethods:
 
     @property
     def imag(self) -> Tensor:
-        return hooks.xp.imag(self)  # type: ignore[no-any-return]
+        return inherit(hooks.xp.imag(self), self)  # type: ignore[no-any-return]
 
     @imag.setter
     def imag(self, value: Any) -> None:
@@ -189,6 +241,10 @@ class ArrayMethods:
     def flat(self) -> Any:
         """The elements in C order, to index, assign to and iterate over."""
         return hooks.xp._members.Flat(self)
+
+    @flat.setter
+    def flat(self, value: Any) -> None:
+        self.flat[:] = value
 
     all: _Method = _method("all")
     any: _Method = _method("any")
@@ -239,3 +295,7 @@ class ArrayMethods:
     base = _refused("base", "np.shares_memory tells whether two real Tensors overlap.")
     byteswap = _refused("byteswap", "Use astype() with a dtype of the other byte order.")
     resize = _refused("resize", "Use reshape(), or np.pad.")
+    ctypes, data = _refused("ctypes", _USE_NUMPY), _refused("data", _USE_NUMPY)
+    dump, dumps = _refused("dump", _USE_NUMPY), _refused("dumps", _USE_NUMPY)
+    getfield, tofile = _refused("getfield", _USE_NUMPY), _refused("tofile", _USE_NUMPY)
+    setflags = _refused("setflags", "Leave the call out: a Tensor has no flags to set.")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from opreg._core import hooks
 from opreg._core.describe import describe
 from opreg._core.device import device_of_buffer
 from opreg._core.roles import Roles
@@ -48,7 +49,7 @@ _HARMLESS = frozenset(
 
 def means_more(value: Any) -> bool:
     """Whether it is of a subclass of ndarray that changes how arrays compute, as a mask does."""
-    if not isinstance(value, np.ndarray):
+    if not isinstance(value, np.ndarray) or type(value).__module__ == "opreg":
         return False
     return any(
         name not in _HARMLESS and hasattr(np.ndarray, name)
@@ -80,6 +81,8 @@ def wrap_bare(value: Any) -> Tensor:
     elif isinstance(value, (np.ndarray, np.generic)):
         tensor = wrap(np.asarray(value))
         tensor._scalar = isinstance(value, np.generic)
+    elif isinstance(value, Tensor):
+        return hooks.xp._ordinary.memory.tensor_behind(value)  # type: ignore[no-any-return]
     elif (device := device_of_buffer(value)) is not None:
         tensor = wrap(value, device)
     else:

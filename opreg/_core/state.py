@@ -35,6 +35,17 @@ class Transform:
     refusal: tuple[Exception, tuple[Any, int]] | None = None
     # Its calls of custom ops that have a Composite, and whether the tape was on for each.
     closures: Sequence[tuple[Closure, bool]] = ()
+    # The function has asked what one of its Tensors is, so its arguments' types may matter.
+    asked_types = False
+    # An array has given out its array namespace, which untraced would be NumPy's.
+    gave_namespace = False
+
+    def has_only_arrays(self) -> bool:
+        """Whether even the results of `opreg.numpy` stand for bare arrays: see "Origins"."""
+        return False
+
+    def must_not_outlive(self, array: Any) -> None:
+        """Told of an array that has become the proxy of one of its Tensors."""
 
     def lift(self, tensor: Tensor, device: Device) -> Tensor:
         """Its own stand-in, on `device`, for a Tensor that it did not make."""

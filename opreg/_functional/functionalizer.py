@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import gc
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from opreg._core.abstract import infer
 from opreg._core.closures import Closure
 from opreg._core.describe import describe, user_line
 from opreg._core.layout import arrays_overlap, paths_overlap, share_memory, view_overlaps_itself
+from opreg._core.origins import ARRAY, TENSOR, mark
 from opreg._core.roles import Roles, leaves, map_leaves, tensors_at, tensors_in
 from opreg._core.state import Transform, current_transform, grad_enabled
 from opreg._core.tensor import leaked
@@ -36,13 +39,17 @@ from opreg._functional import sources
 from opreg._functional.forms import Views, map_call
 from opreg._functional.sources import Source
 from opreg._functional.ties import Doubt, absorb, add_doubt, next_doubt, poison, ties_of
+from opreg._functional.trees import flatten, unflatten
 from opreg._prims.basics import COPY
 from opreg._prims.views import GETITEM
 from opreg._prims.writes import ASSIGN, shape_at
 from opreg._symbolic import known, same
+from opreg.numpy._ordinary import memory
+from opreg.numpy._ordinary.calls import run
 
 _OWN_ARRAY = (
-    "Make that array with np.empty_like(x) or opreg.numpy.empty, or pass it as an argument."
+    "Make that array inside the function, with np.zeros or np.array (spelled with `np.`), or pass "
+    "it as an argument, or hold it in a Tensor."
 )
 
 
@@ -89,6 +96,7 @@ class Functionalizer(Transform):
     def add_source(self, name: str, outer: Tensor, value: Any) -> Tensor:
         tensor = self.track(value, user_line())
         tensor._scalar = outer._scalar
+        tensor._origin = ARRAY if outer._bare or outer._origin else TENSOR
         tensor._readonly = not outer._scalar and not is_writeable(outer)
         source = Source(len(self.sources), name, outer, tensor, value, enclosing=self.parent)
         ties_of(tensor).source = source
@@ -121,7 +129,22 @@ class Functionalizer(Transform):
         tensor._source = user_line()
         tensor._readonly = not array.flags.writeable
         ties_of(tensor).wrapped = array
+        memory.watch(array, partial(_become_view, weakref.ref(tensor)))
         return tensor
+
+    def run(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Calls the user's function. No proxy stays in its result, so one that lives was stored."""
+        result = run(fn, args, kwargs)
+        if not self._written_bare:
+            return result
+        items, tree = flatten(result)
+        return unflatten(tree, iter(memory.with_tensors(items)))
+
+    def must_not_outlive(self, array: Any) -> None:
+        self._written_bare.append(weakref.ref(array))
+
+    def has_only_arrays(self) -> bool:
+        return self.gave_namespace and all(source.tensor._origin for source in self.sources)
 
     def _freeze(self, array: Any, device: Device) -> Any:
         for ref in self._written_memory:
@@ -174,8 +197,15 @@ class Functionalizer(Transform):
             infer(op, roles, values, device)
             self._store(values[0], self.read(values[1]), values[2], line)
             return None
-        if not op._builtin and op._impl("Composite") is not None:
+        if op._builtin:
+            return self._compute(op, roles, values, device, line)
+        if op._impl("Composite") is not None:
             self.closures.append((Closure(op, roles, values, device), bool(grad_enabled.get())))
+        result = self._compute(op, roles, values, device, line)
+        are_arrays = all(t._origin or t._bare for t in tensors_at(values, roles.tensor_at))
+        return mark(result, ARRAY) if are_arrays else result
+
+    def _compute(self, op: Op, roles: Roles, values: list[Any], device: Device, line: str) -> Any:
         if roles.is_simple:
             inputs = map_leaves(self.read, values, Tensor)
             return self.call_simple(op, roles, values, inputs, device, line)
@@ -291,6 +321,8 @@ class Functionalizer(Transform):
                 self._settle(*found, root, op)
             elif source is not None and not source.settled and is_writeable(tensor):
                 sources.settle(source, self.sources, op.name)
+            elif root._ties.wrapped is not None and memory.trace(root._ties.wrapped, ()):
+                continue
             else:
                 break
         if root._bare:
@@ -347,15 +379,27 @@ class Functionalizer(Transform):
                     )
 
     def check_bare_writes(self) -> None:
-        """A write through `asarray` never reached the bare array, so nobody may still hold that."""
+        """A traced write never reaches a bare array, so nobody may still hold that."""
         if any(ref() is not None for ref in self._written_bare):
             gc.collect()
-        for ref in self._written_bare:
-            if (array := ref()) is not None:
-                raise CaptureError(
-                    f"a bare {describe(array)} that outlives the function is written through "
-                    f"opreg.numpy.asarray. Wrap it outside the function instead. {_OWN_ARRAY}"
-                )
+        kept = [array for ref in self._written_bare if (array := ref()) is not None]
+        for array in kept:
+            memory.release(array)
+        if kept:
+            raise CaptureError(
+                f"traced data is written into a bare {describe(kept[0])} that outlives the "
+                "function. Hold it in a Tensor that is made outside the function, or pass it as "
+                "an argument."
+            )
+
+
+def _become_view(ref: weakref.ref[Tensor], traced: Tensor) -> None:
+    """For the Tensor that `asarray` made of an open array, when traced data reaches that."""
+    tensor = ref()
+    if tensor is not None and tensor._owner is traced._owner:
+        tensor._ties.wrapped = tensor._ties.frozen = None
+        absorb(tensor, traced, (), False, "a write")
+        tensor._stamp = tensor._edge_stamp = -1
 
 
 def _overlaps(roles: Roles, values: list[Any]) -> tuple[list[Any], Views]:

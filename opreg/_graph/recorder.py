@@ -10,6 +10,7 @@ from opreg._core import CPU, Array, Device, Op, Tensor, hooks, wrap
 from opreg._core.abstract import infer
 from opreg._core.describe import user_line
 from opreg._core.layout import address, is_frozen, same_bits
+from opreg._core.origins import SIZED
 from opreg._core.roles import Roles, leaves, map_leaves, roles_of
 from opreg._core.state import baked_impl, grad_enabled
 from opreg._core.views import Path, path_of, root_of
@@ -19,7 +20,7 @@ from opreg._functional.ties import Doubt
 from opreg._graph.errstate import current_errstate
 from opreg._graph.ir import Node, Passed, Value
 from opreg._graph.layouts import Layouts
-from opreg._graph.sizes import decide_scalar
+from opreg._graph.sizes import Folder, decide_scalar
 from opreg._prims.basics import REQUIRE, copy_with_strides
 from opreg._prims.views import RESHAPE_COPY
 from opreg._symbolic import (
@@ -47,6 +48,7 @@ class Recorder(Functionalizer):
         self._constants: dict[Any, Value] = {}
         self._known_symbols: set[Symbol] = set()  # Those that some node's output gives.
         self._seen_symbols = 0
+        self._folder = Folder()
         self._assertions: list[tuple[Any, str]] = []
         env.on_assertion = self._assert
 
@@ -165,6 +167,9 @@ class Recorder(Functionalizer):
         return value
 
     def concrete(self, tensor: Tensor) -> Tensor | None:
+        if tensor._origin == SIZED and tensor._owner is self:
+            array = self._folder.fold(self.read(tensor), self.layouts)
+            return None if array is None else wrap(array)
         return tensor if tensor._bare and tensor._owner is None else None
 
     def decided(self, tensor: Tensor) -> Array | None:

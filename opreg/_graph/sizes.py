@@ -1,4 +1,4 @@
-"""Scalars that NumPy computed from symbolic numbers alone, as in `int(np.ceil(n / 2))`.
+"""Values that NumPy computed from symbolic numbers alone: `np.ceil(n / 2)`, `np.arange(n)`.
 
 They are nodes, so that they stay symbolic. A branch on one is still a branch on sizes: a guard.
 """
@@ -10,12 +10,70 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Array
-from opreg._core.roles import leaves, map_leaves
-from opreg._graph.ir import Node, Value, operands
+from opreg._core import CPU, Array
+from opreg._core.roles import leaves, map_leaves, roles_of
+from opreg._core.state import call_device, interpreter, setting
+from opreg._graph.ir import Node, Value, operands, values_in
+from opreg._graph.layouts import Layouts
 from opreg._prims.basics import CONVERT, SCALAR
 from opreg._symbolic import Sym, example
 from opreg._symbolic.context import decide
+
+
+class Folder:
+    """Computes the arrays that built-in ops make of constants and sizes, and pins those sizes."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[Value, Array] = {}
+        self._opaque: set[Value] = set()  # Those in which data has a say.
+
+    def fold(self, value: Value, layouts: Layouts) -> Array | None:
+        nodes = self._nodes_to(value, layouts)
+        if nodes is None:
+            return None
+        for node in nodes:
+            values = map_leaves(self._now, list(node._values), (Value, Sym))
+            args, kwargs = roles_of(node.op).split(values)
+            with setting(interpreter, None), setting(call_device, None):
+                results = leaves(node.op(*args, **kwargs), np.ndarray)
+            for output, array in zip(values_in(node.outputs), results, strict=True):
+                array.flags.writeable = False
+                self._arrays[output] = array
+        return self._now(value)  # type: ignore[no-any-return]
+
+    def _now(self, argument: Any) -> Any:
+        if isinstance(argument, Sym):
+            return decide(argument.node)
+        return self._arrays[argument] if argument.constant is None else argument.constant
+
+    def _nodes_to(self, value: Value, layouts: Layouts) -> list[Node] | None:
+        """Those yet to run, each after the nodes of its operands."""
+        order: dict[Node, None] = {}
+        ready: set[Value] = set()
+        path = [value]
+
+        def is_missing(each: Value) -> bool:
+            return each.constant is None and each not in self._arrays and each not in ready
+
+        while path and is_missing(value):
+            node = layouts._origin(path[-1])
+            if path[-1] in self._opaque or not isinstance(node, Node) or not _can_fold(node):
+                self._opaque.update(path)
+                return None
+            if (operand := next(filter(is_missing, operands(node)), None)) is not None:
+                path.append(operand)
+            else:
+                order[node] = None
+                ready.update([path.pop(), *values_in(node.outputs)])
+        return list(order)
+
+
+def _can_fold(node: Node) -> bool:
+    return (
+        node.op.original._builtin
+        and all(output.device is CPU for output in values_in(node.outputs))
+        and all(example(number) is not None for number in leaves(node._values, Sym))
+    )
 
 
 def decide_scalar(nodes: Sequence[Node], value: Value) -> Array | None:

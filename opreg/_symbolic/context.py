@@ -79,8 +79,8 @@ def _undecidable(node: Node) -> CaptureError:
     else:
         need = f"Cannot turn {show(node)} into a Python number"
         cure = (
-            "Keep it symbolic (x.shape[0] for len(x), opreg.numpy.zeros for np.zeros), "
-            "or fix its value with opreg.require."
+            "Keep it symbolic (x.shape[0] for len(x), and no text made from it), or fix its value "
+            "with opreg.require."
         )
     return CaptureError(f"{need}: {symbol.name}, from {symbol.origin}, {reason}. {cure}")
 

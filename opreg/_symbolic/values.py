@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import numbers
 import operator
+import sys
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from types import FrameType
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from .._errors import CallError
-from .context import current_facts, decide
+from .callers import (
+    asks_class_for_user,
+    is_in_mode,
+    is_only_shown,
+    is_users,
+    package_of,
+    user_scope,
+)
+from .context import current_env, current_facts, decide
 from .nodes import Node, Term, kind_of
 from .operators import as_condition, as_number, build
 from .printing import show
-from .programs import Step, from_steps, to_steps
+from .programs import Step, example_of, from_steps, to_steps
 
 UfuncHandler: TypeAlias = Callable[[np.ufunc, str, tuple[Any, ...], dict[str, Any]], Any]
 _Rule: TypeAlias = Callable[[Term, Term], Any]
@@ -160,11 +170,26 @@ def _restore(steps: list[Step]) -> Any:
     return wrap(from_steps(steps))
 
 
+def _is_tracing() -> bool:
+    return current_env.get() is not None and user_scope.get() is not None
+
+
+def _text(node: Node, frame: FrameType) -> str:
+    """The user's traced code may use text as a key, so there it is that of the number."""
+    if not _is_tracing() or not is_users(frame) or is_in_mode(frame):
+        return show(node)
+    if example_of(current_facts().simplify(node)) is None and (
+        is_only_shown(frame.f_code, frame.f_lasti) or package_of(frame) == "logging"
+    ):
+        return show(node)
+    return repr(decide(node))
+
+
 class Sym:
     """A number that is not known until a graph runs.
 
     Arithmetic and comparison stay symbolic. Whatever needs the Python value (`bool`, `int`,
-    `float`, `hash`, a format spec) *decides* it: it takes the example and records a guard.
+    `float`, `hash`, text) *decides* it: it takes the example and records a guard.
     """
 
     __slots__ = ("node",)
@@ -247,10 +272,17 @@ class Sym:
         return _ufunc_handler(ufunc, method, inputs, kwargs)
 
     def __format__(self, spec: str) -> str:
-        return format(decide(self.node), spec) if spec else repr(self)
+        return format(decide(self.node), spec) if spec else _text(self.node, sys._getframe(1))
 
     def __repr__(self) -> str:
-        return show(self.node)
+        return _text(self.node, sys._getframe(1))
+
+    if not TYPE_CHECKING:
+
+        @property
+        def __class__(self):
+            is_traced = _is_tracing() and asks_class_for_user(sys._getframe(1))
+            return _PLAIN[self.node.kind] if is_traced else type(self)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable")
@@ -308,4 +340,5 @@ numbers.Integral.register(_Whole)
 numbers.Real.register(SymFloat)
 
 _CLASSES: dict[str, type[Sym]] = {"int": SymInt, "bool": SymBool, "float": SymFloat}
+_PLAIN = {"int": int, "bool": bool, "float": float}
 Size: TypeAlias = int | SymInt

@@ -46,6 +46,7 @@ from opreg.numpy._logic import *
 from opreg.numpy._manipulation import *
 from opreg.numpy._nans import *
 from opreg.numpy._numerics import *
+from opreg.numpy._ordinary import calls as _user_calls  # noqa: F401
 from opreg.numpy._padding import *
 from opreg.numpy._products import *
 from opreg.numpy._quantiles import *

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,11 +13,13 @@ from opreg._core import Tensor, as_scalar, blank, constant
 from opreg._core.device import CPU, Device, device_of_buffer
 from opreg._core.results import means_more, unplain, wrap_bare
 from opreg._core.state import current_transform
-from opreg._core.tensor import borrow, wrap
+from opreg._core.tensor import borrow
 from opreg._errors import CallError, OpregError, RangeError, ShapeError, UnsupportedError
-from opreg._prims import basics
+from opreg._prims import basics, views
 from opreg._symbolic import Sym, SymBool, SymFloat, SymInt
+from opreg._symbolic.callers import is_users
 from opreg.numpy._dtypes import NUMBERS, as_device, as_dtype, cast, device_among, result_type
+from opreg.numpy._ordinary.memory import OpenArray, TracedArray, with_tensors
 from opreg.numpy._placement import is_abstract
 from opreg.numpy._protocols import implements, unsupported
 from opreg.numpy._scalar_casts import checked
@@ -42,7 +45,7 @@ def operand_of(value: Any, others: Iterable[Any]) -> Tensor:
     """As `tensor_of`. What has no device of its own goes to that of the Tensors among `others`."""
     if type(value) is Tensor:
         return value
-    if type(value) is np.ndarray or isinstance(value, np.generic):
+    if type(value) in (np.ndarray, OpenArray, TracedArray) or isinstance(value, np.generic):
         as_dtype(value.dtype)
         return wrap_bare(value)
     device = device_among(others)
@@ -126,6 +129,10 @@ def asarray(
 
     It takes Tensors, arrays, numbers, symbolic sizes, and nested lists of any of them.
     """
+    if type(obj) is TracedArray:
+        obj = with_tensors(obj)
+    if type(obj) is Tensor and obj._origin and not obj._scalar and is_users(sys._getframe(1)):
+        obj = views.getitem(obj, (...,))  # Untraced, the argument is no Tensor and the result is.
     as_it_is = dtype is None and order is None and device is None and not copy
     if as_it_is and type(obj) is Tensor and not obj._scalar and not obj._bare:
         return obj
@@ -141,6 +148,7 @@ def asarray(
         raise ShapeError("copy=False, but a scalar or a list has no memory to share.")
     if type(obj) is Tensor:
         return converted(obj, dtype, order, True, device)
+    obj = with_tensors(obj)
     leaves = _leaves(obj)
     place = device_among(leaves) if device is None else Device(device)
     dtype = result_type(*map(_dtype_of, leaves)) if dtype is None else dtype
@@ -154,7 +162,7 @@ def _adopt(array: Any, device: Device, copy: bool | None) -> Tensor:
         return basics.copy(constant(array, device), "K")
     transform = current_transform()
     own = None if transform is None else transform.constant(array)
-    return wrap(array) if own is None else own
+    return borrow(array, CPU) if own is None else own
 
 
 def _leaves(value: Any) -> list[Any]:

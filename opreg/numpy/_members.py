@@ -12,6 +12,7 @@ from opreg._core import CPU, Tensor, as_scalar, hooks
 from opreg._core.device import dlpack_code
 from opreg._core.layout import is_contiguous
 from opreg._core.methods import NoSuchMember
+from opreg._core.origins import IfPlainHasIt
 from opreg._errors import CallError, ShapeError
 from opreg._prims import basics, views
 from opreg._prims.shapes import normalize_axis
@@ -22,6 +23,10 @@ from opreg.numpy._operands import count_up
 from opreg.numpy._protocols import refuse_options
 from opreg.numpy._releases import is_own_conjugate
 from opreg.numpy._scalar_casts import checked
+
+for _name in ("backward", "detach", "grad", "numpy", "requires_grad", "to", "__len__", "__iter__"):
+    _member = next(vars(cls)[_name] for cls in Tensor.__mro__ if _name in vars(cls))
+    setattr(Tensor, _name, IfPlainHasIt(_name, _member))
 
 
 def _like(x: Tensor, fresh: Tensor) -> Tensor:
@@ -109,7 +114,7 @@ def to_device(x: Tensor, device: Any, /, *, stream: Any = None) -> Tensor:
 
 
 def tobytes(x: Tensor, order: Any = "C") -> bytes:
-    return x.detach().numpy().tobytes(order)
+    return x._to_array(allow_transfer=True, shares=False).tobytes(order)
 
 
 def to_dlpack(x: Tensor, **options: Any) -> Any:

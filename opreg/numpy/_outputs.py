@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor
+from opreg._core.state import current_transform
 from opreg._errors import CallError, ShapeError
 from opreg._prims.writes import assign
 from opreg._symbolic import example, expect, same
 from opreg.numpy._dtypes import check_cast
+from opreg.numpy._ordinary.memory import ready
 
 
 def check_out(out: Any) -> None:
@@ -44,9 +46,12 @@ def write_out(
     check_out(out)
     check_cast(result.dtype, out.dtype, casting)
     check_fits(result.shape, out, broadcast=broadcast)
-    if type(out) is Tensor:
-        assign(out, result)
-    else:
+    target = out if type(out) is Tensor else ready(out, (out, result))[0]
+    if type(target) is Tensor:
+        assign(target, result)
+    elif current_transform() is None:
         # The conversion refuses, with the cure, if the result is traced or needs a gradient.
         assign(out, np.asarray(result))
+    else:
+        out[...] = np.asarray(result)
     return out

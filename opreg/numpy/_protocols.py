@@ -9,6 +9,7 @@ import numpy as np
 
 from opreg._core import Tensor
 from opreg._errors import CallError, OpregError, UnsupportedError
+from opreg.numpy._ordinary.memory import OpenArray, TracedArray, ready
 from opreg.numpy._placement import beside
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,6 +23,7 @@ _TAKE_LIKE = {
     getattr(np, name)
     for name in ("arange", "array", "asanyarray", "asarray", "empty", "eye", "full", "identity")
 } | {np.ones, np.tri, np.zeros}
+_WRITE_FIRST = {np.copyto, np.fill_diagonal, np.put, np.put_along_axis, np.putmask}
 
 
 def implements(*functions: Callable[..., Any] | str) -> Callable[[F], F]:
@@ -66,8 +68,11 @@ def array_function(
 ) -> Any:
     """Run NumPy's `function`, of whose arguments `tensor` is the first Tensor."""
     for cls in types:
-        if cls is not Tensor and not issubclass(cls, np.ndarray):
+        if cls is not Tensor and cls is not TracedArray and not issubclass(cls, np.ndarray):
             return NotImplemented  # Another library's array is there, and may know what to do.
+    if TracedArray in types or OpenArray in types:
+        written = args[:1] if function in _WRITE_FIRST else kwargs.get("out")
+        args, kwargs = ready(written, (args, kwargs))
     implementation = FUNCTIONS.get(function) or FUNCTIONS.get(_dotted(function))
     if implementation is None:
         raise unsupported(_dotted(function))

@@ -9,6 +9,7 @@ import numpy as np
 
 import opreg.numpy as xp
 from opreg._core import Tensor, call, define_builtin, needs_grad
+from opreg._core.origins import ARRAY, mark
 from opreg._core.state import grad_enabled
 from opreg._core.views import root_of
 from opreg._errors import CallError, ShapeError
@@ -20,6 +21,7 @@ from opreg.numpy._dtypes import BOOL, as_dtype, cast, check_cast
 from opreg.numpy._foreign import function_of
 from opreg.numpy._index_ops import apart_from
 from opreg.numpy._operands import beside
+from opreg.numpy._ordinary.memory import ready
 from opreg.numpy._outputs import check_fits, check_out, write_out
 from opreg.numpy._pointwise import (
     OPS,
@@ -57,6 +59,7 @@ def array_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Any
     if method == "__call__":
         return apply(ufunc, inputs, kwargs)
     if method == "at":
+        inputs = ready(inputs[0], inputs)
         return xp._indexing.ufunc_at(ufunc, *inputs)
     return xp._ufunc_methods.apply(ufunc, method, inputs, kwargs)
 
@@ -69,7 +72,8 @@ def _with_symbols(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs:
         targets or not all(map(is_operand, inputs))
     ):
         return _decide_symbols(ufunc, method, inputs, kwargs)
-    return array_ufunc(ufunc, method, inputs, kwargs)
+    origin = min([x._origin for x in operands if type(x) is Tensor], default=ARRAY)
+    return mark(array_ufunc(ufunc, method, inputs, kwargs), origin)
 
 
 _decide_symbols = set_ufunc_handler(_with_symbols)
@@ -89,6 +93,8 @@ def call_with_options(ufunc: np.ufunc, args: Sequence[Any], options: dict[str, A
         outs = out if type(out) is tuple else (out,)
     if len(outs) != ufunc.nout:
         raise ShapeError(f"`out` of {name} needs exactly {ufunc.nout} entries.")
+    if type(outs[0]) is not Tensor or ufunc.nout > 1:
+        inputs, outs, options = ready(outs, (inputs, outs, options))
     simple = ufunc.nout == 1 and "where" not in options
     if simple and _direct.write(ufunc, OPS[ufunc], inputs, outs[0], options):
         return outs[0]

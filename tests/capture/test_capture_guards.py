@@ -126,8 +126,8 @@ def test_a_generator_is_an_input():
     ("fn", "message"),
     [
         (lambda x: x if x[0] > 0 else -x, "branch on data.*np.where"),
-        (lambda x: np.asarray(x), "SCIPY_ARRAY_API"),
-        (lambda x: np.arange(3.0)[x.argmax()], r"opreg.numpy.asarray\(bare\)"),
+        (lambda x: x.numpy(), "SCIPY_ARRAY_API"),
+        (lambda x, table=np.ones(3): table[x.argmax()], r"opreg.numpy.asarray\(bare\)"),  # noqa: B008
         (lambda x: float(x[0]), r"item\(\)"),
         (lambda x: object(), "cannot return a object"),
     ],

@@ -15,7 +15,7 @@ def captured(fn):
     """Captures `fn` where it is called, if that is on Tensors."""
 
     def call(*args):
-        is_plain = all(isinstance(x, np.ndarray) for x in args)
+        is_plain = not any(isinstance(x, opreg.Tensor) for x in args)
         return fn(*args) if is_plain else opreg.capture(fn)(*args)(*args)
 
     return call

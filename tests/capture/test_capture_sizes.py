@@ -32,7 +32,7 @@ def test_one_mask_gives_one_size():
         if write:
             mask[0] = False
         b = (x * 2)[mask]
-        sizes.append((str(a.shape[0]), str(b.shape[0])))
+        sizes.append(a.shape[0] is b.shape[0])
         return a + b
 
     sizes = []
@@ -41,7 +41,7 @@ def test_one_mask_gives_one_size():
     assert graph(x, mask, False).tolist() == [0, 6, 9] and "prim::require" not in names(graph)
     with pytest.raises(opreg.RequirementError):
         opreg.capture(fn)(x, mask, True)(x, mask, True)
-    assert sizes[0][0] == sizes[0][1] and sizes[1][0] != sizes[1][1]
+    assert sizes == [True, False]
 
 
 @custom_op("caps::suppress(Tensor boxes, float limit) -> Tensor")

@@ -281,19 +281,20 @@ def test_a_bare_array_is_frozen_when_it_is_used():
     assert len({id(node.args[1]) for node in graph.nodes}) == 2
 
 
-def assign_element(x):
-    np.zeros(4)[0] = x[0]
+def assign_element(bare, x):
+    bare[0] = x[0]
 
 
-def add_in_place(x):
-    bare = np.zeros(4)
+def add_in_place(bare, x):
     bare += x
 
 
-@pytest.mark.parametrize("fn", [assign_element, add_in_place, lambda x: fill(np.zeros(2), 1.0)])
-def test_a_bare_array_cannot_be_written(fn):
-    with pytest.raises(opreg.OpregError, match=r"np\.(zeros|empty)_like\(x\)"):
-        opreg.capture(fn)(np.ones(4))
+@pytest.mark.parametrize("fn", [assign_element, add_in_place, lambda bare, x: fill(bare, 1.0)])
+def test_a_closed_over_bare_array_cannot_be_written(fn):
+    bare = np.zeros(4)
+    with pytest.raises(opreg.OpregError, match="inside the function"):
+        opreg.capture(lambda x: fn(bare, x))(np.ones(4))
+    assert not bare.any()
 
 
 def test_asarray_makes_a_local_array_writable():

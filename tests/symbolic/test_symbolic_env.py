@@ -97,8 +97,8 @@ def test_refusals_name_symbol_origin_and_cure(env):
     )
     assert message(CaptureError, range, 2 * symbol_of("batch")) == (
         "Cannot turn 2*batch into a Python number: batch, from the shape of an abstract tensor, "
-        "has no example value. Keep it symbolic (x.shape[0] for len(x), opreg.numpy.zeros for "
-        "np.zeros), or fix its value with opreg.require."
+        "has no example value. Keep it symbolic (x.shape[0] for len(x), and no text made from "
+        "it), or fix its value with opreg.require."
     )
     assert message(CaptureError, expect, u > 2, ValueError) == (
         "u0 >= 3 depends on data, and nothing can check it here."

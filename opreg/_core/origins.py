@@ -1,0 +1,133 @@
+"""What the untraced function has where the traced one has a Tensor.
+
+Origins
+-------
+A bare argument is traced as a Tensor, yet the function must take the branches that it takes for an
+array. So each traced Tensor has an `_origin`. An operator, a method or a function of NumPy gives
+its results the least origin among its operands, and `opreg.numpy` gives Tensors, just as they do
+untraced. An array that NumPy made from symbolic sizes was readable untraced, and stays so: reading
+it pins those sizes.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from opreg._C import TensorBase, leaves, map_leaves
+from opreg._errors import CaptureError, OpregError
+from opreg._symbolic import example
+from opreg._symbolic.callers import asks_class_for_user, is_probe, is_users
+
+TENSOR, ARRAY, SIZED = range(3)
+
+_RELAYS = "opreg.numpy._ordinary.arrays"  # It passes the user's calls on.
+
+
+def mark(result: Any, origin: int) -> Any:
+    for tensor in leaves(result, TensorBase):
+        if tensor._owner is not None and not tensor._origin:
+            tensor._origin = origin
+    return result
+
+
+def _is_internal() -> bool:
+    name = sys._getframe(3).f_globals.get("__name__", "")
+    return name.startswith("opreg.") and name != _RELAYS  # type: ignore[no-any-return]
+
+
+def inherit(result: Any, first: Any, second: Any = None) -> Any:
+    """Gives the result of an operator the origin of its operands, of which `first` is a Tensor."""
+    origin = first._origin
+    if type(second) is type(first) and second._origin < origin:
+        origin = second._origin
+    if origin and not _is_internal():
+        if type(result) is type(first):
+            result._origin = result._origin or origin
+        else:
+            mark(result, origin)
+    return result
+
+
+def follow(
+    ours: Callable[..., Any], numpys: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """Calls `ours` on traced Tensors, or else `numpys` on the data of those made from sizes."""
+    origins = [tensor._origin for tensor in leaves((args, kwargs), TensorBase)]
+    if not any(origins) or _is_internal():
+        return ours(*args, **kwargs)
+    if SIZED not in origins:
+        return mark(ours(*args, **kwargs), min(origins))
+    try:
+        result = ours(*args, **kwargs)
+    except OpregError:
+        if (known := _with_data((args, kwargs))) is None:
+            raise
+    else:
+        if not _has_unknown_size(result) or (known := _with_data((args, kwargs))) is None:
+            return mark(result, min(origins))
+    return mark(numpys(*known[0], **known[1]), min(*origins, ARRAY))
+
+
+def _has_unknown_size(result: Any) -> bool:
+    return any(example(size) is None for t in leaves(result, TensorBase) for size in t.shape)
+
+
+def data_of(tensor: Any) -> Any:
+    """The read-only array or the scalar that sizes alone make, or else the Tensor itself."""
+    real = tensor._real() if tensor._origin == SIZED else None
+    return tensor if real is None else real._data[()] if tensor._scalar else real._data
+
+
+def _with_data(nest: Any) -> Any:
+    """None if no Tensor in the nest has data to give."""
+    known = map_leaves(data_of, nest, TensorBase)
+    return known if len(leaves(known, TensorBase)) < len(leaves(nest, TensorBase)) else None
+
+
+def plain_class(tensor: Any) -> type | None:
+    """The class of what the running function has in place of `tensor`, unless it is Tensor."""
+    owner = tensor._owner
+    if owner is None or owner.closed:
+        return None
+    owner.asked_types = True
+    if not (tensor._origin or owner.has_only_arrays()):
+        return None
+    return tensor.dtype.type if tensor._scalar else np.ndarray
+
+
+def apparent_class(tensor: Any, frame: FrameType) -> type:
+    """What `__class__` is to the code in `frame`. `isinstance` goes by that."""
+    if tensor._owner is None or not asks_class_for_user(frame):
+        return type(tensor)
+    cls = plain_class(tensor)
+    if cls is not None and frame.f_globals.get("__name__") == "abc":
+        # An abstract base class takes the real type too, and no answer can undo that.
+        asked = frame.f_locals["cls"]
+        if issubclass(type(tensor), asked) and not issubclass(cls, asked):
+            raise CaptureError(
+                f"a traced {cls.__name__} cannot answer isinstance for {asked.__name__}. Ask for "
+                "np.ndim(x) or np.isscalar(x)."
+            )
+    return cls or type(tensor)
+
+
+class IfPlainHasIt:
+    """A member of Tensor that `hasattr` finds only if the untraced value has it."""
+
+    def __init__(self, name: str, member: Any) -> None:
+        self._name, self._member = name, member
+
+    def __get__(self, tensor: Any, cls: type | None = None) -> Any:
+        if tensor is not None and tensor._owner is not None:
+            frame = sys._getframe(1)
+            if is_users(frame) and is_probe(frame.f_code, frame.f_lasti):
+                getattr(plain_class(tensor) or cls, self._name)
+        return self._member.__get__(tensor, cls)
+
+    def __set__(self, tensor: Any, value: Any) -> None:
+        self._member.__set__(tensor, value)

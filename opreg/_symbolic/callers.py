@@ -1,0 +1,108 @@
+"""Who asks a traced value a question, and in what expression.
+
+A traced value answers the user's code as the plain value would. It tells the truth to opreg, and to
+libraries that pass arrays on to compiled code.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+from contextvars import ContextVar
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+_LIBRARIES = frozenset({"opreg", "numpy", "scipy"})
+_CALLS = ("CALL", "PRECALL", "KW_NAMES")
+
+# The innermost call of the user's traced code: a `Scope` of `opreg.numpy._ordinary`.
+user_scope: ContextVar[Any] = ContextVar("opreg.user_scope", default=None)
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def is_users(frame: FrameType) -> bool:
+    return package_of(frame) not in _LIBRARIES
+
+
+def asks_class_for_user(frame: FrameType) -> bool:
+    """As `is_users`, for the frame that reads `__class__`, which may do so for its own caller."""
+    while frame.f_back is not None and (
+        frame.f_code.co_name in ("__instancecheck__", "isscalar")
+        or package_of(frame) == "functools"
+    ):
+        frame = frame.f_back
+    return is_users(frame)
+
+
+def is_in_mode(frame: FrameType | None) -> bool:
+    """Whether the code in `frame` runs for a mode, which must leave nothing in the graph."""
+    while frame is not None and package_of(frame) != "opreg":
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == "_through_mode"
+
+
+class _Instruction(NamedTuple):
+    name: str
+    argument: object
+    start: tuple[int, int]  # The line and column of the source that it stands for.
+    end: tuple[int, int]
+
+
+@functools.lru_cache(maxsize=256)
+def _instructions(code: CodeType) -> dict[int, _Instruction]:
+    found = {}
+    for each in dis.get_instructions(code):
+        line, last_line, column, last_column = (n or 0 for n in each.positions or (0, 0, 0, 0))
+        if last_column:
+            span = (line, column), (last_line, last_column)
+            found[each.offset] = _Instruction(each.opname, each.argval, *span)
+    return found
+
+
+def _running(code: CodeType, offset: int) -> _Instruction | None:
+    found = _instructions(code)
+    return found.get(max((at for at in found if at <= offset), default=None))  # type: ignore[arg-type]
+
+
+def _callee(code: CodeType, call: _Instruction) -> object:
+    """The name with which a call's expression begins, or "raise"."""
+    if call.name == "RAISE_VARARGS":
+        return "raise"
+    names = (each for each in _instructions(code).values() if each.name == "LOAD_GLOBAL")
+    is_call = call.name.startswith(_CALLS)
+    return next((each.argument for each in names if is_call and each.start == call.start), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_probe(code: CodeType, offset: int) -> bool:
+    """Whether the instruction calls `hasattr` or `getattr`."""
+    running = _running(code, offset)
+    return running is not None and _callee(code, running) in ("hasattr", "getattr")
+
+
+@functools.lru_cache(maxsize=1024)
+def is_only_shown(code: CodeType, offset: int) -> bool:
+    """Whether the instruction is part of a `print(...)` or of a `raise`."""
+    running = _running(code, offset)
+    return running is not None and any(
+        each.start <= running.start
+        and running.end <= each.end
+        and _callee(code, each) in ("print", "raise")
+        for each in _instructions(code).values()
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def is_called(code: CodeType, offset: int) -> bool:
+    """Whether the attribute that the instruction loads is called at once."""
+    running = _running(code, offset)
+    wider = (
+        each
+        for at, each in _instructions(code).items()
+        if running and at > offset and each.start <= running.start and each.end > running.end
+    )
+    user = next(wider, None)
+    return bool(user and running and user.start == running.start and user.name.startswith(_CALLS))

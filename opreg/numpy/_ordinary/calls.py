@@ -1,0 +1,40 @@
+"""Calls the user's traced code in a scope."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from opreg._core import CPU, default_device
+from opreg._core.state import current_transform, grad_enabled
+from opreg.numpy._ordinary.factories import NumPyInScope
+from opreg.numpy._ordinary.memory import release_all, with_tensors
+from opreg.numpy._ordinary.scopes import Scope
+
+
+def run(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls a function of the user's, for which NumPy's factories make open arrays."""
+    transform = current_transform()
+    if transform is None and not grad_enabled.get() and default_device() is CPU:
+        return fn(*args, **kwargs)  # NumPy can read each Tensor as it is.
+    scope = Scope(transform)
+    try:
+        return _run_in(scope, fn, args, kwargs)
+    except Exception:
+        if not (scope.is_abstract and scope.made_symbolic):
+            raise
+    # No nodes tell what is in an abstract array. The function has no effects, so it can run again.
+    return _run_in(Scope(transform, pins_sizes=True), fn, args, kwargs)
+
+
+def _run_in(scope: Scope, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    keeps_tensors = False
+    try:
+        scope.open(NumPyInScope)
+        result = fn(*args, **kwargs)
+        keeps_tensors = not scope.is_abstract
+        return with_tensors(result)
+    finally:
+        scope.close()
+        if scope.has_arrays:
+            release_all(scope, keeps_tensors)

@@ -1,0 +1,132 @@
+"""What the user's code gets for `np.zeros`, `np.asarray` and their kind while a scope is open."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import opreg.numpy as xp
+from opreg._C import leaves, map_leaves
+from opreg._core import Tensor
+from opreg._core.origins import ARRAY, SIZED, mark
+from opreg._errors import OpregError
+from opreg._symbolic import Sym, example, simplify
+from opreg._symbolic.callers import is_called, is_users
+from opreg.numpy._ordinary.arrays import on_numpy
+from opreg.numpy._ordinary.memory import OpenArray, is_traced, with_tensors
+from opreg.numpy._ordinary.scopes import MODULE_CLASS, Scope, scope_of
+from opreg.numpy._protocols import FUNCTIONS
+
+_SIZED = (
+    *("arange", "empty", "eye", "full", "identity", "indices", "linspace", "logspace", "ones"),
+    *("tri", "zeros"),
+)
+_CONVERSIONS = ("array", "asanyarray", "asarray", "ascontiguousarray", "asfortranarray")
+# NumPy itself hands these a Tensor. Of plain arrays they make open ones.
+_OTHERS = ("copy", "diag", "empty_like", "full_like", "meshgrid", "ones_like", "zeros_like")
+_FIRST = ("a", "object")  # The names of a conversion's first parameter.
+_KEEP_NO_ARRAY = (np.ndarray, np.generic, list, tuple, range, int, float, complex, Sym)
+
+_NUMPYS = {name: vars(np)[name] for name in (*_SIZED, *_CONVERSIONS, *_OTHERS, "ndarray")}
+_Maker = Callable[[Scope, str, Any, dict[str, Any]], Any]
+
+
+def _numpys(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = on_numpy(_NUMPYS[name], args, kwargs)
+    is_recorded = scope.transform is not None and not scope.is_abstract
+    if name.startswith("empty") and type(result) is OpenArray and is_recorded:
+        result.fill(0)  # As good as any elements, and a graph need not hold them.
+    return result
+
+
+def _ours(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    origin = min([tensor._origin for tensor in leaves((args, kwargs), Tensor)], default=SIZED)
+    scope.made_symbolic |= origin == SIZED
+    result = (FUNCTIONS.get(_NUMPYS[name]) or getattr(xp, name))(*args, **kwargs)
+    if args and result is args[0] and result._owner is not None and not result._origin:
+        result = result[...]  # Of a Tensor NumPy makes an array, and `isinstance` can tell.
+    return mark(result, max(origin, ARRAY))
+
+
+def _sized(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = map_leaves(simplify, with_tensors((args, kwargs)), Sym)
+    if is_traced((args, kwargs)) and "like" not in kwargs:
+        return _ours(scope, name, args, kwargs)
+    if leaves((args, kwargs), Sym) and not scope.pins_sizes and "like" not in kwargs:
+        try:
+            return _ours(scope, name, args, kwargs)
+        except (OpregError, TypeError):
+            pass  # NumPy has more dtypes and options, for which it pins the sizes.
+    return _numpys(scope, name, args, kwargs)
+
+
+def _converted(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    has_no_value = any(example(number) is None for number in leaves((args, kwargs), Sym))
+    if not (is_traced((args, kwargs)) or has_no_value) or "like" in kwargs:
+        if name != "array" and args and not isinstance(args[0], _KEEP_NO_ARRAY):
+            return _NUMPYS[name](*args, **kwargs)  # It may be an array that the argument keeps.
+        return _numpys(scope, name, args, kwargs)
+    args = (*[kwargs[key] for key in _FIRST if key in kwargs], *args)
+    options = {key: value for key, value in kwargs.items() if key not in (*_FIRST, "subok")}
+    inner = with_tensors(args)
+    result = _ours(scope, name, inner, options)
+    return args[0] if result is inner[0] else result
+
+
+def _constructed(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if len(args) > 2 or kwargs.keys() - {"shape", "dtype", "order"}:
+        return on_numpy(_NUMPYS[name], args, kwargs)
+    return _sized(scope, "empty", args, kwargs)
+
+
+def _stand_in(name: str, make: _Maker) -> Callable[..., Any]:
+    """Called after its scope or in a kernel, it is NumPy's function."""
+
+    @functools.wraps(_NUMPYS[name], updated=())
+    def function(*args: Any, **kwargs: Any) -> Any:
+        scope = scope_of(sys._getframe(1))
+        return _NUMPYS[name](*args, **kwargs) if scope is None else make(scope, name, args, kwargs)
+
+    return function
+
+
+class _Grid:
+    """`np.mgrid`, `np.ogrid`, `np.r_` or `np.c_`. They pin symbolic sizes."""
+
+    def __init__(self, numpys: Any) -> None:
+        self._numpys = numpys
+
+    def __getitem__(self, key: Any) -> Any:
+        key = map_leaves(lambda number: np.asarray(number).item(), key, Sym)
+        return on_numpy(self._numpys.__getitem__, (key,), {})
+
+
+def _property(name: str, ours: Any) -> property:
+    names, numpys = vars(np), vars(np)[name]
+
+    def read(module: Any) -> Any:
+        found = names[name]
+        if found is not numpys or not is_users(frame := sys._getframe(1)) or not scope_of(frame):
+            return found
+        # The class stays itself for `isinstance` and for every other use but a call.
+        return ours if name != "ndarray" or is_called(frame.f_code, frame.f_lasti) else found
+
+    return property(read, lambda _, new: names.update({name: new}), lambda _: names.pop(name))
+
+
+_STAND_INS = {
+    **{name: _stand_in(name, _sized) for name in _SIZED},
+    **{name: _stand_in(name, _converted) for name in _CONVERSIONS},
+    **{name: _stand_in(name, _numpys) for name in _OTHERS},
+    **{name: _Grid(vars(np)[name]) for name in ("mgrid", "ogrid", "r_", "c_")},
+    "ndarray": _stand_in("ndarray", _constructed),
+}
+NumPyInScope = type(
+    "module",
+    (MODULE_CLASS,),
+    {name: _property(name, ours) for name, ours in _STAND_INS.items()},
+)

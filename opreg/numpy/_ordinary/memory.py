@@ -1,0 +1,202 @@
+"""The memory behind the arrays that NumPy's factories make in a scope.
+
+Open arrays
+-----------
+Such an array is a real ndarray, so Python and compiled libraries can read and fill it. Only its
+class differs, by which it learns of its views and of writes. When traced data first reaches its
+memory, it and all its views turn, in place, into proxies of Tensors. These are no ndarrays, so
+nothing can read the old elements. An array that is still open when its scope ends turns into a
+plain ndarray, wherever it has been stored.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opreg._C import array_class, leaves, map_leaves, set_class
+from opreg._core import CPU, Array, Tensor, needs_grad
+from opreg._core.describe import describe
+from opreg._core.origins import SIZED, mark
+from opreg._core.state import current_transform, grad_enabled, setting
+from opreg._errors import CaptureError
+from opreg._prims.pointwise import kind
+from opreg.numpy._ordinary.scopes import Scope, current_scope
+from opreg.numpy._ordinary.tensors import root_for, view_for
+from opreg.numpy._placement import device_among
+
+OpenArray = array_class(True)
+TracedArray = array_class(False)
+
+_base_of = vars(np.ndarray)["base"].__get__
+
+
+class Memory:
+    """One allocation. Nobody else gets its owner, so each reference to that is a view's."""
+
+    def __init__(self, owner: Array, scope: Scope) -> None:
+        self.owner, self.scope = owner, scope
+
+
+class Member(weakref.ref[Any]):
+    """One array over a Memory. A Tensor's own array has `on_trace`, and keeps its class."""
+
+    key: int
+    memory: Memory
+    tensor: Tensor
+    was_writeable: bool
+    on_trace: Callable[[Tensor], None] | None = None
+
+
+_members: dict[int, Member] = {}
+_memories: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
+
+
+def _forget(member: Member) -> None:
+    if _members.get(member.key) is member:
+        del _members[member.key]
+
+
+def _add(array: Any, memory: Memory) -> Member:
+    member = _members[id(array)] = Member(array, _forget)
+    member.key, member.memory = id(array), memory
+    return member
+
+
+def plain(array: Any) -> Array:
+    """An ndarray over the same elements, for the length of one call."""
+    return np.ndarray.view(array, np.ndarray)
+
+
+def opened(array: Array) -> Any:
+    """An open array in place of one that NumPy has just made, if traced data could fill it."""
+    owner = array if array.base is None else array.base
+    memory = _memories.get(id(owner))
+    if memory is None:
+        scope = current_scope()
+        is_own = type(owner) is np.ndarray and owner.flags.owndata
+        if scope is None or not is_own or kind(owner.dtype) not in "biufc":
+            return array
+        memory = _memories[id(owner)] = Memory(owner, scope)
+        scope.has_arrays = True
+    view = array.view()
+    set_class(view, OpenArray)
+    _add(view, memory)
+    return view
+
+
+def adopt(array: Any) -> None:
+    """For an instance that compiled code has made: it is open only as a view of an open array."""
+    member = _members.get(id(_base_of(array)))
+    if member is None:
+        set_class(array, np.ndarray)
+    else:
+        _add(array, member.memory)
+
+
+def watch(array: Array, on_trace: Callable[[Tensor], None]) -> None:
+    """If a plain array lies in open memory, `on_trace` will get the Tensor that replaces it."""
+    if (memory := _memories.get(id(array.base))) is not None:
+        _add(array, memory).on_trace = on_trace
+
+
+def tensor_behind(array: Any) -> Tensor:
+    return _members[id(array)].tensor
+
+
+def with_tensors(nest: Any) -> Any:
+    """The nest with the Tensor behind each traced array."""
+    return map_leaves(tensor_behind, nest, TracedArray) if leaves(nest, TracedArray) else nest
+
+
+def has_no_array(tensor: Tensor) -> bool:
+    """Whether NumPy cannot get its data, or would lose a gradient or pin a size by that."""
+    if tensor._origin == SIZED or tensor._device is not CPU or tensor._unsaved is not None:
+        return True
+    return tensor._real() is None or bool(grad_enabled.get() and needs_grad(tensor))
+
+
+def is_traced(nest: Any) -> bool:
+    return any(map(has_no_array, leaves(with_tensors(nest), Tensor)))
+
+
+def ready(written: Any, operands: Any) -> Any:
+    """The operands of a call that writes `written`, with Tensors where it needs them."""
+    targets = leaves(written, OpenArray)
+    if targets and is_traced(operands):
+        for array in targets:
+            trace(array, operands)
+    return with_tensors(operands)
+
+
+def trace(array: Any, operands: Any) -> bool:
+    """Turns the arrays over the memory of `array` into Tensors, on the device of `operands`.
+
+    False if that memory is not open, or is a closed-over constant to the current transform.
+    """
+    found, transform = _members.get(id(array)), current_transform()
+    if found is None or id(found.memory.owner) not in _memories:
+        return False
+    memory = found.memory
+    if memory.scope.transform is not transform:
+        return False
+    _refuse_unknown_views(memory)
+    members = _members_of(memory)
+    device = device_among(leaves(with_tensors(operands), Tensor))
+    # A Tensor's own array is a constant of the graph already, and the planner elides its copy.
+    may_fill = all(member.on_trace is None for member, _ in members)
+    with setting(grad_enabled, True):
+        root, dense = root_for(memory.owner, device, may_fill)
+        tensors = [mark(view_for(plain(each), root, dense), SIZED) for _, each in members]
+    del _memories[id(memory.owner)]
+    for (member, each), tensor in zip(members, tensors, strict=True):
+        if member.on_trace is not None:
+            member.on_trace(tensor)
+            continue
+        member.tensor, member.was_writeable = tensor, each.flags.writeable
+        each.flags.writeable = False  # Some compiled code writes its `out` with no type check.
+        set_class(each, TracedArray)
+        if transform is not None:
+            transform.must_not_outlive(each)
+    return True
+
+
+def _members_of(memory: Memory) -> list[tuple[Member, Any]]:
+    pairs = ((member, member()) for member in list(_members.values()) if member.memory is memory)
+    return [(member, array) for member, array in pairs if array is not None]
+
+
+def _refuse_unknown_views(memory: Memory) -> None:
+    def has_some() -> bool:
+        known = sum(_base_of(array) is memory.owner for _, array in _members_of(memory))
+        return sys.getrefcount(memory.owner) > known + 2  # The Memory's, and the argument.
+
+    if has_some() and (gc.collect(), has_some())[1]:
+        raise CaptureError(
+            f"traced data is written into a {describe(memory.owner)}, but a plain view of it is "
+            "still in use, which would keep the old elements. Take that view after the write, or "
+            "take a .copy()."
+        )
+
+
+def release(array: Any) -> None:
+    """Makes an open or traced array a plain ndarray, with the elements that NumPy last gave it."""
+    member = _members.pop(id(array), None)
+    was_traced = type(array) is TracedArray
+    if was_traced or type(array) is OpenArray:
+        set_class(array, np.ndarray)
+    if member is not None and was_traced:
+        array.flags.writeable = member.was_writeable
+
+
+def release_all(scope: Scope, keeps_tensors: bool) -> None:
+    for member in list(_members.values()):
+        if member.memory.scope is scope and (array := member()) is not None:
+            _memories.pop(id(member.memory.owner), None)
+            if not (keeps_tensors and type(array) is TracedArray):
+                release(array)
