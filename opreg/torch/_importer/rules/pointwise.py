@@ -7,7 +7,8 @@ from typing import Any
 import opreg.numpy as xp
 from opreg import _nn as nn
 from opreg._core import Tensor, is_floating
-from opreg._symbolic import Sym
+from opreg._errors import RequirementError
+from opreg._symbolic import Sym, expect
 from opreg.numpy._transcendental import erf
 from opreg.torch._importer.rules.table import Cast, Function, is_one, rule, rules
 
@@ -29,7 +30,19 @@ def _of_floats(fn: Function) -> Function:
     return lambda x: fn(x) if is_floating(x.dtype) else x
 
 
+def _divisor(x: Any, y: Any) -> Any:
+    """`y`. PyTorch raises for an integer division by zero, where NumPy gives 0."""
+    if next(v for v in (x, y) if type(v) is Tensor).dtype.kind in "iu":
+        if type(y) is Tensor:
+            holds = xp.all(xp.broadcast_arrays(x, y)[1] != 0).item()
+        else:
+            holds = (y != 0) | (x.size == 0)
+        expect(holds, lambda: RequirementError("an integer is divided by zero. Clamp the divisor."))
+    return y
+
+
 def _divide(x: Any, y: Any, mode: str | None = None, *, dtype: Any) -> Any:
+    y = _divisor(x, y) if mode else y
     if mode == "floor":
         return xp.floor_divide(x, y)
     if mode == "trunc" and not is_floating(dtype):
@@ -129,9 +142,9 @@ rules(
         "rsub.Tensor|Scalar": lambda x, y, alpha: xp.subtract(y, scaled(x, alpha)),
         "mul.Tensor|Scalar": xp.multiply,
         "div.Tensor|Scalar|Tensor_mode|Scalar_mode true_divide.Tensor|Scalar": _divide,
-        "floor_divide.|Scalar": xp.floor_divide,
-        "fmod.Tensor|Scalar": xp.fmod,
-        "remainder.Tensor|Scalar|Scalar_Tensor": xp.remainder,
+        "floor_divide.|Scalar": lambda x, y: xp.floor_divide(x, _divisor(x, y)),
+        "fmod.Tensor|Scalar": lambda x, y: xp.fmod(x, _divisor(x, y)),
+        "remainder.Tensor|Scalar|Scalar_Tensor": lambda x, y: xp.remainder(x, _divisor(x, y)),
         "atan2": xp.atan2,
         "copysign.Tensor|Scalar": xp.copysign,
         "hypot": xp.hypot,
