@@ -18,6 +18,9 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import find_top_trace, take_current_trace
 
 from opreg._backends import get_backend
+from opreg._core import is_floating
+from opreg.jax._loops import keep_effects_in_loops
+from opreg.jax._numbers import keeping_subnormals
 
 # It takes a NumPy or CuPy array for each operand, and gives one for each result. It may write
 # the operands that have an alias, and no other.
@@ -41,16 +44,39 @@ def call_host(
     if is_eager(operands):  # XLA would compile each such call anew, and wrap its exceptions.
         return [jnp.asarray(x) for x in _on_copies(host, results, aliases, operands)]
 
+    if any(_is_packed(x.dtype) for x in (*operands, *results)):
+        return _call_unpacked(host, operands, results)
     callback = partial(run_on_buffers, host, aliases)
     options: dict[str, Any] = {"vmap_method": "sequential", "input_output_aliases": dict(aliases)}
     return buffer_callback(callback, list(results), **options)(*operands)
+
+
+def _is_packed(dtype: Any) -> bool:
+    return bool(jax.dtypes.itemsize_bits(dtype) < 8)
+
+
+def _call_unpacked(host: Host, operands: Sequence[Any], results: Results) -> Any:
+    """XLA packs int4 and float4, and NumPy does not, so they cross in a wider dtype."""
+
+    def carrier(dtype: Any) -> Any:
+        return dtype if not _is_packed(dtype) else np.float32 if is_floating(dtype) else np.int8
+
+    dtypes = [x.dtype for x in operands]
+
+    def unpacked(arrays: list[Any]) -> list[Any]:
+        values = host([x.astype(dtype) for x, dtype in zip(arrays, dtypes, strict=True)])
+        return [x.astype(carrier(x.dtype), copy=False) for x in values]
+
+    likes = [jax.ShapeDtypeStruct(x.shape, carrier(x.dtype)) for x in results]
+    found = call_host(unpacked, [jnp.astype(x, carrier(x.dtype)) for x in operands], likes, {})
+    return [x.astype(like.dtype) for x, like in zip(found, results, strict=True)]
 
 
 def run_on_buffers(
     host: Host, aliases: Mapping[int, int], context: Any, outputs: Sequence[Any], *inputs: Any
 ) -> None:
     """What XLA calls, with its own buffers."""
-    with _stream_of(context, [*outputs, *inputs]):
+    with keeping_subnormals(), _stream_of(context, [*outputs, *inputs]):
         targets = [_view(buffer, True) for buffer in outputs]
         arrays = [
             targets[aliases[i]] if i in aliases else _view(buffer, False)
@@ -68,18 +94,14 @@ def call_in_order(
     """For an effect. Only this slower kind of callback keeps its place among the others."""
     if is_eager(operands):
         return call_host(host, operands, results, aliases)
-    # Between the shards of a shard_map there is no order, and JAX refuses to make one.
-    ordered = not jax.sharding.get_abstract_mesh().manual_axes
+    keep_effects_in_loops()
+
+    def callback(*arrays: Any) -> Any:
+        with keeping_subnormals():
+            return _on_copies(host, results, aliases, arrays)
 
     def effect(*operands: Any) -> Any:
-        def callback(*arrays: Any) -> Any:
-            return _on_copies(host, results, aliases, arrays), np.True_
-
-        flag = jax.ShapeDtypeStruct((), np.bool_)
-        found, done = io_callback(callback, (list(results), flag), *operands, ordered=ordered)
-        # In a loop that it differentiates, JAX drops an io_callback that nothing reads.
-        jax.debug.callback(lambda _: None, done)
-        return found
+        return io_callback(callback, list(results), *operands, ordered=True)
 
     return jax.custom_batching.sequential_vmap(effect)(*operands)
 

@@ -13,10 +13,11 @@ from opreg._autograd.tape import functional_outputs
 from opreg._core import CPU, Device, Op, Tensor, blank
 from opreg._core.abstract import infer
 from opreg._core.describe import describe
-from opreg._core.results import native, wrap_typed
+from opreg._core.results import wrap_typed
 from opreg._core.roles import leaves, map_leaves, roles_of
 from opreg._errors import CallError, UnsupportedError
 from opreg._symbolic import Sym, SymBool, SymFloat
+from opreg.jax._numbers import narrowed
 
 _NUMBERS = (Sym, bool, int, float, complex)
 
@@ -82,9 +83,7 @@ class Call:
                 values[i],
                 self.roles.types[i],
                 lambda x: (
-                    x
-                    if type(x) is Tensor
-                    else stand_in(jnp.asarray(np.asarray(x, native(x.dtype))))
+                    x if type(x) is Tensor else stand_in(jnp.asarray(narrowed(self.op.name, x)))
                 ),
             )
 

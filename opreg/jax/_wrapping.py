@@ -13,11 +13,14 @@ import numpy as np
 from opreg._autograd.tape import functional_outputs
 from opreg._core import Op
 from opreg._core.results import summarize
+from opreg._core.roles import map_leaves
+from opreg._core.state import grad_enabled, setting
 from opreg._errors import CallError, ResultError
 from opreg.jax import _native
 from opreg.jax._callbacks import call_host, call_in_order, is_eager
 from opreg.jax._calls import Call
 from opreg.jax._gradients import guarded_operands, with_gradient
+from opreg.jax._numbers import narrowed, without_gradient
 from opreg.jax._shards import varying_like
 
 
@@ -42,7 +45,11 @@ def wrap(op: Op) -> Callable[..., Any]:
             if results:
                 attach = with_gradient(call, lambda *arrays: list(arrays[len(operands) :]))
                 results = attach(*operands, *results)
-        outputs = call.shaped(results)
+        guard = partial(without_gradient, op.name)
+        outputs = [
+            map_leaves(guard, output, jax.Array) if is_number else output
+            for output, is_number in zip(call.shaped(results), call.is_number, strict=True)
+        ]
         return outputs[0] if len(outputs) == 1 else tuple(outputs) if outputs else None
 
     wrapped.__name__ = wrapped.__qualname__ = op.__name__
@@ -64,9 +71,12 @@ def _forward(call: Call, *operands: Any) -> list[Any]:
 def _host(call: Call, arrays: list[Any]) -> list[Any]:
     values = call.filled(arrays)
     args, kwargs = call.roles.split(values)
-    outputs = functional_outputs(call.roles, values, call.op(*args, **kwargs))
+    with setting(grad_enabled, None):  # JAX takes the gradients.
+        outputs = functional_outputs(call.roles, values, call.op(*args, **kwargs))
     found: list[Any] = []
     for i, (like, output) in enumerate(zip(call.outputs, outputs, strict=True)):
+        if call.is_number[i]:
+            output = map_leaves(partial(narrowed, call.op.name), output, (int, float, complex))
         if not _collect(like, output, call.is_number[i], found):
             raise ResultError(
                 f"{call.op.name}: for output {i}, the Abstract impl gives {summarize(like)}, but "

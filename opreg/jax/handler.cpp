@@ -7,6 +7,7 @@
 #include <opreg/opreg.h>
 #include <xla/ffi/api/c_api.h>
 
+#include <cfenv>
 #include <cstring>
 #include <new>
 #include <string>
@@ -157,6 +158,16 @@ XLA_FFI_Error* run(const XLA_FFI_CallFrame& frame, int32_t device_type) {
   return error(frame, (name->as.string + std::string(" failed: ") + call.message).c_str());
 }
 
+// XLA's threads take subnormals for zero. A kernel gets the settings that it has elsewhere.
+struct DefaultFloats {
+  std::fenv_t xla;
+  DefaultFloats() {
+    std::fegetenv(&xla);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloats() { std::fesetenv(&xla); }
+};
+
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, int32_t device_type) {
   XLA_FFI_Extension_Base* extension = frame->extension_start;
   if (extension && extension->type == XLA_FFI_Extension_Metadata) {
@@ -168,6 +179,7 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, int32_t device_type) {
     return nullptr;
   }
   try {
+    const DefaultFloats floats;
     return run(*frame, device_type);
   } catch (const std::bad_alloc&) {
     return error(*frame, "out of memory");
