@@ -12,9 +12,10 @@ from typing import Any
 
 from opreg._backends.backend import Backend
 from opreg._backends.fallback import falls_back, missing, run_on_host
-from opreg._backends.kernels import check_results, detached_roots, unheld_dtype
+from opreg._backends.kernels import check_results, detached_roots, needs_float32, unheld_dtype
 from opreg._core import Device, Op
 from opreg._core.abstract import infer
+from opreg._core.accumulation import FLOAT32_FORMS
 from opreg._core.execute import run_composite
 from opreg._core.roles import Roles
 from opreg._core.state import grad_enabled, interpreter, setting
@@ -49,6 +50,8 @@ def _on_device(
     # A vendor's kernel sees only calls that are sound, and users get NumPy's errors.
     likes = infer(op, roles, values, device)[0]
     if unheld_dtype(backend, [values, likes]) is None:
+        if needs_float32(backend, op, likes):
+            return FLOAT32_FORMS[op](*values)
         result = by_kernel(backend, op, roles, values, device)
         if result is not NotImplemented:
             check_results(op, device, result, likes)

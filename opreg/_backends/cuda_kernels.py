@@ -17,6 +17,7 @@ import numpy as np
 
 from opreg._backends.layouts import span_of
 from opreg._core import Op
+from opreg._core.accumulation import as_dtype, widened, working_dtype
 from opreg._core.layout import overlaps_itself, phantom
 from opreg._core.registry import lookup
 from opreg._core.views import MAY_COPY, Path
@@ -205,10 +206,12 @@ class Kernels:
         return self.cp.matmul(x, y).astype(x.dtype, copy=False)
 
     def prim_reduce_sum(self, x: Any, axes: Any) -> Any:
-        return x.sum(tuple(axes), x.dtype) if axes else x + self.cp.zeros((), x.dtype)
+        if not axes:
+            return x + self.cp.zeros((), x.dtype)
+        return as_dtype(x.sum(tuple(axes), working_dtype(x.dtype)), x.dtype)
 
     def prim_reduce_prod(self, x: Any, axes: Any) -> Any:
-        return x.prod(tuple(axes), x.dtype) if axes else x.copy()
+        return as_dtype(x.prod(tuple(axes), working_dtype(x.dtype)), x.dtype) if axes else x.copy()
 
     def prim_reduce_max(self, x: Any, axes: Any) -> Any:
         if not x.size:
@@ -217,7 +220,9 @@ class Kernels:
         return x.max(tuple(axes)) if axes else x.copy()
 
     def prim_cumsum(self, x: Any, axis: int) -> Any:
-        return x.cumsum(axis, x.dtype) if x.size else x.copy()
+        # CuPy has no scan of bfloat16, so that is converted first.
+        wide = widened(x)
+        return as_dtype(wide.cumsum(axis, wide.dtype), x.dtype) if x.size else x.copy()
 
     def prim_argsort(self, x: Any, axis: int) -> Any:
         if not x.size:

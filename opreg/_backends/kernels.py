@@ -9,6 +9,7 @@ import numpy as np
 
 from opreg._backends.backend import Backend
 from opreg._core import Device, Op, Tensor, hooks, root_of, wrap
+from opreg._core.accumulation import FLOAT32, FLOAT32_FORMS, is_narrow
 from opreg._core.describe import describe
 from opreg._core.execute import run_kernel
 from opreg._core.roles import Roles, leaves, map_arguments, map_tensors, tensors_in
@@ -21,6 +22,13 @@ def unheld_dtype(backend: Backend, values: Any) -> np.dtype[Any] | None:
         return None
     dtypes = (getattr(v, "dtype", v) for v in leaves(values, (Tensor, np.dtype)))
     return next((dtype for dtype in dtypes if not backend._holds(dtype)), None)
+
+
+def needs_float32(backend: Backend, op: Op, results: Any) -> bool:
+    """Whether this is a sum of narrow floats, which a vendor's kernel might add as NumPy does."""
+    if op not in FLOAT32_FORMS or not backend._holds(FLOAT32):
+        return False
+    return any(is_narrow(result.dtype) for result in tensors_in(list(results)))
 
 
 def run_pure(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:

@@ -9,7 +9,7 @@ from opreg._backends import opaque, strided, writes
 from opreg._backends.backend import Backend
 from opreg._backends.discovery import check_index, usable_backend
 from opreg._backends.fallback import falls_back
-from opreg._backends.kernels import unheld_dtype
+from opreg._backends.kernels import needs_float32, unheld_dtype
 from opreg._core import CPU, HANDLE_RULES, Device, Op, Tensor, hooks
 from opreg._core.execute import run_kernel
 from opreg._core.explain import Route
@@ -61,6 +61,8 @@ def has_kernel(op: Op, values: Sequence[Any], results: Any, device: Device) -> b
     op, backend = op.original, None if device is CPU else usable_backend(device)
     roles = roles_of(op)
     if backend is not None and unheld_dtype(backend, [list(values), results]) is not None:
+        return False
+    if backend is not None and needs_float32(backend, op, results):
         return False
     if op in HANDLE_RULES:
         return True

@@ -9,21 +9,12 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Op, Tensor, blank, define_builtin, is_floating
+from opreg._core.accumulation import as_dtype, working_dtype
 from opreg._errors import CallError, ShapeError
 from opreg._prims.shapes import show
 from opreg._symbolic import expect
 
 Function = Callable[..., Any]
-_FLOAT32 = np.dtype(np.float32)
-
-
-def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Floats narrower than float32 are computed in it, and rounded once at the end."""
-    return _FLOAT32 if is_floating(dtype) and dtype.itemsize < 4 else dtype
-
-
-def as_dtype(x: Any, dtype: np.dtype[Any]) -> Any:
-    return x if x.dtype == dtype else x.astype(dtype)
 
 
 def held(x: Any) -> Any:

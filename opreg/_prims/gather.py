@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor, blank, call, define_builtin, hooks, memo
+from opreg._core.accumulation import FLOAT32_FORMS, as_dtype, in_float32, widened, working_dtype
 from opreg._errors import CallError, IndexingError, ShapeError
 from opreg._symbolic import Size, data_symbol, expect
 
@@ -27,7 +28,7 @@ def scatter(x: Any, indices: Any, updates: Any, axis: int) -> Tensor:
 
 
 def scatter_add(x: Any, indices: Any, updates: Any, axis: int) -> Tensor:
-    result: Tensor = call(SCATTER_ADD, x, indices, updates, axis)
+    result: Tensor = in_float32(x.dtype, call, SCATTER_ADD, x, indices, updates, axis)
     return result
 
 
@@ -169,14 +170,14 @@ The indices are as for prim::take; of equal ones, the last wins."""
 def _scatter_add_cpu(x: Any, indices: Any, updates: Any, axis: int) -> Any:
     _check_scatter("prim::scatter_add", x, indices, updates, axis)
     _check_range(indices, x.shape[axis])
-    result = x.copy()
+    result = x.astype(working_dtype(x.dtype), order="C")
     # NumPy's `at` is about five times faster on one axis than on rows.
     before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     if x.ndim > 1:
         rows = np.arange(before, like=x)[:, None] * x.shape[axis] + indices
         indices = rows.reshape(-1, 1) * after + np.arange(after, like=x)
-    np.add.at(result.reshape(-1), indices.reshape(-1), updates.reshape(-1))
-    return result
+    np.add.at(result.reshape(-1), indices.reshape(-1), widened(updates).reshape(-1))
+    return as_dtype(result, x.dtype)
 
 
 def _scatter_add_abstract(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
@@ -198,7 +199,8 @@ SCATTER_ADD = define_builtin(
     saves=["indices"],
 )
 SCATTER_ADD.__doc__ = """A copy of x with result[..., indices[i], ...] += updates[..., i, ...].
-The indices are as for prim::take; equal ones accumulate."""
+The indices are as for prim::take; equal ones accumulate, floats in float32 or wider."""
+FLOAT32_FORMS[SCATTER_ADD] = scatter_add
 
 
 def _check_nonzero(mask: Any) -> None:

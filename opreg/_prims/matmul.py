@@ -37,7 +37,7 @@ def _check(x: Any, y: Any) -> tuple[Size, ...]:
 
 def _cpu(x: Any, y: Any) -> Any:
     _check(x, y)
-    # NumPy multiplies bfloat16 and float8 matrices in float32.
+    # NumPy accumulates every narrower float in float32, and gives that for bfloat16 and float8.
     return np.matmul(x, y).astype(x.dtype, copy=False)
 
 
@@ -61,4 +61,5 @@ MATMUL = define_builtin(
     saves=["x", "y"],
 )
 MATMUL.__doc__ = """Matrix products of (..., n, k) and (..., k, m) with equal leading sizes.
-All three arrays have one dtype (not bool), and integers wrap around."""
+All three arrays have one dtype (not bool), and integers wrap around. Floats accumulate in float32
+or wider."""

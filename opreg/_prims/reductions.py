@@ -13,19 +13,21 @@ from typing import Any
 import numpy as np
 
 from opreg._core import CPU, Tensor, blank, call, define_builtin, hooks, wrap
+from opreg._core.accumulation import FLOAT32_FORMS, as_dtype, in_float32, widened, working_dtype
 from opreg._core.state import grad_enabled, interpreter
 from opreg._errors import CallError, ShapeError
+from opreg._prims.scaling import balanced, scaled
 from opreg._prims.views import BROADCAST, RESHAPE
 from opreg._symbolic import Size, sym_prod
 
 
 def reduce_sum(x: Any, axes: Sequence[int]) -> Tensor:
-    result: Tensor = call(REDUCE_SUM, x, axes)
+    result: Tensor = in_float32(x.dtype, call, REDUCE_SUM, x, axes)
     return result
 
 
 def reduce_prod(x: Any, axes: Sequence[int]) -> Tensor:
-    result: Tensor = call(REDUCE_PROD, x, axes)
+    result: Tensor = in_float32(x.dtype, call, REDUCE_PROD, x, axes)
     return result
 
 
@@ -35,7 +37,7 @@ def reduce_max(x: Any, axes: Sequence[int]) -> Tensor:
 
 
 def cumsum(x: Any, axis: int) -> Tensor:
-    result: Tensor = call(CUMSUM, x, axis)
+    result: Tensor = in_float32(x.dtype, call, CUMSUM, x, axis)
     return result
 
 
@@ -110,16 +112,17 @@ def extreme_backward(ctx: Any, grad: Tensor) -> Tensor:
 def products_of_others(x: Tensor) -> Tensor:
     """For each element, the product of all others along the last axis. Zeros need no care."""
     xp = hooks.xp
+    x, exponents = balanced(x, x.ndim - 1)
     before = xp.cumulative_prod(x, axis=-1, include_initial=True)[..., :-1]
     after = xp.cumulative_prod(x[..., ::-1], axis=-1, include_initial=True)[..., :-1]
-    result: Tensor = before * after[..., ::-1]
-    return result
+    return scaled(before * after[..., ::-1], xp.sum(exponents, -1, keepdims=True) - exponents)
 
 
 def prod_backward(ctx: Any, grad: Tensor) -> Tensor:
     xp, x, axes = hooks.xp, ctx.inputs.x, ctx.inputs.axes
+    grad = widened(grad)
     order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
-    others = products_of_others(merge_last(xp.astype(x, grad.dtype, copy=False), axes))
+    others = products_of_others(merge_last(as_dtype(x, grad.dtype), axes))
     others = xp.reshape(others, tuple(x.shape[axis] for axis in order))
     others = xp.transpose(others, tuple(order.index(axis) for axis in range(x.ndim)))
     result: Tensor = _with_axes(grad, ctx) * others
@@ -164,23 +167,24 @@ def _max_kernel(x: Any, axes: tuple[int, ...]) -> Any:
 
 REDUCE_SUM = _reduction(
     "prim::reduce_sum",
-    lambda x, axes: x.sum(axes, x.dtype),
+    lambda x, axes: as_dtype(x.sum(axes, working_dtype(x.dtype)), x.dtype),
     _check_arithmetic,
     autograd=sum_backward,
     saves=[],
 )
 REDUCE_SUM.__doc__ = """The sum over `axes` (rising), which are dropped, in x's dtype (not bool).
-Integers wrap around, and the sum of nothing is 0."""
+Integers wrap around, and the sum of nothing is 0. Floats accumulate in float32 or wider."""
 
 REDUCE_PROD = _reduction(
     "prim::reduce_prod",
-    lambda x, axes: x.prod(axes, x.dtype),
+    lambda x, axes: as_dtype(x.prod(axes, working_dtype(x.dtype)), x.dtype),
     _check_arithmetic,
     autograd=prod_backward,
     saves=["x"],
 )
 REDUCE_PROD.__doc__ = """The product over `axes` (rising), which are dropped, in x's dtype.
-That is not bool. Integers wrap around, and the product of nothing is 1."""
+That is not bool. Integers wrap around, and the product of nothing is 1. Floats accumulate in
+float32 or wider."""
 
 REDUCE_MAX = _reduction(
     "prim::reduce_max", _max_kernel, check_axes, autograd=extreme_backward, saves=["x", 0]
@@ -191,7 +195,7 @@ That of nothing is the dtype's lowest value: -inf, the least integer, or False."
 
 def _cumsum_cpu(x: Any, axis: int) -> Any:
     _check_arithmetic("prim::cumsum", x, (axis,))
-    return x.cumsum(axis, x.dtype)
+    return as_dtype(x.cumsum(axis, working_dtype(x.dtype)), x.dtype)
 
 
 def _cumsum_abstract(x: Tensor, axis: int) -> Tensor:
@@ -207,7 +211,8 @@ CUMSUM = define_builtin(
     saves=[],
 )
 CUMSUM.__doc__ = """result[..., i, ...] is the sum of x[..., :i + 1, ...] along `axis`.
-It has x's dtype (not bool), and integers wrap around."""
+It has x's dtype (not bool), and integers wrap around. Floats accumulate in float32 or wider."""
+FLOAT32_FORMS.update({REDUCE_SUM: reduce_sum, REDUCE_PROD: reduce_prod, CUMSUM: cumsum})
 
 
 def _argsort_cpu(x: Any, axis: int) -> Any:

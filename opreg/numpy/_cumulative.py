@@ -10,9 +10,12 @@ import numpy as np
 
 import opreg.numpy as xp
 from opreg._core import Tensor, blank, call, define_builtin
+from opreg._core.accumulation import as_dtype, in_float32, widened, working_dtype
 from opreg._errors import CallError, ShapeError
 from opreg._prims import reductions as prims
 from opreg._prims.gather import along, take, with_size
+from opreg._prims.marks import WITH_GRADIENT
+from opreg._prims.scaling import balanced, normalized, power_of_two, scaled
 from opreg._prims.shapes import normalize_axis
 from opreg._symbolic import bounds, expect
 from opreg.numpy import _ufuncs
@@ -23,6 +26,7 @@ from opreg.numpy._reducing import (
     BOOL,
     INDEX,
     DType,
+    define_accumulating,
     filled_like,
     finish,
     one_axis,
@@ -41,6 +45,10 @@ ASSOCIATIVE = frozenset(
         *(np.logical_and, np.logical_or, np.logical_xor, np.logaddexp, np.logaddexp2),
         *(np.bitwise_and, np.bitwise_or, np.bitwise_xor),
     )
+)
+# Those whose every step rounds, so that narrow floats go through them in float32.
+ACCUMULATING = frozenset(
+    (np.add, np.subtract, np.multiply, np.divide, np.hypot, np.logaddexp, np.logaddexp2)
 )
 
 
@@ -100,12 +108,12 @@ def _running_abstract(x: Tensor, axis: int, dtype: DType) -> Tensor:
 def _cumsum_composite(x: Tensor, axis: int, dtype: DType) -> Tensor:
     if dtype == BOOL:
         return cast(prims.cumsum(cast(cast(x, BOOL), INDEX), axis), BOOL)
-    return prims.cumsum(cast(x, dtype), axis)
+    return cast(prims.cumsum(cast(x, working_dtype(dtype)), axis), dtype)
 
 
-CUMSUM = define_builtin(
+CUMSUM = define_accumulating(
     "opreg::cumsum(Tensor x, int axis, ScalarType dtype) -> Tensor",
-    cpu=lambda x, axis, dtype: x.cumsum(axis, dtype),
+    cpu=lambda x, axis, dtype: as_dtype(x.cumsum(axis, working_dtype(dtype)), dtype),
     abstract=_running_abstract,
     composite=_cumsum_composite,
     autograd=prims.cumsum_backward,
@@ -113,32 +121,62 @@ CUMSUM = define_builtin(
 )
 
 
+def _cumprod_composite(x: Tensor, axis: int, dtype: DType) -> Tensor:
+    if kind(dtype) not in "fc":
+        return scan(np.multiply, cast(x, dtype), axis)
+    factors, exponents = balanced(cast(x.detach(), working_dtype(dtype)), axis)
+    running = scan(np.multiply, factors, axis)
+    products = scaled(running, xp.cumsum(exponents, axis))
+    # NumPy's running product never comes back from 0 or infinity, so the first of those decides.
+    is_infinite = xp.isinf(products)
+    ends = xp.cumsum(is_infinite | (products == 0), axis)
+    overflowed = xp.cumsum(is_infinite & (ends == 1), axis) > 0
+    limit = xp.where(overflowed, np.inf, xp.zeros_like(running))
+    result = cast(xp.where(ends == 0, products, running * limit), dtype)
+    # The gradient of these steps would overflow, so the result takes that of the op.
+    marked: Tensor = call(WITH_GRADIENT, [result], [x], (CUMPROD.name, [0, axis, dtype], [0]))[0]
+    return marked
+
+
 def _cumprod_backward(ctx: Any, grad: Tensor) -> Tensor:
     """With no division, so that it is right at zeros, and to any order.
 
     The gradient is (the product before i) * tail[i], where tail[i] = grad[i] + x[i + 1] *
-    tail[i + 1]. That recurrence is a scan over the reversed axis.
+    tail[i + 1]. That recurrence is a scan over the reversed axis. Either side may be out of range
+    where their product is not, so the tail carries an exponent of its own.
     """
-    x, axis = cast(ctx.inputs.x, grad.dtype), ctx.inputs.axis
+    axis, grad = ctx.inputs.axis, widened(grad)
+    x, exponents = balanced(cast(ctx.inputs.x, grad.dtype), axis)
     one = xp.ones_like(x, shape=with_size(x.shape, axis, 1))
 
     def shifted(values: Tensor) -> Tensor:
         return xp.concat([one, values], axis)[along(axis, slice(0, -1))]
 
-    tail, factor = xp.flip(grad, axis), shifted(xp.flip(x, axis))
+    tail, scale = normalized(xp.flip(grad, axis))
+    scale = scale + xp.flip(xp.cumsum(exponents, axis), axis)
+    factor = shifted(xp.flip(x, axis))
     for back, exists in _doublings(x, axis):
         factor = xp.where(exists, factor, 0)
-        tail, factor = tail + factor * take(tail, back, axis), factor * take(factor, back, axis)
-    return shifted(ctx.outputs[0]) * xp.flip(tail, axis)
+        further = factor * take(tail, back, axis), take(scale, back, axis)
+        tail, scale = _scaled_sum(tail, scale, *further)
+        factor = factor * take(factor, back, axis)
+    before = shifted(call(CUMPROD, x, axis, x.dtype))
+    return scaled(before * xp.flip(tail, axis), xp.flip(scale, axis) - exponents)
 
 
-CUMPROD = define_builtin(
+def _scaled_sum(x: Tensor, i: Tensor, y: Tensor, j: Tensor) -> tuple[Tensor, Tensor]:
+    """x * 2 ** i + y * 2 ** j, as a value and an exponent."""
+    top = xp.where((y == 0) | ((i > j) & (x != 0)), i, j)
+    return x * power_of_two(i - top, x) + y * power_of_two(j - top, x), top
+
+
+CUMPROD = define_accumulating(
     "opreg::cumprod(Tensor x, int axis, ScalarType dtype) -> Tensor",
-    cpu=lambda x, axis, dtype: x.cumprod(axis, dtype),
+    cpu=lambda x, axis, dtype: as_dtype(x.cumprod(axis, working_dtype(dtype)), dtype),
     abstract=_running_abstract,
-    composite=lambda x, axis, dtype: scan(np.multiply, cast(x, dtype), axis),
+    composite=_cumprod_composite,
     autograd=_cumprod_backward,
-    saves=["x", 0],
+    saves=["x"],
 )
 
 
@@ -159,6 +197,8 @@ def accumulate(ufunc: np.ufunc, x: Tensor, axis: int, dtype: Any, out: Any) -> T
     dtype = loop_dtype(ufunc, x, dtype, out)
     if ufunc is np.add or ufunc is np.multiply:
         result = call(CUMSUM if ufunc is np.add else CUMPROD, x, axis, dtype)
+    elif ufunc in ACCUMULATING:
+        result = in_float32(dtype, call, ACCUMULATE, cast(x, dtype), axis, ufunc.__name__)
     elif vars(np).get(ufunc.__name__) is ufunc:
         result = call(ACCUMULATE, cast(x, dtype), axis, ufunc.__name__)
     else:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import combinations
 from typing import Any, TypeAlias
 
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._core import Tensor, as_scalar, blank, call, define_builtin
+from opreg._core import Tensor, as_scalar, blank, call
+from opreg._core.accumulation import in_float32, is_narrow
 from opreg._core.views import is_writeable
 from opreg._errors import ShapeError
 from opreg._prims.strided import restride
@@ -19,7 +20,7 @@ from opreg.numpy._conversion import operand_of
 from opreg.numpy._dtypes import cast, check_cast
 from opreg.numpy._outputs import write_out
 from opreg.numpy._protocols import implements, unsupported
-from opreg.numpy._reducing import DType, optional_dtype, probe
+from opreg.numpy._reducing import DType, define_accumulating, optional_dtype, probe
 
 __all__ = ["einsum"]
 
@@ -156,11 +157,20 @@ def _cpu(subscripts: str, operands: Sequence[Any], optimize: str | None) -> Any:
     return result.copy() if np.may_share_memory(result, operands[0]) else result
 
 
-EINSUM = define_builtin(
+def _accumulating(fn: Callable[..., Any]) -> Callable[..., Any]:
+    def run(subscripts: str, operands: Sequence[Any], optimize: str | None) -> Any:
+        if not any(is_narrow(x.dtype) for x in operands):
+            return fn(subscripts, operands, optimize)
+        return in_float32(_result_dtype(operands), fn, subscripts, operands, optimize)
+
+    return run
+
+
+EINSUM = define_accumulating(
     "opreg::einsum(str subscripts, Tensor[] operands, str? optimize) -> Tensor",
-    cpu=_cpu,
+    cpu=_accumulating(_cpu),
     abstract=_abstract,
-    composite=_composite,
+    composite=_accumulating(_composite),
 )
 
 

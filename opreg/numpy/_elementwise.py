@@ -11,6 +11,7 @@ from numpy._core.umath import clip as clip_ufunc  # type: ignore[attr-defined]
 
 import opreg.numpy as xp
 from opreg._core import Tensor, as_scalar, blank, call, define_builtin, wrap
+from opreg._core.accumulation import is_narrow, widened
 from opreg._core.results import wrap_bare
 from opreg._errors import CallError, RangeError, ShapeError
 from opreg._prims import pointwise as p
@@ -303,6 +304,11 @@ def polyval(p: Any, x: Any) -> Tensor:
     """The polynomial whose coefficients are `p`, highest power first, at `x`."""
     coefficients, x = operand_of(p, (x,)), operand_of(x, (p,))
     result = xp.zeros_like(x)
+    if not len(coefficients):
+        return result
+    dtype = np.add.resolve_dtypes((x.dtype, coefficients.dtype, None))[-1]
+    if is_narrow(dtype):
+        result, x, coefficients = widened((result, x, coefficients))
     for coefficient in coefficients:
         result = result * x + coefficient
-    return result
+    return result.astype(dtype, copy=False)

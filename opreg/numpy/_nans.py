@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import opreg.numpy as xp
 from opreg._core import Tensor
+from opreg._core.accumulation import in_float32, widened
 from opreg._errors import CallError, ShapeError
 from opreg.numpy._conversion import tensor_of
 from opreg.numpy._dtypes import cast
@@ -15,6 +17,7 @@ from opreg.numpy._protocols import implements
 from opreg.numpy._reducing import (
     INDEX,
     Axes,
+    DType,
     divided,
     finish,
     has_nans,
@@ -116,9 +119,8 @@ def nanargmin(
     return xp.argmin(_searchable(a, axis, np.inf), axis, out, keepdims=keepdims)
 
 
-def _counted(x: Tensor, where: Any, dtype: Any) -> Tensor:
+def _counted(x: Tensor, where: Any, dtype: DType | None) -> Tensor:
     """The mask of the elements that count."""
-    dtype = optional_dtype(dtype)
     if dtype is not None and not issubclass(dtype.type, np.inexact):
         raise CallError(f"The result for {x.dtype} may be NaN, which dtype={dtype} cannot hold.")
     numbers: Tensor = ~xp.isnan(x)
@@ -143,7 +145,35 @@ def nanmean(
     x = tensor_of(a)
     if not has_nans(x):
         return xp.mean(x, axis, dtype, out, keepdims, where=where)
-    return finish(_mean_of(x, _counted(x, where, dtype), axis, dtype, keepdims), out)
+    counted = _counted(x, where, dtype := optional_dtype(dtype))
+    wanted = x.dtype if dtype is None else dtype
+    return finish(in_float32(wanted, _mean_of, x, counted, axis, dtype, keepdims), out)
+
+
+def _var_of(
+    x: Tensor, counted: Tensor, axis: Axes, dtype: Any, keepdims: bool, ddof: Any, mean: Any
+) -> Tensor:
+    x = widened(x)
+    if mean is None:
+        mean = _mean_of(x, counted, axis, dtype, True)
+    deviations = xp.where(counted, cast(x - mean, x.dtype), 0)
+    total = xp.sum(squared_length(deviations), axis, dtype, keepdims=keepdims)
+    freedom = xp.sum(counted, axis, INDEX, keepdims=keepdims) - ddof
+    defined = freedom > 0
+    return xp.where(defined, divided(total, xp.where(defined, freedom, 1)), np.nan)
+
+
+def _std_of(*arguments: Any) -> Tensor:
+    return level_root(_var_of(*arguments))
+
+
+def _spread(
+    fn: Callable[..., Tensor], x: Tensor, where: Any, axis: Axes, dtype: Any, *rest: Any
+) -> Tensor:
+    counted = _counted(x, where, dtype := optional_dtype(dtype))
+    wanted = x.dtype if dtype is None else dtype
+    result: Tensor = in_float32(wanted, fn, x, counted, axis, dtype, *rest)
+    return result
 
 
 @implements(np.nanvar)
@@ -162,14 +192,7 @@ def nanvar(
     x, ddof = tensor_of(a), degrees_lost(ddof, correction)
     if not has_nans(x):
         return xp.var(x, axis, dtype, out, ddof, keepdims, where=where, mean=mean)
-    counted = _counted(x, where, dtype)
-    if mean is None:
-        mean = _mean_of(x, counted, axis, dtype, True)
-    deviations = xp.where(counted, cast(x - mean, x.dtype), 0)
-    total = xp.sum(squared_length(deviations), axis, dtype, keepdims=keepdims)
-    freedom = xp.sum(counted, axis, INDEX, keepdims=keepdims) - ddof
-    defined = freedom > 0
-    return finish(xp.where(defined, divided(total, xp.where(defined, freedom, 1)), np.nan), out)
+    return finish(_spread(_var_of, x, where, axis, dtype, keepdims, ddof, mean), out)
 
 
 @implements(np.nanstd)
@@ -185,6 +208,7 @@ def nanstd(
     mean: Any = None,
     correction: float | None = None,
 ) -> Tensor:
-    ddof = degrees_lost(ddof, correction)
-    variance = nanvar(a, axis, dtype, None, ddof, keepdims, where=where, mean=mean)
-    return finish(level_root(variance), out)
+    x, ddof = tensor_of(a), degrees_lost(ddof, correction)
+    if not has_nans(x):
+        return xp.std(x, axis, dtype, out, ddof, keepdims, where=where, mean=mean)
+    return finish(_spread(_std_of, x, where, axis, dtype, keepdims, ddof, mean), out)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any
 
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._core import Tensor, call, define_builtin
+from opreg._core import Tensor, call
+from opreg._core.accumulation import in_float32, widened
 from opreg._errors import ShapeError
 from opreg._prims.reductions import reduced_shape
 from opreg._prims.shapes import normalize_axis
 from opreg.numpy._conversion import tensor_of
 from opreg.numpy._dtypes import cast
 from opreg.numpy._protocols import implements
-from opreg.numpy._reducing import Axes, axes_of, finish, keep_axes, reduced
+from opreg.numpy._reducing import Axes, axes_of, define_accumulating, finish, keep_axes, reduced
 from opreg.numpy._statistics import level_root, squared_length
 
 
@@ -39,10 +40,7 @@ def _abstract(x: Tensor, axes: Sequence[int], keepdims: bool, ord: float) -> Ten
 def _composite(x: Tensor, axes: Sequence[int], keepdims: bool, ord: float) -> Tensor:
     x = _inexact(x)
     if ord == 2:
-        # NumPy takes the whole of a float16 array through dot, which sums in float32.
-        wide = np.promote_types(x.dtype, np.float32) if len(axes) == x.ndim else x.dtype
-        total = xp.sum(squared_length(cast(x, wide)), axes, keepdims=keepdims)
-        return level_root(cast(total, np.finfo(x.dtype).dtype))
+        return level_root(xp.sum(squared_length(x), axes, keepdims=keepdims))
     total = xp.sum(_level_power(xp.abs(x), ord), axes, keepdims=keepdims)
     return _level_power(total, 1 / ord)
 
@@ -55,9 +53,9 @@ def _level_power(x: Tensor, exponent: float) -> Tensor:
 
 def _backward(ctx: Any, grad: Tensor) -> Tensor:
     """Zero where the norm or an element is zero, which is a subgradient, in place of NaN."""
-    x, ord = ctx.inputs.x, ctx.inputs.ord
+    x, ord, grad = widened(ctx.inputs.x), ctx.inputs.ord, widened(grad)
     shape = reduced_shape(x.shape, ctx.inputs.axes, True)
-    length, grad = xp.reshape(ctx.outputs[0], shape), xp.reshape(grad, shape)
+    length, grad = xp.reshape(widened(ctx.outputs[0]), shape), xp.reshape(grad, shape)
     share: Tensor = x / xp.where(length == 0, 1, length)
     if ord == 2:
         return grad * share
@@ -65,11 +63,18 @@ def _backward(ctx: Any, grad: Tensor) -> Tensor:
     return grad * xp.where(length == 0, 0, slope)
 
 
-NORM = define_builtin(
+def _accumulating(fn: Callable[..., Any]) -> Callable[..., Any]:
+    # NumPy takes bfloat16 and float8 for exact numbers, and gives their norm in float64.
+    return lambda x, *rest: (
+        in_float32(x.dtype, fn, x, *rest) if x.dtype == np.float16 else fn(x, *rest)
+    )
+
+
+NORM = define_accumulating(
     "opreg::norm(Tensor x, int[] axes, bool keepdims, float ord) -> Tensor",
-    cpu=_cpu,
+    cpu=_accumulating(_cpu),
     abstract=_abstract,
-    composite=_composite,
+    composite=_accumulating(_composite),
     autograd=_backward,
     saves=["x", 0],
 )
@@ -104,11 +109,12 @@ def _matrix_norm(x: Tensor, rows: int, columns: int, ord: Any, keepdims: bool) -
     if ord in (2, -2, "nuc"):
         parts = xp.linalg.svdvals(stack)
     else:
-        parts = xp.sum(xp.abs(stack), -2 if ord in (1, -1) else -1)
+        parts = xp.sum(xp.abs(widened(stack)), -2 if ord in (1, -1) else -1)
     if ord == "nuc":
         result = xp.sum(parts, -1)
     else:
         result = xp.max(parts, -1, initial=0) if ord > 0 else xp.min(parts, -1)
+    result = finish(cast(result, np.finfo(x.dtype).dtype))
     return keep_axes(result, x, axes, keepdims)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 import opreg.numpy as xp
 from opreg._core import Tensor, as_scalar
+from opreg._core.accumulation import in_float32
 from opreg._errors import CallError, ShapeError
 from opreg._prims.gather import along
 from opreg._prims.shapes import as_size, normalize_axis
@@ -131,8 +132,17 @@ def _slopes(x: Tensor, axis: int, step: Any, edge_order: int) -> Tensor:
 @implements(np.trapezoid)
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
     values = tensor_of(y)
+    if x is not None:
+        x = beside(values, x)
+    elif type(dx) not in NUMBERS:
+        dx = beside(values, dx)
+    dtype = result_type(values, dx if x is None else x)
+    return as_scalar(in_float32(dtype, _trapezoid, values, x, dx, axis))
+
+
+def _trapezoid(values: Tensor, x: Tensor | None, dx: Any, axis: int) -> Tensor:
     at = normalize_axis(axis, values.ndim)
-    if x is not None and (x := beside(values, x)).ndim == 1:
+    if x is not None and x.ndim == 1:
         dx = xp.diff(x)[(slice(None), *[None] * (values.ndim - 1 - at))]
     elif x is not None:
         dx = xp.diff(x, axis=axis)

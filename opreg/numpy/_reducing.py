@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._core import Op, Tensor, as_scalar, blank, wrap
+from opreg._core import Op, Tensor, as_scalar, blank, define_builtin, wrap
+from opreg._core.accumulation import FLOAT32_FORMS, is_narrow
 from opreg._core.quiet import quiet
 from opreg._errors import CallError, ShapeError
 from opreg._prims.basics import item, scalar
@@ -109,12 +110,21 @@ def filled_like(x: Tensor, value: Any, shape: Sequence[Size], dtype: DType | Non
     return xp.where(True, cast(value, zeros.dtype), zeros)
 
 
+def define_accumulating(schema: str, composite: Callable[..., Tensor], **impls: Any) -> Op:
+    """An op whose kernel and Composite accumulate narrow floats in float32, unlike NumPy."""
+    op = define_builtin(schema, composite=composite, **impls)
+    FLOAT32_FORMS[op] = composite
+    return op
+
+
 def short_way(op: Op) -> Callable[..., Tensor | None]:
     """What `_direct` is for ufuncs: `attempt(function, x, *rest)` gives None if it cannot serve."""
-    kernel = op.kernel("CPU")
+    kernel, accumulates = op.kernel("CPU"), op in FLOAT32_FORMS
 
     def attempt(function: Callable[..., Any], x: Any, *rest: Any) -> Tensor | None:
         if type(x) is Tensor and is_open(op, kernel) and (data := plain(x)) is not None:
+            if accumulates and data.itemsize < 4 and is_narrow(data.dtype):
+                return None
             try:
                 result = function(data, *rest)
             except (TypeError, ValueError):

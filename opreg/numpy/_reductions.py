@@ -10,12 +10,13 @@ import numpy as np
 
 import opreg.numpy as xp
 from opreg._core import SHAPE_ONLY, Tensor, call, define_builtin
+from opreg._core.accumulation import FLOAT32, as_dtype, is_narrow, working_dtype
 from opreg._errors import ShapeError
 from opreg._prims import reductions as prims
 from opreg._prims.gather import with_size
 from opreg._prims.reductions import lowest, merge_last
 from opreg.numpy._conversion import tensor_of
-from opreg.numpy._cumulative import ASSOCIATIVE, binary_ufunc, loop_dtype, scan
+from opreg.numpy._cumulative import ACCUMULATING, ASSOCIATIVE, binary_ufunc, loop_dtype, scan
 from opreg.numpy._dtypes import cast, kind
 from opreg.numpy._protocols import implements, unsupported
 from opreg.numpy._reducing import (
@@ -25,6 +26,7 @@ from opreg.numpy._reducing import (
     DType,
     axes_of,
     constant_like,
+    define_accumulating,
     expect_elements,
     filled_like,
     finish,
@@ -35,6 +37,7 @@ from opreg.numpy._reducing import (
     reduced,
     short_way,
 )
+from opreg.numpy._scalar_casts import checked
 
 __all__ = ["all", "amax", "amin", "any", "argmax", "argmin", "count_nonzero"]
 __all__ += ["max", "min", "prod", "ptp", "sum"]
@@ -42,12 +45,15 @@ __all__ += ["max", "min", "prod", "ptp", "sum"]
 
 def _arithmetic(name: str, primitive: Callable[..., Tensor], **gradient: Any) -> Any:
     def composite(x: Tensor, axes: Sequence[int], keepdims: bool, dtype: DType) -> Tensor:
-        terms = cast(cast(x, dtype), INDEX if dtype == BOOL else dtype)
+        terms = cast(cast(x, BOOL), INDEX) if dtype == BOOL else cast(x, working_dtype(dtype))
         return keep_axes(cast(primitive(terms, axes), dtype), x, axes, keepdims)
 
-    return define_builtin(
+    def cpu(x: Any, axes: Sequence[int], keepdims: bool, dtype: DType) -> Any:
+        return as_dtype(getattr(x, name)(tuple(axes), working_dtype(dtype), None, keepdims), dtype)
+
+    return define_accumulating(
         f"opreg::{name}(Tensor x, int[] axes, bool keepdims, ScalarType dtype) -> Tensor",
-        cpu=lambda x, axes, keepdims, dtype: getattr(x, name)(tuple(axes), dtype, None, keepdims),
+        cpu=cpu,
         abstract=lambda x, axes, keepdims, dtype: reduced(name, x, axes, keepdims, dtype),
         composite=composite,
         **gradient,
@@ -220,7 +226,11 @@ def reduce(
     if len(axes) > 1 and ufunc not in ASSOCIATIVE and ufunc.identity is None:
         raise ShapeError(f"{ufunc.__name__}.reduce depends on order, so it takes only one axis.")
     dtype = loop_dtype(ufunc, x, dtype, out)
-    first = None if initial is None else constant_like(initial, x, dtype)
+    is_one_op = ufunc in (np.add, np.multiply) and initial is None
+    if is_narrow(dtype) and ufunc in ACCUMULATING and not is_one_op:
+        wide = reduce(ufunc, cast(x, FLOAT32), axis, None, None, keepdims, initial, where)
+        return finish(cast(wide, dtype), out)
+    first = None if initial is None else constant_like(checked(initial, dtype), x, dtype)
     if where is not True:
         if ufunc.identity is None and first is None:
             raise ShapeError(f"{ufunc.__name__} has no identity, so where= needs initial= too.")

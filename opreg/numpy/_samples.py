@@ -9,6 +9,7 @@ import numpy as np
 
 import opreg.numpy as xp
 from opreg._core import Tensor
+from opreg._core.accumulation import FLOAT32, is_narrow, working_dtype
 from opreg._errors import CallError, ShapeError
 from opreg._prims.shapes import as_size
 from opreg._symbolic import expect, sym_max
@@ -40,7 +41,7 @@ def cov(
     if any(each.ndim > 2 for each in given):
         raise ShapeError("cov needs vectors or matrices.")
     dtype = result_type(*given, np.float64) if dtype is None else as_dtype(dtype)
-    rows = [cast(xp.atleast_2d(each), dtype) for each in given]
+    rows = [cast(xp.atleast_2d(each), working_dtype(dtype)) for each in given]
     if not rowvar:
         flips = (given[0].ndim != 1, y is not None and rows[1].shape[0] != 1)
         rows = [each.T if flip else each for each, flip in zip(rows, flips, strict=False)]
@@ -52,6 +53,8 @@ def cov(
 
 @implements(np.corrcoef)
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Tensor:
+    if dtype is not None and is_narrow(dtype := as_dtype(dtype)):
+        return corrcoef(x, y, rowvar, dtype=FLOAT32).astype(dtype)  # type: ignore[no-any-return]
     c: Tensor = cov(x, y, rowvar, dtype=dtype)
     if not c.ndim:
         return c / c

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._core import Tensor, call, define_builtin
+from opreg._core import Tensor, call, number_of
+from opreg._core.accumulation import as_dtype, in_float32, is_narrow, widened, working_dtype
 from opreg._errors import CallError, DivisionError, ShapeError
 from opreg._prims.reductions import reduced_shape, sum_backward
 from opreg._prims.shapes import as_shape, normalize_axis
 from opreg._symbolic import expect, sym_max, sym_prod
 from opreg.numpy._conversion import operand_of, tensor_of
-from opreg.numpy._dtypes import cast, kind
+from opreg.numpy._dtypes import NUMBERS, cast, kind
 from opreg.numpy._protocols import implements
 from opreg.numpy._reducing import (
     INDEX,
     Axes,
     DType,
     axes_of,
+    define_accumulating,
     divided,
     filled_like,
     finish,
@@ -45,18 +47,24 @@ def _mean(
     x: Tensor, axes: Sequence[int], keepdims: bool, dtype: DType | None, where: Any = True
 ) -> Tensor:
     result = probe(np.mean, x.dtype, dtype=dtype)
-    inner = np.dtype(np.float32) if dtype is None and result == np.float16 else result
-    total = xp.sum(x, axes, inner, keepdims=keepdims, where=where)
+    total = xp.sum(x, axes, working_dtype(result), keepdims=keepdims, where=where)
     return cast(divided(total, _count(x, axes, keepdims, where)), result)
+
+
+def _mean_cpu(x: Any, axes: Sequence[int], keepdims: bool, dtype: DType | None) -> Any:
+    wanted = x.dtype if dtype is None else dtype
+    if is_narrow(wanted):
+        return as_dtype(x.mean(tuple(axes), np.float32, None, keepdims), wanted)
+    return x.mean(tuple(axes), dtype, None, keepdims)
 
 
 def _mean_backward(ctx: Any, grad: Tensor) -> Tensor:
     return sum_backward(ctx, divided(grad, sym_max(_count(ctx.inputs.x, ctx.inputs.axes, True), 1)))
 
 
-MEAN = define_builtin(
+MEAN = define_accumulating(
     "opreg::mean(Tensor x, int[] axes, bool keepdims, ScalarType? dtype) -> Tensor",
-    cpu=lambda x, axes, keepdims, dtype: x.mean(tuple(axes), dtype, None, keepdims),
+    cpu=_mean_cpu,
     abstract=lambda x, axes, keepdims, dtype: reduced(
         "mean", x, axes, keepdims, probe(np.mean, x.dtype, dtype=dtype)
     ),
@@ -133,7 +141,12 @@ def level_root(x: Tensor) -> Tensor:
     return xp.where(zero, x, root(xp.where(zero, 1, x)))
 
 
+def _std(*arguments: Any) -> Tensor:
+    return level_root(_var(*arguments))
+
+
 def _var_backward(ctx: Any, grad: Tensor) -> Tensor:
+    grad = widened(grad)
     x, axes = cast(ctx.inputs.x, grad.dtype), ctx.inputs.axes
     scale = divided(grad + grad, sym_max(_count(x, axes, True) - ctx.inputs.ddof, 0))
     scale = xp.reshape(scale, reduced_shape(x.shape, axes, True))
@@ -142,11 +155,16 @@ def _var_backward(ctx: Any, grad: Tensor) -> Tensor:
 
 def _std_backward(ctx: Any, grad: Tensor) -> Tensor:
     """Zero where all elements are equal, which is a subgradient, in place of 0 / 0."""
-    spread = ctx.outputs[0]
-    return _var_backward(ctx, grad / xp.where(spread == 0, 1, spread + spread))
+    spread = widened(ctx.outputs[0])
+    return _var_backward(ctx, widened(grad) / xp.where(spread == 0, 1, spread + spread))
 
 
-def _spread_op(name: str, **rules: Any) -> Any:
+def _spread_op(name: str, composite: Callable[..., Tensor], **rules: Any) -> Any:
+    def accumulating(fn: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda x, axes, keepdims, dtype, ddof: in_float32(
+            x.dtype if dtype is None else dtype, fn, x, axes, keepdims, dtype, ddof
+        )
+
     def abstract(x: Tensor, axes: Sequence[int], keepdims: bool, dtype: Any, ddof: Any) -> Tensor:
         return reduced(name, x, axes, keepdims, probe(getattr(np, name), x.dtype, dtype=dtype))
 
@@ -155,7 +173,9 @@ def _spread_op(name: str, **rules: Any) -> Any:
 
     arguments = "Tensor x, int[] axes, bool keepdims, ScalarType? dtype, Scalar ddof"
     schema = f"opreg::{name}({arguments}) -> Tensor"
-    return define_builtin(schema, cpu=cpu, abstract=abstract, **rules)
+    return define_accumulating(
+        schema, accumulating(composite), cpu=accumulating(cpu), abstract=abstract, **rules
+    )
 
 
 VAR = _spread_op(
@@ -166,7 +186,7 @@ VAR = _spread_op(
 )
 STD = _spread_op(
     "std",
-    composite=lambda *arguments: level_root(_var(*arguments)),
+    composite=_std,
     autograd=_std_backward,
     saves=["x", 0],
 )
@@ -177,6 +197,8 @@ def degrees_lost(ddof: Any, correction: Any) -> Any:
     if correction is not None and ddof != 0:
         raise ShapeError("ddof and correction are one option: give only one of them.")
     ddof = ddof if correction is None else correction
+    if type(ddof) is Tensor:
+        return number_of(ddof)
     return ddof.item() if hasattr(ddof, "item") else ddof
 
 
@@ -195,8 +217,19 @@ def _spread(
     values = x, axes_of(axis, x.ndim), bool(keepdims), optional_dtype(dtype), ddof
     if where is True and center is None:
         return finish(call(op, *values), out)
-    variance = _var(*values, where, center)
-    return finish(level_root(variance) if op is STD else variance, out)
+    spread = _std if op is STD else _var
+    if center is not None and type(center) not in NUMBERS:
+        center = operand_of(center, (x,))
+    return finish(
+        in_float32(_spread_dtype(x, values[3], center), spread, *values, where, center), out
+    )
+
+
+def _spread_dtype(x: Tensor, dtype: DType | None, center: Any) -> DType:
+    """That of the result, where it is a float."""
+    if dtype is not None:
+        return dtype
+    return x.dtype if center is None else xp.result_type(x, center)
 
 
 @implements(np.var)
@@ -274,9 +307,10 @@ def average(
         weights = _aligned(operand_of(weights, (x,)), x, axis)
         floor = (np.float64,) if kind(x.dtype) in "biu" else ()
         dtype = xp.result_type(x.dtype, weights.dtype, *floor)
-        total = xp.sum(weights, axes, dtype, keepdims=keepdims)
+        x, weights = (cast(each, working_dtype(dtype)) for each in (x, weights))
+        total = xp.sum(weights, axes, keepdims=keepdims)
         insist(total != 0, lambda: DivisionError("The weights of average sum to zero."))
-        result = xp.sum(cast(x, dtype) * cast(weights, dtype), axes, keepdims=keepdims) / total
+        result = finish(cast(xp.sum(x * weights, axes, keepdims=keepdims) / total, dtype))
     if not returned:
         return result
     return result, finish(xp.copy(filled_like(result, total, result.shape), "C"))

@@ -7,13 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from opreg._backends.layouts import span_of
 from opreg._core import Tensor, define_builtin, hooks
+from opreg._core.accumulation import FLOAT32, as_dtype, is_narrow, widened
 from opreg._errors import CallError
 from opreg._prims import gather, views
 from opreg._prims.pointwise import kind
+from opreg._prims.scaling import balanced, normalized, scaled
 from opreg._prims.shapes import check_broadcast
 from opreg._prims.writes import assign
 from opreg._symbolic import bounds, example
+from opreg.numpy._cumulative import ACCUMULATING
 from opreg.numpy._dtypes import cast
 from opreg.numpy._index_ops import Selection, apart_from, key_of
 from opreg.numpy._operands import count_up, translated
@@ -39,7 +43,24 @@ def _named(name: str) -> np.ufunc:
 
 def _cpu(x: Any, indices: Sequence[Any], axis: int, value: Any, ufunc: str) -> None:
     key = key_of(x, [apart_from(x, index) for index in indices], axis)
-    _named(ufunc).at(x, key, *(() if value is None else (apart_from(x, value),)))
+    if value is None or not _accumulates(ufunc, x):
+        _named(ufunc).at(x, key, *(() if value is None else (apart_from(x, value),)))
+        return
+    totals = _wide_twin(x)
+    totals[key] = x[key]
+    _named(ufunc).at(totals, key, widened(value))
+    x[key] = totals[key]
+
+
+def _accumulates(ufunc: str, x: Any) -> bool:
+    return is_narrow(x.dtype) and _named(ufunc) in ACCUMULATING
+
+
+def _wide_twin(x: Any) -> Any:
+    """An unset float32 array whose elements overlap as those of x do. Unused pages are free."""
+    strides = [stride * 4 // x.itemsize if x.size else 0 for stride in x.strides]
+    nbytes, first = span_of(x.shape, strides, 4)
+    return np.ndarray(x.shape, FLOAT32, np.empty(nbytes, np.uint8).data, first, strides)
 
 
 def _result_dtype(ufunc: str, x: Tensor, value: Tensor | None) -> np.dtype[Any]:
@@ -75,6 +96,9 @@ def _by_scan(ufunc: np.ufunc, x: Tensor, places: Tensor, updates: Tensor, axis: 
     order = xp.argsort(places, stable=True)
     places, updates = gather.take(places, order, 0), gather.take(updates, order, axis)
     counter = count_up(x, places.shape[0])
+    exponents = None
+    if ufunc is np.multiply and kind(x.dtype) in "fc":
+        updates, exponents = balanced(updates, axis)
     most = bounds(places.shape[0])[1]
     reach = 1
     while reach < (_MOST_UPDATES if most is None else most):
@@ -83,9 +107,16 @@ def _by_scan(ufunc: np.ufunc, x: Tensor, places: Tensor, updates: Tensor, axis: 
         in_run = in_run[(..., *(None,) * (x.ndim - axis - 1))]
         combined = cast(ufunc(gather.take(updates, earlier, axis), updates), x.dtype)
         updates = xp.where(in_run, combined, updates)
+        if exponents is not None:
+            exponents = exponents + xp.where(in_run, gather.take(exponents, earlier, axis), 0)
         reach *= 2
-    new = cast(ufunc(gather.take(x, places, axis), updates), x.dtype)
-    return gather.scatter(x, places, new, axis)
+    old = gather.take(x, places, axis)
+    if exponents is None:
+        new = ufunc(old, updates)
+    else:
+        old, own = normalized(old)
+        new = scaled(old * updates, own + exponents)
+    return gather.scatter(x, places, cast(new, x.dtype), axis)
 
 
 def _one_by_one(
@@ -119,10 +150,11 @@ def _updated(
 def _composite(
     x: Tensor, indices: Sequence[Tensor], axis: int, value: Tensor | None, ufunc: str
 ) -> Any:
-    new = _updated(x, Selection(x.shape, indices, axis), axis, value, ufunc)
+    old, value = widened((x, value)) if _accumulates(ufunc, x) else (x, value)
+    new = _updated(old, Selection(x.shape, indices, axis), axis, value, ufunc)
     if new is None:
         return NotImplemented
-    assign(x, views.reshape(new, x.shape))
+    assign(x, views.reshape(as_dtype(new, x.dtype), x.shape))
     return None
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 import opreg.numpy as xp
 from opreg._core import Tensor, as_scalar, call
+from opreg._core.accumulation import in_float32
 from opreg._errors import CallError, LinAlgError, ShapeError
 from opreg._symbolic import expect, sym_max
 from opreg.numpy import _solvers
@@ -212,8 +213,13 @@ def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
             each.shape[-1] == 3,
             lambda: ShapeError(f"cross needs vectors of size 3: {x.shape[-1]} and {y.shape[-1]}."),
         )
+    result: Tensor = in_float32(xp.result_type(x, y), _cross, x, y)
+    return xp.moveaxis(result, -1, axis)
+
+
+def _cross(x: Tensor, y: Tensor) -> Tensor:
     parts = [x[..., i] * y[..., j] - x[..., j] * y[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
-    return xp.moveaxis(xp.stack(parts, -1), -1, axis)
+    return xp.stack(parts, -1)
 
 
 @implements(np.cross)

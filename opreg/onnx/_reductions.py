@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from opreg._core.accumulation import widened
 from opreg._graph.ir import Value
 from opreg._prims.gather import with_size
 from opreg._prims.pointwise import kind
@@ -33,13 +34,13 @@ def _has_elements(x: Any, axes: Axes) -> bool:
 
 def _total(name: str, b: Scope, result: Value, x: Wire, axes: Axes, keepdims: bool = False) -> Wire:
     """A sum or a product, in the dtype of the result."""
-    terms = b.cast(x, result.dtype)
+    terms = b.cast(x, widened(result.dtype))
     if not axes and name == "Sum" and kind(terms.dtype) == "f":  # NumPy adds each term to 0.0.
-        return b.op("Where", b.op("Equal", terms, 0), 0, terms)
+        return b.cast(b.op("Where", b.op("Equal", terms, 0), 0, terms), result.dtype)
     # onnxruntime reduces integers in float64, which is exact only for a sum of small ones.
     small = name == "Sum" and x.dtype.kind != "f" and x.dtype.itemsize <= 2 and terms.dtype == INT64
     if kind(terms.dtype) == "f" or small:
-        return _reduce(b, f"Reduce{name}", terms, axes, keepdims)
+        return b.cast(_reduce(b, f"Reduce{name}", terms, axes, keepdims), result.dtype)
     shape = x.shape
     for axis in reversed(axes):
         shape = with_size(shape, axis, 1)
@@ -63,7 +64,7 @@ for _name in ("Sum", "Prod"):
 
 
 def _is_plain_mean(result: Value, x: Value, axes: Axes, keepdims: bool, dtype: Any) -> bool:
-    # The mean of nothing is NaN, which ONNX leaves open. NumPy sums float16 in float32.
+    # The mean of nothing is NaN, which ONNX leaves open. A narrower float sums in float32.
     return result.dtype.name in ("float32", "float64") and _has_elements(x, axes)
 
 
@@ -118,12 +119,12 @@ rule("opreg::argmin")(partial(_place_of_extreme, "ArgMin"))
 
 @rule("prim::cumsum")
 def _cumsum(b: Scope, result: Value, x: Wire, axis: int) -> Wire:
-    return b.op("CumSum", x, axis)
+    return b.cast(b.op("CumSum", b.cast(x, widened(x.dtype)), axis), x.dtype)
 
 
 @rule("opreg::cumprod", when=lambda result, *_: result.dtype != BOOL)
 def _cumprod(b: Scope, result: Value, x: Wire, axis: int, dtype: DType) -> Wire:
-    return b.op("CumProd", b.cast(x, dtype), axis)
+    return b.cast(b.op("CumProd", b.cast(x, widened(dtype)), axis), dtype)
 
 
 def _order(b: Scope, keys: Wire, shape: Any, axis: int) -> Wire:

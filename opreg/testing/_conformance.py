@@ -14,6 +14,7 @@ from opreg._backends.routing import run_own_kernel
 from opreg._backends.transfers import download, upload
 from opreg._core import CPU, HANDLE_RULES, Array, Device, Op, Tensor, hooks
 from opreg._core.abstract import as_dtype
+from opreg._core.accumulation import FLOAT32, is_narrow
 from opreg._core.describe import describe
 from opreg._core.roles import leaves, map_leaves, roles_of
 from opreg._core.state import interpreter, setting
@@ -204,7 +205,12 @@ def _compare(name: str, got: Array, want: Array, case: Case) -> None:
 
 
 def _tolerance(name: str, want: Array, case: Case) -> Any:
-    eps = float(hooks.xp.finfo(want.dtype).eps)
+    info = hooks.xp.finfo(want.dtype)
+    eps = float(info.eps)
+    if is_narrow(want.dtype) and (name in _SUMS or name == "reduce_prod"):
+        # The error of a float32 result, and then one rounding, which may fall to the other side.
+        step = np.maximum(eps * abs(want.astype(np.float64)), float(info.smallest_subnormal))
+        return _tolerance(name, want.astype(FLOAT32), case) + step
     if name in _SUMS:
         op = next(op for op in primitives() if op.name == f"prim::{name}")
         terms = [abs(a).astype(float) if _is_float(a) else a for a in case]

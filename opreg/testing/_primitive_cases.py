@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from opreg._core import CPU, Array
+from opreg._core.accumulation import is_narrow
 from opreg._prims.pointwise import kind
 
 Case = list[Any]
@@ -158,7 +159,14 @@ class Cases:
                 axis,
             ]
 
-    _scatter_add = _scatter
+    def _scatter_add(self) -> Iterator[Case]:
+        yield from self._scatter()
+        yield from ([x[:2], np.arange(len(x)) % 2, x, 0] for x in self._many_terms())
+
+    def _many_terms(self) -> Iterator[Array]:
+        """For a narrow float, terms whose sum stops growing unless it is kept in float32."""
+        if is_narrow(self.dtype):
+            yield (self.rng.uniform(1, 2, (8 * _LONG, 2)) / 64).astype(self.dtype)
 
     def _nonzero(self) -> Iterator[Case]:
         if self.kind == "b":
@@ -173,13 +181,17 @@ class Cases:
         yield [np.stack(np.meshgrid(self.special(), self.special())), [0]]
 
     def _reduce_sum(self) -> Iterator[Case]:
-        return self._reduce_max() if self.kind != "b" else iter(())
+        if self.kind != "b":
+            yield from self._reduce_max()
+            yield from ([x, [0]] for x in self._many_terms())
 
     def _reduce_prod(self) -> Iterator[Case]:
-        for x, axes in self._reduce_sum():
+        for x, axes in self._reduce_max() if self.kind != "b" else ():
             if self.kind == "f" and x.size > 24 and np.isfinite(x).all():
                 x = (1 + x / 64).astype(self.dtype)  # Or the product overflows in some orders.
             yield [x | self.dtype.type(1) if self.kind != "f" and x.size > 24 else x, axes]
+        if is_narrow(self.dtype):
+            yield [(1 + self.array(_LONG, 4) / 64).astype(self.dtype), [0]]
 
     def _cumsum(self) -> Iterator[Case]:
         return ([x, axes[0]] for x, axes in self._reduce_sum() if len(axes) == 1)
@@ -192,3 +204,4 @@ class Cases:
         sizes = (((), 1, 1, 1), ((), 2, 0, 3), ((0,), 2, 3, 4), ((), 37, 33, 35), ((2, 3), 4, 5, 2))
         for stack, n, k, m in sizes if self.kind != "b" else ():
             yield [self.array(*stack, n, k), self.array(*stack, k, m)]
+        yield from ([np.ones_like(x.T, order="C"), x] for x in self._many_terms())

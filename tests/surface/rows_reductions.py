@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.surface.table import ALL, BOOL, FEW, FLOATS, INTEGERS, REAL, arr, mask, row
+from tests.surface.table import ALL, BOOL, FEW, FLOATS, INTEGERS, NARROW, REAL, arr, mask, row
 
 F32, F64 = ["float32"], ["float64"]
 
@@ -70,6 +70,11 @@ def nan_rows(name, **options):
     ]
 
 
+def rounded_once(x):
+    """NumPy rounds each partial sum of a bfloat16 or a float8."""
+    return x.sum(-1, np.float32).astype(x.dtype) if x.dtype in NARROW else x.sum(-1)
+
+
 def into_bool(xp, x, out):
     return xp.any(x, 0, out=out)
 
@@ -79,7 +84,8 @@ ANY_ZERO = {"signed_zeros": False}
 UNROLLED = {"pins": True}
 
 ROWS = [
-    *over_axes("sum"),
+    row("sum", by_name("sum", axis=-1), "n m", oracle=rounded_once),
+    *over_axes("sum")[1:],
     *over_axes("prod"),
     *over_axes("max", **ANY_ZERO),
     *over_axes("min", **ANY_ZERO),

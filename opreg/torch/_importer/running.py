@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import torch
 
 from opreg._core import Tensor, root_of
+from opreg._core.accumulation import as_dtype
 from opreg._core.describe import describe
 from opreg._core.roles import leaves, map_leaves
 from opreg._core.state import current_transform, grad_enabled, setting
 from opreg._errors import CaptureError, OpregError, UnsupportedError
-from opreg._nn.defining import as_dtype
 from opreg._prims import views
 from opreg._prims.basics import copy, require
 from opreg._prims.writes import assign

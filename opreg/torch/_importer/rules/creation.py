@@ -9,7 +9,7 @@ import numpy as np
 
 import opreg.numpy as xp
 from opreg._core import Tensor, is_floating
-from opreg._nn.defining import as_dtype
+from opreg._core.accumulation import as_dtype
 from opreg._symbolic import SymFloat, same, sym_max
 from opreg.torch._importer.rules.table import Cast, rule, rules
 

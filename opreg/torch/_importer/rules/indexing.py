@@ -8,7 +8,8 @@ import numpy as np
 
 import opreg.numpy as xp
 from opreg._core import Tensor, is_floating
-from opreg._nn.defining import as_dtype, held
+from opreg._core.accumulation import as_dtype
+from opreg._nn.defining import held
 from opreg._prims import gather, views
 from opreg._prims.basics import require
 from opreg._prims.writes import assign

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._nn.defining import as_dtype, held
+from opreg._core.accumulation import as_dtype
+from opreg._nn.defining import held
 from opreg._prims import gather
 from opreg._prims.basics import require
 from opreg.torch._importer.rules.table import Cast, Function, rule, rules

@@ -8,8 +8,9 @@ from typing import Any
 
 import opreg.numpy as xp
 from opreg import _nn as nn
+from opreg._core.accumulation import as_dtype
 from opreg._nn.convolutions import lowest, pool_axes, taps_of
-from opreg._nn.defining import as_dtype, held
+from opreg._nn.defining import held
 from opreg._nn.windows import axes_of, fold, unfold
 from opreg._prims import gather
 from opreg._symbolic import same

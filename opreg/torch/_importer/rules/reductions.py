@@ -12,8 +12,8 @@ import numpy as np
 
 import opreg.numpy as xp
 from opreg import _nn as nn
+from opreg._core.accumulation import widened
 from opreg._nn.activations import largest
-from opreg._nn.defining import as_dtype, working_dtype
 from opreg._prims.basics import require
 from opreg._symbolic import sym_max
 from opreg.torch._importer.rules.table import Cast, Function, rule, rules
@@ -60,16 +60,12 @@ def variance(x: Any, dims: Any, correction: Any = None, keepdim: bool = False) -
     return xp.sum(spread * spread, axes, keepdims=keepdim) / sym_max(count, 0)
 
 
-def _wide(x: Any) -> Any:
-    return as_dtype(x, working_dtype(x.dtype))
-
-
 def _moments(root: bool, with_mean: bool) -> Function:
     def moments(x: Any, *options: Any) -> Any:
         # The overload with no dims has only `unbiased`, which is a correction of 0 or 1.
         options = options if len(options) > 1 else (None, *options, False)
         dims, correction, keepdim = options
-        spread = variance(x := _wide(x), dims, correction, keepdim)
+        spread = variance(x := widened(x), dims, correction, keepdim)
         spread = xp.sqrt(spread) if root else spread
         return (spread, _mean(x, _axes(x, dims), keepdim)) if with_mean else spread
 
@@ -89,7 +85,7 @@ def _logsumexp(x: Any, dims: Any, keepdim: bool) -> Any:
 
 
 def _norm(x: Any, order: Any, dims: Any = -1, keepdim: bool = False) -> Any:
-    return xp.linalg.vector_norm(_wide(x), axis=_axes(x, dims), keepdims=keepdim, ord=order)
+    return xp.linalg.vector_norm(widened(x), axis=_axes(x, dims), keepdims=keepdim, ord=order)
 
 
 @rule("_pdist_forward pdist")
@@ -97,7 +93,7 @@ def _pdist(x: Any, p: float) -> Any:
     rows = xp.arange(count := x.shape[0])
     first, second = xp.nonzero(rows[:, None] < rows)
     require(first.shape[0] == count * (count - 1) // 2)
-    return _norm(_wide(x)[first] - _wide(x)[second], p)
+    return _norm(widened(x)[first] - widened(x)[second], p)
 
 
 rules(

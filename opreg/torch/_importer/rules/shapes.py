@@ -10,7 +10,7 @@ import math
 from typing import Any
 
 import opreg.numpy as xp
-from opreg._nn.defining import as_dtype
+from opreg._core.accumulation import as_dtype
 from opreg._prims import gather, views
 from opreg._prims.basics import require
 from opreg._prims.strided import restride

@@ -17,8 +17,8 @@ import numpy as np
 import torch
 
 from opreg._core import Tensor, is_floating
+from opreg._core.accumulation import as_dtype, working_dtype
 from opreg._core.roles import leaves, map_leaves
-from opreg._nn.defining import as_dtype, working_dtype
 from opreg._symbolic import Sym, SymBool, SymFloat
 from opreg.torch._arrays import numpy_dtype, torch_dtype
 

@@ -1,0 +1,52 @@
+"""Products of many factors, with the powers of two kept apart so that no partial product overflows.
+
+The product of eighty 10s is infinite in float32, and that times a 0 is NaN. So whatever multiplies
+in another order than from the first factor on works on balanced factors, and scales at the end.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from opreg._core import Tensor, hooks
+
+# Logarithms are summed in fixed point with this many bits, as a sum of floats would drift.
+_BITS = 20
+
+
+def power_of_two(exponent: Tensor, like: Tensor) -> Tensor:
+    """2 ** exponent in the precision of `like`. It stays finite, so that a zero times it is 0."""
+    xp, info = hooks.xp, np.finfo(like.dtype)
+    exponent = xp.minimum(exponent, info.maxexp - 1)
+    result: Tensor = xp.power(2, xp.astype(exponent, info.dtype))
+    return result
+
+
+def scaled(x: Tensor, exponent: Tensor) -> Tensor:
+    """x * 2 ** exponent, in two steps, since the power alone may be out of range."""
+    most = np.finfo(x.dtype).maxexp - 2
+    first = hooks.xp.clip(exponent >> 1, -most, most)
+    return x * power_of_two(first, x) * power_of_two(exponent - first, x)
+
+
+def _logarithm(x: Tensor) -> Any:
+    """log2 |x| in fixed point, or 0 where that is not finite."""
+    xp, size = hooks.xp, abs(x.detach())
+    size = xp.where((size > 0) & (size < np.inf), size, 1)
+    return xp.astype(xp.rint(xp.log2(size) * 2**_BITS), np.int64)
+
+
+def normalized(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Values near 1 and exponents, of which `scaled` makes x. Zeros and infinities stay."""
+    exponents = _logarithm(x) >> _BITS
+    return scaled(x, -exponents), exponents
+
+
+def balanced(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Like `normalized`, and the product of any run of the values along `axis` is near 1 too."""
+    logarithms = _logarithm(x)
+    totals = hooks.xp.cumsum(logarithms, axis)
+    exponents = (totals >> _BITS) - ((totals - logarithms) >> _BITS)
+    return scaled(x, -exponents), exponents
