@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from opreg._core import hooks
-from opreg._core.origins import apparent_class, data_of, follow, inherit, plain_class
+from opreg._core.origins import apparent_class, data_of, follow, inherit, plain_class, text_of
 from opreg._errors import ConversionError, UnsupportedError
 from opreg._symbolic.callers import is_users
 
@@ -123,6 +123,9 @@ class ArrayMethods:
     __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)  # type: ignore[assignment]
     # As for ndarray. A scalar that hashed by identity would silently miss in a dict.
     __hash__ = None  # type: ignore[assignment]
+
+    def __str__(self) -> str:
+        return text_of(self) if self._origin and self._owner is not None else repr(self)
 
     def _refuse_setting(self, name: str) -> None:
         raise NoSuchMember(

@@ -12,20 +12,22 @@ it pins those sizes.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from opreg._C import TensorBase, leaves, map_leaves
+from opreg._core.state import current_transform
 from opreg._errors import CaptureError, OpregError
 from opreg._symbolic import example
-from opreg._symbolic.callers import asks_class_for_user, is_probe, is_users
+from opreg._symbolic.callers import asks_class_for_user, is_probe, is_users, makes_text, only_shows
 
 TENSOR, ARRAY, SIZED = range(3)
 
-_RELAYS = "opreg.numpy._ordinary.arrays"  # It passes the user's calls on.
+# These pass the user's calls on.
+_RELAYS = ("opreg.numpy._ordinary.arrays", "opreg.numpy._ordinary.factories")
 
 
 def mark(result: Any, origin: int) -> Any:
@@ -37,7 +39,7 @@ def mark(result: Any, origin: int) -> Any:
 
 def _is_internal() -> bool:
     name = sys._getframe(3).f_globals.get("__name__", "")
-    return name.startswith("opreg.") and name != _RELAYS  # type: ignore[no-any-return]
+    return name.startswith("opreg.") and name not in _RELAYS  # type: ignore[no-any-return]
 
 
 def inherit(result: Any, first: Any, second: Any = None) -> Any:
@@ -68,12 +70,15 @@ def follow(
         if (known := _with_data((args, kwargs))) is None:
             raise
     else:
-        if not _has_unknown_size(result) or (known := _with_data((args, kwargs))) is None:
+        if not _needs_data(result, min(origins)) or (known := _with_data((args, kwargs))) is None:
             return mark(result, min(origins))
     return mark(numpys(*known[0], **known[1]), min(*origins, ARRAY))
 
 
-def _has_unknown_size(result: Any) -> bool:
+def _needs_data(result: Any, origin: int) -> bool:
+    """Python uses whole numbers as keys, and the count of a mask as a length."""
+    if origin == SIZED and getattr(result, "_scalar", False) and result.dtype.kind in "biu":
+        return True
     return any(example(size) is None for t in leaves(result, TensorBase) for size in t.shape)
 
 
@@ -87,6 +92,22 @@ def _with_data(nest: Any) -> Any:
     """None if no Tensor in the nest has data to give."""
     known = map_leaves(data_of, nest, TensorBase)
     return known if len(leaves(known, TensorBase)) < len(leaves(nest, TensorBase)) else None
+
+
+def text_of(tensor: Any) -> str:
+    """What `str` gives. The text of a whole number may be a key, so it is right or refused."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__") in ("opreg._core.tensor", *_RELAYS):
+        frame = frame.f_back
+    if tensor._owner is not current_transform() or not makes_text(frame):
+        return repr(tensor)
+    real = tensor._real()
+    array = tensor._owner.decided(tensor) if real is None else real._data
+    if array is not None:
+        return str(array)
+    if tensor._scalar and tensor.dtype.kind in "biu" and not only_shows(frame):
+        tensor._refuse("make text of a Tensor", "Use repr() for a line of a log.")
+    return repr(tensor)
 
 
 def plain_class(tensor: Any) -> type | None:
@@ -106,14 +127,22 @@ def apparent_class(tensor: Any, frame: FrameType) -> type:
         return type(tensor)
     cls = plain_class(tensor)
     if cls is not None and frame.f_globals.get("__name__") == "abc":
-        # An abstract base class takes the real type too, and no answer can undo that.
-        asked = frame.f_locals["cls"]
-        if issubclass(type(tensor), asked) and not issubclass(cls, asked):
-            raise CaptureError(
-                f"a traced {cls.__name__} cannot answer isinstance for {asked.__name__}. Ask for "
-                "np.ndim(x) or np.isscalar(x)."
-            )
+        _check_abstract_base(tensor, cls, frame)
     return cls or type(tensor)
+
+
+def _check_abstract_base(tensor: Any, cls: type, frame: FrameType) -> None:
+    asked = frame.f_locals["cls"]
+    # Such a class takes the real type too, and no answer can undo that.
+    if issubclass(type(tensor), asked) and not issubclass(cls, asked):
+        raise CaptureError(
+            f"a traced {cls.__name__} cannot answer isinstance for {asked.__name__}. Ask for "
+            "np.ndim(x) or np.isscalar(x)."
+        )
+    # NumPy's shuffle asks this of all but real arrays, and then swaps rows as if they were copies.
+    names = frame.f_back.f_code.co_names if frame.f_back else ()
+    if asked is Sequence and tensor.ndim > 1 and "shuffle" in names:
+        raise CaptureError("NumPy cannot shuffle a traced array. Use x[rng.permutation(len(x))].")
 
 
 class IfPlainHasIt:

@@ -7,10 +7,8 @@ capture records a node, and `functionalize` runs the op.
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +17,11 @@ from opreg._core import Array, Device, Op, Tensor, blank, hooks, needs_grad, roo
 from opreg._core.abstract import infer
 from opreg._core.closures import Closure
 from opreg._core.describe import describe, user_line
-from opreg._core.layout import arrays_overlap, paths_overlap, share_memory, view_overlaps_itself
+from opreg._core.layout import (
+    paths_overlap,
+    share_memory,
+    view_overlaps_itself,
+)
 from opreg._core.origins import ARRAY, TENSOR, mark
 from opreg._core.roles import Roles, leaves, map_leaves, tensors_at, tensors_in
 from opreg._core.state import Transform, current_transform, grad_enabled
@@ -36,6 +38,7 @@ from opreg._core.views import (
 )
 from opreg._errors import CaptureError
 from opreg._functional import sources
+from opreg._functional.bare import BareWrites, follow_open, hold_open_memory
 from opreg._functional.forms import Views, map_call
 from opreg._functional.sources import Source
 from opreg._functional.ties import Doubt, absorb, add_doubt, next_doubt, poison, ties_of
@@ -61,8 +64,7 @@ class Functionalizer(Transform):
         self.sources: list[Source] = []
         self.closures: list[tuple[Closure, bool]] = []
         self._held: dict[int, Source] = {}
-        self._written_memory: list[weakref.ref[Array]] = []  # Of sources and of wrapped arrays.
-        self._written_bare: list[weakref.ref[Array]] = []
+        self._bare_writes = BareWrites()
 
     def emit(
         self, op: Op, inputs: list[Any], like: list[Any] | None, no_grad: bool, line: str
@@ -116,6 +118,8 @@ class Functionalizer(Transform):
             result = self.track(self._freeze(tensor._data, device), "a constant")
             result._bare = True
             result._scalar = tensor._scalar
+            if memory.is_open(tensor._data):
+                ties_of(result).owner = weakref.ref(tensor._data.base)
             return result
         if id(tensor) not in self._held:
             self.add_source(f"a closed-over {describe(tensor)}", tensor, self.hold(tensor))
@@ -129,31 +133,29 @@ class Functionalizer(Transform):
         tensor._source = user_line()
         tensor._readonly = not array.flags.writeable
         ties_of(tensor).wrapped = array
-        memory.watch(array, partial(_become_view, weakref.ref(tensor)))
+        follow_open(tensor, array)
         return tensor
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Calls the user's function. No proxy stays in its result, so one that lives was stored."""
-        result = run(fn, args, kwargs)
-        if not self._written_bare:
-            return result
-        items, tree = flatten(result)
-        return unflatten(tree, iter(memory.with_tensors(items)))
+
+        def call() -> Any:
+            result = fn(*args, **kwargs)
+            if not self._bare_writes.arrays:
+                return result
+            items, tree = flatten(result)
+            return unflatten(tree, iter(memory.with_tensors(items)))
+
+        return run(call, (), {})
 
     def must_not_outlive(self, array: Any) -> None:
-        self._written_bare.append(weakref.ref(array))
+        self._bare_writes.arrays.append(weakref.ref(array))
 
     def has_only_arrays(self) -> bool:
         return self.gave_namespace and all(source.tensor._origin for source in self.sources)
 
     def _freeze(self, array: Any, device: Device) -> Any:
-        for ref in self._written_memory:
-            other = ref()
-            if type(other) is type(array) is np.ndarray and arrays_overlap(other, array):
-                raise CaptureError(
-                    f"a bare {describe(array)} is used after its memory was written through a "
-                    "Tensor, which the bare array does not show. Use that Tensor in its place."
-                )
+        self._bare_writes.refuse_stale(array)
         return self.freeze(array, device)
 
     def read(self, tensor: Tensor) -> Any:
@@ -190,6 +192,8 @@ class Functionalizer(Transform):
 
     def call(self, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
         line = user_line()
+        if roles.has_views:
+            hold_open_memory(tensors_at(values, roles.tensor_at))
         if roles.is_step:
             child = infer(op, roles, values, device)[0][0]
             return self._view(child, values[0], Step(op, tuple(values[1:])), line)
@@ -283,7 +287,7 @@ class Functionalizer(Transform):
         for candidate in (*[link.parent for link in lineage(tensor)], tensor):
             if candidate._ties is not None and (source := candidate._ties.source) is not None:
                 if not source.written and type(source.outer._data) is np.ndarray:
-                    self._written_memory.append(weakref.ref(source.outer._data))
+                    self._bare_writes.memory.append(weakref.ref(source.outer._data))
                 source.written = True
                 return
 
@@ -355,12 +359,8 @@ class Functionalizer(Transform):
         """Gives the Tensor that `asarray` made of a bare array memory of its own."""
         old = self.read(root)
         ties = ties_of(root)
-        owner = ties.wrapped
-        assert owner is not None
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
-        self._written_bare.append(weakref.ref(owner))
-        self._written_memory.append(weakref.ref(owner))
+        assert ties.wrapped is not None
+        self._bare_writes.take_over(ties.wrapped, root)
         ties.wrapped = ties.frozen = None
         root._value = self.emit(COPY, [old, "strides"], [root], False, user_line())[0]
         touch(root)
@@ -380,26 +380,7 @@ class Functionalizer(Transform):
 
     def check_bare_writes(self) -> None:
         """A traced write never reaches a bare array, so nobody may still hold that."""
-        if any(ref() is not None for ref in self._written_bare):
-            gc.collect()
-        kept = [array for ref in self._written_bare if (array := ref()) is not None]
-        for array in kept:
-            memory.release(array)
-        if kept:
-            raise CaptureError(
-                f"traced data is written into a bare {describe(kept[0])} that outlives the "
-                "function. Hold it in a Tensor that is made outside the function, or pass it as "
-                "an argument."
-            )
-
-
-def _become_view(ref: weakref.ref[Tensor], traced: Tensor) -> None:
-    """For the Tensor that `asarray` made of an open array, when traced data reaches that."""
-    tensor = ref()
-    if tensor is not None and tensor._owner is traced._owner:
-        tensor._ties.wrapped = tensor._ties.frozen = None
-        absorb(tensor, traced, (), False, "a write")
-        tensor._stamp = tensor._edge_stamp = -1
+        self._bare_writes.refuse_kept()
 
 
 def _overlaps(roles: Roles, values: list[Any]) -> tuple[list[Any], Views]:

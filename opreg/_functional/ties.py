@@ -41,6 +41,8 @@ class Ties:
     wrapped: Array | None = None  # The bare array behind `asarray`, until the first write.
     custom: Any = None  # The value that a custom view op gave for it.
     frozen: Any = None  # The value that `wrapped` had when it was last read.
+    owner: weakref.ref[Array] | None = None  # Of the open array that a constant was made of.
+    held: Array | None = None  # That owner, once the constant has views.
 
 
 def ties_of(tensor: Tensor) -> Ties:

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 _LIBRARIES = frozenset({"opreg", "numpy", "scipy"})
 _CALLS = ("CALL", "PRECALL", "KW_NAMES")
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+_SHOW = ("print", "raise", "write", "warn", "log", "debug", "info", "warning", "error")
 
 # The innermost call of the user's traced code: a `Scope` of `opreg.numpy._ordinary`.
 user_scope: ContextVar[Any] = ContextVar("opreg.user_scope", default=None)
@@ -37,7 +39,7 @@ def asks_class_for_user(frame: FrameType) -> bool:
     return is_users(frame)
 
 
-def is_in_mode(frame: FrameType | None) -> bool:
+def _is_in_mode(frame: FrameType | None) -> bool:
     """Whether the code in `frame` runs for a mode, which must leave nothing in the graph."""
     while frame is not None and package_of(frame) != "opreg":
         frame = frame.f_back
@@ -56,9 +58,8 @@ def _instructions(code: CodeType) -> dict[int, _Instruction]:
     found = {}
     for each in dis.get_instructions(code):
         line, last_line, column, last_column = (n or 0 for n in each.positions or (0, 0, 0, 0))
-        if last_column:
-            span = (line, column), (last_line, last_column)
-            found[each.offset] = _Instruction(each.opname, each.argval, *span)
+        span = (line, column), (last_line, last_column)
+        found[each.offset] = _Instruction(each.opname, each.argval, *span)
     return found
 
 
@@ -68,12 +69,23 @@ def _running(code: CodeType, offset: int) -> _Instruction | None:
 
 
 def _callee(code: CodeType, call: _Instruction) -> object:
-    """The name with which a call's expression begins, or "raise"."""
+    """The last name in what the instruction calls, or "raise"."""
     if call.name == "RAISE_VARARGS":
         return "raise"
-    names = (each for each in _instructions(code).values() if each.name == "LOAD_GLOBAL")
-    is_call = call.name.startswith(_CALLS)
-    return next((each.argument for each in names if is_call and each.start == call.start), None)
+    names = [
+        each.argument
+        for each in (_instructions(code).values() if call.name.startswith(_CALLS) else ())
+        if each.name in _LOADS and each.start == call.start and each.end < call.end
+    ]
+    return names[-1] if names else None
+
+
+@functools.lru_cache(maxsize=1024)
+def loads(code: CodeType, offset: int, name: str) -> bool:
+    """False where compiled code, which has no frame of its own, looks the attribute up."""
+    running = _running(code, offset)
+    is_load = running is not None and running.name in _LOADS and running.argument == name
+    return is_load or is_probe(code, offset)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -83,14 +95,21 @@ def is_probe(code: CodeType, offset: int) -> bool:
     return running is not None and _callee(code, running) in ("hasattr", "getattr")
 
 
+def makes_text(frame: FrameType) -> bool:
+    """Whether `frame` is the user's traced code, which may use the text that it makes as a key."""
+    return user_scope.get() is not None and is_users(frame) and not _is_in_mode(frame)
+
+
+def only_shows(frame: FrameType) -> bool:
+    """Whether the text that `frame` is making is printed, logged or raised."""
+    return package_of(frame) == "logging" or _is_shown(frame.f_code, frame.f_lasti)
+
+
 @functools.lru_cache(maxsize=1024)
-def is_only_shown(code: CodeType, offset: int) -> bool:
-    """Whether the instruction is part of a `print(...)` or of a `raise`."""
+def _is_shown(code: CodeType, offset: int) -> bool:
     running = _running(code, offset)
     return running is not None and any(
-        each.start <= running.start
-        and running.end <= each.end
-        and _callee(code, each) in ("print", "raise")
+        each.start <= running.start and running.end <= each.end and _callee(code, each) in _SHOW
         for each in _instructions(code).values()
     )
 

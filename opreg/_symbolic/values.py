@@ -12,14 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from .._errors import CallError
-from .callers import (
-    asks_class_for_user,
-    is_in_mode,
-    is_only_shown,
-    is_users,
-    package_of,
-    user_scope,
-)
+from .callers import asks_class_for_user, makes_text, only_shows, user_scope
 from .context import current_env, current_facts, decide
 from .nodes import Node, Term, kind_of
 from .operators import as_condition, as_number, build
@@ -170,17 +163,11 @@ def _restore(steps: list[Step]) -> Any:
     return wrap(from_steps(steps))
 
 
-def _is_tracing() -> bool:
-    return current_env.get() is not None and user_scope.get() is not None
-
-
 def _text(node: Node, frame: FrameType) -> str:
-    """The user's traced code may use text as a key, so there it is that of the number."""
-    if not _is_tracing() or not is_users(frame) or is_in_mode(frame):
+    """In traced code it is that of the number, which it pins."""
+    if current_env.get() is None or not makes_text(frame):
         return show(node)
-    if example_of(current_facts().simplify(node)) is None and (
-        is_only_shown(frame.f_code, frame.f_lasti) or package_of(frame) == "logging"
-    ):
+    if example_of(current_facts().simplify(node)) is None and only_shows(frame):
         return show(node)
     return repr(decide(node))
 
@@ -281,8 +268,9 @@ class Sym:
 
         @property
         def __class__(self):
-            is_traced = _is_tracing() and asks_class_for_user(sys._getframe(1))
-            return _PLAIN[self.node.kind] if is_traced else type(self)
+            if current_env.get() is None or user_scope.get() is None:
+                return type(self)
+            return _PLAIN[self.node.kind] if asks_class_for_user(sys._getframe(1)) else type(self)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable")

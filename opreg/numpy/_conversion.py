@@ -213,6 +213,7 @@ def _asfortranarray(a: Any, dtype: Any = None) -> Tensor:
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
     """A Tensor that shares the memory of another library's array."""
+    x = with_tensors(x)
     if type(x) is not Tensor and device_of_buffer(x) in (None, CPU):
         if not hasattr(x, "__dlpack__"):
             raise CallError(f"from_dlpack needs an array with __dlpack__, not {type(x).__name__}.")

@@ -123,6 +123,7 @@ def test_an_int_argument_is_an_int():
         lambda i: "w%d" % i,  # noqa: UP031
         lambda i: "w{}".format(i),  # noqa: UP032
         lambda i: "w" + str([i])[1],
+        lambda i: f"w{np.abs(i)}",
     ],
 )
 def test_text_pins_a_symbolic_number(text):
@@ -142,3 +143,17 @@ def test_a_number_with_no_value_may_only_be_shown(capsys):
     assert capsys.readouterr().out.startswith("kept u0")
     with pytest.raises(opreg.CaptureError, match="no text made from it"):
         opreg.capture(lambda x: {"w1": 1}.get(f"w{x.item()}", 0))(np.array(1))
+    with pytest.raises(opreg.ConversionError, match="cannot make text"):
+        opreg.capture(lambda x: {"w1": 1}.get(f"w{x.argmax()}", 0))(np.ones(2))
+
+
+def test_a_mode_that_prints_pins_nothing():
+    class Log(opreg.Mode):
+        def dispatch(self, op, args, kwargs):
+            lines.append(f"{args[0].shape}")
+            return op(*args, **kwargs)
+
+    lines = []
+    with Log():
+        graph = opreg.capture(np.exp, dynamic=True)(np.zeros(2))
+    assert len(lines) == 1 and graph(np.zeros(3)).shape == (3,)

@@ -98,6 +98,17 @@ def test_a_backward_fills_them(library):
     assert opreg.grad(first.sum(), [x])[0].tolist() == [6, 12, 0]
 
 
+def test_an_operator_in_place_keeps_the_object():
+    def fn(x):
+        y = same = np.ones((2, 2))
+        y @= x
+        y += x
+        return same * 1, y is same
+
+    x = matrix(1, (2, 2))
+    assert_same(opreg.capture(fn)(x * 0)(x), fn(x))
+
+
 def test_a_custom_op_writes_and_reads_them(library):
     scale = library.define("scale(Tensor(a!) out, Tensor x) -> ()")
     library.impl("scale", "CPU")(lambda out, x: np.copyto(out, 2 * x))
@@ -183,6 +194,8 @@ READERS = {
     "branch": lambda n: 2.0 if (np.arange(n) * 2).sum() > 3 else 3.0,
     "list": lambda n: sum([10, 20, 30, 40][i] for i in np.arange(n)),
     "dict": lambda n: sum({0: 1, 1: 5, 2: 7, 3: 9}[i] for i in np.arange(n)),
+    "key": lambda n: {1: 5}[np.arange(n)[1]] + {"4.0": 1}.get(str(np.ones(n).sum()), 0),
+    "draws": lambda n: np.random.default_rng(0).normal(np.zeros(n), size=n),
     "tolist": lambda n: sum(np.linspace(0, 1, n).tolist()) + np.arange(n)[2].item(),
     "unknown function": lambda n: np.i0(np.arange(n)) + np.linalg.eigvals(np.eye(n)).real,
     "unknown method": lambda n: len(np.ones(n).dumps()) * 0 + np.arange(n).byteswap()[0],
@@ -195,6 +208,7 @@ READERS = {
 IN_PLACE = {
     "shuffle": _shuffled,
     "out": _drawn,
+    "base": lambda n: [(a := np.zeros(n)).base is None, a[1:].base is a].count(True),
     "members": _reshaped,
     "buffer": _through_a_buffer,
     "repr": lambda n: len(repr(np.zeros(n)) + str(np.ones(n)) + f"{np.arange(n)}"),
@@ -210,10 +224,10 @@ def test_python_reads_them_until_traced_data_arrives(name):
     assert_same(opreg.capture(fn)(x)(x), fn(x))
 
 
-@pytest.mark.parametrize("name", READERS)
+@pytest.mark.parametrize("name", [*READERS, "shuffle", "out", "members", "buffer"])
 def test_reading_one_pins_its_size(name):
     def fn(x):
-        return x * READERS[name](x.shape[0])
+        return x * {**READERS, **IN_PLACE}[name](x.shape[0])
 
     x = matrix(1, 4)
     graph = opreg.capture(fn, dynamic=True)(x)
@@ -259,10 +273,23 @@ def test_nothing_reads_the_old_elements(read):
         opreg.capture(lambda x: read(_filled(x)))(np.ones(3))
 
 
-def test_a_plain_view_that_would_go_stale_is_refused():
+def test_a_traced_array_is_not_shuffled_row_over_row():
+    with pytest.raises(opreg.CaptureError, match="cannot shuffle"):
+        opreg.capture(lambda x: np.random.default_rng(0).shuffle(x))(np.ones((3, 2)))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda y: np.lib.stride_tricks.as_strided(y, (2, 2), (8, 8)),
+        lambda y: xp.reshape(y, (3, 1)),
+        lambda y: np.frombuffer(y.data),
+    ],
+)
+def test_a_plain_view_that_would_go_stale_is_refused(view):
     def fn(x):
         y = np.zeros(3)
-        windows = np.lib.stride_tricks.as_strided(y, (2, 2), (8, 8))
+        windows = view(y)
         y[:] = x
         return x[0] * windows.sum()
 
@@ -280,6 +307,18 @@ def test_a_write_through_asarray_reaches_the_array():
 
     x = matrix(1, 3)
     assert_same(opreg.capture(fn)(x * 0)(x), fn(x).numpy())
+
+
+def test_a_write_through_asarray_reaches_an_array_of_any_other_origin():
+    def fn(x, key):
+        bare = np.random.default_rng(0).normal(size=3)
+        xp.asarray(bare[key] if key else bare)[...] += x
+        return bare * 2
+
+    x = matrix(1, 3)
+    assert_same(opreg.capture(fn)(x * 0, None)(x, None), fn(x, None))
+    with pytest.raises(opreg.CaptureError, match="Use that Tensor in its place"):
+        opreg.capture(fn)(x[1:], slice(1, None))
 
 
 def test_an_array_that_is_stored_is_plain_afterwards():

@@ -12,20 +12,25 @@ import opreg.numpy as xp
 from opreg._C import leaves, map_leaves, set_foreign_handler
 from opreg._core import Op, Tensor
 from opreg._core.methods import ArrayMethods
-from opreg._core.origins import ARRAY, mark
+from opreg._core.origins import ARRAY, apparent_class, mark, plain_class
 from opreg._core.results import wrap_bare
 from opreg._core.roles import roles_of
 from opreg._core.state import current_transform
-from opreg._symbolic.callers import asks_class_for_user, is_probe
+from opreg._symbolic.callers import asks_class_for_user, is_probe, is_users
 from opreg.numpy._ordinary import memory
 from opreg.numpy._ordinary.memory import OpenArray, TracedArray, tensor_behind, with_tensors
 
-_WRITE_SELF = ("__setitem__", "fill", "put")
+_IN_PLACE = [
+    name
+    for name in vars(ArrayMethods)
+    if name[:3] == "__i" and f"__r{name[3:]}" in vars(ArrayMethods)
+]
+_WRITE_SELF = ("__setitem__", "fill", "put", *_IN_PLACE)
 # These act on the array object itself, or give out no array.
 _INHERITED = ("resize", "setflags", "item", "tolist")
 _SPECIAL = (
     *("__getitem__", "__setitem__", "__copy__", "__deepcopy__", "__dlpack__"),
-    *("__reduce__", "__reduce_ex__", "__repr__", "__str__"),
+    *("__reduce__", "__reduce_ex__", "__repr__", "__str__", *_IN_PLACE),
 )
 
 
@@ -61,7 +66,8 @@ def _method(name: str) -> Callable[..., Any]:
             x = wrap_bare(x)
             x._origin = ARRAY
         origin = min(tensor._origin for tensor in leaves((x, args, kwargs), Tensor))
-        return mark(getattr(x, name)(*args, **kwargs), origin)
+        result = getattr(x, name)(*args, **kwargs)
+        return self if result is x else mark(result, origin)
 
     method.__name__ = name
     return method
@@ -110,6 +116,7 @@ for _name, _member in vars(np.ndarray).items():
         setattr(OpenArray, _name, _method(_name))
 for _name in ("T", "mT", "real", "imag", "flat", "data", "ctypes"):
     setattr(OpenArray, _name, _attribute(_name))
+OpenArray.base = property(memory.base_of)
 OpenArray.resize = _resize
 OpenArray.__array_ufunc__ = _array_ufunc
 OpenArray.__array_function__ = _array_function
@@ -128,11 +135,11 @@ def _forwarded(name: str) -> Callable[..., Any]:
 
 def _traced_attribute(self: Any, name: str) -> Any:
     tensor, frame = tensor_behind(self), sys._getframe(1)
-    if asks_class_for_user(frame):
-        if name == "__class__":
-            return np.ndarray
-        if is_probe(frame.f_code, frame.f_lasti):
-            getattr(np.ndarray, name)
+    if name == "__class__":
+        is_real = tensor._owner is None and asks_class_for_user(frame)
+        return np.ndarray if is_real else apparent_class(tensor, frame)
+    if is_users(frame) and is_probe(frame.f_code, frame.f_lasti):
+        getattr(plain_class(tensor) or Tensor, name)
     return getattr(tensor, name)
 
 

@@ -32,7 +32,7 @@ def _run_in(scope: Scope, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
     try:
         scope.open(NumPyInScope)
         result = fn(*args, **kwargs)
-        keeps_tensors = not scope.is_abstract
+        keeps_tensors = scope.transform is None  # Real Tensors can outlive the call.
         return with_tensors(result)
     finally:
         scope.close()

@@ -15,7 +15,7 @@ from opreg._core import Tensor
 from opreg._core.origins import ARRAY, SIZED, mark
 from opreg._errors import OpregError
 from opreg._symbolic import Sym, example, simplify
-from opreg._symbolic.callers import is_called, is_users
+from opreg._symbolic.callers import is_called, is_users, loads
 from opreg.numpy._ordinary.arrays import on_numpy
 from opreg.numpy._ordinary.memory import OpenArray, is_traced, with_tensors
 from opreg.numpy._ordinary.scopes import MODULE_CLASS, Scope, scope_of
@@ -27,7 +27,18 @@ _SIZED = (
 )
 _CONVERSIONS = ("array", "asanyarray", "asarray", "ascontiguousarray", "asfortranarray")
 # NumPy itself hands these a Tensor. Of plain arrays they make open ones.
-_OTHERS = ("copy", "diag", "empty_like", "full_like", "meshgrid", "ones_like", "zeros_like")
+_OTHERS = (
+    *("copy", "diag", "empty_like", "fromfunction", "fromiter", "full_like", "geomspace"),
+    *("meshgrid", "ones_like", "zeros_like"),
+)
+# Compiled code behind these names writes only a real ndarray, and asks no Tensor first.
+_NEED_MEMORY = frozenset(
+    (
+        *("ctypes", "from_numpy", "memoryview", "permuted", "random", "readinto", "resize"),
+        *("setflags", "shuffle", "standard_exponential", "standard_gamma", "standard_normal"),
+        *("place", "writeable"),
+    )
+)
 _FIRST = ("a", "object")  # The names of a conversion's first parameter.
 _KEEP_NO_ARRAY = (np.ndarray, np.generic, list, tuple, range, int, float, complex, Sym)
 
@@ -36,6 +47,8 @@ _Maker = Callable[[Scope, str, Any, dict[str, Any]], Any]
 
 
 def _numpys(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if name in _OTHERS and args and type(args[0]) is Tensor:
+        return _NUMPYS[name](*args, **kwargs)
     result = on_numpy(_NUMPYS[name], args, kwargs)
     is_recorded = scope.transform is not None and not scope.is_abstract
     if name.startswith("empty") and type(result) is OpenArray and is_recorded:
@@ -56,12 +69,21 @@ def _sized(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = map_leaves(simplify, with_tensors((args, kwargs)), Sym)
     if is_traced((args, kwargs)) and "like" not in kwargs:
         return _ours(scope, name, args, kwargs)
-    if leaves((args, kwargs), Sym) and not scope.pins_sizes and "like" not in kwargs:
+    numbers = leaves((args, kwargs), Sym)
+    can_pin = all(example(number) is not None for number in numbers)
+    if numbers and "like" not in kwargs and not (scope.pins_sizes or (can_pin and _needs_memory())):
         try:
             return _ours(scope, name, args, kwargs)
         except (OpregError, TypeError):
             pass  # NumPy has more dtypes and options, for which it pins the sizes.
     return _numpys(scope, name, args, kwargs)
+
+
+def _needs_memory() -> bool:
+    frame = sys._getframe(1)
+    while frame.f_back is not None and not is_users(frame):
+        frame = frame.f_back
+    return not _NEED_MEMORY.isdisjoint(frame.f_code.co_names)
 
 
 def _converted(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -111,6 +133,8 @@ def _property(name: str, ours: Any) -> property:
     def read(module: Any) -> Any:
         found = names[name]
         if found is not numpys or not is_users(frame := sys._getframe(1)) or not scope_of(frame):
+            return found
+        if not loads(frame.f_code, frame.f_lasti, name):
             return found
         # The class stays itself for `isinstance` and for every other use but a call.
         return ours if name != "ndarray" or is_called(frame.f_code, frame.f_lasti) else found

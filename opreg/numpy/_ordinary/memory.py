@@ -5,8 +5,8 @@ Open arrays
 Such an array is a real ndarray, so Python and compiled libraries can read and fill it. Only its
 class differs, by which it learns of its views and of writes. When traced data first reaches its
 memory, it and all its views turn, in place, into proxies of Tensors. These are no ndarrays, so
-nothing can read the old elements. An array that is still open when its scope ends turns into a
-plain ndarray, wherever it has been stored.
+nothing can read the old elements. When its scope ends an array turns into a plain ndarray, wherever
+it has been stored. If it had become a proxy, the transform refuses that.
 """
 
 from __future__ import annotations
@@ -41,6 +41,7 @@ class Memory:
 
     def __init__(self, owner: Array, scope: Scope) -> None:
         self.owner, self.scope = owner, scope
+        self.first: Callable[[], Any] = lambda: None
 
 
 class Member(weakref.ref[Any]):
@@ -49,7 +50,7 @@ class Member(weakref.ref[Any]):
     key: int
     memory: Memory
     tensor: Tensor
-    was_writeable: bool
+    was_writeable = False
     on_trace: Callable[[Tensor], None] | None = None
 
 
@@ -87,6 +88,8 @@ def opened(array: Array) -> Any:
     view = array.view()
     set_class(view, OpenArray)
     _add(view, memory)
+    if array is owner:
+        memory.first = weakref.ref(view)
     return view
 
 
@@ -99,10 +102,29 @@ def adopt(array: Any) -> None:
         _add(array, member.memory)
 
 
+def is_open(array: Any) -> bool:
+    """Whether a plain array lies in the memory of an open one."""
+    return type(array) is np.ndarray and array.base is not None and id(array.base) in _memories
+
+
 def watch(array: Array, on_trace: Callable[[Tensor], None]) -> None:
-    """If a plain array lies in open memory, `on_trace` will get the Tensor that replaces it."""
-    if (memory := _memories.get(id(array.base))) is not None:
-        _add(array, memory).on_trace = on_trace
+    """`on_trace` will get the Tensor that replaces a plain array which `is_open`."""
+    _add(array, _memories[id(array.base)]).on_trace = on_trace
+
+
+def redirect(array: Array, tensor: Tensor) -> None:
+    """Makes a plain array the proxy of a Tensor, until the current scope ends."""
+    if type(array) is np.ndarray and (scope := current_scope()) is not None:
+        member = _add(array, Memory(np.empty(0), scope))
+        member.tensor, scope.has_arrays = tensor, True
+        set_class(array, TracedArray)
+
+
+def base_of(array: Any) -> Any:
+    """What `base` would be if the first open array over the memory owned it."""
+    member = _members.get(id(array))
+    first = None if member is None else member.memory.first()
+    return None if first is array else _base_of(array) if first is None else first
 
 
 def tensor_behind(array: Any) -> Tensor:
@@ -187,11 +209,10 @@ def _refuse_unknown_views(memory: Memory) -> None:
 def release(array: Any) -> None:
     """Makes an open or traced array a plain ndarray, with the elements that NumPy last gave it."""
     member = _members.pop(id(array), None)
-    was_traced = type(array) is TracedArray
-    if was_traced or type(array) is OpenArray:
+    if type(array) in (OpenArray, TracedArray):
         set_class(array, np.ndarray)
-    if member is not None and was_traced:
-        array.flags.writeable = member.was_writeable
+    if member is not None and member.was_writeable:
+        array.flags.writeable = True
 
 
 def release_all(scope: Scope, keeps_tensors: bool) -> None:

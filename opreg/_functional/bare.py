@@ -1,0 +1,87 @@
+"""Keeps bare arrays from showing old elements after a traced write, which never reaches them."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from typing import Any
+
+import numpy as np
+
+from opreg._core import Array, Tensor, blank
+from opreg._core.describe import describe
+from opreg._core.layout import arrays_overlap, same_memory
+from opreg._errors import CaptureError
+from opreg._functional.ties import absorb, ties_of
+from opreg.numpy._ordinary import memory
+
+
+class BareWrites:
+    def __init__(self) -> None:
+        self.memory: list[weakref.ref[Any]] = []  # Of written sources and wrapped arrays.
+        self.arrays: list[weakref.ref[Any]] = []  # Those that must end with the function.
+
+    def take_over(self, wrapped: Array, root: Tensor) -> None:
+        """`root`, which `asarray` made of `wrapped`, is about to be written."""
+        owner = wrapped
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        self.arrays.append(weakref.ref(owner))
+        self.memory.append(weakref.ref(owner))
+        whole = root
+        if not same_memory(owner, wrapped):
+            whole = blank(owner.shape, owner.dtype)
+            whole._owner, ties_of(whole).poison = root._owner, _stale(owner)
+        memory.redirect(owner, whole)
+        memory.redirect(wrapped, root)
+
+    def refuse_stale(self, array: Any) -> None:
+        for ref in self.memory:
+            written = ref()
+            if written is None or type(array) not in (np.ndarray, memory.TracedArray):
+                continue
+            if (
+                type(array) is memory.TracedArray
+                or array.base is written
+                or (type(written) is np.ndarray and arrays_overlap(written, array))
+            ):
+                raise CaptureError(_stale(array))
+
+    def refuse_kept(self) -> None:
+        if any(ref() is not None for ref in self.arrays):
+            gc.collect()
+        for ref in self.arrays:
+            if (array := ref()) is not None:
+                raise CaptureError(
+                    f"traced data is written into a bare {describe(array)} that outlives the "
+                    "function. Hold it in a Tensor that is made outside the function, or pass it "
+                    "as an argument."
+                )
+
+
+def _stale(array: Any) -> str:
+    return (
+        f"a bare {describe(array)} is used after its memory was written through a Tensor, which "
+        "the bare array does not show. Use that Tensor in its place."
+    )
+
+
+def follow_open(tensor: Tensor, array: Array) -> None:
+    """If `asarray` made `tensor` of an open array, it turns into a view when that is traced."""
+    ref = weakref.ref(tensor)
+
+    def become_view(traced: Tensor) -> None:
+        if (root := ref()) is not None and root._owner is traced._owner:
+            root._ties.wrapped = root._ties.frozen = None
+            absorb(root, traced, (), False, "a write")
+            root._stamp = root._edge_stamp = -1
+
+    if memory.is_open(array):
+        memory.watch(array, become_view)
+
+
+def hold_open_memory(tensors: list[Tensor]) -> None:
+    """A view of a constant would miss a traced write, which is refused while its memory is held."""
+    for tensor in tensors:
+        if tensor._bare and tensor._ties is not None and tensor._ties.owner is not None:
+            tensor._ties.held = tensor._ties.owner()
