@@ -5,11 +5,13 @@ from __future__ import annotations
 import dis
 import inspect
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from opreg._autograd.nodes import Junction
 from opreg._core import Device, Op, Tensor, blank_like, is_floating, needs_grad, root_of
 from opreg._core.abstract import ABSTRACT_STATE
+from opreg._core.closures import try_out
 from opreg._core.execute import run_composite
 from opreg._core.roles import Roles, map_arguments, roles_of, tensors_in
 from opreg._core.state import interpreter, setting
@@ -46,11 +48,10 @@ def _reached(op: Op, roles: Roles, values: list[Any], device: Device) -> Iterabl
         return like
 
     likes = map_arguments(stand_in, roles, values)
-    try:
-        with setting(interpreter, ABSTRACT_STATE):
-            if run_composite(op, roles, likes, device) is NotImplemented:
-                return roles.written_at
-    except OpregError:  # It needs data.
+    results: list[Any] = []
+    with suppress(OpregError), setting(interpreter, ABSTRACT_STATE):  # It may need data.
+        try_out(op, lambda: results.append(run_composite(op, roles, likes, device)))
+    if not results or results[0] is NotImplemented:
         return roles.written_at
     return [i for i in roles.written_at if any(map(needs_grad, tensors_in(likes[i])))]
 

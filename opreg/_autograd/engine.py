@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from opreg._autograd.context import run_autograd_impl
-from opreg._autograd.nodes import Call, Edge, Junction, Kept, Leaf, Node
+from opreg._autograd.nodes import Call, Edge, Hidden, Junction, Kept, Leaf, Node
+from opreg._autograd.recompute import run_again
 from opreg._autograd.saved import loss_of, recall, snapshot
 from opreg._autograd.tape import edge_of, functional_outputs
-from opreg._core import CPU, Tensor, blank, constant, hooks, is_floating, wrap
+from opreg._core import CPU, Op, Tensor, blank, constant, hooks, is_floating, wrap
 from opreg._core.abstract import AbstractScope
 from opreg._core.accumulation import FLOAT32, is_narrow
 from opreg._core.describe import describe
-from opreg._core.execute import run_composite
 from opreg._core.roles import leaves, map_leaves, map_tensors, tensors_in
 from opreg._core.state import (
     baked,
@@ -126,14 +126,18 @@ def _refuse_closures(targets: list[Edge]) -> None:
         while isinstance(node := edge[0], Leaf) and node.outer is not None:
             wanted.add(edge := node.outer)
     for closure, is_taped in transform.closures if transform is not None and wanted else ():
-        if not is_taped or closure.op._impl("Autograd") is not None:
+        if not is_taped:
             continue
         starts = [e for t, passes in closure.tensors() if passes and (e := edge_of(t)) is not None]
         if leads_to(starts, wanted):
-            raise GradientError(
-                f"grad: the Composite of {closure.op.name} closes over one of the inputs, or a "
-                "Tensor computed from it. Make that an argument of the op, or use opreg.leaf."
-            )
+            raise _hidden_by(closure.op)
+
+
+def _hidden_by(op: Op) -> GradientError:
+    return GradientError(
+        f"the Composite of {op.name} closes over a Tensor whose gradient is wanted, or one that "
+        "was computed from it. Make that an argument of the op, or use opreg.leaf."
+    )
 
 
 def _tensors(name: str, given: Any) -> list[Tensor]:
@@ -233,6 +237,8 @@ def propagate(seeds: list[Seed], targets: set[Edge] | None) -> dict[Edge, Tensor
                     record[node.op, "Autograd"] = node.impl
                 if node.roles.is_builtin or node.problem is not None:
                     _check_passable(node)
+                if (last := wanted[-1]) is not None and type(last[0]) is Hidden:
+                    raise _hidden_by(node.op)
                 run = _through_composite if node.impl is None else run_autograd_impl
                 results = run(node, grads, wanted)
             for at, result in enumerate(results):
@@ -322,7 +328,7 @@ def _through_composite(
         values = map_leaves(restore, node.values, Kept)
         for i in roles.written_at:
             values[i] = map_tensors(lambda tensor: copy(tensor, "K"), values[i])
-        result = run_composite(op, roles, values, node.device)
+        result = run_again(op, roles, values, node.device, node.seen)
     if result is NotImplemented:
         raise missing
     outputs = tensors_in(functional_outputs(roles, values, result))

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from opreg._autograd.saved import keep_input as keep_input
-from opreg._autograd.saved import snapshot as snapshot
 from opreg._C import Kept as Kept
 from opreg._core import Device, Op, Tensor
 from opreg._core.roles import Roles
+
+if TYPE_CHECKING:
+    from opreg._autograd.recompute import Seen
 
 # A node is always made after its inputs' nodes, so falling order is a valid backward order.
 _order = itertools.count()
@@ -53,10 +54,19 @@ class Junction(Node):
     __slots__ = ()
 
 
-class Call(Node):
-    """One op call, as its functional form. `edges` has an entry for each Tensor argument."""
+class Hidden(Node):
+    """Leads to what a Composite closes over, for which its op's backward gives nothing."""
 
-    __slots__ = ("device", "impl", "op", "outputs", "problem", "roles", "values")
+    __slots__ = ()
+
+
+class Call(Node):
+    """One op call, as its functional form. `edges` has an entry for each Tensor argument.
+
+    A last one may lead to a `Hidden`.
+    """
+
+    __slots__ = ("device", "impl", "op", "outputs", "problem", "roles", "seen", "values")
 
     def __init__(
         self,
@@ -76,3 +86,4 @@ class Call(Node):
         self.device = device
         self.outputs: list[Any] = []  # With a `Kept` for each Tensor.
         self.problem: str | None = None  # Why no backward may pass.
+        self.seen: Seen | None = None  # Of a Composite that the backward runs again.

@@ -22,7 +22,7 @@ class no_grad(setting):
     """
 
     @overload
-    def __new__(cls) -> Self: ...
+    def __new__(cls, /) -> Self: ...
     @overload
     def __new__(cls, fn: Callable[P, R], /) -> Callable[P, R]: ...  # type: ignore[misc]
     def __new__(cls, fn: Any = None, /) -> Any:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from opreg._autograd.bare_writes import refuse_bare_writes
-from opreg._autograd.nodes import Call, Edge, Entrance, Kept, Leaf
+from opreg._autograd.nodes import Call, Edge, Entrance, Hidden, Kept, Leaf
+from opreg._autograd.recompute import closed_over, seen_now
 from opreg._autograd.saved import frozen_copy, keep_input, keep_output
 from opreg._C import configure_tape, keep_plain, run_plain
 from opreg._core import (
@@ -20,6 +21,7 @@ from opreg._core import (
     blank,
     hooks,
     is_floating,
+    needs_grad,
     root_of,
 )
 from opreg._core.abstract import AbstractScope
@@ -27,6 +29,7 @@ from opreg._core.describe import describe
 from opreg._core.dispatch import compute
 from opreg._core.execute import run_composite
 from opreg._core.layout import is_frozen, share_memory
+from opreg._core.reachable import reachable_from
 from opreg._core.roles import Roles, map_tensors, roles_of, tensors_at, tensors_in
 from opreg._core.state import (
     Transform,
@@ -151,41 +154,48 @@ def record(
     """Runs a call in which some Tensor, or the base of one, may need a gradient."""
     edges = [t._edge if t._base is None else edge_of(t) for t in tensors]
     written = tensors_at(values, roles.written_at) if roles.written_at else ()
-    targets = [_Target(op, t, any(edges)) for t in written]
-    if op in SHAPE_ONLY or op in DETACHES or not (any(edges) or any(t.edge for t in targets)):
-        return compute(op, roles, values, tensors, device, transform)
+    impl = op._impl("Autograd")
+    may_hide = op._has_closure and transform is None
+    hidden = _hidden_from_backward(op, roles, values, device, any(edges)) if may_hide else ()
+    has_edges = any(edges) or bool(hidden)
+    targets = [_Target(op, t, has_edges) for t in written]
+    if op in SHAPE_ONLY or op in DETACHES or not (has_edges or any(t.edge for t in targets)):
+        with setting(grad_enabled, None if may_hide else True):
+            return compute(op, roles, values, tensors, device, transform)
     if op._original is not None:
         return hooks.expand_functional(op, values)
     if written and not op._builtin:
         refuse_bare_writes(op, roles, values, device)
-    impl = op._impl("Autograd")
     if impl is None and op in TAPE_RULES:
         with setting(grad_enabled, None if transform is None else True):
             result = compute(op, roles, values, tensors, device, transform)
         TAPE_RULES[op](result, values, device)
         return result
-    if impl is None and transform is None and _opens(op, roles, device):
-        # Beside abstract values, the Composite's factories must make abstract ones too.
-        is_real = all(t._data is not None for t in tensors)
-        with setting(
-            interpreter, interpreter.get() if is_real else with_transform(AbstractScope())
-        ):
-            result = run_composite(op, roles, values, device)
+    opens = impl is None and _opens(op, roles, device)
+    # Only on the tape does a Composite give a gradient to what it closes over.
+    if transform is None and (opens or (hidden and (impl is None or not any(edges)))):
+        result = _run_on_tape(op, roles, values, tensors, device)
         if result is not NotImplemented:
             return result
     saves = _saves(op, roles, impl)
     # Eagerly this Composite would be on the tape, and no later write could spoil its arguments.
-    lasting = impl is None and transform is not None and _opens(op, roles, device)
+    lasting = opens and transform is not None
     kept = _keep_inputs(roles, values, saves, written, lasting)
+    if hidden:
+        edges.append((Hidden([edge_of(tensor) for tensor in hidden]), 0))
     node = Call(op, roles, impl, kept, edges, device)
     if written and not op._builtin and _overlap(written, tensors):
         node.problem = "its written arguments overlap others. Pass copies that do not."
-    # A Composite that serves in place of a kernel must stay off the tape. A transform runs
-    # none, and notes with each call whether the tape was on.
-    with setting(grad_enabled, None if transform is None else True):
+    # A Composite that serves in place of a kernel must stay off the tape, and so must transfers. A
+    # transform runs none, and notes with each call whether the tape was on. A kernel by itself runs
+    # with the tape on, so that a Tensor which it closes over refuses to lose its gradient.
+    is_kernel = device is CPU and not op._builtin and op._impl("Composite") is None
+    with setting(grad_enabled, True if is_kernel or transform is not None else None):
         result = compute(op, roles, values, tensors, device, transform)
     if roles.has_others and not roles.is_builtin:
         node.values = _as_now(kept)  # Only now, as the kernel may leave its backward a note there.
+    if impl is None:
+        node.seen = seen_now(op, values)
     if roles.is_simple:
         if carries_grad(result.dtype):
             node.outputs = [keep_output(result) if 0 in saves else Kept(result)]
@@ -193,6 +203,15 @@ def record(
     else:
         _attach(node, values, result, saves, targets)
     return result
+
+
+def _run_on_tape(
+    op: Op, roles: Roles, values: list[Any], tensors: list[Tensor], device: Device
+) -> Any:
+    # Beside abstract values, the Composite's factories must make abstract ones too.
+    is_real = all(t._data is not None for t in tensors)
+    with setting(interpreter, interpreter.get() if is_real else with_transform(AbstractScope())):
+        return run_composite(op, roles, values, device)
 
 
 def record_plain(op: Op, args: tuple[Any, ...]) -> Any:
@@ -224,6 +243,17 @@ def record_plain(op: Op, args: tuple[Any, ...]) -> Any:
             node.outputs = outputs
             result._edge = (node, 0)
     return result
+
+
+def _hidden_from_backward(
+    op: Op, roles: Roles, values: list[Any], device: Device, has_edges: bool
+) -> list[Tensor]:
+    """The Tensors in the closure that need a gradient."""
+    if op._impl(device._key) is None and (op._impl("Autograd") is None or not has_edges):
+        # The Composite runs on the tape in any case, so only the checks of its writes need these.
+        tensors = reachable_from(op).tensors if roles.written_at else ()
+        return [tensor for tensor in tensors if needs_grad(tensor)]
+    return closed_over(op, roles, values, device)
 
 
 def _opens(op: Op, roles: Roles, device: Device) -> bool:

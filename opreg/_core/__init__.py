@@ -1,7 +1,7 @@
 """Ops, the registry, Tensors and dispatch. The names here are what the layers above use most."""
 
 from opreg._C import configure
-from opreg._core import hooks
+from opreg._core import hooks, reachable  # noqa: F401
 from opreg._core.device import CPU, Device
 from opreg._core.dispatch import call, constant, default_device, number_of
 from opreg._core.dispatch import dispatch as _dispatch

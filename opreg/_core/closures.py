@@ -2,21 +2,37 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from opreg._core.abstract import AbstractScope
 from opreg._core.device import Device
 from opreg._core.execute import SHAPE_ONLY, run_composite
+from opreg._core.reachable import reachable_from
 from opreg._core.roles import Roles, map_arguments, roles_of, tensors_at
 from opreg._core.state import State, baked, grad_enabled, interpreter, setting
 from opreg._core.tensor import Tensor, blank_like
-from opreg._core.views import DETACHES
+from opreg._core.views import DETACHES, root_of
 from opreg._errors import OpregError
+from opreg._pystate.trials import run_trial
 from opreg._symbolic import ShapeEnv, current_env
 
 if TYPE_CHECKING:
     from opreg._core.op import Op
+
+
+def try_out(op: Op, run: Callable[[], object]) -> bool:
+    """Calls `run`, which runs the Composite of `op`, and takes back what that changes in Python.
+
+    False, with no call, where that may be impossible.
+    """
+    reachable = reachable_from(op)
+    if reachable.is_pure:
+        run()
+    elif reachable.can_undo:
+        run_trial(f"the Composite of {op.name}", run, reachable.roots, run)
+    return reachable.can_undo
 
 
 class Closure(AbstractScope):
@@ -27,6 +43,9 @@ class Closure(AbstractScope):
         self._values = map_arguments(blank_like, roles, values)
         self._found: list[tuple[Tensor, bool]] | None = None
         self._open_ops: set[Op] = set()
+        # These two are known once `tensors` has been called.
+        self.is_complete = True  # It needed no data, so nothing is missing.
+        self.written: list[Tensor] = []
 
     def tensors(self) -> list[tuple[Tensor, bool]]:
         """Each real Tensor that it reads, and whether a gradient can pass that use."""
@@ -36,16 +55,26 @@ class Closure(AbstractScope):
                 setting(interpreter, State((), self), grad_enabled, None),
                 setting(baked, None, current_env, ShapeEnv(current_env.get())),
             ):
-                self._open(self.op, self._values, self.device)
+                has_run = try_out(self.op, partial(self._open, self.op, self._values, self.device))
+            if not has_run:
+                self.is_complete = False
+                self._found = [
+                    (t, True) for t in reachable_from(self.op).tensors if t._data is not None
+                ]
         return self._found
 
     def _open(self, op: Op, values: list[Any], device: Device) -> None:
-        if op._builtin or op in self._open_ops or (op.effectful and op._impl("Abstract")):
+        if op._builtin or op in self._open_ops or op._impl("Composite") is None:
+            return
+        if op.effectful and op._impl("Abstract"):
+            self.is_complete = False
             return
         self._open_ops.add(op)
         # One that needs data is seen as far as it gets.
-        with suppress(OpregError):
+        try:
             run_composite(op, roles_of(op), list(values), device)
+        except OpregError:
+            self.is_complete = False
         self._open_ops.remove(op)
 
     def _note(self, tensor: Tensor, passes: bool) -> None:
@@ -60,5 +89,8 @@ class Closure(AbstractScope):
         passes = grad_enabled.get() is not False and op not in DETACHES and op not in SHAPE_ONLY
         for tensor in tensors_at(values, roles.tensor_at):
             self._note(tensor, passes)
+        for tensor in tensors_at(values, roles.written_at):
+            if (root := root_of(tensor))._data is not None and not root._bare:
+                self.written.append(root)
         self._open(op, values, device)
         return super().call(op, roles, values, device)

@@ -116,6 +116,10 @@ def route(op: Op, roles: Roles, values: list[Any], transform: Transform | None) 
             if grad_enabled.get():
                 return hooks.record(op, roles, values, tensors, device, transform)
             break
+    # A Composite that runs in place of a kernel is on the tape by itself.
+    is_opaque = op._has_closure and (roles.written_at or device._key in op._impls)
+    if is_opaque and transform is None and hooks.may_hide_gradient(op):
+        return hooks.record(op, roles, values, tensors, device, transform)
     return compute(op, roles, values, tensors, device, transform)
 
 

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from opreg._core.roles import Roles
     from opreg._core.tensor import Tensor
 
+# opreg._core.reachable, which needs the registry
+kernel_condition: Callable[[Op, Any], Callable[..., bool]]
+may_hide_gradient: Callable[[Op], bool]
+
 # opreg.numpy
 xp: Any
 # By ufunc: its call with only inputs, its operator, and its in-place operator.

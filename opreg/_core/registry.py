@@ -84,6 +84,7 @@ def make_op(
 ) -> Op:
     """An op that is not in the registry. Its impls, by canonical key, are taken on trust."""
     op: Op = Op(schema, effectful)
+    op._is_ours = True
     saved = None if saves is None else tuple(saves)
     op._install(
         [Impl(key, fn, saved if key == "Autograd" else None) for key, fn in (impls or {}).items()]

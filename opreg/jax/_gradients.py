@@ -9,12 +9,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from opreg._autograd.engine import propagate
 from opreg._autograd.nodes import Call as TapeCall
-from opreg._autograd.nodes import Junction, Kept, keep_input, snapshot
+from opreg._autograd.nodes import Junction, Kept
+from opreg._autograd.recompute import (
+    changed_since_forward,
+    recomputes,
+    refuse_closed_over,
+    seen_now,
+)
+from opreg._autograd.saved import keep_input, snapshot
 from opreg._autograd.tape import _saves, edge_of
-from opreg._core import Tensor, blank, is_floating, wrap
+from opreg._core import Op, Tensor, blank, is_floating, wrap
 from opreg._core.device import device_of_buffer
 from opreg._core.roles import leaves, map_leaves
 from opreg._core.state import grad_enabled, setting
@@ -76,11 +84,14 @@ def with_gradient(call: Call, forward: Callable[..., Any]) -> Callable[..., Any]
     likes = [struct_of(x) for x in call.operands]
     wanted = [i for i in _floating(likes) if not places[i].is_number]
     seeded = _floating(call.results)
+    is_recomputed = recomputes(op) and bool(seeded)
 
     def pullback(tensors: list[Tensor]) -> list[Tensor]:
         feed = iter(tensors)
         xs = _with_blanks(likes, {i: next(feed) for i in inputs}, tensors[0].device)
         ys = _with_blanks(call.results, {i: next(feed) for i in outputs}, tensors[0].device)
+        if is_recomputed and next(feed).item() != _serial(op):
+            raise changed_since_forward(op, "Python state or an array through its closure")
         return _run_backward(call, impl, xs, ys, dict(zip(seeded, feed, strict=True)), wanted)
 
     def backward(saved: list[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
@@ -93,11 +104,26 @@ def with_gradient(call: Call, forward: Callable[..., Any]) -> Callable[..., Any]
 
     def forward_and_save(*operands: Any) -> tuple[Any, list[Any]]:
         results: Any = function(*operands)  # Not `forward`, or second derivatives would fail.
-        return results, [*[operands[i] for i in inputs], *[results[i] for i in outputs]]
+        saved = [*[operands[i] for i in inputs], *[results[i] for i in outputs]]
+        return results, [*saved, _serial_after(op, results[0])] if is_recomputed else saved
 
     function: Any = jax.custom_vjp(forward)
     function.defvjp(forward_and_save, backward)
     return function  # type: ignore[no-any-return]
+
+
+def _serial(op: Op) -> int:
+    """A number for the present state of all that the Composite can read."""
+    seen = seen_now(op)
+    return 0 if seen is None else seen.serial % 2**31
+
+
+def _serial_after(op: Op, result: Any) -> Any:
+    """`_serial` in each run of the forward. Reading a result makes it wait for that."""
+    operands = [jax.lax.stop_gradient(result).ravel()[:1]]
+    like = jax.ShapeDtypeStruct((), np.int32)
+    found = call_host(lambda _: [np.int32(_serial(op))], operands, [like], {})
+    return varying_like(found, operands)[0]
 
 
 def _check_differentiable(call: Call, impl: Any) -> None:
@@ -137,7 +163,9 @@ def _run_backward(
     def number(tensor: Tensor) -> Any:
         return None if tensor._data is None else tensor.item()
 
-    values = map_leaves(kept, call.filled(xs), Tensor)
+    given = call.filled(xs)
+    refuse_closed_over(call.op, given, device, "JAX")
+    values = map_leaves(kept, given, Tensor)
     node = TapeCall(call.op, call.roles, impl, values, [edges.get(i) for i in places], device)
     outputs = call.shaped(ys)
     flat: dict[int, int] = {}

@@ -147,7 +147,7 @@ def _prepare(op: Op) -> str:
         op._derived["torch compile"] = bridge_of(op, fingerprint(op))
     except UnsupportedError as error:
         return str(error)
-    if op.schema.is_mutable and not torch.compiler.is_exporting():
+    if not torch.compiler.is_exporting():
         guard_overlaps()
     return ""
 

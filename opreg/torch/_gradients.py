@@ -10,6 +10,7 @@ import torch
 from torch.autograd import forward_ad
 
 from opreg._autograd.bare_writes import ignored_gradients
+from opreg._autograd.recompute import seen_now
 from opreg._autograd.tape import _saves as saves_of
 from opreg._core import Op
 from opreg._core.roles import leaves, map_leaves, roles_of
@@ -90,6 +91,7 @@ class OpregCall(torch.autograd.Function):
         for i, keeps in _what_to_keep(op):
             kept[i] = map_leaves(save if keeps else _outline, kept[i], torch.Tensor)
         ctx.call = op, kept, len(values), tensors[0].device
+        ctx.seen = seen_now(op, values) if op._has_closure else None
         ctx.set_materialize_grads(False)
         if saved:
             _save(ctx, saved)
@@ -104,7 +106,7 @@ class OpregCall(torch.autograd.Function):
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
         op, kept, count, place = ctx.call
-        pullback = Pullback(op, kept[:count], kept[count:], ctx.needs_input_grad[1:])
+        pullback = Pullback(op, kept[:count], kept[count:], ctx.needs_input_grad[1:], ctx.seen)
         return None, *pull(pullback, [*_saved(ctx), *grads], place)
 
 
@@ -199,7 +201,7 @@ def _flat(pullback: Pullback) -> list[Any]:
     def record(slot: Slot) -> dict[str, Any]:
         return {"slot": [[*slot.shape], slot.dtype, slot.index]}
 
-    op, values, outputs, wanted = pullback
+    op, values, outputs, wanted, _ = pullback
     return [op, *map_leaves(record, [values, outputs], Slot), [*wanted]]
 
 
@@ -212,7 +214,9 @@ def _restored(text: str, tensors: Any, sizes: Any) -> tuple[Pullback, Any, list[
     for i in roles_of(op).tensor_at:
         values[i] = slots(values[i])
     inputs = [slot for slot, want in zip(leaves(values, Slot), wanted, strict=True) if want]
-    return Pullback(op, values, slots(outputs), wanted), tensors, inputs, place
+    # A graph can hold no object for each run, so this is what the latest forward saw.
+    seen = op._derived.get("seen") or seen_now(op)
+    return Pullback(op, values, slots(outputs), wanted, seen), tensors, inputs, place
 
 
 @untraced

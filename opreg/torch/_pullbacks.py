@@ -15,6 +15,7 @@ import torch
 
 from opreg._autograd.engine import grad, propagate
 from opreg._autograd.nodes import Call, Edge, Junction, Kept
+from opreg._autograd.recompute import Seen, refuse_closed_over
 from opreg._autograd.tape import functional_outputs
 from opreg._core import Device, Op, Tensor, blank, hooks, is_floating, root_of, wrap
 from opreg._core.execute import fresh_result
@@ -56,6 +57,7 @@ class Pullback(NamedTuple):
     values: list[Any]  # These two have a Slot for each tensor.
     outputs: list[Any]
     wanted: Sequence[bool]
+    seen: Seen | None  # What the forward saw, if the backward runs the Composite again.
 
     def run(self, tensors: Tensors, device: Device) -> Tensors:
         op, roles = self.op, roles_of(self.op)
@@ -77,6 +79,10 @@ class Pullback(NamedTuple):
             for kept, want in zip(leaves(values, Kept), self.wanted, strict=True)
         ]
         node = Call(op, roles, op._impl("Autograd"), values, edges, device)
+        node.seen = self.seen
+        if op._has_closure:
+            likes = map_leaves(lambda kept: blank(kept.shape, kept.dtype, device), values, Kept)
+            refuse_closed_over(op, likes, device, "PyTorch")
         node.outputs = map_leaves(keep, self.outputs, Slot)
         if grad_enabled.get() and node.impl is not None:
             node.impl = _with_own_outputs(node)
@@ -150,6 +156,7 @@ class Recording:
 
         with host.current(), setting(grad_enabled, True):
             values, self._values = map_leaves(lend, self._values, torch.Tensor), []
+            refuse_closed_over(self.op, values, host.device, "PyTorch")
             for i in roles.written_at:
                 values[i] = map_leaves(hooks.copy, values[i], Tensor)
             args, kwargs = roles.split(values)
