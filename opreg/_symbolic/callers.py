@@ -123,5 +123,10 @@ def is_called(code: CodeType, offset: int) -> bool:
         for at, each in _instructions(code).items()
         if running and at > offset and each.start <= running.start and each.end > running.end
     )
-    user = next(wider, None)
-    return bool(user and running and user.start == running.start and user.name.startswith(_CALLS))
+    around = next(wider, None)
+    if around is None or running is None or around.start != running.start:
+        return False
+    return any(
+        each.name.startswith(_CALLS) and (each.start, each.end) == (around.start, around.end)
+        for each in _instructions(code).values()
+    )
