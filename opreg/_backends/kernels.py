@@ -28,7 +28,7 @@ def needs_float32(backend: Backend, op: Op, results: Any) -> bool:
     """Whether this is a sum of narrow floats, which a vendor's kernel might add as NumPy does."""
     if op not in FLOAT32_FORMS or not backend._holds(FLOAT32):
         return False
-    return any(is_narrow(result.dtype) for result in tensors_in(list(results)))
+    return any(is_narrow(result.dtype) for result in results)
 
 
 def run_pure(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:

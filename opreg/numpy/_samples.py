@@ -54,7 +54,7 @@ def cov(
 @implements(np.corrcoef)
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Tensor:
     if dtype is not None and is_narrow(dtype := as_dtype(dtype)):
-        return corrcoef(x, y, rowvar, dtype=FLOAT32).astype(dtype)  # type: ignore[no-any-return]
+        return corrcoef(x, y, rowvar, dtype=FLOAT32).astype(dtype)
     c: Tensor = cov(x, y, rowvar, dtype=dtype)
     if not c.ndim:
         return c / c

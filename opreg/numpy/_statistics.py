@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._core import Tensor, call, number_of
+from opreg._core import Tensor, call
 from opreg._core.accumulation import as_dtype, in_float32, is_narrow, widened, working_dtype
+from opreg._core.dispatch import number_of
 from opreg._errors import CallError, DivisionError, ShapeError
 from opreg._prims.reductions import reduced_shape, sum_backward
 from opreg._prims.shapes import as_shape, normalize_axis

@@ -78,7 +78,8 @@ for _name in ("var", "std", "var_mean", "std_mean"):
 
 @rule("logsumexp", Cast.WORKING)
 def _logsumexp(x: Any, dims: Any, keepdim: bool) -> Any:
-    top = largest(x, axes := _axes(x, dims))
+    # An imaginary part in the shift would move the result off the logarithm's principal branch.
+    top = largest(x.real if x.dtype.kind == "c" else x, axes := _axes(x, dims))
     top = xp.where(xp.isinf(top), 0, top)
     result = xp.log(xp.sum(xp.exp(x - top), axes, keepdims=True)) + top
     return result if keepdim else xp.squeeze(result, axes)

@@ -122,8 +122,16 @@ def _unflatten(x: Any, dim: int, sizes: Any) -> Any:
     return _reshape(x, (*x.shape[:dim], *sizes, *x.shape[dim + 1 :]))
 
 
+def _complex(real: Any, imaginary: Any) -> Any:
+    """`real + 1j * imaginary` would spoil infinities, and the zeros that choose a side of a cut."""
+    real, imaginary = xp.broadcast_arrays(real, imaginary)
+    result = xp.empty(real.shape, xp.result_type(real, xp.complex64))
+    result.real, result.imag = real, imaginary
+    return result
+
+
 def _as_complex(x: Any) -> Any:
-    return x[..., 0] + 1j * x[..., 1]
+    return _complex(x[..., 0], x[..., 1])
 
 
 def _as_real(x: Any) -> Any:
@@ -204,8 +212,8 @@ rules(
         "view.dtype": lambda x, dtype: views.view_dtype(x, dtype),
         "real": xp.real,
         "imag": xp.imag,
-        "complex": lambda real, imaginary: real + 1j * imaginary,
-        "polar": lambda size, angle: size * xp.cos(angle) + 1j * (size * xp.sin(angle)),
+        "complex": _complex,
+        "polar": lambda size, angle: _complex(size * xp.cos(angle), size * xp.sin(angle)),
         "permute": views.transpose,
         "transpose.int swapaxes swapdims": lambda x, a, b: xp.swapaxes(x, a, b) if x.ndim else x,
         "t numpy_T": lambda x: x.T,
