@@ -11,6 +11,7 @@ from opreg._autograd.saved import loss_of, recall, snapshot
 from opreg._autograd.tape import carries_grad
 from opreg._C import all_fit
 from opreg._core import CPU, Tensor, blank, constant, is_floating
+from opreg._core.abstract import run_impl
 from opreg._core.results import summarize
 from opreg._core.roles import Roles, leaves, map_leaves
 from opreg._core.state import current_transform, grad_enabled
@@ -140,7 +141,11 @@ def run_autograd_impl(node: Call, grads: dict[int, Tensor], wanted: Sequence[Any
         grad = grads[0]
         readonly, grad._readonly = grad._readonly, True
         try:
-            result = node.impl.fn(ctx, grad)
+            result = (
+                node.impl.fn(ctx, grad)
+                if roles.is_builtin
+                else run_impl(node.op, node.impl.fn, (ctx, grad), {})
+            )
         finally:
             grad._readonly = readonly
     else:
@@ -148,7 +153,7 @@ def run_autograd_impl(node: Call, grads: dict[int, Tensor], wanted: Sequence[Any
         for grad in handed:
             grad._readonly = True
         try:
-            result = node.impl.fn(ctx, *_output_gradients(node, grads))
+            result = run_impl(node.op, node.impl.fn, (ctx, *_output_gradients(node, grads)), {})
         finally:
             for grad in handed:
                 grad._readonly = False

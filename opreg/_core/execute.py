@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opreg._core import hooks
-from opreg._core.abstract import steps_of_view
+from opreg._core.abstract import run_impl, steps_of_view
 from opreg._core.device import CPU, Device, device_of_buffer
 from opreg._core.results import conform, wrap_typed
 from opreg._core.roles import Roles, map_arguments, map_leaves, map_tensors, tensors_at, tensors_in
@@ -163,7 +163,7 @@ def run_composite(op: Op, roles: Roles, values: list[Any], device: Device) -> An
         return NotImplemented
     args, kwargs = roles.split(map_arguments(_held, roles, values))
     with setting(call_device, device):
-        result = impl.fn(*args, **kwargs)
+        result = run_impl(op, impl.fn, args, kwargs)
         if result is NotImplemented:
             return result
         results = conform(op, roles, "Composite", result)

@@ -28,9 +28,10 @@ Shape = tuple[Any, ...]  # Of ints and symbolic sizes.
 
 _KEEP_A_TENSOR = (
     "Keep it a Tensor: make the array that receives it with np.zeros_like(x), or wrap that array "
-    "with opreg.numpy.asarray(bare). For np.array, np.asarray and other calls in which NumPy sees "
-    "no Tensor, use those of opreg.numpy. If SciPy made this call, set SCIPY_ARRAY_API=1 before "
-    "you import it."
+    "with opreg.numpy.asarray(bare). Arrays from np.zeros, np.array and their kind take it too, if "
+    "they are made inside the function that is traced and are spelled with `np.`. Where NumPy sees "
+    "no Tensor, as in a list, use opreg.numpy. If SciPy made this call, set SCIPY_ARRAY_API=1 "
+    "before you import it."
 )
 _DETACH = "If that is meant, call detach() first."
 
@@ -61,6 +62,10 @@ class Tensor(TensorBase, ArrayMethods):
         from opreg._core.layout import strides_of
 
         return strides_of(self)
+
+    @strides.setter
+    def strides(self, value: Any) -> None:
+        self._refuse_setting("strides")
 
     @property
     def requires_grad(self) -> bool:
@@ -177,8 +182,11 @@ class Tensor(TensorBase, ArrayMethods):
         try:
             array = self._to_array(allow_transfer=False, shares=not copy)
         except ConversionError:
-            if not compares(_user_instruction()) or (real := self._real()) is None:
+            if not compares(_user_instruction()):
                 raise
+            if (real := self._real()) is None:
+                shape = [size if type(size) is int else 1 for size in self.shape]
+                return np.full(shape, _Unknown(), object)
             array = _host(real)
         return np.array(array, dtype=dtype, copy=copy)
 
@@ -296,6 +304,16 @@ class TapedList(list[Any]):
 
     def __ne__(self, other: object) -> bool:
         return self._numbers() != other
+
+
+class _Unknown:
+    """An element with no data. `np.array_equal` swallows a failed conversion, but not this."""
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise ConversionError(
+            "cannot compare Tensors inside a list or tuple: they have no data. Use "
+            "opreg.numpy.array_equal, or join them with np.stack first."
+        )
 
 
 def borrow(buffer: Any, device: Device) -> Tensor:

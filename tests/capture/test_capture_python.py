@@ -167,7 +167,7 @@ def test_writing_what_a_composite_closes_over_is_refused(scaled):
 
 def test_the_refusal_that_a_factory_swallows_is_raised():
     with pytest.raises(opreg.ConversionError, match="item"):
-        opreg.capture(lambda n: np.zeros(n))(np.int64(3))
+        opreg.capture(lambda n, zeros=np.zeros: zeros(n))(np.int64(3))
 
 
 @pytest.mark.parametrize("compare", [np.array_equal, np.array_equiv])
