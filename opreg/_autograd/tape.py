@@ -161,7 +161,10 @@ def record(
     targets = [_Target(op, t, has_edges) for t in written]
     if op in SHAPE_ONLY or op in DETACHES or not (has_edges or any(t.edge for t in targets)):
         with setting(grad_enabled, None if may_hide else True):
-            return compute(op, roles, values, tensors, device, transform)
+            result = compute(op, roles, values, tensors, device, transform)
+        if op is VIEW_DTYPE:
+            result._edge_stamp = -1  # So that `edge_of` looks past the integers that it shows.
+        return result
     if op._original is not None:
         return hooks.expand_functional(op, values)
     if written and not op._builtin:

@@ -1,5 +1,7 @@
 """The gradients of every row against finite differences, along a random direction."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -134,3 +136,70 @@ def test_gradients_survive_decomposition(row):
         tensors = as_leaves(row, arrays)
         total = loss(xp, graph, tensors)
         check_first(row, opreg.grad([total], [tensors[place] for place in varied(row)]), arrays)
+
+
+def overwrite(array):
+    """Gives each element another value, and keeps an index in range."""
+    if array.dtype.kind == "b":
+        np.logical_not(array, out=array)
+    elif array.dtype.kind in "iu":
+        array[...] = np.where(array == 0, -1 if array.dtype.kind == "i" else 1, 0)
+    else:
+        array[...] = 1.75 - 0.5 * array
+
+
+def is_written(row, place):
+    tensors = [opreg.tensor(x) for x in row.inputs()]
+    row.fn(xp, *tensors)
+    return tensors[place]._version > 0
+
+
+def choices_of_leaves(row):
+    """All that can vary, each alone, and all but each."""
+    places = varied(row)
+    choices = [places, *([p] for p in places), *([q for q in places if q != p] for p in places)]
+    return sorted({tuple(choice) for choice in choices if choice})
+
+
+def check_overwritten(row, places, hold, prepare):
+    """The leaves are at `places`, and `hold` gives the others. All lose their data in between."""
+    arrays, before = row.inputs(), row.inputs()
+    written = [place for place in range(len(arrays)) if is_written(row, place)]
+    given = [xp.asarray(x) if i in places else hold(x) for i, x in enumerate(arrays)]
+    for place in places:
+        given[place].requires_grad = True
+
+    def forward(*xs):
+        xs = [xp.array(x) if i in written else x for i, x in enumerate(xs)]
+        return row.fn(xp, *xs), xs
+
+    results, xs = prepare(forward)(*given)
+    total = loss(xp, lambda *_: results, xs)
+    for array in arrays:
+        overwrite(array)
+    found = dict(zip(places, opreg.grad([total], [given[p] for p in places]), strict=True))
+    steps = [
+        step * (p in places) for p, step in zip(varied(row), direction(row, before, 1), strict=True)
+    ]
+    want = slope(row, lambda xs: loss(np, row.expect, xs), before, steps)
+    got = along([bare(found[p]) if p in places else 0 for p in varied(row)], steps)
+    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6, equal_nan=False)
+
+
+@pytest.mark.slow
+@each_row(differentiable)
+def test_operands_may_be_overwritten_before_the_backward(row):
+    ways = {"eager": lambda fn: fn} | ({"compiled": opreg.compile} if row.traced else {})
+    for places in choices_of_leaves(row):
+        holds = {"wrapped": xp.asarray} | (
+            {"bare": np.asarray} if len(places) < len(row.args) else {}
+        )
+        for way, held in itertools.product(ways, holds):
+            with case((places, way, held)):
+                try:
+                    check_overwritten(row, places, holds[held], ways[way])
+                except (opreg.ConversionError, ValueError) as error:
+                    # The methods of a bare array, and writes to it, refuse a gradient.
+                    is_refusal = isinstance(error.__cause__ or error, opreg.ConversionError)
+                    if not (is_refusal and (way, held) == ("eager", "bare")):
+                        raise
