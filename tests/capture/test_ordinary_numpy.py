@@ -80,6 +80,27 @@ def test_a_composite_that_fills_them_has_its_gradient(name, how, library):
     assert (x.grad.numpy() * direction).sum() == pytest.approx((ahead - behind) / 2e-6, rel=1e-5)
 
 
+def test_a_leaf_fills_them():
+    graph = opreg.capture(opreg.leaf("ordinary::filled", _filled))(np.ones(3))
+    assert graph(np.full(3, 2.0)).tolist() == [2, 0, 0]
+    assert opreg.decompose(graph)(np.full(3, 2.0)).tolist() == [2, 0, 0]
+
+
+def test_a_compiled_object_may_keep_one():
+    class Model:
+        table = None
+
+        def __call__(self, x):
+            if self.table is None:
+                self.table = np.arange(3.0)
+            return _filled(x) + self.table
+
+    model = Model()
+    compiled = opreg.compile(model)
+    assert [compiled(np.full(3, n))[0] for n in (1.0, 2.0, 3.0)] == [1, 2, 3]
+    assert type(model.table) is np.ndarray and model.table.tolist() == [0, 1, 2]
+
+
 def test_a_backward_fills_them(library):
     op = library.define("head(Tensor x) -> Tensor")
     library.impl("head", "CPU")(lambda x: x[:2] ** 3)

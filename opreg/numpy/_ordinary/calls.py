@@ -36,5 +36,5 @@ def _run_in(scope: Scope, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
         return with_tensors(result)
     finally:
         scope.close()
-        if scope.has_arrays:
+        if scope.arrays:
             release_all(scope, keeps_tensors)

@@ -41,6 +41,7 @@ class Memory:
 
     def __init__(self, owner: Array, scope: Scope) -> None:
         self.owner, self.scope = owner, scope
+        self.members: dict[int, Member] = {}
         self.first: Callable[[], Any] = lambda: None
 
 
@@ -61,11 +62,15 @@ _memories: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionar
 def _forget(member: Member) -> None:
     if _members.get(member.key) is member:
         del _members[member.key]
+        del member.memory.members[member.key], member.memory.scope.arrays[member.key]
 
 
 def _add(array: Any, memory: Memory) -> Member:
-    member = _members[id(array)] = Member(array, _forget)
-    member.key, member.memory = id(array), memory
+    member, key = Member(array, _forget), id(array)
+    member.key, member.memory = key, memory
+    if key in _members:
+        _forget(_members[key])
+    _members[key] = memory.members[key] = memory.scope.arrays[key] = member
     return member
 
 
@@ -84,7 +89,6 @@ def opened(array: Array) -> Any:
         if scope is None or not is_own or kind(owner.dtype) not in "biufc":
             return array
         memory = _memories[id(owner)] = Memory(owner, scope)
-        scope.has_arrays = True
     view = array.view()
     set_class(view, OpenArray)
     _add(view, memory)
@@ -115,8 +119,7 @@ def watch(array: Array, on_trace: Callable[[Tensor], None]) -> None:
 def redirect(array: Array, tensor: Tensor) -> None:
     """Makes a plain array the proxy of a Tensor, until the current scope ends."""
     if type(array) is np.ndarray and (scope := current_scope()) is not None:
-        member = _add(array, Memory(np.empty(0), scope))
-        member.tensor, scope.has_arrays = tensor, True
+        _add(array, Memory(np.empty(0), scope)).tensor = tensor
         set_class(array, TracedArray)
 
 
@@ -189,7 +192,7 @@ def trace(array: Any, operands: Any) -> bool:
 
 
 def _members_of(memory: Memory) -> list[tuple[Member, Any]]:
-    pairs = ((member, member()) for member in list(_members.values()) if member.memory is memory)
+    pairs = ((member, member()) for member in list(memory.members.values()))
     return [(member, array) for member, array in pairs if array is not None]
 
 
@@ -208,16 +211,17 @@ def _refuse_unknown_views(memory: Memory) -> None:
 
 def release(array: Any) -> None:
     """Makes an open or traced array a plain ndarray, with the elements that NumPy last gave it."""
-    member = _members.pop(id(array), None)
     if type(array) in (OpenArray, TracedArray):
         set_class(array, np.ndarray)
-    if member is not None and member.was_writeable:
-        array.flags.writeable = True
+    if (member := _members.get(id(array))) is not None:
+        _forget(member)
+        if member.was_writeable:
+            array.flags.writeable = True
 
 
 def release_all(scope: Scope, keeps_tensors: bool) -> None:
-    for member in list(_members.values()):
-        if member.memory.scope is scope and (array := member()) is not None:
-            _memories.pop(id(member.memory.owner), None)
-            if not (keeps_tensors and type(array) is TracedArray):
-                release(array)
+    for member in list(scope.arrays.values()):
+        _memories.pop(id(member.memory.owner), None)
+        array = member()
+        if array is not None and not (keeps_tensors and type(array) is TracedArray):
+            release(array)

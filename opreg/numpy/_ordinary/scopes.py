@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import threading
 from types import FrameType
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,6 @@ _lock = threading.RLock()
 
 
 class Scope:
-    has_arrays = False
     made_symbolic = False
 
     def __init__(self, transform: Transform | None, pins_sizes: bool = False) -> None:
@@ -33,6 +33,7 @@ class Scope:
         self.pins_sizes = pins_sizes or transform is None
         self.kernels = kernels_running()
         self.thread = threading.get_ident()
+        self.arrays: dict[int, Any] = {}  # A weak reference to each that it has opened, by id.
         self._outer = user_scope.get()
 
     def open(self, module_class: type) -> None:
