@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from opreg._backends import Backend
+from opreg._backends.kernels import needs_float32
 from opreg._core import Device, Op
 from opreg._functional.forms import VIEWS
 from opreg._graph.errstate import traps
@@ -35,9 +36,9 @@ class Target:
         if not all(backend._holds(v.dtype) for v in values_in([node._values, node.outputs])):
             return False
         if self._takes_primitives and op.name.startswith("prim::"):
-            return (
-                op is not gather.NONZERO
-            )  # A part has plain sizes, and the data decides this one.
+            # A part has plain sizes, and the data decides that of `nonzero`.
+            results = values_in(node.outputs)
+            return op is not gather.NONZERO and not needs_float32(backend, op, results)
         if backend._has_views:
             return runs_whole(node, device)
         if op is ASSIGN:
