@@ -115,7 +115,7 @@ def under_errstate(node: Node, fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, to be called with the modes of `node`."""
     if not node.errstate:
         return fn
-    run = np.errstate(**dict[str, Any](node.errstate))(lambda *args, **out: fn(*args, **out))
+    run: Any = np.errstate(**dict[str, Any](node.errstate))(lambda *args, **out: fn(*args, **out))
 
     def step(*args: Any, **out: Any) -> Any:
         try:

@@ -16,7 +16,7 @@ def _problem(number: Any, dtype: np.dtype[Any]) -> str:
     return f"{number} is out of bounds for {dtype}. Use a wider dtype, or astype() to wrap it."
 
 
-def _checked_cast(x: Array | np.generic, dtype: np.dtype[Any]) -> Array:
+def _checked_cast(x: Any, dtype: np.dtype[Any]) -> Array:
     try:
         return np.array([x[()]], dtype).reshape(())
     except OverflowError:

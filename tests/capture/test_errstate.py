@@ -262,8 +262,19 @@ def filling(a, x):
     return a
 
 
+def by_list(a, x):
+    a[[0, 1]] = [x[0], x[0]]
+    return a
+
+
+def by_flat(a, x):
+    a.flat[1] = x[0]
+    return a
+
+
 STORES = [*map(storing, [0, slice(None), ..., np.array(1), [0], True]), filling]
 STORES += [lambda a, x: np.pad(a, 1, constant_values=x[0])]
+STORES += [by_list, by_flat, lambda a, x: a.max(initial=x[0])]
 NUMBERS = {
     "int64": [300, 127, 128, -128, -129, 2**63 - 1],
     "uint64": [127, 128, 2**63 - 1, 2**63],
@@ -288,7 +299,11 @@ def test_a_scalar_that_does_not_fit_raises_where_numpy_does(store, source):
             except FloatingPointError:
                 continue  # NumPy casts it as an array, to a value that it leaves open.
             except (OverflowError, ValueError) as error:
-                with pytest.raises(opreg.RequirementError if fn is lowered else type(error)):
+                # NumPy's `flat` hides either of the other two behind a ValueError.
+                if store is by_flat and dtype == "uint8":
+                    continue
+                kind = opreg.OpregError if store is by_flat else type(error)
+                with pytest.raises(opreg.RequirementError if fn is lowered else kind):
                     fn(a, x)
                 assert not a.any()
             else:

@@ -121,7 +121,8 @@ class _Import:
                 assign(given[target], value)
             for step in deciding_steps(self.flattener.steps, self.outputs) & {*self.inputs}:
                 if type(tensor := given.get(step)) is Tensor and tensor.ndim:
-                    tracer.layouts.guards[ties_of(tensor).source.index] = layout_of(step.like)
+                    source: Any = ties_of(tensor).source
+                    tracer.layouts.guards[source.index] = layout_of(step.like)
             return results.nest(outputs)
 
         forward.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
