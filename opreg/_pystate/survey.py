@@ -5,6 +5,7 @@ A `Watch` follows the code that runs. This follows the code of every function in
 
 from __future__ import annotations
 
+import builtins
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -64,9 +65,7 @@ class Survey:
             if hasattr(value, "__wrapped__"):
                 self._reach.escape(value.__wrapped__, value.__name__, "")
         elif id(value.__code__) not in self._reach.ran:
-            frame = types.SimpleNamespace(
-                f_globals=value.__globals__, f_builtins=value.__builtins__
-            )
+            frame = types.SimpleNamespace(f_globals=value.__globals__, f_builtins=vars(builtins))
             self._enter(value.__code__, frame)
 
     def _enter(self, code: types.CodeType, frame: Any) -> None:
