@@ -20,7 +20,7 @@ def power_of_two(exponent: Tensor, like: Tensor) -> Tensor:
     """2 ** exponent in the precision of `like`. It stays finite, so that a zero times it is 0."""
     xp, info = hooks.xp, np.finfo(like.dtype)
     exponent = xp.minimum(exponent, info.maxexp - 1)
-    result: Tensor = xp.power(2, xp.astype(exponent, info.dtype))
+    result: Tensor = xp.exp2(xp.astype(exponent, info.dtype))
     return result
 
 

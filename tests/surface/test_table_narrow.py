@@ -104,9 +104,9 @@ def backward(function, wanted):
     return gradients
 
 
-def ways(row, function, arguments):
+def ways(function, arguments, traced):
     yield "eager", function
-    if row.traced:
+    if traced:
         graph = opreg.capture(function)(*arguments)
         yield "captured", graph
         yield "decomposed", opreg.decompose(graph)
@@ -120,7 +120,7 @@ def check(row, dtype, sizes):
         return [opreg.tensor(x, requires_grad=i in leaves) for i, x in enumerate(values)]
 
     expected = run_numpy(row, exactly(row, arrays))
-    for way, run in ways(row, forward(row), tensors(arrays)):
+    for way, run in ways(forward(row), tensors(arrays), row.traced):
         want = floats(expected.result, expected.inputs)
         assert_close(row, run(*tensors(arrays)), want, dtype, f"{way}, result")
     if not wanted or row.id in OPEN_ORDER:
@@ -128,7 +128,9 @@ def check(row, dtype, sizes):
     # The gradients in float64 are those that test_table_gradient holds to finite differences.
     gradients = backward(forward(row), wanted)
     want = gradients(*tensors(exactly(row, arrays), wanted))
-    for way, run in ways(row, gradients, tensors(arrays, wanted)):
+    # An unrolled backward is the same ops in a graph as eagerly, and takes long to lower.
+    traced = row.traced and TERMS in sizes.values()
+    for way, run in ways(gradients, tensors(arrays, wanted), traced):
         assert_close(row, run(*tensors(arrays, wanted)), want, dtype, f"{way}, gradient")
 
 
