@@ -243,12 +243,20 @@ def test_filling_under_a_mask_counts_nothing(statement):
         lambda bare, x: np.add.at(bare, [0, 1], x),
     ],
 )
-def test_a_bare_array_takes_real_data_and_refuses_traced_data(write):
+def test_a_bare_array_takes_traced_data_only_if_the_function_made_it(write):
     bare = np.zeros(2)
     write(bare, xp.ones(2))
     assert bare.tolist() == [1, 1]
     with pytest.raises(opreg.ConversionError, match="zeros_like"):
-        opreg.capture(lambda x: write(np.zeros(2), x))(np.ones(2))
+        opreg.capture(lambda x: write(bare, x))(np.ones(2))
+
+    def fills(x):
+        own = np.zeros(2)
+        write(own, x)
+        return own
+
+    x = np.array([-1.0, 2])
+    assert opreg.capture(fills)(np.ones(2))(x).tolist() == fills(x).tolist()
 
 
 def test_a_row_of_a_large_array_is_written_in_place():
