@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg._core.layout import phantom
 from opreg._core.roles import leaves, map_leaves
 from opreg._core.state import setting
 from opreg._errors import OpregError
@@ -23,9 +22,8 @@ from opreg._graph.passes.decomposition import decompose_for
 from opreg._graph.passes.expansion import composite_of
 from opreg._graph.passes.liveness import live_nodes
 from opreg._graph.passes.sizes import GraphEnv, symbols_given
-from opreg._graph.signature import SourceSpec
 from opreg._prims.basics import REQUIRE
-from opreg._symbolic import Sym, Symbol, as_symbol, current_env, example, same, simplify, symbols_of
+from opreg._symbolic import Sym, Symbol, as_symbol, current_env, same, simplify, symbols_of
 from opreg.onnx import _movement, _pointwise, _reductions  # noqa: F401  (They fill the table.)
 from opreg.onnx._builder import SMALL, Call, Wire
 from opreg.onnx._dtypes import DType, Inexpressible, code_of
@@ -62,12 +60,6 @@ def translate(graph: Graph, checks: bool, write_leaf: WriteLeaf, is_body: bool =
         # One that cannot be opened stays too, so that the refusal names the very op.
         return composite_of(node.op) is None or rule_for(node) is not None
 
-    for spec in graph._signature.sources[: len(graph.inputs)]:
-        if isinstance(spec.layout, tuple) and not _is_c_order(spec):
-            raise Inexpressible(
-                f"its result rests on the layout of {spec.name}, which is not in C order, and a "
-                "model's inputs have no other. Capture it on np.ascontiguousarray of the example."
-            )
     live = graph._with(live_nodes(graph.nodes, graph._finals), graph._finals)
     lowered = decompose_for(live, stays)
     if any(node in opened and node.op.original._leaf for node in lowered.nodes):
@@ -78,11 +70,6 @@ def translate(graph: Graph, checks: bool, write_leaf: WriteLeaf, is_body: bool =
             return _Translation(lowered, checks, write_leaf).run()
     finally:
         env.closed = True
-
-
-def _is_c_order(spec: SourceSpec) -> bool:
-    sizes = [example(size) for size in spec.value.shape]
-    return bool(phantom(sizes, spec.value.dtype, spec.layout).flags.c_contiguous)
 
 
 def port(name: str, dtype: DType, shape: Any) -> Port:

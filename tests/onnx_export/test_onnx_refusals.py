@@ -38,14 +38,6 @@ def test_a_power_of_a_size_does_not_wrap_into_the_data():
         model(np.ones(10_000))
 
 
-def test_a_result_that_rests_on_another_layout_than_c_order_is_refused():
-    x = np.arange(6.0).reshape(2, 3)
-    assert exported(lambda x: x.ravel("K"), x)(x)[0].tolist() == x.ravel("K").tolist()
-    assert exported(lambda x: x.ravel(), x.T)(x.T)[0].tolist() == x.T.ravel().tolist()
-    with pytest.raises(opreg.ExportError, match=r"layout of x.*ascontiguousarray"):
-        exported(lambda x: x.ravel("K"), x.T)
-
-
 class Gain:
     def __init__(self, gain):
         self.gain = gain
