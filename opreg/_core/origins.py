@@ -39,7 +39,7 @@ def mark(result: Any, origin: int) -> Any:
 
 def _is_internal() -> bool:
     name = sys._getframe(3).f_globals.get("__name__", "")
-    return name.startswith("opreg.") and name not in _RELAYS  # type: ignore[no-any-return]
+    return name.startswith("opreg.") and name not in _RELAYS
 
 
 def inherit(result: Any, first: Any, second: Any = None) -> Any:
@@ -99,10 +99,11 @@ def text_of(tensor: Any) -> str:
     frame = sys._getframe(2)
     while frame.f_back and frame.f_globals.get("__name__") in ("opreg._core.tensor", *_RELAYS):
         frame = frame.f_back
-    if tensor._owner is not current_transform() or not makes_text(frame):
+    owner = tensor._owner
+    if owner is None or owner is not current_transform() or not makes_text(frame):
         return repr(tensor)
     real = tensor._real()
-    array = tensor._owner.decided(tensor) if real is None else real._data
+    array = owner.decided(tensor) if real is None else real._data
     if array is not None:
         return str(array)
     if tensor._scalar and tensor.dtype.kind in "biu" and not only_shows(frame):
