@@ -99,11 +99,11 @@ def text_of(tensor: Any) -> str:
     frame = sys._getframe(2)
     while frame.f_back and frame.f_globals.get("__name__") in ("opreg._core.tensor", *_RELAYS):
         frame = frame.f_back
-    owner = tensor._owner
-    if owner is None or owner is not current_transform() or not makes_text(frame):
+    is_current = tensor._owner is current_transform()
+    if not (is_current and makes_text(frame)):
         return repr(tensor)
     real = tensor._real()
-    array = owner.decided(tensor) if real is None else real._data
+    array = tensor._owner.decided(tensor) if real is None else real._data
     if array is not None:
         return str(array)
     if tensor._scalar and tensor.dtype.kind in "biu" and not only_shows(frame):

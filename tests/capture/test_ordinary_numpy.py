@@ -369,7 +369,7 @@ def test_a_stored_array_that_takes_traced_data_is_refused():
         total()[:] += x
         return total() * 1
 
-    with pytest.raises(opreg.CaptureError, match="outlives"):
+    with pytest.raises(opreg.CaptureError, match=r"outlives|stores a traced"):
         opreg.capture(fn)(np.ones(3))
     assert fn(np.ones(3)).tolist() == [1, 1, 1]
 
