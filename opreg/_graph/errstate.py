@@ -20,6 +20,7 @@ import numpy as np
 from opreg._core import CPU
 from opreg._core.describe import user_line
 from opreg._core.roles import roles_of
+from opreg._core.state import setting
 from opreg._errors import CaptureError, FloatError
 from opreg._graph.ir import Errstate, Node, device_of
 from opreg._prims.basics import SETERR
@@ -65,11 +66,15 @@ class _CallersModes:
                 self.callback(message.partition(" encountered")[0], 1 << at)
 
 
+_caller = contextvars.ContextVar[_CallersModes | None]("opreg.errstate", default=None)
+
+
 @contextlib.contextmanager
 def tracing_errstate(nodes: list[Node], start: Errstate = ()) -> Iterator[None]:
     """Around traced code, which begins with the modes `start`. Those it leaves go into `nodes`."""
     modes: Any = dict.fromkeys(KINDS, "log") | dict(start)
-    with np.errstate(call=_CallersModes(), **modes):
+    caller = _CallersModes()
+    with np.errstate(call=caller, **modes), setting(_caller, caller):
         yield
         if (left := current_errstate()) != start:
             nodes.append(Node(SETERR, list(map(dict(left).get, KINDS)), (), user_line(), False))
@@ -77,26 +82,27 @@ def tracing_errstate(nodes: list[Node], start: Errstate = ()) -> Iterator[None]:
 
 def current_errstate() -> Errstate:
     """The modes that the traced code has set."""
-    own, caller = _modes_in(_numpy_state.get())
-    if caller is not None and warnings.filters is not caller.filters and caller.has_error_filter():
+    caller = _caller.get()
+    if caller is None:
+        return ()
+    own = _modes_in(_numpy_state.get())
+    if warnings.filters is not caller.filters and caller.has_error_filter():
         modes = nested(_WARNED, own)
         return tuple((kind, "raise" if mode == "warn" else mode) for kind, mode in modes)
     return own
 
 
 @functools.lru_cache(maxsize=8)
-def _modes_in(state: object) -> tuple[Errstate, _CallersModes | None]:
+def _modes_in(state: object) -> Errstate:
     modes: Any = np.geterr()
-    callback = np.geterrcall()
-    caller = callback if isinstance(callback, _CallersModes) else None
-    inherited = None if caller is None else "log"
+    inherited = "log" if isinstance(np.geterrcall(), _CallersModes) else None
     own = tuple((kind, modes[kind]) for kind in KINDS if modes[kind] != inherited)
     if any(mode not in MODES for _, mode in own):
         raise CaptureError(
             f"the call at {user_line()} is under an np.errstate with a callback, which a graph "
             "cannot hold. Put that np.errstate around the call of the graph."
         )
-    return own, caller
+    return own
 
 
 def nested(outer: Errstate, inner: Errstate) -> Errstate:

@@ -237,6 +237,12 @@ def test_a_match_across_two_modes_is_skipped():
     assert counts == [1, 0]
 
 
+def test_a_pass_gives_no_node_the_modes_of_its_caller():
+    graph = opreg.capture(lambda x: x[1:][None].T.reshape(1, 1) ** 2)(GOOD)
+    with np.errstate(all="raise"):
+        assert {node.errstate for node in opreg.decompose(graph).nodes} == {()}
+
+
 def test_a_printed_node_shows_its_modes():
     assert "opreg::log(%0) [divide=ignore]" in str(opreg.capture(inherits)(GOOD))
 
