@@ -129,6 +129,13 @@ OPREG_INLINE int is_interpreted() {
   return interpreted;
 }
 
+// 1 if the op asks for the dispatcher, 0 if not, -1 after an exception.
+int is_diverted(PyObject* op) {
+  Ref diverts = Ref::borrow(as_op(op)->diverts);
+  Ref verdict(PyObject_CallOneArg(diverts.get(), op));
+  return verdict ? PyObject_IsTrue(verdict.get()) : -1;
+}
+
 PyObject* find_foreign_handler(PyObject* const* args, Py_ssize_t count) {
   for (Py_ssize_t i = 0; i < count; ++i) {
     if (PyObject* handler = foreign_handler_of(args[i])) return handler;
@@ -197,6 +204,9 @@ PyObject* call_op(PyObject* op, PyObject* const* args, size_t nargsf, PyObject* 
 
   if (const int interpreted = is_interpreted()) {
     return interpreted < 0 ? nullptr : dispatch(frame, Py_None);
+  }
+  if (const int diverted = OPREG_UNLIKELY(as_op(op)->diverts) ? is_diverted(op) : 0) {
+    return diverted < 0 ? nullptr : dispatch(frame, Py_None);
   }
   if (OPREG_UNLIKELY(frame.transformed)) {
     Ref result(call_plain(op, frame.values(), frame.positional()));

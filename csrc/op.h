@@ -13,7 +13,9 @@ struct OpObject {
   // registration replaces whole, so a call that holds a row is not disturbed.
   PyObject* kernels;
   PyObject* cpu_kernel;  // The shortcut, where the CPU row is one kernel with no options.
-  bool retired;          // Its name now means another op, or none.
+  // Null, or a function of the op that is true while even a bare call must go to the dispatcher.
+  PyObject* diverts;
+  bool retired;  // Its name now means another op, or none.
   PyObject* dict;
   PyObject* weakrefs;
 };

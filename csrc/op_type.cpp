@@ -28,6 +28,7 @@ PyObject* op_new(PyTypeObject* type, PyObject*, PyObject*) {
 int op_traverse(PyObject* op, visitproc visit, void* arg) {
   Py_VISIT(as_op(op)->kernels);
   Py_VISIT(as_op(op)->cpu_kernel);
+  Py_VISIT(as_op(op)->diverts);
   Py_VISIT(as_op(op)->dict);
   return 0;
 }
@@ -35,6 +36,7 @@ int op_traverse(PyObject* op, visitproc visit, void* arg) {
 int op_clear(PyObject* op) {
   Py_CLEAR(as_op(op)->cpu_kernel);
   Py_CLEAR(as_op(op)->kernels);
+  Py_CLEAR(as_op(op)->diverts);
   Py_CLEAR(as_op(op)->dict);
   return 0;
 }
@@ -65,9 +67,9 @@ PyObject* only_kernel(PyObject* row) {
 }
 
 PyObject* op_set_kernels(PyObject* op, PyObject* args) {
-  PyObject *given, *key, *row;
+  PyObject *given, *key, *row, *diverts = Py_None;
   int retired;
-  if (!PyArg_ParseTuple(args, "O!p", &PyDict_Type, &given, &retired)) return nullptr;
+  if (!PyArg_ParseTuple(args, "O!p|O", &PyDict_Type, &given, &retired, &diverts)) return nullptr;
   Ref table(PyDict_Copy(given));
   if (!table) return nullptr;
   for (Py_ssize_t at = 0; PyDict_Next(table.get(), &at, &key, &row);) {
@@ -80,6 +82,8 @@ PyObject* op_set_kernels(PyObject* op, PyObject* args) {
   PyObject* shortcut = only_kernel(PyDict_GetItem(table.get(), config.cpu_key));
   Ref old_shortcut(std::exchange(as_op(op)->cpu_kernel, Py_XNewRef(shortcut)));
   Ref old_table(std::exchange(as_op(op)->kernels, table.release()));
+  diverts = diverts == Py_None ? nullptr : Py_NewRef(diverts);
+  Ref old_diverts(std::exchange(as_op(op)->diverts, diverts));
   as_op(op)->retired = retired;
   ++impls_epoch;
   Py_RETURN_NONE;

@@ -3,6 +3,9 @@
 
 #include "profile.h"
 
+#include "config.h"
+
+#include <algorithm>
 #include <map>
 #include <vector>
 
@@ -11,6 +14,13 @@ namespace {
 
 // What `on_code` answers. `Interest` in opreg/_pystate/watch.py says what each means.
 enum Interest { kNone, kCalls, kFrames, kMuted };
+
+bool is_opreg(PyObject* globals) {
+  static PyObject* const key = PyUnicode_InternFromString("__name__");
+  PyObject* name = PyDict_GetItem(globals, key);
+  if (!name || !PyUnicode_Check(name) || !PyUnicode_IS_ASCII(name)) return false;
+  return std::strncmp(static_cast<const char*>(PyUnicode_DATA(name)), "opreg.", 6) == 0;
+}
 
 struct Profiler {
   PyObject *on_code, *on_frame, *on_call;
@@ -24,8 +34,9 @@ struct Profiler {
 
   // -1 for an error.
   long interest_in(PyFrameObject* frame) {
-    Ref code(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
     Ref globals(PyFrame_GetGlobals(frame));
+    if (is_opreg(globals.get())) return kNone;
+    Ref code(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
     const std::pair<void*, void*> key(code.get(), globals.get());
     if (auto found = codes.find(key); found != codes.end()) return found->second;
     Ref answer(PyObject_CallOneArg(on_code, reinterpret_cast<PyObject*>(frame)));
@@ -89,7 +100,11 @@ PyObject* profiled(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (before == hook && !enclosing) profiler.outer = nullptr;
   current = &profiler;
   if (before != hook) PyEval_SetProfile(hook, before_object.get());
+  // Python calls no hook under `unwatched`, nor at a debugger's prompt.
+  const int pauses = thread->tracing;
+  for (int i = 0; i < pauses; ++i) PyThreadState_LeaveTracing(thread);
   Ref result(PyObject_Call(args[0], args[1], nullptr));
+  for (int i = 0; i < pauses; ++i) PyThreadState_EnterTracing(thread);
   current = enclosing;
   const bool saw_all = thread->c_profilefunc == hook;
   if (saw_all && before != hook) {
@@ -101,7 +116,55 @@ PyObject* profiled(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return result ? PyTuple_Pack(2, result.get(), saw_all ? Py_True : Py_False) : nullptr;
 }
 
+// Whether opreg can take this operand apart with no call of the user's code.
+bool is_inert(PyObject* value, int depth) {
+  PyTypeObject* type = Py_TYPE(value);
+  if (type == config.tensor_type || type == config.sym_int || type == config.sym_float) return true;
+  if (PyTuple_CheckExact(value) || PyList_CheckExact(value)) {
+    PyObject** items = PySequence_Fast_ITEMS(value);
+    return depth && std::all_of(items, items + PySequence_Fast_GET_SIZE(value),
+                                [=](PyObject* item) { return is_inert(item, depth - 1); });
+  }
+  if (PyDict_CheckExact(value)) {
+    PyObject *key, *item;
+    for (Py_ssize_t at = 0; PyDict_Next(value, &at, &key, &item);) {
+      if (!depth || !is_inert(item, depth - 1)) return false;
+    }
+    return true;
+  }
+  if (PySlice_Check(value)) {
+    auto* slice = reinterpret_cast<PySliceObject*>(value);
+    return depth && is_inert(slice->start, 0) && is_inert(slice->stop, 0) &&
+           is_inert(slice->step, 0);
+  }
+  if (PyArray_CheckExact(value)) return !PyDataType_REFCHK(PyArray_DESCR(as_array(value)));
+  return PyFloat_CheckExact(value) || PyLong_CheckExact(value) || PyBool_Check(value) ||
+         PyUnicode_CheckExact(value) || value == Py_None || value == Py_Ellipsis ||
+         PyArray_CheckAnyScalarExact(value) || PyArray_DescrCheck(value);
+}
+
+bool has_modes() {
+  PyObject* state;
+  if (PyContextVar_Get(config.interpreter_var, Py_None, &state) < 0) return PyErr_Clear(), true;
+  Ref held(state);
+  return PyTuple_Check(state) && PyTuple_GET_SIZE(PyTuple_GET_ITEM(state, 0)) > 0;
+}
+
+// Under any hook Python runs at half its speed, so the hook pauses for the ops that it can.
+PyObject* unwatched(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count < 2) return PyErr_Format(PyExc_TypeError, "unwatched(operands, fn, *args)");
+  PyThreadState* thread = PyThreadState_Get();
+  const bool is_alone =
+      current && !current->outer && thread->c_profilefunc == hook && !thread->c_tracefunc;
+  const bool pauses = is_alone && is_inert(args[0], 4) && !has_modes();
+  if (pauses) PyThreadState_EnterTracing(thread);
+  PyObject* result = PyObject_Vectorcall(args[1], args + 2, count - 2, nullptr);
+  if (pauses) PyThreadState_LeaveTracing(thread);
+  return result;
+}
+
 PyMethodDef functions[] = {
+    {"unwatched", as_method(unwatched), METH_FASTCALL, nullptr},
     {"profiled", as_method(profiled), METH_FASTCALL, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };

@@ -4,7 +4,7 @@ namespace opreg {
 namespace {
 
 // `Kind` in opreg/_pystate/guards.py says what each guards, and decides where this file cannot.
-enum Kind { kItem, kField, kObject, kFunction, kList, kDict, kKeys, kEntries, kArray };
+enum Kind { kItem, kField, kObject, kList, kDict, kKeys, kEntries, kArray };
 
 // Whether a dict begins with these keys, and with these values unless that is null.
 bool begins_with(PyObject* dict, PyObject* keys, PyObject* values) {
@@ -26,8 +26,6 @@ bool same_bytes(PyArrayObject* a, PyArrayObject* b) {
          std::memcmp(PyArray_DATA(a), PyArray_DATA(b), PyArray_NBYTES(a)) == 0;
 }
 
-PyObject* or_none(PyObject* object) { return object ? object : Py_None; }
-
 // False may come with an error.
 bool surely_holds(long kind, PyObject* holder, PyObject* key, PyObject* value, PyObject* absent) {
   switch (kind) {
@@ -42,10 +40,6 @@ bool surely_holds(long kind, PyObject* holder, PyObject* key, PyObject* value, P
     case kObject:
       return reinterpret_cast<PyObject*>(Py_TYPE(holder)) == key &&
              (value == Py_None || Ref(PyObject_GenericGetDict(holder, nullptr)).get() == value);
-    case kFunction:
-      return PyFunction_GET_CODE(holder) == key &&
-             or_none(PyFunction_GET_DEFAULTS(holder)) == PyTuple_GET_ITEM(value, 0) &&
-             or_none(PyFunction_GET_KW_DEFAULTS(holder)) == PyTuple_GET_ITEM(value, 1);
     case kList: {
       const Py_ssize_t size = PyTuple_GET_SIZE(value);
       return PyList_GET_SIZE(holder) == size &&

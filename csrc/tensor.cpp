@@ -32,6 +32,11 @@ bool holds_array(TensorObject* tensor) { return tensor->data && PyArray_Check(te
 PyObject* get_shape(PyObject* self, void*) { return shape_of(cast(self)); }
 PyObject* get_dtype(PyObject* self, void*) { return dtype_of(cast(self)); }
 
+int refuse_setting(PyObject* self, PyObject*, void* name) {
+  Py_XDECREF(PyObject_CallMethod(self, "_refuse_setting", "s", static_cast<char*>(name)));
+  return -1;
+}
+
 PyObject* wrap(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (count < 1 || count > 2) return PyErr_Format(PyExc_TypeError, "wrap(buffer, device=CPU)");
   Ref result(wrap_array(args[0]));
@@ -93,8 +98,9 @@ PyMemberDef members[] = {
 };
 
 PyGetSetDef properties[] = {
-    {"shape", get_shape, nullptr, "Its sizes: ints, or symbolic ones if it has no data.", nullptr},
-    {"dtype", get_dtype, nullptr, "The type of its elements.", nullptr},
+    {"shape", get_shape, refuse_setting, "Its sizes: ints, or symbolic ones if it has no data.",
+     const_cast<char*>("shape")},
+    {"dtype", get_dtype, refuse_setting, "The type of its elements.", const_cast<char*>("dtype")},
     {nullptr, nullptr, nullptr, nullptr, nullptr},
 };
 

@@ -27,8 +27,17 @@ class OpBase(Generic[_P, _R_co]):
     def _run(self, key: str, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any:
         """Runs a device's kernel on its buffers. NotImplemented if no kernel takes them."""
 
-    def _set_kernels(self, kernels: dict[str, tuple[_Kernel, ...]], retired: bool, /) -> None:
-        """Replaces the table of (fn, when, contiguous), which a call tries in order."""
+    def _set_kernels(
+        self,
+        kernels: dict[str, tuple[_Kernel, ...]],
+        retired: bool,
+        diverts: Callable[[Any], bool] | None = None,
+        /,
+    ) -> None:
+        """Replaces the table of (fn, when, contiguous), which a call tries in order.
+
+        While `diverts(op)` is true, each call goes to the dispatcher.
+        """
 
 class TensorBase:
     """The fields of a `Tensor`."""
@@ -112,6 +121,9 @@ def profiled(
     /,
 ) -> tuple[Any, bool]:
     """`fn(*args)` under a profile hook of this thread, and whether that stayed to the end."""
+
+def unwatched(operands: Any, fn: Callable[..., Any], /, *args: Any) -> Any:
+    """`fn(*args)`, a built-in function of arrays. It pauses that hook if `operands` are plain."""
 
 def first_doubt(guards: tuple[Any, ...], start: int, absent: object, /) -> int | None:
     """The position of the first guard from `start` on whose addresses or bytes differ."""

@@ -1,5 +1,6 @@
 """Every error that opreg raises. Each also derives from the built-in a Python user would catch."""
 
+from contextvars import ContextVar
 from typing import Any
 
 from numpy.exceptions import AxisError as NumpyAxisError
@@ -8,6 +9,23 @@ from numpy.linalg import LinAlgError as NumpyLinAlgError
 
 class OpregError(Exception):
     """The base of all of opreg's errors. An exception from a user's kernel is never wrapped."""
+
+
+# While a function is traced, the refusals that it has met, in case it catches one.
+refusals: ContextVar[list[Exception] | None] = ContextVar("opreg.refusals", default=None)
+
+
+def note_refusal(error: Exception) -> None:
+    if (noted := refusals.get()) is not None:
+        noted.append(error)
+
+
+class _Refusal(OpregError):
+    """An error that the plain function would not meet, so its `except` is not meant for it."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        note_refusal(self)
 
 
 class SchemaError(OpregError, ValueError):
@@ -42,7 +60,7 @@ class ResultError(OpregError, TypeError):
     """An impl returned what its schema or its Abstract impl rules out. Mend one of them."""
 
 
-class MissingKernelError(OpregError, NotImplementedError):
+class MissingKernelError(_Refusal, NotImplementedError):
     """The op has no impl for the key that a call needs. Register one, or a Composite."""
 
 
@@ -73,7 +91,7 @@ class ConversionError(OpregError, TypeError):
     """
 
 
-class UnsupportedError(OpregError, NotImplementedError, TypeError):
+class UnsupportedError(_Refusal, NotImplementedError, TypeError):
     """opreg has no rule for this NumPy function or option. Wrap the call in a custom op."""
 
 
@@ -89,7 +107,7 @@ class FloatError(OpregError, FloatingPointError):
     """A graph met an error that its `np.errstate` raises. Catch it around the call of the graph."""
 
 
-class CaptureError(OpregError, RuntimeError):
+class CaptureError(_Refusal, RuntimeError):
     """A graph could differ from the function, so none was made. The message gives the cure."""
 
 
@@ -116,7 +134,7 @@ class RequirementError(OpregError, ValueError):
     """A condition given to `opreg.require`, or a declared bound on a size, does not hold."""
 
 
-class GradientError(OpregError, RuntimeError):
+class GradientError(_Refusal, RuntimeError):
     """A gradient cannot be computed rightly. The message names the op and what it lacks."""
 
 

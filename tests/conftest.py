@@ -29,6 +29,18 @@ def _private_build_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def captures(monkeypatch):
+    """The arguments of each capture that `compile` makes. A function cannot count them itself."""
+    from opreg._graph.live import LiveCapture
+
+    seen, run = [], LiveCapture.run
+    monkeypatch.setattr(
+        LiveCapture, "run", lambda self, *call: seen.append(call[0]) or run(self, *call)
+    )
+    return seen
+
+
 @pytest.fixture(scope="session")
 def native_kernels(tmp_path_factory):
     """The package of examples/native_kernels, built and installed by pip."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -189,6 +190,8 @@ def infer(
 
 
 def _run_abstract_impl(op: Op, roles: Roles, stand_ins: list[Any], device: Device) -> list[Any]:
+    from opreg._core.shape_runs import run_for_shapes  # Spares `import opreg` the watching.
+
     key = "Abstract"
     impl = baked_impl(op, key)
     if impl is None:
@@ -204,7 +207,9 @@ def _run_abstract_impl(op: Op, roles: Roles, stand_ins: list[Any], device: Devic
         setting(call_device, device),
         setting(grad_enabled, None),
     ):
-        result = run_impl(op, impl.fn, args, kwargs)
+        call = partial(run_impl, op, impl.fn, args, kwargs)
+        others = [v for i, v in enumerate(stand_ins) if i not in roles.tensor_at]
+        result = call() if op._builtin else run_for_shapes(op, key, others, call)
         if result is NotImplemented:
             raise _missing_abstract(op, roles)
         if result is None and all(r.kind == "written" for r in roles.returns):

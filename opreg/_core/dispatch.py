@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from opreg._C import call_plain
+from opreg._C import call_plain, unwatched
 from opreg._core import hooks
 from opreg._core.abstract import call_abstract
 from opreg._core.call_errors import missing_kernel_error
@@ -69,6 +69,8 @@ def call(op: Op, *args: Any) -> Any:
     """Calls a built-in op with all its arguments, unchecked, and gives Tensors."""
     state = interpreter.get()
     if state is None:
+        if op._has_closure and hooks.may_hide_gradient(op):
+            return route(op, roles_of(op), list(args), None)
         try:
             result = call_plain(op, args)
         except (ValueError, IndexError, TypeError) as error:
@@ -133,7 +135,7 @@ def compute(
 ) -> Any:
     """The part of a call below the tape."""
     if transform is not None:
-        return transform.call(op, roles, values, device)
+        return unwatched(values, transform.call, op, roles, values, device)
     for tensor in tensors:
         if tensor._data is None:
             return call_abstract(op, roles, values, device)

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from opreg._core.tensor import Tensor
 
 # opreg._core.reachable, which needs the registry
-kernel_condition: Callable[[Op, Any], Callable[..., bool]]
 may_hide_gradient: Callable[[Op], bool]
 
 # opreg.numpy

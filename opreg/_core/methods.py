@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from opreg._C import unwatched
 from opreg._core import hooks
 from opreg._core.origins import apparent_class, data_of, follow, inherit, plain_class, text_of
 from opreg._errors import ConversionError, UnsupportedError
@@ -28,20 +29,23 @@ def _operator(ufunc: np.ufunc, reflected: bool = False) -> _Operator:
     operators = hooks.operators
 
     def forward(self: Any, other: Any) -> Any:
-        result = operators[ufunc](self, other)
-        return inherit(result, self, other) if self._origin else result
+        if self._owner is None:
+            return operators[ufunc](self, other)
+        return inherit(unwatched(other, operators[ufunc], self, other), self, other)
 
     def backward(self: Any, other: Any) -> Any:
-        result = operators[ufunc](other, self)
-        return inherit(result, self, other) if self._origin else result
+        if self._owner is None:
+            return operators[ufunc](other, self)
+        return inherit(unwatched(other, operators[ufunc], other, self), self, other)
 
     return backward if reflected else forward
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[Any], Tensor]:
     def method(self: Any) -> Any:
-        result = hooks.ufuncs[ufunc](self)
-        return inherit(result, self) if self._origin else result
+        if self._owner is None:
+            return hooks.ufuncs[ufunc](self)
+        return inherit(unwatched(None, hooks.ufuncs[ufunc], self), self)
 
     return method
 
@@ -154,7 +158,7 @@ class ArrayMethods:
         return follow(hooks.xp._indexing.getitem, operator.getitem, (self, key), {})  # type: ignore[no-any-return]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        hooks.xp._indexing.setitem(self, key, value)
+        unwatched((key, value), hooks.xp._indexing.setitem, self, key, value)
 
     def __iter__(self) -> Iterator[Tensor]:
         if not self.shape:
@@ -172,8 +176,9 @@ class ArrayMethods:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if not kwargs and method == "__call__" and (function := hooks.ufuncs.get(ufunc)):
-            result = function(*inputs)
-            return inherit(result, self, inputs[-1]) if self._origin else result
+            if self._owner is None:
+                return function(*inputs)
+            return inherit(unwatched(inputs, function, *inputs), self, inputs[-1])
 
         def ours(*inputs: Any, **kwargs: Any) -> Any:
             return hooks.xp._ufunc_calls.array_ufunc(ufunc, method, inputs, kwargs)

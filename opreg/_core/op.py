@@ -121,6 +121,11 @@ class Op(OpBase[P, R_co]):
         written = (impl.location for row in self._impls.values() for impl in row)
         return self._site.location or max(written, key=lambda at: ":" in at, default="opreg")
 
+    def _python_of(self, key: str) -> Any:
+        """The user's callable behind the impl for `key`, or None."""
+        impl = self._impl(key)
+        return None if impl is None else impl.fn
+
     def _impl(self, key: str) -> Impl | None:
         """The plain impl for a canonical key, else the newest with a `when`."""
         row = self._impls.get(key)
@@ -136,16 +141,14 @@ class Op(OpBase[P, R_co]):
         if self._retired or any(before.get(key) != self._impls.get(key) for key in ROLE_KEYS):
             self._derived.clear()
         self._has_closure = "Composite" in self._impls and not (self._is_ours or self._leaf)
-
-        def condition(impl: Impl) -> Any:
-            return hooks.kernel_condition(self, impl.when) if self._has_closure else impl.when
-
         kernels = {
-            key: tuple([(impl.fn, condition(impl), impl.contiguous) for impl in row])
+            key: tuple([(impl.fn, impl.when, impl.contiguous) for impl in row])
             for key, row in self._impls.items()
             if key not in ROLE_KEYS
         }
-        self._set_kernels(kernels, bool(self._retired))
+        # The tape must see a call whose Composite holds a gradient, whatever the arguments are.
+        diverts = hooks.may_hide_gradient if self._has_closure and kernels else None
+        self._set_kernels(kernels, bool(self._retired), diverts)
         self._cache.clear()
         for follower in list(self._followers):
             follower._follow()

@@ -13,12 +13,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from opreg._C import TensorBase, leaves, map_leaves
+from opreg._C import TensorBase, leaves, map_leaves, unwatched
 from opreg._core.state import current_transform
 from opreg._errors import CaptureError, OpregError
 from opreg._symbolic import example
@@ -61,9 +62,9 @@ def follow(
     """Calls `ours` on traced Tensors, or else `numpys` on the data of those made from sizes."""
     origins = [tensor._origin for tensor in leaves((args, kwargs), TensorBase)]
     if not any(origins) or _is_internal():
-        return ours(*args, **kwargs)
+        return unwatched((args, kwargs), partial(ours, *args, **kwargs))
     if SIZED not in origins:
-        return mark(ours(*args, **kwargs), min(origins))
+        return mark(unwatched((args, kwargs), partial(ours, *args, **kwargs)), min(origins))
     try:
         result = ours(*args, **kwargs)
     except OpregError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from opreg._core import hooks, registry
@@ -51,15 +51,4 @@ def may_hide_gradient(op: Op) -> bool:
     return any(map(needs_grad, tensors)) if tensors else False
 
 
-def kernel_condition(op: Op, when: Callable[..., Any] | None) -> Callable[..., bool]:
-    """The `when` of a kernel beside a Composite. It keeps the call path from going past the tape,
-    which sees only arguments. The tape is paused while it runs the kernel itself."""
-
-    def takes(*args: Any, **kwargs: Any) -> bool:
-        return not may_hide_gradient(op) and (when is None or bool(when(*args, **kwargs)))
-
-    return takes
-
-
-hooks.kernel_condition = kernel_condition
 hooks.may_hide_gradient = may_hide_gradient

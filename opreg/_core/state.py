@@ -44,7 +44,7 @@ class Transform:
         """Whether even the results of `opreg.numpy` stand for bare arrays: see "Origins"."""
         return False
 
-    def must_not_outlive(self, array: Any) -> None:
+    def must_not_outlive(self, array: Any, tensor: Tensor) -> None:
         """Told of an array that has become the proxy of one of its Tensors."""
 
     def lift(self, tensor: Tensor, device: Device) -> Tensor:

@@ -18,7 +18,14 @@ from opreg._core.describe import describe
 from opreg._core.device import CPU, Device
 from opreg._core.methods import ArrayMethods
 from opreg._core.state import current_transform, grad_enabled, setting
-from opreg._errors import CallError, CaptureError, ConversionError, GradientError, ShapeError
+from opreg._errors import (
+    CallError,
+    CaptureError,
+    ConversionError,
+    GradientError,
+    ShapeError,
+    note_refusal,
+)
 
 if TYPE_CHECKING:
     from opreg._core.views import Path, View
@@ -149,6 +156,7 @@ class Tensor(TensorBase, ArrayMethods):
         )
         if transform is not None and not (transform.refusal and compares(transform.refusal[1])):
             transform.refusal = error, _user_instruction()
+        note_refusal(error)
         raise error
 
     def _keep_gradient(self, action: str, cure: str) -> None:

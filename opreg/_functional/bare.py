@@ -20,6 +20,7 @@ class BareWrites:
     def __init__(self) -> None:
         self.memory: list[weakref.ref[Any]] = []  # Of written sources and wrapped arrays.
         self.arrays: list[weakref.ref[Any]] = []  # Those that must end with the function.
+        self.tensors: dict[int, tuple[weakref.ref[Any], Tensor]] = {}  # By the id of such an array.
 
     def take_over(self, wrapped: Array, root: Tensor) -> None:
         """`root`, which `asarray` made of `wrapped`, is about to be written."""

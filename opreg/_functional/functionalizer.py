@@ -148,8 +148,14 @@ class Functionalizer(Transform):
 
         return run(call, (), {})
 
-    def must_not_outlive(self, array: Any) -> None:
-        self._bare_writes.arrays.append(weakref.ref(array))
+    def must_not_outlive(self, array: Any, tensor: Tensor) -> None:
+        self._bare_writes.arrays.append(ref := weakref.ref(array))
+        self._bare_writes.tensors[id(array)] = ref, tensor
+
+    def tensor_for(self, value: Any) -> Any:
+        """The Tensor that an array from NumPy's factories has turned into, or else `value`."""
+        ref, tensor = self._bare_writes.tensors.get(id(value), (None, None))
+        return tensor if ref is not None and ref() is value else value
 
     def has_only_arrays(self) -> bool:
         return self.gave_namespace and all(source.tensor._origin for source in self.sources)

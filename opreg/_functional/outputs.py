@@ -64,12 +64,13 @@ class Ending(NamedTuple):
 
 
 def describe_ending(
-    tracer: Functionalizer, returned: list[Any], given: Sequence[Any]
+    tracer: Functionalizer, returned: list[Any], is_kept: Callable[[Any], bool]
 ) -> tuple[Ending, list[Any]]:
     """The ending of a function that returned these leaves, and the final values that it needs."""
-    _refuse_shared_constants([leaf for leaf in returned if isinstance(leaf, np.ndarray)])
+    made = [leaf for leaf in returned if not is_kept(leaf)]
+    _refuse_shared_constants([leaf for leaf in made if isinstance(leaf, np.ndarray)])
     lifted: dict[int, Tensor] = {}
-    for leaf in returned:
+    for leaf in made:
         if isinstance(leaf, (Tensor, np.ndarray)) and id(leaf) not in lifted:
             tensor = wrap_bare(leaf)
             lifted[id(leaf)] = tracer.lift(tensor, tensor.device)
@@ -81,7 +82,7 @@ def describe_ending(
         elif isinstance(leaf, Sym):
             numbers[id(leaf)] = len(finals)
             finals.append(leaf)
-        elif not _is_plain(leaf) and not any(leaf is argument for argument in given):
+        elif not _is_plain(leaf) and not is_kept(leaf):
             raise CaptureError(
                 f"a graph cannot return a {type(leaf).__name__}. Return arrays and numbers, in "
                 "tuples, lists, dicts or dataclasses."
@@ -220,6 +221,7 @@ def hand_out(tensor: Tensor, is_scalar: bool, bare: bool) -> Any:
     """A result as the caller gets it: a bare array if they passed only those."""
     if bare and tensor._data is not None and hooks.edge_of(tensor) is None:
         if tensor.device is CPU:
+            hooks.lend(tensor)
             return tensor._data[()] if is_scalar or tensor._scalar else tensor._data
         if device_of_buffer(root_of(tensor)._data) is tensor.device:  # It can go back in bare.
             return hooks.buffer_of(tensor)

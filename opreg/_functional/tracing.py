@@ -8,36 +8,57 @@ from typing import Any
 
 from opreg._core.roles import leaves as leaves_in
 from opreg._core.state import call_device, interpreter, setting, with_transform
-from opreg._core.tensor import compares
-from opreg._errors import CaptureError, ConversionError, OpregError
+from opreg._core.tensor import Tensor, compares
+from opreg._errors import CaptureError, ConversionError, OpregError, refusals
 from opreg._functional.functionalizer import Functionalizer
 from opreg._functional.outputs import Ending, describe_ending
 from opreg._functional.trees import Tree, flatten, unflatten
 from opreg._symbolic import Sym
 
+# The ending of a function, its final values and the structure of its result.
+Traced = tuple[Ending, list[Any], Tree | None]
+
 
 def run_traced(
     tracer: Functionalizer, fn: Callable[..., Any], tree: Tree | None, leaves: list[Any]
-) -> tuple[Ending, list[Any], Tree | None]:
-    """Gives the ending of `fn`, its final values and the structure of its result."""
+) -> Traced:
     arguments = unflatten(tree, iter(leaves))
     try:
-        with setting(interpreter, with_transform(tracer)), setting(call_device, None):
-            returned, out_tree = flatten(_call(tracer, fn, *arguments))
-            _refuse_symbolic_keys(out_tree)
+        with tracing(tracer):
+            result = call_user(tracer, fn, *arguments)
             after, tree_after = flatten(arguments)
             if tree_after != tree or any(a is not b for a, b in zip(leaves, after, strict=True)):
-                raise CaptureError(
-                    "the function changes a list, dict or record among its arguments, which a "
-                    "graph cannot do. Return the new value, or write into the array: x[...] = new."
-                )
-            ending, finals = describe_ending(tracer, returned, leaves)
-            tracer.check_closures()
-            tracer.check_bare_writes()
-            return ending, finals, out_tree
+                raise changed_arguments()
+            returned, out_tree = flatten(result)
+            return finish(tracer, returned, out_tree, lambda leaf: _is_among(leaf, leaves))
     finally:
-        tracer.closed = True
-        tracer.refusal = None
+        tracer.closed, tracer.refusal = True, None
+
+
+def changed_arguments() -> CaptureError:
+    return CaptureError(
+        "the function changes a list, dict or record among its arguments, which a graph cannot "
+        "do. Return the new value, or write into the array: x[...] = new."
+    )
+
+
+def _is_among(leaf: Any, leaves: list[Any]) -> bool:
+    return not issubclass(type(leaf), (Tensor, Sym)) and any(leaf is each for each in leaves)
+
+
+def tracing(tracer: Functionalizer) -> setting:
+    return setting(interpreter, with_transform(tracer), call_device, None)
+
+
+def finish(
+    tracer: Functionalizer, returned: list[Any], tree: Tree | None, is_kept: Callable[[Any], bool]
+) -> Traced:
+    """A leaf for which `is_kept` is returned as it is."""
+    _refuse_symbolic_keys(tree)
+    ending, finals = describe_ending(tracer, returned, is_kept)
+    tracer.check_closures()
+    tracer.check_bare_writes()
+    return ending, finals, tree
 
 
 def _refuse_symbolic_keys(tree: Tree | None) -> None:
@@ -48,21 +69,38 @@ def _refuse_symbolic_keys(tree: Tree | None) -> None:
             _refuse_symbolic_keys(child)
 
 
-def _call(tracer: Functionalizer, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_user(tracer: Functionalizer, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """`fn(*args, **kwargs)`. A refusal is raised even if `fn` catches it, or NumPy hides it."""
+    met: list[Exception] = []
     try:
-        return fn(*args, **kwargs)
+        with setting(refusals, met):
+            result = tracer.run(fn, args, kwargs)
+        for caught in filter(_is_caught_by_user, met):
+            caught.add_note("The function caught this, and went on as the plain one would not.")
+            raise caught
+        return result
     except (ValueError, TypeError, IndexError) as error:
         refusal = tracer.refusal
         if isinstance(error, OpregError) or refusal is None or not _hides(error, *refusal):
             raise
         raise refusal[0].with_traceback(error.__traceback__) from None
     finally:
+        met.clear()
         # Whatever the function did next, it did on a wrong answer.
         if tracer.refusal is not None and compares(tracer.refusal[1]):
             raise ConversionError(
                 f"np.{tracer.refusal[1][0].co_name} answers False for traced Tensors inside a list "
                 "or tuple. Use opreg.numpy.array_equal, or join them with np.stack first."
             )
+
+
+def _is_caught_by_user(error: Exception) -> bool:
+    """A traceback begins at the frame that caught its error."""
+    frame = error.__traceback__ and error.__traceback__.tb_frame
+    # The array API's way to learn whether an array has data is to try `bool` on it.
+    if frame is None or frame.f_code.co_name == "is_lazy_array":
+        return False
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("opreg", "numpy")
 
 
 def _hides(error: Exception, refusal: Exception, instruction: tuple[Any, int]) -> bool:

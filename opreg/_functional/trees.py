@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from opreg._errors import CallError
 
 _MAX_DEPTH = 100
+# The `factory` of a list, tuple or dict with attributes. Its items are the child with the key "".
+_WITH_ATTRIBUTES = "attributes"
 
 
 class Tree(NamedTuple):
@@ -21,31 +23,86 @@ class Tree(NamedTuple):
     factory: Any = None  # Of a defaultdict.
 
 
-def flatten(value: Any) -> tuple[list[Any], Tree | None]:
+def flatten(
+    value: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> tuple[list[Any], Tree | None]:
     leaves: list[Any] = []
-    return leaves, _flatten(value, leaves, 0)
+    return leaves, _flatten(value, leaves, 0, is_leaf)
 
 
-def _flatten(value: Any, leaves: list[Any], depth: int) -> Tree | None:
-    kind = type(value)
-    keys: tuple[Any, ...] | None = None
-    if kind is tuple or kind is list or kind is collections.deque:
-        items = value
-    elif isinstance(value, dict):
-        keys, items = tuple(value), value.values()
-    elif isinstance(value, (tuple, list)):
-        items = value
-    elif kind is SimpleNamespace or hasattr(kind, "__dataclass_fields__"):
-        names = {**getattr(kind, "__dataclass_fields__", {}), **getattr(value, "__dict__", {})}
-        keys = tuple(name for name in names if hasattr(value, name))
-        items = [getattr(value, name) for name in keys]
-    else:
+def _flatten(value: Any, leaves: list[Any], depth: int, is_leaf: Any) -> Tree | None:
+    parts = _parts(value)
+    if parts is None or (is_leaf is not None and is_leaf(value)):
         leaves.append(value)
         return None
     if depth > _MAX_DEPTH:
         raise CallError(f"containers nest more than {_MAX_DEPTH} deep, or contain themselves")
-    children = tuple([_flatten(item, leaves, depth + 1) for item in items])
-    return Tree(kind, keys, children, getattr(value, "default_factory", None) if keys else None)
+    keys, items, factory = parts
+    children = tuple([_flatten(item, leaves, depth + 1, is_leaf) for item in items])
+    return Tree(type(value), keys, children, factory)
+
+
+def _parts(value: Any) -> tuple[tuple[Any, ...] | None, Any, Any] | None:
+    """A container's keys, items and factory. None for a leaf."""
+    kind = type(value)
+    if kind is tuple or kind is list or kind is collections.deque:
+        return None, value, None
+    if kind is dict:
+        return tuple(value), value.values(), None
+    is_record = kind is SimpleNamespace or hasattr(kind, "__dataclass_fields__")
+    if not issubclass(kind, (dict, tuple, list)):
+        if not is_record:
+            return None
+        names = {**getattr(kind, "__dataclass_fields__", {}), **getattr(value, "__dict__", {})}
+        keys = tuple(name for name in names if hasattr(value, name))
+        return keys, [getattr(value, name) for name in keys], None
+    if not is_record and (attributes := _attributes(value)):
+        if issubclass(kind, collections.defaultdict):
+            attributes["default_factory"] = value.default_factory
+        items = dict(value.items()) if issubclass(kind, dict) else list(value)
+        return ("", *attributes), [items, *attributes.values()], _WITH_ATTRIBUTES
+    if not issubclass(kind, dict):
+        return None, value, None
+    has_factory = issubclass(kind, collections.defaultdict)
+    return tuple(value), value.values(), value.default_factory if has_factory else None
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Those in its `__dict__` and its slots. None for a dict that is its own `__dict__`."""
+    state: Any = object.__getstate__(value)
+    own, slots = state if type(state) is tuple else (state, {})
+    return {} if getattr(value, "__dict__", None) is value else {**(own or {}), **slots}
+
+
+def _base_of(kind: type) -> Any:
+    bases = (collections.OrderedDict, dict, list, collections.deque)
+    return next((base for base in bases if issubclass(kind, base)), None)
+
+
+def contents_of(container: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Its items and its attributes as they are now, for `set_contents`."""
+    base = _base_of(type(container))
+    items = () if base is None else getattr(base, "items", base.__iter__)(container)
+    return tuple(items), tuple(_attributes(container).items())
+
+
+def set_contents(container: Any, contents: tuple[tuple[Any, ...], tuple[Any, ...]]) -> None:
+    if (base := _base_of(type(container))) is not None:
+        base.clear(container)
+        (base.update if issubclass(base, dict) else base.extend)(container, contents[0])
+    for name in _attributes(container).keys() - dict(contents[1]):
+        object.__delattr__(container, name)
+    for name, item in contents[1]:
+        object.__setattr__(container, name, item)
+
+
+def container_pairs(a: Any, b: Any) -> Iterator[tuple[Any, Any]]:
+    """The containers of two nests of one structure, each before those in it."""
+    ours, theirs = _parts(a), _parts(b)
+    if ours is not None and theirs is not None:
+        yield a, b
+        for pair in zip(ours[1], theirs[1], strict=False):
+            yield from container_pairs(*pair)
 
 
 def unflatten(tree: Tree | None, leaves: Iterator[Any]) -> Any:
@@ -53,6 +110,12 @@ def unflatten(tree: Tree | None, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     kind, keys = tree.kind, tree.keys
     items = [next(leaves) if c is None else unflatten(c, leaves) for c in tree.children]
+    if tree.factory == _WITH_ATTRIBUTES and keys is not None:
+        is_tuple, own = issubclass(kind, tuple), items[0]
+        made = tuple.__new__(kind, own) if is_tuple else _base_of(kind).__new__(kind)
+        attributes = tuple(zip(keys[1:], items[1:], strict=True))
+        set_contents(made, (tuple(own.items() if type(own) is dict else own), attributes))
+        return made
     if keys is None:
         return kind._make(items) if hasattr(kind, "_make") else kind(items)
     entries = dict(zip(keys, items, strict=True))
@@ -75,8 +138,9 @@ def leaf_names(tree: Tree | None, name: str) -> list[str]:
     """How a user would reach each leaf, starting from a variable called `name`."""
     if tree is None:
         return [name]
-    if tree.keys is not None and not issubclass(tree.kind, dict):
-        parts = [f".{key}" for key in tree.keys]
+    is_record = not issubclass(tree.kind, dict) or tree.factory == _WITH_ATTRIBUTES
+    if tree.keys is not None and is_record:
+        parts = [f".{key}" if key else "" for key in tree.keys]
     elif hasattr(tree.kind, "_fields"):
         parts = [f".{field}" for field in tree.kind._fields]
     else:

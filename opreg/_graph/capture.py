@@ -10,19 +10,27 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core.roles import leaves
+from opreg._autograd.recompute import recomputes
+from opreg._autograd.saved import frozen_copy
+from opreg._core import Tensor
+from opreg._core.reachable import reachable_from
+from opreg._core.roles import leaves as leaves_in
 from opreg._core.state import baked, grad_enabled, setting
-from opreg._errors import CallError, GuardError
+from opreg._errors import CallError, CaptureError, GuardError
 from opreg._functional.eager import is_array
-from opreg._functional.tracing import run_traced
-from opreg._functional.trees import flatten, leaf_names
-from opreg._graph.attributes import Watched
+from opreg._functional.tracing import Traced, changed_arguments, finish, run_traced, tracing
+from opreg._functional.trees import Tree, flatten, leaf_names, unflatten
+from opreg._graph.argument_guards import argument_state_guards, call_guards, stand_in_obstacle
 from opreg._graph.errstate import tracing_errstate
 from opreg._graph.graph import Graph
 from opreg._graph.guards import as_argument
 from opreg._graph.ir import Passed, Value
 from opreg._graph.recorder import Recorder, sizes_in
-from opreg._graph.signature import ANY_KEYWORDS, Signature, Slot, SourceSpec, canonical
+from opreg._graph.side_effects import Leaf, SideEffects
+from opreg._graph.signature import ANY_KEYWORDS, CallGuards, Signature, Slot, SourceSpec, canonical
+from opreg._graph.snapshots import refuse_stores, steady, summary_of
+from opreg._pystate import Guards, Watch
+from opreg._pystate.guards import Guard, Kind
 from opreg._symbolic import (
     ShapeEnv,
     Sym,
@@ -45,9 +53,16 @@ def capture(fn: Callable[..., Any], *, dynamic: bool = False) -> Callable[..., G
     if not callable(fn):
         raise CallError(f"capture takes a function, but got {type(fn).__name__}")
 
+    def trace(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Graph, Watch]:
+        snapshot = Snapshot(fn, dynamic)
+        return snapshot.run(args, kwargs), snapshot.effects.watch
+
+    def summary(graph: Graph) -> object:
+        return summary_of(graph.nodes), repr(graph._ending.results)
+
     @functools.wraps(fn, updated=())
     def capturing(*args: Any, **kwargs: Any) -> Graph:
-        return Capture(fn, dynamic).run(args, kwargs)
+        return steady("the function", functools.partial(trace, args, kwargs), summary)
 
     return capturing
 
@@ -62,15 +77,15 @@ def positional_names(fn: Callable[..., Any]) -> tuple[str, ...]:
 
 
 class Capture:
-    """One capture. `strict` asks for the further guards of `compile`: see `attributes`."""
+    """One trace of a function that has no state: opreg's own, or one that it has made."""
 
-    def __init__(self, fn: Callable[..., Any], dynamic: bool, strict: bool = False) -> None:
+    merges_twins = False  # Whether an array that is passed twice is one object in the function too.
+
+    def __init__(self, fn: Callable[..., Any], dynamic: bool) -> None:
         self.fn = fn
         self.env = ShapeEnv(current_env.get())
         self.dynamic = dynamic
         self.recorder = Recorder(self.env)
-        self.sets_up = False  # The function readied an object, so its next call may differ.
-        self._strict = strict
         self._outer_sizes: dict[Any, Any] = {}
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
@@ -84,16 +99,21 @@ class Capture:
     def _graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
         recorder, env = self.recorder, self.env
         positional = positional_names(self.fn)
-        given, tree = flatten(canonical(positional, args, kwargs))
+        call = canonical(positional, args, kwargs)
+        given, tree = flatten(call)
         names = _names(positional, tree)
         admitted = [self._admit(name, leaf) for name, leaf in zip(names, given, strict=True)]
         slots = tuple(slot for slot, _ in admitted)
-        inner = [leaf for _, leaf in admitted]
+        first: dict[int, Any] = {}
+        leaves = [
+            Leaf(
+                slot.name, leaf, first.setdefault(id(leaf), inner) if self._merges(leaf) else inner
+            )
+            for leaf, (slot, inner) in zip(given, admitted, strict=True)
+        ]
         arguments = len(recorder.sources)
-        watched = Watched(self.fn, slots, recorder, self._strict)
         with tracing_errstate(recorder.nodes):
-            ending, finals, out_tree = run_traced(recorder, self.fn, tree, inner)
-        attributes, self.sets_up = watched.finish()
+            ending, finals, out_tree = self._trace(call, tree, leaves)
         is_joint = any(s.leaf is not None and s.leaf.wanted for s in recorder.sources)
         sources = tuple(
             SourceSpec(
@@ -115,7 +135,8 @@ class Capture:
             sources,
             tuple(env.input_symbols),
             tuple(env.guards),
-            attributes,
+            *self._state_guards(slots),
+            _closure_guards(recorder) if is_joint else Guards(),
             self._outer_symbols(finals),
             baked.get() or {},
             {
@@ -127,6 +148,15 @@ class Capture:
         parameters = [source.outer for source in recorder.sources[arguments:]]
         name = getattr(self.fn, "__name__", type(self.fn).__name__)
         return Graph._make(name, signature, parameters, recorder.nodes, finals, ending, out_tree)
+
+    def _trace(self, call: Any, tree: Tree | None, leaves: list[Leaf]) -> Traced:
+        return run_traced(self.recorder, self.fn, tree, [leaf.inner for leaf in leaves])
+
+    def _state_guards(self, slots: tuple[Slot, ...]) -> tuple[Guards, CallGuards | None]:
+        return Guards(), None
+
+    def _merges(self, leaf: Any) -> bool:
+        return self.merges_twins and isinstance(leaf, (Tensor, np.ndarray))
 
     def _admit(self, name: str, leaf: Any) -> tuple[Slot, Any]:
         """The slot for one leaf of the arguments, and what the function gets in its place."""
@@ -169,9 +199,76 @@ class Capture:
         terms += sizes_in([finals, [source.value for source in recorder.sources]])
         for node in recorder.nodes:
             # An output may show a size by another name, which the enclosing capture holds equal.
-            terms += [*leaves(node._values, Sym), *sizes_in(node.outputs)]
+            terms += [*leaves_in(node._values, Sym), *sizes_in(node.outputs)]
         own = {*env.input_symbols, *env.data_symbols}
         return tuple({s: None for term in terms for s in symbols_of(term) if s not in own})
+
+
+class WatchedCapture(Capture):
+    """One trace of a user's function. A refusal leaves Python state as it was."""
+
+    effects: SideEffects
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
+        try:
+            return super().run(args, kwargs)
+        except BaseException as error:
+            if hasattr(self, "effects"):
+                self.effects.abandon(error)
+            raise
+
+    def _trace(self, call: Any, tree: Tree | None, leaves: list[Leaf]) -> Traced:
+        effects = self.effects = SideEffects(self.fn, self.recorder, call, leaves)
+        try:
+            with tracing(self.recorder):
+                try:
+                    result = effects.run(*unflatten(tree, (leaf.inner for leaf in leaves)))
+                except Exception as error:
+                    self._refuse_obstacle(error)  # It may be what the error comes of.
+                    raise
+                self._refuse_obstacle(None)
+                return finish(self.recorder, *self._results(result))
+        finally:
+            self.recorder.closed, self.recorder.refusal = True, None
+
+    def _results(self, result: Any) -> tuple[list[Any], Tree | None, Callable[[Any], bool]]:
+        """The leaves of the graph's result, its structure, and which leaves go out as they are."""
+        raise NotImplementedError
+
+    def _refuse_obstacle(self, cause: Exception | None) -> None:
+        effects = self.effects
+        effects.obstacle = effects.obstacle or stand_in_obstacle(effects, self.merges_twins)
+        if effects.obstacle is not None:
+            raise CaptureError("the function {}. {}".format(*effects.obstacle)) from cause
+
+
+class Snapshot(WatchedCapture):
+    """For `capture`. Its graph holds the state as constants, and makes no change to it."""
+
+    def _results(self, result: Any) -> tuple[list[Any], Tree | None, Callable[[Any], bool]]:
+        effects = self.effects
+        for change in effects.argument_changes:
+            if change.is_whole:
+                raise changed_arguments()
+            if change.name.endswith(".grad"):
+                raise CaptureError(
+                    f"the function {change}, which a graph cannot do. Use opreg.compile."
+                )
+        refuse_stores("the function", effects.watch, effects.is_traced)
+        return *flatten(result), effects.is_argument
+
+    def _state_guards(self, slots: tuple[Slot, ...]) -> tuple[Guards, CallGuards | None]:
+        return argument_state_guards(self.effects), call_guards(self.effects, slots, False)
+
+
+def _closure_guards(recorder: Recorder) -> Guards:
+    ops = {closure.op for closure, taped in recorder.closures if taped and recomputes(closure.op)}
+    found = [reachable_from(op) for op in ops]
+    arrays = [place for reachable in found for place in reachable.arrays]
+    elements = [
+        Guard(Kind.ARRAY, p.holder, None, frozen_copy(p.holder), p.name, "") for p in arrays
+    ]
+    return Guards([*(guard for reachable in found for guard in reachable.guards), *elements])
 
 
 def _names(positional: tuple[str, ...], tree: Any) -> list[str]:

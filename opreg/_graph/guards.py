@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import collections
-import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,6 @@ from opreg._core.layout import (
     address,
     arrays_overlap,
     is_contiguous,
-    same_bits,
     share_memory,
     stand_ins,
     strides_of,
@@ -31,8 +29,10 @@ from opreg._functional.eager import is_array
 from opreg._functional.outputs import PLAIN
 from opreg._functional.sources import is_same, repeats_elements
 from opreg._functional.trees import flatten, sketch
-from opreg._graph.signature import Signature, Slot, SourceSpec, canonical
+from opreg._graph.signature import Signature, Slot, SourceSpec, canonical, tensor_field
 from opreg._prims.writes import ASSIGN
+from opreg._pystate import Guards, collected
+from opreg._pystate.guards import Kind, same
 from opreg._symbolic import Sym, SymFloat, SymInt, evaluate, expect, solve, sym_of, symbols_of
 
 Bindings = dict[Any, Any]  # What each symbol, and each `Passed`, stands for in one run.
@@ -65,42 +65,48 @@ def bind(
         _solve(sizes, bindings)
     if signature.symbols or signature.guards:
         _check_facts(signature, bindings)
-    check_attributes(signature)
+    if signature.call is not None:
+        check_call(signature, given)
+    check_state(signature.state)
+    check_state(signature.closures)
     return tensors, bindings
 
 
-def check_attributes(signature: Signature) -> None:
-    for name, holder, key, value, kind in signature.attributes:
-        now = holder.get(key, _GONE) if kind == "item" else _GONE
-        if now is not value and not _same_field(holder, key, value, kind):
-            cure = ". Keep an array that changes in a Tensor." if kind == "data" else ""
-            raise GuardError(f"{name} has changed since the capture{cure}")
+def check_state(guards: Guards) -> None:
+    if (failed := guards.failure()) is not None:
+        cure = ". Keep an array that changes in a Tensor." if failed.kind is Kind.ARRAY else ""
+        raise GuardError(f"{failed.name} has changed since the capture{cure}")
+    if (enclosing := collected.get()) is not None:
+        enclosing += guards
 
 
-_GONE = object()
+def check_call(signature: Signature, leaves: Sequence[Any]) -> None:
+    assert signature.call is not None
+    slots, (twins, distinct, others, types, fields, apart) = signature.slots, signature.call
+    for i, j in twins:
+        if leaves[i] is not leaves[j]:
+            raise GuardError(f"{slots[i].name} and {slots[j].name} were one object in the capture")
+    if distinct:
+        seen = dict.fromkeys(map(id, others), "an array that the function holds")
+        for i in distinct:
+            if (other := seen.setdefault(id(leaves[i]), slots[i].name)) is not slots[i].name:
+                raise _moved(f"{slots[i].name} is {other}, which the function may test with `is`")
+    for i, kind in types:
+        if type(leaves[i]) is not kind:
+            raise GuardError(f"{slots[i].name} was a {kind.__name__}, which the function asked")
+    for i, name, value in fields:
+        if tensor_field(leaves[i], name) is not value:
+            raise _moved(f"{slots[i].name}.{name} has changed since the capture")
+    for i, array in apart:
+        if overlaps_array(leaves[i], array):
+            raise _moved(
+                f"{slots[i].name} is written, and overlaps an array that the function holds"
+            )
 
 
-def _same_field(holder: Any, key: Any, value: Any, kind: str) -> bool:
-    if kind == "item":
-        return same_constant(holder.get(key, _GONE), value)
-    if kind == "position":
-        return key < len(holder) and same_constant(holder[key], value)
-    if kind == "field":
-        return same_constant(getattr(holder, key, _GONE), value)
-    if kind == "data":
-        return same_bits(np.asarray(holder), value)
-    if kind == "names":
-        return bool(holder.keys() <= value or names_in(holder) <= value)
-    return bool(value == (len(holder) if kind == "length" else holder))
-
-
-def is_cache(key: Any) -> bool:
-    """Whether an attribute holds the graphs of a compiled method."""
-    return type(key) is str and key.startswith("_compiled_")
-
-
-def names_in(fields: dict[Any, Any]) -> frozenset[Any]:
-    return frozenset(key for key in fields if not is_cache(key))
+def overlaps_array(leaf: Any, array: Any) -> bool:
+    data = leaf._data if type(leaf) is Tensor else leaf
+    return isinstance(data, np.ndarray) and arrays_overlap(data, array)
 
 
 def _sketch(tree: Any) -> str:
@@ -155,26 +161,11 @@ def _other(slot: Slot, leaf: Any, bindings: Bindings) -> None:
         solve(content, leaf, bindings)
     elif isinstance(leaf, Sym) and type(content) in (int, float, bool):
         expect(leaf == content, lambda: GuardError(f"{name} must be {content!r}, but is {leaf}"))
-    elif not same_constant(leaf, content):
+    elif not same(leaf, content):
         shown = [repr(v) if isinstance(v, PLAIN) else summarize(v) for v in (content, leaf)]
         if shown[0] == shown[1] and not isinstance(content, PLAIN):
             raise GuardError(f"{name} must be the very {shown[0]} that was captured")
         raise GuardError(f"{name} is the constant {shown[0]} in this graph, but got {shown[1]}")
-
-
-def same_constant(a: Any, b: Any) -> bool:
-    """Equal in type and bits, so that 0.0 is not -0.0, and a NaN is itself."""
-    if a is b:
-        return True
-    if type(a) is not type(b) or not isinstance(a, PLAIN):
-        return False
-    if isinstance(a, np.generic):
-        return bool(a.dtype == b.dtype and a.tobytes() == b.tobytes())
-    if isinstance(a, (float, complex)):
-        return struct.pack("dd", a.real, a.imag) == struct.pack("dd", b.real, b.imag)
-    if isinstance(a, slice):
-        return all(map(same_constant, (a.start, a.stop, a.step), (b.start, b.stop, b.step)))
-    return bool(a == b)
 
 
 def _solve(sizes: list[Any], bindings: Bindings) -> None:

@@ -44,7 +44,6 @@ class Recorder(Functionalizer):
         self.nodes: list[Node] = []
         self.layouts = Layouts(self.nodes, self.sources)
         self.passed: dict[int, Passed] = {}
-        self.given_to_ops: set[int] = set()  # Opaque objects, which kernels may change.
         self._constants: dict[Any, Value] = {}
         self._known_symbols: set[Symbol] = set()  # Those that some node's output gives.
         self._seen_symbols = 0
@@ -105,7 +104,6 @@ class Recorder(Functionalizer):
                 return {key: keep(item) for key, item in value.items()}
             if isinstance(value, np.ndarray):
                 return value if is_frozen(value) else value.copy()
-            self.given_to_ops.add(id(value))
             return self.passed.get(id(value), value)
 
         return [keep(value) for value in inputs] if roles_of(op).has_others else inputs

@@ -1,7 +1,7 @@
 """Recognises a call on bare CPU arrays that is just like one which passed a graph's guards.
 
 Its fingerprint holds all that the guards can see of it, so they would give the same answer. The
-one exception is the attributes of objects, which the caller checks each time.
+one exception is Python state and the identity of arrays, which the caller checks each time.
 """
 
 from __future__ import annotations

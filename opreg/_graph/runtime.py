@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opreg._core import CPU, Array, Tensor, needs_grad, root_of, touch, wrap
+from opreg._core import CPU, Array, Tensor, hooks, needs_grad, root_of, touch, wrap
 from opreg._core.abstract import AbstractScope
 from opreg._core.execute import fresh_result
 from opreg._core.registry import changes
@@ -28,7 +28,7 @@ from opreg._core.state import (
 )
 from opreg._functional.forms import follow_array
 from opreg._functional.outputs import Handle, hand_out, take_results, view_of_tensor, write_back
-from opreg._functional.trees import unflatten
+from opreg._functional.trees import flatten, unflatten
 from opreg._graph import guards
 from opreg._graph.fusing import own_kernel
 from opreg._graph.ir import values_in
@@ -36,10 +36,12 @@ from opreg._graph.marks import without_marks
 from opreg._graph.planner import Plan, plan
 from opreg._graph.program import Program
 from opreg._graph.repeats import Known, Repeats
+from opreg._graph.signature import canonical
 from opreg._graph.updates import as_assignments
 from opreg._prims.basics import copy
 from opreg._prims.marks import WITH_GRADIENT
 from opreg._prims.writes import UPDATE_SLICE, assign
+from opreg._pystate import Guards
 from opreg._symbolic import Sym, current_env
 
 if TYPE_CHECKING:
@@ -72,7 +74,12 @@ class Runtime:
         first = len(specs) - len(self.parameters)
         self._written = [self.parameters[i - first] for i, _ in self.ending.writes if i >= first]
         handles = self.ending.handles
+        shown = [h.at - first for h in handles if h.kind == "source" and h.at >= first]
+        self._shown = [self.parameters[i] for i in shown]  # Results share their memory.
         self._gives_one = self.tree is None and len(handles) == 1 and handles[0].kind == "fresh"
+        self._state = Guards((*self.signature.state, *self.signature.closures))
+        tree: Any = self.signature.tree
+        self._is_flat = not any(tree.children[0].children)
         self._plans: dict[bool, Plan] = {}
         self._programs: dict[str, Program] = {}
 
@@ -109,12 +116,19 @@ class Runtime:
         """The run of this call, or else `GuardError`. Nothing is written yet."""
         plain = self._may_repeat and interpreter.get() is None
         if plain and (found := self._repeats.find(args, kwargs)):
-            guards.check_attributes(self.signature)
+            if self.signature.call is not None:
+                given = args if self._is_flat and not kwargs else self._leaves(args, kwargs)
+                guards.check_call(self.signature, given)
+            if self._state:
+                guards.check_state(self._state)
             return partial(self._repeat, *found)
         tensors, bindings, bare = self.bind(args, kwargs)
         if plain and bare:
             self._repeats.add(args, kwargs, tensors, bindings)
         return partial(self.run, tensors, bindings, bare)
+
+    def _leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return flatten(canonical(self.signature.positional, args, kwargs))[0]
 
     def _repeat(self, arrays: list[Array], known: Known) -> Any:
         for parameter in self._written:
@@ -177,6 +191,8 @@ class Runtime:
         ending = self.ending
         if self._gives_one:
             return finals[ending.handles[0].at]
+        for parameter in self._shown:
+            hooks.lend(parameter)
         made = take_results(
             ending, arrays, finals, lambda parent, _, i: follow_array(parent[...], paths[i])
         )

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import types
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from opreg._core import Op
 from opreg._functional.sources import Placement
 from opreg._functional.trees import Tree
 from opreg._graph.ir import Value
 from opreg._graph.layouts import Layout
+from opreg._pystate import Guards
 from opreg._symbolic import Guard, Symbol
 
 # Ends the positional names of a function with `**kwargs`, which can see the order of its keywords.
@@ -43,23 +43,21 @@ class Slot(NamedTuple):
     content: Any
 
 
-class Attribute(NamedTuple):
-    """A field of an object among the arguments, such as `self`, as the capture saw it."""
+class CallGuards(NamedTuple):
+    """What the function saw of its array arguments beside shape and dtype, by their leaves."""
 
-    name: str
-    holder: Any  # The container, object or array that has it.
-    key: Any
-    value: Any
-    kind: Literal["item", "position", "field", "length", "names", "equal", "data"]
+    same: tuple[tuple[int, int], ...] = ()  # These pairs are one object.
+    distinct: tuple[int, ...] = ()  # These are different objects, and none is among `others`.
+    others: tuple[Any, ...] = ()
+    types: tuple[tuple[int, type], ...] = ()
+    fields: tuple[tuple[int, str, Any], ...] = ()  # A `grad` or a `requires_grad`.
+    # Each of these written ones shares no memory with its bare array, which the graph has frozen.
+    apart: tuple[tuple[int, Any], ...] = ()
 
 
-def unwrapped(value: Any) -> Any:
-    """Whose attributes count: a method's object, or the function of a leaf or of `compile`."""
-    if type(value) is types.MethodType:
-        return unwrapped(value.__self__)
-    if str(type(value).__module__).startswith("opreg._graph.") and hasattr(value, "_fn"):
-        return unwrapped(value._fn)  # All else in it is a cache.
-    return value
+def tensor_field(leaf: Any, name: str) -> Any:
+    """`grad` or `requires_grad`, of a bare array too."""
+    return getattr(leaf, name, None if name == "grad" else False)
 
 
 @dataclass(frozen=True)
@@ -70,8 +68,11 @@ class Signature:
     sources: tuple[SourceSpec, ...]  # The arguments, then the parameters.
     symbols: tuple[Symbol, ...] = ()  # Those that the arguments give.
     guards: tuple[Guard, ...] = ()
-    # These four hold within one process, and are not saved.
-    attributes: tuple[Attribute, ...] = ()
+    # These six hold within one process, and are not saved.
+    state: Guards = field(default_factory=Guards)
+    call: CallGuards | None = None
+    # On what the Composites of a joint graph read: their forward runs anew, and not their backward.
+    closures: Guards = field(default_factory=Guards)
     outer_symbols: tuple[Symbol, ...] = ()  # Of an enclosing capture.
     baked: dict[tuple[Op, str], Any] = field(default_factory=dict)
     # Of the examples that were not in C order, by source, for a pass that must guard a layout.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
@@ -18,6 +19,7 @@ _CONSTANTS = {"LOAD_CONST", "LOAD_SMALL_INT"}
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _CELL_LOADS = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
+_CLASS_LISTS = {"LOAD_GLOBAL", "LOAD_ATTR", "BUILD_TUPLE", "BUILD_SET"}
 _COMPARISONS = {"IS_OP", "COMPARE_OP", "CONTAINS_OP"}
 
 
@@ -38,12 +40,20 @@ class Operand(NamedTuple):
     value: Any  # The constant, or the variable's name.
 
 
+class TypeTest(NamedTuple):
+    """`type(x) is np.ndarray`, `isinstance(x, Tensor)` or the like, which go by the real class."""
+
+    function: str
+    variable: str
+    classes: frozenset[str]  # The names on the other side.
+    line: int
+
+
 class Summary(NamedTuple):
     accesses: tuple[Access, ...]
     # By a call's offset, its arguments. None for one that is no constant or variable.
     calls: dict[int, tuple[Operand | None, ...]]
-    # For each `type(x) is np.ndarray` or the like: the variable, and the names it is compared with.
-    type_tests: tuple[tuple[str, frozenset[str]], ...]
+    type_tests: tuple[TypeTest, ...]
     # For each `is` with no constant, its right operand if that is a global's path.
     identity_tests: tuple[Access | None, ...]
     matches_classes: bool  # `case Point(x, y)` reads attributes that it does not name.
@@ -75,7 +85,7 @@ def _summary(code: CodeType, file: str) -> Summary:
     return Summary(
         tuple({access[:3]: access for access in reversed(accesses)}.values())[::-1],
         calls,
-        tuple(_type_tests(instructions, calls)),
+        tuple(_type_tests(instructions)),
         tuple(identity_tests),
         any(instruction.opname == "MATCH_CLASS" for instruction in instructions),
     )
@@ -164,20 +174,21 @@ def _calls(instructions: list[_Instruction]) -> Iterator[tuple[int, tuple[Operan
             top = []
 
 
-def _type_tests(
-    instructions: list[_Instruction], calls: dict[int, tuple[Operand | None, ...]]
-) -> Iterator[tuple[str, frozenset[str]]]:
-    for i, call in enumerate(instructions[2:], 2):
-        operand = calls.get(call.offset, [None])[0]
-        if not operand or not operand.is_variable or instructions[i - 2].value != "type":
+def _type_tests(instructions: list[_Instruction]) -> Iterator[TypeTest]:
+    for i, (name, function, _, line, _) in enumerate(instructions[:-3]):
+        if name != "LOAD_GLOBAL" or function not in ("type", "isinstance"):
             continue
-        names = set()
-        for each in instructions[i + 1 : i + 12]:
-            if each.opname in _COMPARISONS:
-                yield operand.value, frozenset(names)
-            if each.opname not in ("LOAD_GLOBAL", "LOAD_ATTR", "BUILD_TUPLE", "BUILD_SET"):
-                break
-            names.add(each.value)
+        operand, *rest = instructions[i + 1 : i + 16]
+        if not operand.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
+            continue
+        if function == "type" and rest.pop(0).opname != "CALL":
+            continue
+        names = list(itertools.takewhile(lambda each: each.opname in _CLASS_LISTS, rest))
+        classes, end = frozenset(each.value for each in names), rest[len(names) : len(names) + 1]
+        if function == "isinstance":  # A Tensor is one by its real class, whatever it answers.
+            classes = frozenset() if "ndarray" in classes else classes & {"Tensor"}
+        if classes and end and end[0].opname in (*_COMPARISONS, "CALL"):
+            yield TypeTest(function, operand.value, classes, line)
 
 
 def argument(frame: FrameType, position: int) -> Any:

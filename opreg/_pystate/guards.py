@@ -29,13 +29,12 @@ class Kind(enum.IntEnum):
     ITEM = 0  # A dict has `value` at `key`.
     FIELD = 1  # The descriptor `key` gives `value`.
     OBJECT = 2  # Its class is `key`, and its `__dict__` is `value`.
-    FUNCTION = 3  # Its code is `key`, and `value` has its two kinds of defaults.
-    LIST = 4  # Its items are `value`.
-    DICT = 5  # Its keys are `key`, and its values `value`.
-    KEYS = 6  # A dict has no key among the names `value` that is not in `key`.
-    ENTRIES = 7  # A dict begins with the keys `key` and the values `value`.
-    ARRAY = 8  # It equals `value`, which is itself if it is read-only.
-    READ = 9  # `key(holder)` gives `value`.
+    LIST = 3  # Its items are `value`.
+    DICT = 4  # Its keys are `key`, and its values `value`.
+    KEYS = 5  # A dict has no key among the names `value` that is not in `key`.
+    ENTRIES = 6  # A dict begins with the keys `key` and the values `value`.
+    ARRAY = 7  # It equals `value`, which is itself if it is read-only.
+    READ = 8  # `key(holder)` gives `value`.
 
 
 class Guard(NamedTuple):

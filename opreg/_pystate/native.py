@@ -48,6 +48,11 @@ def is_standard(package: str) -> bool:
     return file is None or file.startswith((sys.base_prefix, sys.base_exec_prefix))
 
 
+def is_installed(file: str) -> bool:
+    """Whether a file is of an installed package, and so likely none of the user's own."""
+    return "site-packages" in file or "dist-packages" in file
+
+
 def is_pure(package: str) -> bool:
     """Whether a package's C code depends only on what it is given."""
     return package in _PURE or (is_standard(package) and package not in _STATEFUL)

@@ -206,10 +206,9 @@ class Contents(Place):
             grew = self.kind == "append" and same(before, after[: len(before)])
             kind = "store" if self.kind == "append" and not grew else self.kind
             yield self._change(kind, before, after, partial(self.put, self.holder))
-        elif self.is_guarded and issubclass(type(self.holder), list):
-            yield self._guard(Kind.LIST, None, before)
-        elif self.is_guarded:
-            yield self._guard(Kind.READ, self.read, before)
+        elif self.is_guarded and self.use.is_read:
+            is_list = issubclass(type(self.holder), list)
+            yield self._guard(Kind.LIST if is_list else Kind.READ, self.read, before)
 
 
 class Elements(Place):
@@ -229,7 +228,7 @@ class Elements(Place):
 
 
 class Fixed(Place):
-    """What a guard covers, and no function is expected to change: its code, an object's class."""
+    """What a guard covers, and no function is expected to change: an object's class."""
 
     def __init__(self, holder: Any, name: str, kind: Kind, key: Any, value: Any) -> None:
         super().__init__(holder, name)

@@ -50,6 +50,9 @@ _METADATA = {name: operator.attrgetter(name) for name in ("shape", "dtype", "ndi
 # Through these a function can see or reset a generator's state, and leave that as it was.
 _SEEDING = {"seed", "bit_generator", "get_state", "set_state", "getstate", "setstate"}
 _TENSOR_FIELDS = ("grad", "requires_grad")
+_FUNCTION_FIELDS = {
+    name: vars(types.FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")
+}
 _CELL = vars(types.CellType)["cell_contents"]
 _MEMOIZED = type(functools.cache(len))
 _WRAPPERS = (staticmethod, classmethod)
@@ -185,6 +188,29 @@ class Reach:
             if type(place) is Contents and place.kind == "draw":
                 place.is_guarded = is_seeding
             yield from place.settle()
+
+    def uses(self) -> Iterator[tuple[tuple[int, Any], tuple[str, Use]]]:
+        """Each place in use, by its holder's id and its key, with its name and that use."""
+        for place in self.places.values():
+            if place.use is not None and type(place) is not Fixed:
+                part = place.descriptor if type(place) is Field else None
+                yield (id(place.holder), part), (place.name, place.use)
+            for key, use in place.keys.items() if type(place) is Mapping else ():
+                yield (id(place.holder), key), (place.label(key), use)  # type: ignore[attr-defined]
+                if not place.is_namespace:  # type: ignore[attr-defined]
+                    yield (id(place.holder), None), (place.name, use)
+
+    def under(self, roots: Iterable[tuple[Any, str]]) -> Reach:
+        """What the attribute names so far reach from these objects alone, as they are now."""
+        part = Reach(self._copy_array)
+        part._reflection = self._reflection
+        for paths in self._paths.values():
+            for path in paths.values():
+                if not path.is_store:
+                    part._loosen(path)
+        for value, name in roots:
+            part.escape(value, name, "")
+        return part
 
     def _may_have_run(self, value: Any) -> bool:
         function = value.__func__ if type(value) in _WRAPPERS else value
@@ -338,6 +364,8 @@ class Reach:
             return
         if cls is types.FunctionType and not is_closed(value):
             self._functions[id(value.__code__)].append(value)
+            for field, descriptor in _FUNCTION_FIELDS.items():
+                self._add_field(value, descriptor, field, value.__name__)
             if id(value.__code__) in self.ran:
                 self._open(value)
         parts = list(self._parts(value, name, access.where))
@@ -402,7 +430,7 @@ class Reach:
             self._take(place, path.steps, path)
 
     def _take_slot(self, field: Mapping | Field, key: str) -> None:
-        if type(field) is Field and not issubclass(type(field.holder), TensorBase):
+        if type(field) is Field and type(field.descriptor) is types.MemberDescriptorType:
             assert self._reflection is not None
             self._take(field, (key,), self._reflection)
 
@@ -420,20 +448,11 @@ class Reach:
 
     def _open(self, function: Any) -> None:
         """Takes in the cells and defaults of a function whose code runs."""
-        code, name = function.__code__, function.__name__
+        code = function.__code__
         where = f"{code.co_filename}:{code.co_firstlineno}"
-        defaults = (function.__defaults__, function.__kwdefaults__)
-        label = f"the code or the defaults of {name}"
-        fixed = self.places[id(function), "code"] = Fixed(
-            function, label, Kind.FUNCTION, code, defaults
-        )
-        fixed.note(Use(where, True))
-        self._tasks.append(
-            (defaults[0], (), f"{name}.__defaults__", Access("any", (), False, where))
-        )
-        self._tasks.append(
-            (defaults[1], (), f"{name}.__kwdefaults__", Access("any", (), False, where))
-        )
+        for key, descriptor in _FUNCTION_FIELDS.items():
+            field: Any = self.places[id(function), id(descriptor)]
+            self._take(field, (key,), Access("any", (key,), False, where))
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for access in summary_of(code).accesses:
             if access.scope == "cell":

@@ -29,9 +29,9 @@ class Substitution:
 
     def __init__(self, replace: Callable[[Any], Any], known: Container[int]) -> None:
         self._replace, self._known = replace, known
-        self._seen: dict[int, Any] = {}
+        self.seen: dict[int, Any] = {}
         self._waiting: list[Any] = []
-        self._count = 0
+        self.count = 0
         self.obstacle: Any = None  # An object that holds one to be replaced, and cannot change.
 
     def __call__(self, value: Any) -> Any:
@@ -42,7 +42,7 @@ class Substitution:
 
     def _of(self, value: Any) -> Any:
         if (new := self._replace(value)) is not ABSENT:
-            self._count += 1
+            self.count += 1
             return new
         cls = type(value)
         if issubclass(cls, tuple):
@@ -54,9 +54,9 @@ class Substitution:
         if (
             not issubclass(cls, _ENDS)
             and id(value) not in self._known
-            and id(value) not in self._seen
+            and id(value) not in self.seen
         ):
-            self._seen[id(value)] = value
+            self.seen[id(value)] = value
             self._waiting.append(value)
         return value
 
@@ -87,9 +87,9 @@ class Substitution:
             self._all((*(value.__closure__ or ()), value.__kwdefaults__))
             value.__defaults__ = self._of(value.__defaults__)
         elif base not in (object, types.SimpleNamespace):
-            count = self._count
+            count = self.count
             self._all(part for part in gc.get_referents(value) if part is not namespace_of(value))
-            self.obstacle = value if self._count > count else self.obstacle
+            self.obstacle = value if self.count > count else self.obstacle
         if not issubclass(cls, np.ndarray):
             self._of(namespace_of(value))
             for slot in _slots(cls):
@@ -99,6 +99,12 @@ class Substitution:
         old = get_field(holder, descriptor)
         if old is not ABSENT and (new := self._of(old)) is not old:
             descriptor.__set__(holder, new)
+
+
+def holds(value: Any, is_wanted: Callable[[Any], bool], known: Container[int]) -> bool:
+    search = Substitution(lambda item: item if is_wanted(item) else ABSENT, known)
+    search(value)
+    return search.count > 0
 
 
 @functools.lru_cache(maxsize=256)

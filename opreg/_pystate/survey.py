@@ -32,6 +32,7 @@ class Survey:
     def __init__(self, roots: Iterable[Any], inside: Callable[[Any, Any], Iterable[Any]]) -> None:
         self._reach = reach = Reach(lambda array: array)
         self._has_unread_code = False
+        self._homes: set[str] = set()  # The installed packages that the roots are from.
         self._names: set[str] = set()
         self.roots = list(roots)  # With all that `inside` gave.
         for root in self.roots:
@@ -53,13 +54,23 @@ class Survey:
         self.is_pure = (self.can_undo and not self._has_unread_code) and (
             all(map(_is_only_read, places)) and all(map(_is_inert, self.objects))
         )
+        self.uses = dict(reach.uses())
         self.guards = self._guards()
 
     def _read_code(self, value: Any) -> None:
         if type(value) is not types.FunctionType or is_closed(value):
             return
         package = native.package_of(value.__globals__.get("__name__"))
-        if native.is_pure(package) or native.is_standard(package):
+        is_library = native.is_pure(package) or native.is_standard(package)
+        if native.is_installed(file := value.__code__.co_filename) and not is_library:
+            # Following all of PyTorch or pytest would take minutes, so any attribute may be read.
+            if not self._homes or any(value is root for root in self.roots):
+                self._homes.add(package)
+            if is_library := package not in self._homes:
+                self._reach.reflect(file)
+        else:
+            self._homes.add("")
+        if is_library:
             # Of a library's code only a decorator's matters, as it leads back to the user's.
             self._has_unread_code = True
             if hasattr(value, "__wrapped__"):

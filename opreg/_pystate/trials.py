@@ -14,10 +14,7 @@ from opreg._pystate.watch import Watch
 def run_trial(
     who: str, fn: Callable[..., Any], given: Iterable[Any], call: Callable[[], Any]
 ) -> Any:
-    """`call()`, which calls `fn` on `given`. A count or a draw of its is taken back.
-
-    Only a log keeps what it got.
-    """
+    """`call()`, which calls `fn` on `given`. All that it changes is taken back."""
     watch = Watch()
     watch.add(fn, "self")
     for value in given:
@@ -26,9 +23,7 @@ def run_trial(
     try:
         result = watch.run(call)
     finally:
-        for change in reversed(watch.changes):
-            if change.kind != "append" or change.is_read:
-                change.put(change.before)
+        watch.undo()
     for effect in watch.effects:
         if effect.varies and not effect.is_repeatable:
             raise CaptureError(

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import builtins
+import collections
 import enum
 import gc
 import random
 import re
 import sys
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from opreg._C import profiled, setting
+from opreg._C import TensorBase, profiled, setting
 from opreg._pystate import native
 from opreg._pystate.bytecode import UNKNOWN, Access, argument, summary_of
 from opreg._pystate.effects import Effect, effect_of_call, entropy
@@ -25,6 +26,7 @@ from opreg._pystate.reach import Reach, is_module
 
 _BY_NAME = {"getattr": False, "hasattr": False, "setattr": True, "delattr": True}
 _REFLECTIVE = {"builtins": {"dir", "eval", "exec"}, "_pickle": {"dumps", "dump"}}
+_ARRAYS, _NUMBERS = {"ndarray", "Tensor", "float64", "float32"}, {"int", "float", "bool"}
 _SEED = random.Random.seed.__code__
 _SYSTEM_BITS = random.SystemRandom.getrandbits.__code__
 
@@ -35,7 +37,7 @@ collected: ContextVar[list[Guard] | None] = ContextVar("opreg.collected", defaul
 class Interest(enum.IntEnum):
     """What the hook reports of one code object. The numbers are those of csrc/profile.cpp."""
 
-    NONE = 0
+    NONE = 0  # The hook knows opreg's own code by itself.
     CALLS = 1  # Its calls of functions in C.
     FRAMES = 2  # Those, and each time that it starts and returns.
     MUTED = 3  # Only its return, and nothing of all that it calls.
@@ -44,14 +46,14 @@ class Interest(enum.IntEnum):
 class Watch:
     """One run of a function. One inside another hides its code from that, and hands over guards.
 
-    `copy_array` keeps the elements of a bare array. `is_traced` knows the stand-ins that the
-    function gets for arrays and numbers. Nothing under the code in `muted` is watched.
+    `copy_array` keeps the elements of a bare array. `hides_type` knows a stand-in whose type is not
+    that of the plain value. Nothing under the code in `muted` is watched.
     """
 
     def __init__(
         self,
         copy_array: Callable[[Any], Any] = lambda array: np.array(array, order="K"),
-        is_traced: Callable[[Any], bool] = lambda value: False,
+        hides_type: Callable[[Any], bool] = lambda value: False,
         muted: Collection[Any] = (),
     ) -> None:
         self.reach = Reach(copy_array)
@@ -61,9 +63,10 @@ class Watch:
         self.inner_guards: list[Guard] = []  # Of the watches inside this one.
         self.has_output = False  # It printed or logged, which a second run would do again.
         self.identity_tests: list[str] = []  # The files in which `is` may have met a stand-in.
-        self.exposures: list[Effect] = []  # Where `type` or `id` has told a stand-in from the real.
+        # Each call of `type`, `isinstance` or `id` that has seen through a stand-in, and its line.
+        self.questions: dict[tuple[str, str], None] = {}
         self.memoized: list[tuple[Any, Any]] = []  # Each `lru_cache` that filled, and its result.
-        self._is_traced, self._muted = is_traced, muted
+        self._hides_type, self._muted = hides_type, muted
         self._called_next = False
         self._made: set[int] = set()  # The ids of the code of functions that the run can make.
 
@@ -78,8 +81,7 @@ class Watch:
         call = (lambda: fn(*args, **kwargs)), (), self._on_code, self._on_frame, self._on_call
         try:
             with setting(collected, self.inner_guards):
-                # At a debugger's prompt Python calls no hook, unless it is asked in this way.
-                result, saw_all = sys.call_tracing(profiled, call)
+                result, saw_all = profiled(*call)
             if not saw_all:
                 self.effects.append(Effect("sets a profile hook", where))
             return result
@@ -91,6 +93,11 @@ class Watch:
     def undo(self) -> None:
         for change in reversed(self.changes):
             change.put(change.before)
+
+    @property
+    def known(self) -> Container[int]:
+        """The ids of the objects that were there before the run, as far as it could reach them."""
+        return collections.ChainMap(self.reach.escaped, self.reach.places)
 
     @property
     def can_run_again(self) -> bool:
@@ -111,7 +118,7 @@ class Watch:
     def _on_code(self, frame: types.FrameType) -> Interest:
         code, package = frame.f_code, _package(frame)
         if package in native.UNWATCHED:
-            return Interest.NONE if package == "opreg" else Interest.CALLS
+            return Interest.CALLS
         if code in self._muted:
             return Interest.MUTED
         if native.is_standard(package) or package in native.IMPORTS:
@@ -186,12 +193,11 @@ class Watch:
             # From now on it outlives the call.
             self.memoized.append((self.reach.memoized[id(code)], result))
             self.reach.escape(result, f"{code.co_name}()", _where(frame))
-        for variable, others in summary_of(code).type_tests:
-            value = frame.f_locals.get(variable)
-            wanted = {"ndarray"} if hasattr(type(value), "__array_function__") else {"int", "float"}
-            if others & wanted and self._is_traced(value):
-                where = f"{code.co_filename}:{code.co_firstlineno}"
-                self.exposures.append(Effect(f"compares type({variable}) in {code.co_name}", where))
+        for test in summary_of(code).type_tests:
+            value = frame.f_locals.get(test.variable)
+            is_array = hasattr(type(value), "__array_function__")
+            if test.classes & (_ARRAYS if is_array else _NUMBERS) and self._hides_type(value):
+                self.questions[test.function, f"{code.co_filename}:{test.line}"] = None
 
     def _on_call(self, frame: types.FrameType, function: Any) -> bool:
         """True if it wants the next call of this function too."""
@@ -220,11 +226,12 @@ class Watch:
         if name in _BY_NAME and type(key := argument(frame, 1)) is str:
             reach.read_name(key, where, _BY_NAME[name])
         elif name == "id":
-            value = argument(frame, 0)
-            if not native.is_standard(_package(frame)) and self._is_traced(value):
-                self.exposures.append(Effect("takes the id of an array", where))
-            elif value is UNKNOWN and not native.is_standard(_package(frame)):
-                self.identity_tests.append(frame.f_code.co_filename)
+            if not native.is_standard(_package(frame)):
+                value = argument(frame, 0)
+                if self._hides_type(value) or (isinstance(value, TensorBase) and value._owner):
+                    self.questions["id", where] = None
+                elif value is UNKNOWN:
+                    self.identity_tests.append(frame.f_code.co_filename)
         elif name == "globals":
             reach.expose_globals(frame.f_globals, where)
         elif name in ("format", "format_map"):

@@ -236,31 +236,27 @@ def test_compile_sees_a_replaced_backward(joint):
         assert gradient(x)[0].item() == 3
 
 
-def test_compile_captures_once_for_each_case_and_then_warns():
-    captures = []
-
+def test_compile_captures_once_for_each_case_and_then_warns(captures):
     @opreg.compile
     def fn(x):
-        captures.append(x.shape)
         return x + 1
 
     for size in (1, 2, 1, 2):
         assert fn(np.zeros(size)).tolist() == [1] * size
-    assert captures == [(1,), (2,)]
+    assert [x.shape for (x,) in captures] == [(1,), (2,)]
     with pytest.warns(UserWarning, match=r"x must be float64\[8\].*dynamic=True") as caught:
         for size in range(3, 40):
             fn(np.zeros(size))
     assert len(caught) == 1 and len(fn._graphs) == 16
 
 
-def test_compiled_methods_follow_their_objects():
+def test_compiled_methods_follow_their_objects(captures):
     class Layer:
         def __init__(self, scale):
-            self.weight, self.scale, self.captures = opreg.tensor([1.0]), scale, 0
+            self.weight, self.scale = opreg.tensor([1.0]), scale
 
         @opreg.compile(dynamic=True)
         def __call__(self, x):
-            self.captures += 1
             return x * self.weight * self.scale
 
     layers = [Layer(k) for k in range(20)]
@@ -270,23 +266,23 @@ def test_compiled_methods_follow_their_objects():
             assert [layer(np.ones(size))[0] for layer in layers] == list(range(20))
     layer = layers[3]
     layer.weight[0] = 2
-    assert layer(np.ones(2))[0] == 6 and layer.captures == 1
+    assert layer(np.ones(2))[0] == 6 and len(captures) == 20
     layer.scale = 5
     assert layer(np.ones(2))[0] == 10
     layer.weight = opreg.tensor([7.0])
     assert layer(np.ones(2))[0] == 35
 
 
-def test_a_method_cannot_store_a_traced_tensor():
+def test_a_graph_of_a_method_cannot_store_a_traced_tensor():
     class Counter:
         total = None
 
-        @opreg.compile
         def add(self, x):
             self.total = x + 1
 
     with pytest.raises(opreg.CaptureError, match=r"stores a traced Tensor in self\.total"):
-        Counter().add(np.ones(1))
+        opreg.capture(Counter.add)(counter := Counter(), np.ones(1))
+    assert vars(counter) == {}
 
 
 def test_many_threads_run_one_graph():

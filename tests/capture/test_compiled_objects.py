@@ -79,7 +79,7 @@ def test_a_changed_model_is_captured_again(way, change):
     assert_allclose(compiled(X), model(X))
 
 
-def test_an_unchanged_model_is_captured_once_for_each_shape():
+def test_an_unchanged_model_is_captured_once_for_each_shape(captures):
     class Model:
         def __init__(self):
             self.seen, self.scale = [], opreg.leaf("objects::scale", Scale())
@@ -97,12 +97,12 @@ def test_an_unchanged_model_is_captured_once_for_each_shape():
     for x in (X, X[0], X, X[0]):
         model.fast(x)
         model.other(1)
-    assert model.seen == [(2, 2), (2,)]
+    assert model.seen == [(2, 2), (2,)] * 2 and len(captures) == 3
     model.scale.by = 3
     assert_allclose(model.fast(X), 3 * X)
 
 
-def test_a_model_that_counts_and_logs_its_calls_is_captured_once():
+def test_a_model_that_counts_and_logs_its_calls_goes_on_doing_so():
     class Spy:
         calls = 0
 
@@ -117,7 +117,7 @@ def test_a_model_that_counts_and_logs_its_calls_is_captured_once():
     compiled = opreg.compile(spy := Spy())
     for step in range(3):
         assert_allclose(compiled(X + step), -X - step)
-    assert spy.calls == 1
+    assert spy.calls == 3 and [x[0, 0] for x in spy.log] == [1, 2, 3]
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -142,7 +142,7 @@ def test_a_first_call_that_sets_up_does_not_stand_for_the_rest(way):
         assert_allclose(compiled(X + step), eager(X + step).numpy())
 
 
-def test_a_compiled_model_cannot_replace_its_state():
+def test_a_compiled_model_replaces_its_state_by_real_values():
     class Cell:
         def __init__(self):
             self.state = opreg.tensor(np.zeros(2))
@@ -150,8 +150,10 @@ def test_a_compiled_model_cannot_replace_its_state():
         def __call__(self, x):
             self.state = self.state + x
 
-    with pytest.raises(opreg.CaptureError, match=r"stores a traced Tensor in self\.state"):
-        opreg.compile(Cell())(X[0])
+    compiled = opreg.compile(cell := Cell())
+    for _ in range(3):
+        compiled(X[0])
+    assert type(cell.state) is opreg.Tensor and cell.state.tolist() == [3, -6]
 
 
 def test_a_pickled_graph_guards_the_object_of_a_method():

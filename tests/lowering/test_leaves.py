@@ -203,7 +203,7 @@ def test_a_body_that_cannot_be_traced_takes_an_abstract_and_an_autograd_impl(lib
     op = opreg.leaf("low::f", untraceable)
     with opreg.Mode():
         assert_array_equal(op(X, 2), untraceable(X, 2))
-    with pytest.raises(opreg.ConversionError) as caught:
+    with pytest.raises(opreg.CaptureError, match="depends on data") as caught:
         opreg.capture(op)(X, 2)
     assert "@opreg.impl_abstract('low::f')\ndef _(x, k):" in caught.value.__notes__[0]
     op.impl("Autograd", saves=[])(lambda ctx, grad: grad * ctx.inputs.k)
@@ -289,17 +289,16 @@ def test_a_graph_of_leaves_runs_from_many_threads():
     assert_allclose(results, [plain(layer(X * k)) for k in range(40)])
 
 
-def test_a_compiled_method_with_leaves_is_captured_once_for_each_shape():
+def test_a_compiled_method_with_leaves_is_captured_once_for_each_shape(captures):
     class Model:
         def __init__(self):
             self.dense, self.act = opreg.leaf("low::dense", Dense(0)), opreg.leaf("low::f", np.tanh)
 
         @opreg.compile
         def __call__(self, x):
-            captures.append(x.shape)
             return self.act(self.dense(x))
 
-    model, captures = Model(), []
+    model = Model()
     for x in (X, X[:1], X, X[:1]):
         assert_allclose(plain(model(x)), np.tanh(plain(Dense(0)(x))))
     assert len(captures) == 2

@@ -40,17 +40,17 @@ def reduce(graph: Graph) -> tuple[Any, ...]:
     writer = pickling.PickleWriter()
     with _working(f"pickle the graph {graph._name}"):
         manifest, buffers = writer.write(graph)
-    attributes = pickling.attributes_of(graph)
-    return unpickle, (container.VERSION, manifest, buffers, writer.objects, attributes)
+    guards = pickling.state_guards_of(graph)
+    return unpickle, (container.VERSION, manifest, buffers, writer.objects, guards)
 
 
 def unpickle(
-    version: int, manifest: bytes, buffers: list[Array], objects: list[Any], attributes: Any
+    version: int, manifest: bytes, buffers: list[Array], objects: list[Any], guards: Any
 ) -> Graph:
     with _working("unpickle a graph"):
         container.check_version(version)
         graph = pickling.PickleReader(buffers, objects).read(manifest)
-    pickling.guard_attributes(graph, attributes)
+    pickling.restore_state_guards(graph, guards)
     return graph
 
 

@@ -8,18 +8,22 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opreg._core import CPU, Array, Op, Tensor
+from opreg._core.layout import overlaps_itself
+from opreg._core.views import is_writeable
 from opreg._functional.trees import Tree
 from opreg._graph.files import buffers, classes
-from opreg._graph.files.parameters import link_of
+from opreg._graph.files.parameters import link_of, with_specs
 from opreg._graph.files.reader import Reader
 from opreg._graph.files.writer import Writer
 from opreg._graph.graph import Graph
-from opreg._graph.signature import Attribute, unwrapped
+from opreg._pystate.guards import ABSENT, Guard, Guards, Kind, same
+from opreg._pystate.reach import namespace_of
 
 
 class PickleWriter(Writer):
@@ -57,7 +61,11 @@ class PickleWriter(Writer):
         held = set(map(id, graph.parameters))
         roots = [p for p in graph.parameters if link_of(p, held) is None]
         hosted = [p for p in roots if p.device is CPU and p._data is not None]
-        special = {id(p) for p in hosted if not p._data.flags.forc}
+        # A pickle closes gaps, which matters only to a guard or to the steps of a view.
+        bound = {id(p) for spec, p in with_specs(graph) if spec.layout or not is_writeable(p)}
+        bound |= {id(link[0]) for p in graph.parameters if (link := link_of(p, held))}
+        special = {id(p) for p in hosted if not p._data.flags.forc and id(p) in bound}
+        special |= {id(p) for p in hosted if overlaps_itself(p._data)}
         for group in buffers.overlapping([p._data for p in hosted]):
             special.update(id(hosted[i]) for i in group if len(group) > 1)
         self._ordinary.update(id(p) for p in graph.parameters if id(p) not in special)
@@ -75,27 +83,59 @@ class PickleReader(Reader):
         self.objects = objects
 
 
-def attributes_of(graph: Graph) -> list[tuple[Any, ...]]:
-    """The guards on fields of objects. Pickle keeps an object's identity, but not its dict's."""
-    signature = graph._signature
-    found = [slot.content for slot in signature.slots] + [a.value for a in signature.attributes]
-    owners = {id(vars(item)): item for item in _inside(found) if hasattr(item, "__dict__")}
-    return [
-        (name, owners.get(id(holder), holder), id(holder) in owners, *rest)
-        for name, holder, *rest in signature.attributes
-    ]
+def state_guards_of(graph: Graph) -> Any:
+    """Pickle keeps an object's identity, but not that of its dict, and takes no descriptor."""
+
+    def saved(guard: Guard) -> Guard:
+        if guard.owner is not None:
+            return guard._replace(holder=None)
+        if guard.kind is Kind.FIELD:
+            return guard._replace(key=getattr(guard.key, "fget", guard.key).__name__)
+        return guard._replace(value=None) if guard.kind is Kind.OBJECT else guard
+
+    return [tuple(saved(guard)) for guard in graph._signature.state], graph._signature.call
 
 
-def _inside(items: Any) -> list[Any]:
-    found = []
-    for item in items:
-        found += _inside(item) if type(item) in (tuple, list) else [unwrapped(item)]
-    return found
+def restore_state_guards(graph: Graph, saved: Any) -> None:
+    def restored(guard: Guard) -> Guard:
+        if guard.owner is not None:
+            return guard._replace(holder=namespace_of(guard.owner))
+        if guard.kind is Kind.FIELD:
+            return guard._replace(key=getattr(type(guard.holder), guard.key))
+        return (
+            guard._replace(value=namespace_of(guard.holder)) if guard.kind is Kind.OBJECT else guard
+        )
+
+    if type(saved) is list:
+        guards, call = Guards(_from_format_1(*each) for each in saved), None
+    else:
+        guards, call = Guards(restored(Guard(*each)) for each in saved[0]), saved[1]
+    graph._signature = dataclasses.replace(graph._signature, state=guards, call=call)
 
 
-def guard_attributes(graph: Graph, saved: list[tuple[Any, ...]]) -> None:
-    attributes = [
-        Attribute(name, vars(holder) if is_owner else holder, *rest)
-        for name, holder, is_owner, *rest in saved
-    ]
-    graph._signature = dataclasses.replace(graph._signature, attributes=tuple(attributes))
+def _from_format_1(
+    name: str, holder: Any, is_owner: bool, key: Any, value: Any, kind: str
+) -> Guard:
+    """A guard as release 0.1 pickled it."""
+    if kind == "data":
+        return Guard(Kind.ARRAY, holder, None, value, name, "")
+    read = {"item": _item, "position": _item, "field": _field, "length": _length, "equal": _equal}
+    holder = vars(holder) if is_owner else holder
+    return Guard(Kind.READ, holder, partial(read[kind], key, value), True, name, "")
+
+
+def _item(key: Any, value: Any, holder: Any) -> bool:
+    is_there = key < len(holder) if isinstance(holder, Sequence) else key in holder
+    return is_there and same(holder[key], value)
+
+
+def _field(key: Any, value: Any, holder: Any) -> bool:
+    return same(getattr(holder, key, ABSENT), value)
+
+
+def _length(key: Any, value: Any, holder: Any) -> bool:
+    return bool(len(holder) == value)
+
+
+def _equal(key: Any, value: Any, holder: Any) -> bool:
+    return bool(holder == value)

@@ -25,9 +25,12 @@ from opreg._functional.outputs import PLAIN
 from opreg._functional.trees import Tree, flatten
 from opreg._graph.leaves.calls import Layout
 from opreg._graph.leaves.holdings import Holdings
+from opreg._graph.leaves.rivals import note_trace
 from opreg._graph.leaves.sharing import shared_results
 from opreg._prims.basics import REQUIRE
+from opreg._pystate.trials import run_trial
 from opreg._schema import parse_schema
+from opreg.numpy._ordinary.calls import run
 
 ARRAY, SCALAR = object(), object()
 
@@ -93,14 +96,16 @@ class Body:
             setting(grad_enabled, None),
         ):
             if impl is None:
-                result = self.run(layout, stand_ins, is_real=False)
+                call = functools.partial(run, self.run, (layout, stand_ins, False), {})
+                result = run_trial(f"the leaf {self.name}", self.fn, stand_ins, call)
             else:
                 named = list(zip(arguments, stand_ins, strict=True))
                 check_impl(parse_schema(self._schema(layout, stand_ins, [])), impl)
-                result = impl.fn(*[v for a, v in named if not a[2]], **_keywords(named))
+                result = run(impl.fn, [v for a, v in named if not a[2]], _keywords(named))
         outcome = self.outcome(layout, stand_ins, result, probe.effectful)
         if impl is not None:
             return outcome
+        note_trace(self, stand_ins, probe.calls)
         arrays = [wrap_bare(item) for item in flatten(result)[0] if is_array(item)]
         return outcome._replace(views=shared_results(self.name, arrays, tensors_in(stand_ins)))
 
@@ -153,9 +158,11 @@ class _Probe(AbstractScope):
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.calls: list[tuple[Op, list[Any]]] = []
 
     def call(self, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
         self.effectful = self.effectful or (op.effectful and op is not REQUIRE)
+        self.calls.append((op, values))
         return super().call(op, roles, values, device)
 
     def constant(self, array: Array) -> Tensor:

@@ -21,6 +21,7 @@ from opreg._functional.trees import Tree, flatten
 from opreg._graph.leaves.body import Body
 from opreg._graph.leaves.calls import Given, Layout
 from opreg._graph.leaves.holdings import Holdings
+from opreg._graph.leaves.rivals import serving
 from opreg._schema import parse_schema
 
 # For each name, the bodies that are in use. The newest stays, for a graph that is loaded later.
@@ -48,7 +49,11 @@ class Variant(Op):
         """Takes the impls of its name. A body that needed an Abstract impl is a CPU kernel."""
         impls = in_force(self._leaf_body.declaration._records, None)
         is_kernel = any(impl.key == "Abstract" for impl in impls)
-        self._install([*self._own[: 1 + is_kernel], *impls])
+        self._install([*self._own[: 1 + is_kernel], *[serving(self._leaf_body, i) for i in impls]])
+
+    def _python_of(self, key: str) -> Any:
+        is_body = self._impl(key) in self._own
+        return self._leaf_body.fn if is_body else super()._python_of(key)
 
     def _composite(self, /, *args: Any, **kwargs: Any) -> Any:
         values = roles_of(self).join(args, kwargs)

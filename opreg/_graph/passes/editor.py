@@ -30,8 +30,11 @@ from opreg._graph.passes.liveness import live_nodes
 from opreg._graph.passes.sizes import GraphEnv, symbols_given
 from opreg._graph.recorder import Recorder
 from opreg._graph.signature import SourceSpec
+from opreg._graph.snapshots import refuse_stores, steady, summary_of
 from opreg._prims.basics import REQUIRE
+from opreg._pystate import Watch
 from opreg._symbolic import Guard, Symbol, current_env, example
+from opreg.numpy._ordinary.calls import run
 
 
 class Piece(NamedTuple):
@@ -173,11 +176,11 @@ class Editor:
         try:
             with setting(interpreter, State((), tracer)), setting(grad_enabled, not no_grad):
                 with tracing_errstate(self.history, errstate):
-                    results = fn(tracer)
-                if results is NotImplemented:
-                    return None
-                results = tracer.values_of(results)
-                written = [self._keep_write(tracer, s, may_write) for s in tracer.sources]
+                    results = run(fn, (tracer,), {})
+                    if results is NotImplemented:
+                        return None
+                    results = tracer.values_of(results)
+                    written = [self._keep_write(tracer, s, may_write) for s in tracer.sources]
                 tracer.check_bare_writes()
         finally:
             tracer.closed = True
@@ -191,6 +194,20 @@ class Editor:
             if guard.location == here:
                 self.env.guards[i] = Guard(guard.condition, source)
         return Piece(nodes, results)
+
+    def record_steady(self, who: str, fn: Any, record: Callable[[], Piece | None]) -> Piece | None:
+        """`record()`, which traces the user's `fn`. `Unsteady` if no piece can stand for that."""
+        undo = self.savepoint()
+
+        def trace() -> tuple[Piece | None, Watch]:
+            undo()  # Of an earlier trace.
+            watch = Watch()
+            watch.add(fn, "self")
+            piece = watch.run(record)
+            refuse_stores(who, watch, lambda v: isinstance(v, Tensor) and v._owner is not None)
+            return piece, watch
+
+        return steady(who, trace, lambda piece: piece and summary_of(piece.nodes))
 
     def hold(self, tensor: Tensor) -> Value:
         """The present value of a Tensor that a piece closes over, which becomes a parameter."""
@@ -228,11 +245,12 @@ class Editor:
         """A function that undoes all that is recorded, assumed and emitted from now on."""
         out, learnt, known = len(self.out), len(self.env.learnt), len(self.env.guards)
         sources, layouts, impls = len(self.sources), len(self.layouts.guards), len(self.baked)
-        bound = len(self.bound)
+        bound, latest = len(self.bound), dict(self._latest)
 
         def undo() -> None:
             self.env.forget(learnt, known)
             del self.out[out:]
+            self._latest = dict(latest)
             while len(self.bound) > bound:
                 self.bound.popitem()
             while len(self.baked) > impls:

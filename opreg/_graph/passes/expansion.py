@@ -17,6 +17,7 @@ from opreg._graph import marks
 from opreg._graph.ir import Node, Value, device_of, operands, values_in
 from opreg._graph.passes.editor import Editor, Piece, Tracer
 from opreg._graph.passes.fitting import fit
+from opreg._graph.snapshots import Unsteady
 from opreg._prims.writes import shape_at
 
 
@@ -40,10 +41,15 @@ def expand(editor: Editor, node: Node, hidden: bool) -> tuple[Piece, bool] | Non
         and baked_impl(op, "Autograd") is not None
     )
     cut = custom or node.no_grad
-    piece = editor.record(partial(_run, node), node.source, cut, errstate=node.errstate)
+    who = f"the Composite impl of {op.name}"
+    record = partial(editor.record, partial(_run, node), node.source, cut, errstate=node.errstate)
+    fn = (composite_of(node.op) or op)._python_of("Composite")
+    try:
+        piece = record() if op._builtin else editor.record_steady(who, fn, record)
+    except Unsteady:
+        return None  # Whole, it runs its Python on each call.
     if piece is None or (op.effectful and not _keeps_effect(op, piece)):
         return None
-    who = f"the Composite impl of {op.name}"
     nodes, made = fit(editor, piece, node.outputs, node.source, who)
     results = values_in(made)
     if custom:

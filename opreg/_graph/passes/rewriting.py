@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from opreg._core.results import wrap_bare
@@ -73,7 +74,8 @@ def _replace(editor: Editor, at: Node, match: Match, fn: Function) -> None:
             )
         return [returned, *[written.get(i, match.inputs[i]) for i in match.written]]
 
-    piece = editor.record(run, at.source, match.no_grad, may_write=True, errstate=match.errstate)
+    record = partial(editor.record, run, at.source, match.no_grad, True, match.errstate)
+    piece = editor.record_steady("the replacement", fn, record)
     assert piece is not None
     wanted = [match.returned, *match.written.values()]
     nodes, made = fit(editor, piece, wanted, at.source, "the replacement")

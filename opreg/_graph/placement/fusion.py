@@ -10,7 +10,7 @@ from opreg._core import HANDLE_RULES, Tensor, blank, hooks, wrap
 from opreg._core.registry import make_op
 from opreg._core.roles import leaves, roles_of
 from opreg._errors import ResultError
-from opreg._graph.capture import capture
+from opreg._graph.capture import Capture
 from opreg._graph.graph import Graph
 from opreg._graph.ir import Node, Passed, Value, device_of, operands, renamed, values_in
 from opreg._graph.passes.sizes import symbols_given, symbols_in, symbols_read
@@ -146,5 +146,7 @@ class _Part:
             return list(map(hooks.buffer_of, subgraph(*[wrap(b, device) for b in inputs])))
 
         examples = [wrap(buffer, device) for buffer in buffers]
-        graph: Graph = capture(subgraph)(*[blank(t.shape, t.dtype, device) for t in examples])
+        graph: Graph = Capture(subgraph, False).run(
+            tuple(blank(t.shape, t.dtype, device) for t in examples), {}
+        )
         return self.target.backend.compile(graph) or one_by_one

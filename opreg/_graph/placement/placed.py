@@ -15,7 +15,7 @@ from opreg._backends.discovery import check_index
 from opreg._core import CPU, Array, Device, Tensor, hooks, needs_grad
 from opreg._core.layout import is_frozen
 from opreg._core.roles import leaves
-from opreg._core.state import grad_enabled
+from opreg._core.state import grad_enabled, setting
 from opreg._errors import CaptureError
 from opreg._graph import guards
 from opreg._graph.graph import Graph
@@ -28,6 +28,8 @@ from opreg._graph.placement.partition import partition
 from opreg._graph.placement.target import Target
 from opreg._graph.runtime import Runtime
 from opreg._graph.signature import SourceSpec
+from opreg._pystate import collected
+from opreg._pystate.guards import Guard, merged
 from opreg._symbolic import Sym
 
 _CHUNK = 1 << 18  # Elements that are compared at a time.
@@ -96,7 +98,7 @@ class Placed:
         if "raise" in np.geterr().values():  # A device reports no floating-point error.
             return partial(base.run, tensors, bindings, bare)
         taped = bool(grad_enabled.get()) and any(map(needs_grad, tensors))
-        if (version := self._versions.get(taped)) is None:
+        if (version := self._versions.get(taped)) is None or version.state.failure():
             target = Target(backend, self.device, backend._overrides("compile") and not taped)
             version = self._versions[taped] = _Version(self, target, taped)
         if version.adds_guards:
@@ -108,7 +110,10 @@ class _Version:
     """The placed graph for runs that need a gradient, or for those that do not."""
 
     def __init__(self, placed: Placed, target: Target, taped: bool) -> None:
-        graph = target.lower(placed.graph)
+        state: list[Guard] = []
+        with setting(collected, state):
+            graph = target.lower(placed.graph)
+        self.state = merged(state)  # What the Composites and leaves that were opened have read.
         signature, ending = graph._signature, graph._ending
         nodes, finals = list(graph.nodes), list(graph._finals)
         if not taped:

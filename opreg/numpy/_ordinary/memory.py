@@ -187,7 +187,7 @@ def trace(array: Any, operands: Any) -> bool:
         each.flags.writeable = False  # Some compiled code writes its `out` with no type check.
         set_class(each, TracedArray)
         if transform is not None:
-            transform.must_not_outlive(each)
+            transform.must_not_outlive(each, tensor)
     return True
 
 

@@ -19,7 +19,8 @@ from opreg._core import CPU, Tensor, blank
 from opreg._core.state import current_transform
 from opreg._errors import CallError, UnsupportedError
 from opreg._functional.ties import ties_of
-from opreg._graph import Graph, capture, remove_dead_code
+from opreg._graph import Graph, remove_dead_code
+from opreg._graph.capture import Capture
 from opreg._prims.writes import assign
 from opreg._symbolic import ShapeEnv
 from opreg.torch._arrays import numpy_dtype
@@ -133,7 +134,7 @@ class _Import:
         )
         env = ShapeEnv()
         args, kwargs = arguments.nest(_examples(env, [step.like for step in self.inputs]))
-        return capture(forward)(*args, **kwargs)
+        return Capture(forward, False).run(tuple(args), dict(kwargs))
 
 
 def _blank(like: Any) -> Any:

@@ -1,0 +1,43 @@
+"""Runs a user's impl for its shapes. The plain function makes no such run, so it must not show."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from opreg._pystate import Watch, collected
+from opreg._pystate.survey import Survey
+from opreg._pystate.trials import run_trial
+
+if TYPE_CHECKING:
+    from opreg._core.op import Op
+
+
+def run_for_shapes(op: Op, key: str, objects: Sequence[Any], call: Callable[[], Any]) -> Any:
+    """`call()`, which runs the impl for `key`. `objects` are the arguments that are no tensors."""
+    guards = collected.get()
+    if key == "Abstract" and guards is None:
+        return call()
+    fn = op._python_of(key)
+    survey: Survey | None = op._cache.get((Survey, key))
+    if survey is None or survey.guards.failure():
+        survey = op._cache[Survey, key] = Survey([fn], lambda value, names: ())
+    if survey.is_pure and all(map(_is_plain, objects)):
+        if guards is not None:
+            guards += survey.guards
+        return call()
+    if key == "Composite":
+        return run_trial(f"the Composite of {op.name}", fn, objects, call)
+    # What an Abstract impl changes is its own affair, and no change of the function's.
+    watch = Watch()
+    watch.add(fn, "self")
+    return watch.run(call)
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return (
+        type(value).__module__.partition(".")[0] in ("builtins", "opreg")
+        and type(value) is not dict
+    )

@@ -1,0 +1,106 @@
+"""Guards on what a function has seen of its arguments beside shapes, dtypes and constants."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+import numpy as np
+
+from opreg._core import Tensor, is_floating
+from opreg._graph.guards import overlaps_array
+from opreg._graph.recorder import Recorder
+from opreg._graph.side_effects import Leaf, Obstacle, SideEffects
+from opreg._graph.signature import CallGuards, Slot, tensor_field
+from opreg._prims.basics import ITEM
+from opreg._pystate.guards import ABSENT, Guard, Guards, Kind, merged
+from opreg._pystate.native import is_installed
+
+
+def argument_state_guards(effects: SideEffects) -> Guards:
+    """For a snapshot: on the objects among the arguments, and on each Tensor's gradient."""
+    roots = [(leaf.given, leaf.name) for leaf in effects.leaves if leaf.given is leaf.inner]
+    found = effects.watch.reach.under(roots).settle()
+    guards = [guard for guard in found if isinstance(guard, Guard) and _is_data(guard)]
+    return merged([*guards, *(g for g in effects.watch.guards if type(g.holder) is Tensor)])
+
+
+def _is_data(guard: Guard) -> bool:
+    """False for one on code, which a snapshot has as it was."""
+    is_code = {type(guard.owner), type(guard.holder)} & {types.FunctionType}
+    if is_code or guard.kind is Kind.ENTRIES or isinstance(guard.owner, types.ModuleType):
+        return False
+    if not isinstance(guard.owner, type):
+        return True
+    is_method = guard.value is ABSENT or hasattr(type(guard.value), "__get__")
+    return guard.kind is Kind.ITEM and not is_method
+
+
+def call_guards(effects: SideEffects, slots: tuple[Slot, ...], is_live: bool) -> CallGuards | None:
+    """`is_live` is for `compile`, which can capture again and so guards all that may matter."""
+    arrays, reach, recorder = _arrays(effects), effects.watch.reach, effects.recorder
+    first: dict[int, int] = {}
+    pairs = [(first.setdefault(id(leaf.inner), i), i) for i, leaf in arrays.items()]
+    names = [n for n in ("grad", "requires_grad") if n in reach.loose and reach.loose[n].is_read]
+    if is_live and reads_floats(recorder) and "requires_grad" not in names:
+        names.append("requires_grad")
+    is_compared = _compares_arrays(effects, is_live)
+    held = [v for v in reach.escaped.values() if issubclass(type(v), (Tensor, np.ndarray))]
+    asked = is_live and recorder.asked_types
+    written = [i for i in arrays if is_live and recorder.sources[slots[i].content].written]
+    guards = CallGuards(
+        same=tuple((i, j) for i, j in pairs if i != j),
+        distinct=tuple(i for i in first.values() if is_compared and _has_identity(arrays[i])),
+        others=tuple(held) if is_compared and is_live else (),
+        types=tuple((i, type(leaf.given)) for i, leaf in arrays.items() if asked),
+        fields=tuple(
+            (i, n, tensor_field(leaf.given, n)) for i, leaf in arrays.items() for n in names
+        ),
+        apart=tuple(
+            (i, array)
+            for i in written
+            for array in held
+            if type(array) is not Tensor and not overlaps_array(arrays[i].given, array)
+        ),
+    )
+    return guards if any(guards) else None
+
+
+def reads_floats(recorder: Recorder) -> bool:
+    """Whether it takes a number out of a float, as `tolist` does only if no gradient is needed."""
+    return any(node.op is ITEM and is_floating(node._values[0].dtype) for node in recorder.nodes)
+
+
+def stand_in_obstacle(effects: SideEffects, is_live: bool) -> Obstacle | None:
+    """Where `type`, `id` or `is` may have told a stand-in from what the plain function has."""
+    for question, where in effects.watch.questions:
+        # To a snapshot the arguments are Tensors, as it may be called on those too.
+        if not is_installed(where) and (is_live or question != "isinstance"):
+            problem = (
+                f"calls {question}() on a traced value at {where}, which tells it from the real"
+            )
+            return Obstacle(f"{problem} one", "Ask isinstance(x, np.ndarray), or `x is y`.")
+    if not _compares_arrays(effects, is_live):
+        return None
+    first: dict[int, Leaf] = {}
+    for leaf in filter(_has_identity, _arrays(effects).values()):
+        if id(leaf.given) in effects.watch.reach.escaped:
+            problem = f"uses `is`, and holds its argument {leaf.name} by another way too"
+            return Obstacle(problem, "Use that array either as an argument or as an attribute.")
+        if (twin := first.setdefault(id(leaf.given), leaf)).inner is not leaf.inner:
+            problem = f"uses `is`, and has one array as both {twin.name} and {leaf.name}"
+            return Obstacle(problem, "Give it two examples, or use opreg.compile.")
+    return None
+
+
+def _arrays(effects: SideEffects) -> dict[int, Leaf]:
+    return {i: leaf for i, leaf in enumerate(effects.leaves) if type(leaf.inner) is Tensor}
+
+
+def _has_identity(leaf: Leaf) -> Any:
+    return not isinstance(leaf.given, np.generic)
+
+
+def _compares_arrays(effects: SideEffects, in_libraries: bool) -> bool:
+    """A snapshot cannot capture again, so there a library's `is` is taken to be of other things."""
+    return any(in_libraries or not is_installed(file) for file in effects.watch.identity_tests)

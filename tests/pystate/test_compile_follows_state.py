@@ -1,0 +1,626 @@
+"""`compile(fn)` against `fn`, on everyday programs that read and change Python state."""
+
+import collections
+import contextlib
+import contextvars
+import copy
+import dataclasses
+import functools
+import io
+import itertools
+import operator
+import os
+import random
+import sys
+import threading
+import types
+import weakref
+
+import numpy as np
+import pytest
+
+import opreg
+from tests.pystate.twins import hold_together
+
+X = np.array([1.0, -2.0, 3.0])
+LR = 1.0
+PROGRAMS = []
+
+
+def program(fn):
+    PROGRAMS.append(pytest.param(fn, id=fn.__name__))
+    return fn
+
+
+class Box:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+def rates(fn, put):
+    """Calls `fn` twice at each of three values."""
+    for value in (1.0, 0.5, 0.25, 0.5):
+        put(value)
+        yield fn(X), fn(X)
+
+
+def set_lr(value):
+    global LR
+    LR = value
+
+
+@program
+def a_global(wrap):
+    yield from rates(wrap(lambda x: x * LR), set_lr)
+
+
+@program
+def a_global_of_a_helper(wrap):
+    def helper(x):
+        return sum(x * LR for _ in range(2))
+
+    yield from rates(wrap(lambda x: helper(x)), set_lr)
+
+
+@program
+def a_global_by_name(wrap):
+    name = "LR"
+    yield from rates(wrap(lambda x: x * globals()[name]), set_lr)
+    yield from rates(wrap(lambda x: x * sys.modules[__name__].LR), set_lr)
+    yield from rates(wrap(lambda x: x * eval(name)), set_lr)
+
+
+@program
+def a_cell(wrap):
+    def put(value):
+        nonlocal lr
+        lr = value
+
+    lr = 1.0
+    yield from rates(wrap(lambda x: x * lr), put)
+    yield from rates(wrap(lambda x: (lambda: x * lr)()), put)
+
+
+@program
+def an_item(wrap):
+    cfg, key = {}, "lr"
+    yield from rates(wrap(lambda x: x * cfg["lr"]), lambda v: cfg.update(lr=v))
+    yield from rates(wrap(lambda x: x * cfg.get(key, 7)), lambda v: cfg.update(lr=v))
+    yield from rates(wrap(lambda x: x * dict(**cfg)[key]), lambda v: cfg.update(lr=v))
+
+
+@program
+def an_attribute_by_each_way(wrap):
+    cfg, name, getter = Box(), "lr", operator.attrgetter("lr")
+    readers = [
+        lambda: cfg.lr,
+        lambda: getattr(cfg, name),
+        lambda: getattr(cfg, name[0] + "r"),
+        lambda: getattr(cfg, "lr", 9),
+        lambda: vars(cfg)[name],
+        lambda: cfg.__dict__[name],
+        lambda: getter(cfg),
+        lambda: copy.copy(cfg).lr,
+        lambda: sum(vars(copy.deepcopy(cfg)).values()),
+        lambda: float("{0.lr}".format(cfg)),  # noqa: UP030, UP032
+        lambda: Box(inner=cfg).inner.lr,
+    ]
+    for read in readers:
+        yield from rates(wrap(lambda x, read=read: x * read()), lambda v: setattr(cfg, name, v))
+
+
+@program
+def a_pattern_that_reads_attributes(wrap):
+    @dataclasses.dataclass
+    class Config:
+        lr: float
+
+    def fn(x):
+        match cfg:
+            case Config(rate):
+                return x * rate
+
+    cfg = Config(1.0)
+    yield from rates(wrap(fn), lambda v: setattr(cfg, "lr", v))
+
+
+@program
+def an_attribute_of_a_class(wrap):
+    class Base:
+        lr = 1.0
+
+        @property
+        def rate(self):
+            return type(self).lr
+
+    class Config(Base):
+        __slots__ = ()
+
+    for read in (lambda: Config.lr, lambda: Config().rate):
+        yield from rates(wrap(lambda x, read=read: x * read()), lambda v: setattr(Base, "lr", v))
+    yield from rates(wrap(lambda x: x * Config.lr), lambda v: setattr(Config, "lr", v))
+
+
+@program
+def an_attribute_that_comes_and_goes(wrap):
+    cfg = Box()
+    fn = wrap(lambda x: x * (cfg.lr if hasattr(cfg, "lr") else 7))
+    yield from rates(fn, lambda v: vars(cfg).clear() if v == 0.5 else setattr(cfg, "lr", v))
+
+
+@program
+def a_module_that_it_imports(wrap):
+    def fn(x):
+        from twins_settings import lr
+
+        return x * lr
+
+    module = sys.modules["twins_settings"] = types.ModuleType("twins_settings")
+    yield from rates(wrap(fn), lambda v: setattr(module, "lr", v))
+    del sys.modules["twins_settings"]
+
+
+@program
+def defaults(wrap):
+    def fn(x, a=1.0, *, b=1.0):
+        return x * a + b
+
+    yield from rates(wrap(fn), lambda v: setattr(fn, "__defaults__", (v,)))
+    yield from rates(wrap(fn), lambda v: fn.__kwdefaults__.update(b=v))
+
+
+@program
+def holders_of_the_standard_library(wrap):
+    variable, local, cfg = contextvars.ContextVar("lr"), threading.local(), Box(lr=1.0)
+    chain, weak, proxy = collections.ChainMap({}, {}), weakref.ref(cfg), weakref.proxy(cfg)
+    yield from rates(wrap(lambda x: x * variable.get()), variable.set)
+    yield from rates(wrap(lambda x: x * local.lr), lambda v: setattr(local, "lr", v))
+    yield from rates(wrap(lambda x: x * chain["lr"]), lambda v: chain.maps[1].update(lr=v))
+    yield from rates(wrap(lambda x: x * weak().lr), lambda v: setattr(cfg, "lr", v))
+    yield from rates(wrap(lambda x: x * proxy.lr), lambda v: setattr(cfg, "lr", v))
+    scale = functools.partial(lambda x, cfg: x * cfg.lr, cfg=cfg)
+    yield from rates(wrap(scale), lambda v: setattr(cfg, "lr", v))
+    fn = wrap(lambda x: x * float(os.getenv("TWINS_LR")))
+    yield from rates(fn, lambda v: os.environ.update(TWINS_LR=str(v)))
+    del os.environ["TWINS_LR"]
+
+
+@program
+def decorators(wrap):
+    cfg = Box()
+
+    @contextlib.contextmanager
+    def doubled():
+        cfg.lr *= 2
+        yield
+        cfg.lr /= 2
+
+    @functools.singledispatch
+    @opreg.no_grad()
+    @doubled()
+    @opreg.compile
+    def fn(x):
+        return x * cfg.lr
+
+    yield from rates(wrap(fn), lambda v: setattr(cfg, "lr", v))
+
+
+@program
+def a_memoized_object_that_changes(wrap):
+    settings = functools.lru_cache(lambda: Box(lr=1.0, calls=0))
+    yield from rates(wrap(lambda x: x * settings().lr), lambda v: setattr(settings(), "lr", v))
+
+    def count(x):
+        settings().calls += 1
+        return x * settings().calls
+
+    settings.cache_clear()
+    fn = wrap(count)
+    yield [fn(X) for _ in range(3)]
+
+
+@program
+def a_memo_that_is_cleared(wrap):
+    rate = functools.cache(lambda: LR)
+    yield from rates(
+        wrap(lambda x: x * rate()), lambda v: (set_lr(v), v < 0.5 and rate.cache_clear())
+    )
+
+
+@program
+def a_bare_array_that_is_written_outside(wrap):
+    class Model:
+        def __init__(self):
+            self.w = np.ones(3)
+
+        def __call__(self, x):
+            return x * self.w
+
+    w, model = np.ones((3, 2))[:, 0], Model()
+    fns = wrap(lambda x: x * w), wrap(model), wrap(lambda x: x * float(w.sum()))
+    for _ in range(3):
+        yield [fn(X) for fn in fns]
+        w += 1
+        model.w += 1
+
+
+@program
+def a_flag_in_the_last_of_400_layers(wrap):
+    class Layer:
+        def __init__(self):
+            self.training, self.notes = True, dict.fromkeys(range(30))
+
+        def __call__(self, x):
+            return x + 1 if self.training else x - 1
+
+    layers = [Layer() for _ in range(400)]
+
+    def model(x):
+        return functools.reduce(lambda x, layer: layer(x), layers, x)
+
+    fn = wrap(lambda x: model(x))
+    for flag in (True, False, True):
+        layers[-1].training = flag
+        yield fn(X)
+
+
+def activation(x):
+    return x
+
+
+@program
+def a_function_that_is_bound_anew(wrap):
+    global activation
+    fn = wrap(lambda x: activation(x))
+    for activation in (np.tanh, lambda x: x * 2, lambda x: x * 3):  # noqa: B007
+        yield fn(X)
+    activation.__code__ = (lambda x: x * 4).__code__
+    yield fn(X)
+
+
+@program
+def a_cache_with_a_position(wrap):
+    class Cache:
+        pos = 0
+
+        def push(self, cache, row):
+            cache[self.pos] = row
+            self.pos += 1
+
+    owner, cache = Cache(), np.zeros(8)
+    push = wrap(owner.push)
+    for row in range(1, 9):
+        yield push(cache, np.float64(row)), cache, owner
+
+
+@program
+def a_step_count(wrap):
+    @dataclasses.dataclass
+    class Adam:
+        t: int = 0
+
+        @wrap
+        def step(self, g):
+            self.t += 1
+            return g / (1 - 0.5**self.t)
+
+    adam = Adam()
+    for _ in range(6):
+        yield adam.step(X), adam
+
+
+@program
+def draws(wrap):
+    rng, python = np.random.default_rng(0), random.Random(0)
+    np.random.seed(0)
+    random.seed(0)
+    fns = [
+        lambda x: x + rng.normal(),
+        lambda x: x * (rng.random(x.shape) > 0.5),
+        lambda x: x + np.random.rand() + random.random(),
+        lambda x: x + python.gauss(),
+        lambda x: x + rng.spawn(1)[0].normal(),
+    ]
+    for fn in map(wrap, fns):
+        yield [fn(X) for _ in range(6)], rng, python
+    given = wrap(lambda x, rng: x + rng.normal())
+    yield [given(X, each) for each in (rng, np.random.default_rng(1), rng)], rng
+
+
+@program
+def a_generator_that_it_seeds(wrap):
+    def fn(x):
+        np.random.seed(3)
+        return x + np.random.rand()
+
+    fn = wrap(fn)
+    for draws in (0, 0, 0, 1, 2):
+        yield fn(X), np.random.rand(draws)
+
+
+@program
+def iterators(wrap):
+    sources = [
+        itertools.count(),
+        itertools.cycle([1, 2, 3]),
+        iter(range(9)),
+        (n * n for n in range(9)),
+        map(int, io.StringIO("1\n2\n3\n4\n5\n6\n")),
+    ]
+    for source in sources:
+        fn = wrap(lambda x, source=source: x * next(source))
+        yield [fn(X) for _ in range(5)], next(source)
+    queue = collections.deque(range(9))
+    fn = wrap(lambda x: x * queue.popleft())
+    yield [fn(X) for _ in range(5)], queue
+
+
+@program
+def stored_values(wrap):
+    class Cell:
+        def __init__(self):
+            self.h, self.keys, self.state, self.pair = 0.0, [], {"m": 0}, None
+
+        def __call__(self, x):
+            self.h = self.h + x
+            self.keys.append(x * 1)
+            self.state["m"] = self.state["m"] + x
+            self.pair = Box(both=(x + 1, [x.sum(), x.shape]))
+            return self.h + sum(self.keys)
+
+    fn = wrap(cell := Cell())
+    for _ in range(6):
+        yield fn(X), cell
+
+
+@program
+def stores_that_it_never_reads(wrap):
+    owner, log, lines, stream = Box(), [], collections.deque(maxlen=2), io.StringIO()
+
+    def fn(x):
+        owner.last = x * 2
+        log.append((x.sum(), "sum", x.shape[0]))
+        return x
+
+    def notes(x):
+        lines.append(len(x))
+        print("a call", file=stream)
+
+    fn, notes = wrap(fn), wrap(notes)
+    for i in range(5):
+        yield fn(X + i), notes(X[: 1 + i % 2]), owner, log, lines, stream.getvalue()
+
+
+@program
+def a_stored_array_that_it_fills(wrap):
+    owner = Box()
+
+    def fn(x):
+        owner.made = np.zeros(4)
+        owner.made[1:] = x
+        owner.plain = np.arange(2.0)
+
+    fn = wrap(fn)
+    for i in range(3):
+        yield fn(X + i), owner
+
+
+@program
+def containers_among_the_arguments(wrap):
+    def fn(x, state, seen):
+        state["m"] = state["m"] + x
+        state["inner"]["t"] += 1
+        seen.append(state["inner"]["t"])
+        return state["m"]
+
+    fn, inner, seen = wrap(fn), {"t": 0}, []
+    state = {"m": np.zeros(3), "inner": inner, "still": X}
+    for _ in range(5):
+        yield fn(X, state, seen), state, seen, state["inner"] is inner, state["still"] is X
+
+
+@program
+def a_container_that_it_has_twice(wrap):
+    shared = {"t": 0}
+
+    def fn(x, state):
+        state["t"] += 1
+        return x * shared["t"]
+
+    fn = wrap(fn)
+    yield [fn(X, shared) for _ in range(3)], shared
+
+
+@program
+def a_dict_with_attributes(wrap):
+    class Config(dict):
+        lr = 7.0
+
+    cfg, fn = Config(shift=1), wrap(lambda x, cfg: x * cfg.lr + cfg["shift"])
+    yield fn(X, cfg)
+    yield from rates(lambda x: fn(x, cfg), lambda v: setattr(cfg, "lr", v))
+    yield from rates(lambda x: fn(x, Config(shift=1)), lambda v: setattr(Config, "lr", v))
+
+
+@program
+def an_optimizer_step(wrap):
+    def step(params):
+        with opreg.no_grad():
+            for p in params:
+                if p.grad is not None:
+                    p -= 0.25 * p.grad
+                    p.grad = None
+
+    params = [opreg.tensor(X, requires_grad=True) for _ in range(2)]
+    closed, given = wrap(lambda: step(params)), wrap(step)
+    for run in (closed, lambda: given(params)):
+        for i in range(4):
+            run()
+            (params[i % 2] ** 2).sum().backward()
+            run()
+            yield params, [p.grad for p in params]
+
+
+@program
+def a_gradient_that_it_only_reads(wrap):
+    p = opreg.tensor(X, requires_grad=True)
+    fns = wrap(lambda: p.grad * 1), wrap(lambda p: p.grad * 1)
+    for _ in range(3):
+        (p * p).sum().backward()
+        yield np.asarray(fns[0]()), fns[1](p)
+
+
+@program
+def requires_grad(wrap):
+    w, x = opreg.tensor(X), opreg.tensor(X)
+    fn = wrap(lambda x: x * (1 + x.requires_grad + 2 * w.requires_grad))
+    for x.requires_grad, w.requires_grad in itertools.product((False, True), repeat=2):
+        yield fn(x)
+
+
+@program
+def which_arguments_are_one(wrap):
+    w, other = X + 1, X + 2
+    fn = wrap(lambda q, k: q + k if q is k else q - k)
+    yield [fn(*pair) for pair in ((X, X), (X, other), (other, other), (X, X.view()))]
+    fn = wrap(lambda q, k: q + k if q is k else q - k)
+    yield [fn(*pair) for pair in ((X, other), (X, other), (X, X))]
+    fn = wrap(lambda x: x * 2 if x is w else x)
+    yield [fn(x) for x in (X, X, w, X)]
+
+
+@program
+def state_by_the_id_of_an_argument(wrap):
+    params = [opreg.tensor(X), opreg.tensor(X)]
+    scales = {id(p): i + 2 for i, p in enumerate(params)}
+    fn = wrap(lambda p: p * scales.get(id(p), 0))
+    yield [fn(p) for p in params]
+
+
+@program
+def questions_about_types(wrap):
+    fns = [
+        lambda v: v * 0.5 if isinstance(v, np.ndarray) else v,
+        lambda v: v * 0.5 if isinstance(v, opreg.Tensor) else v,
+        lambda v: v * 0.5 if type(v) is np.ndarray else v,
+        lambda v: v * 0.5 if type(v) in (list, np.ndarray) else v,
+        lambda v: v * 0.5 if np.isscalar(v.sum()) else v,
+    ]
+    for order in ((X, opreg.tensor(X)), (opreg.tensor(X), X)):
+        for fn in map(wrap, fns):
+            yield [fn(v) for v in order]
+
+
+@program
+def a_result_that_is_state(wrap):
+    owner = Box(w=np.zeros((2, 2)), names=[])
+    fn = wrap(lambda x: (x + 1, owner.w, owner.w[0], owner.names))
+    for _ in range(2):
+        _, w, row, names = fn(X)
+        w[1] += 1
+        row += 2
+        names.append("a")
+        yield owner
+
+
+@program
+def a_written_argument_that_comes_to_be_state(wrap):
+    w = np.ones(3)
+
+    def fn(x):
+        before = x + w
+        x += 1
+        return before
+
+    fn = wrap(fn)
+    yield fn(X.copy()), fn(w), fn(w), w
+
+
+@program
+def impls_that_share_its_state(wrap):
+    cfg, log, rng = Box(scale=1), [], np.random.default_rng(0)
+    with opreg.Library("twins") as lib:
+        scaled = lib.define("scaled(Tensor x) -> Tensor")
+        lib.impl("scaled", "CPU")(lambda x: x * cfg.scale)
+        lib.impl("scaled", "Abstract")(lambda x: np.empty_like(x))
+        note = lib.define("note(Tensor x) -> ()", effectful=True)
+        lib.impl("note", "CPU")(lambda x: log.append("kernel"))
+        noisy = lib.define("noisy(Tensor x) -> Tensor", effectful=True)
+        lib.impl("noisy", "Composite")(lambda x: x + rng.normal())
+
+        def for_a_while(x):
+            cfg.scale = 3
+            x = scaled(x)
+            cfg.scale = 1
+            return scaled(x)
+
+        fns = [
+            for_a_while,
+            lambda x: (log.append("before"), note(x), log.append("after")),
+            lambda x: (note(x), x * len(log)),
+            lambda x: noisy(x) * 2,
+            lambda x: noisy(x) * rng.normal(),
+        ]
+        for fn in map(wrap, fns):
+            yield [fn(X) for _ in range(3)], log, rng
+
+
+@program
+def a_leaf_that_counts(wrap):
+    class Counter:
+        calls = 0
+
+        def __call__(self, x):
+            self.calls += 1
+            return x * self.calls
+
+    counted = opreg.leaf("twins::counted", counter := Counter(), override=True)
+    fn = wrap(lambda x: counted(x) + 1)
+    yield [fn(X) for _ in range(4)], counter
+
+
+@program
+def a_mode_that_it_enters(wrap):
+    class Scaled(opreg.Mode):
+        calls = 0
+
+        def dispatch(self, op, args, kwargs):
+            self.calls += 1
+            return op(*args, **kwargs) * LR
+
+    def fn(x):
+        with mode:
+            return np.exp(x)
+
+    mode, fn = Scaled(), wrap(fn)
+    yield from rates(lambda x: (fn(opreg.tensor(x)), mode.calls), set_lr)
+
+
+@program
+def a_thread_that_it_starts(wrap):
+    def fn(x):
+        found = []
+        thread = threading.Thread(target=lambda: found.append(LR))
+        thread.start()
+        thread.join()
+        return x * found[0]
+
+    yield from rates(wrap(fn), set_lr)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("each", PROGRAMS)
+def test_compile_gives_what_the_function_gives(each, dynamic):
+    hold_together(each, dynamic=dynamic)
+
+
+def test_a_file_is_read_again(tmp_path):
+    def reading(wrap):
+        path = tmp_path / "lr"
+        yield from rates(
+            wrap(lambda x: x * float(path.read_text())), lambda v: path.write_text(str(v))
+        )
+        path = tmp_path / "lr.npy"
+        yield from rates(wrap(lambda x: x * np.load(path)), lambda v: np.save(path, v))
+
+    hold_together(reading)

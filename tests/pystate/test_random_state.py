@@ -1,0 +1,33 @@
+"""Seeded programs over Python state: see tests/fuzz/python_state.py."""
+
+import pytest
+
+from opreg._graph import live
+from opreg._graph.side_effects import SideEffects
+from opreg._pystate import Guards, Watch
+from tests.fuzz import python_state
+from tests.fuzz.python_state import HOMES, KINDS, ROUTES, WRITERS, campaign
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(200), pytest.param(range(200, 2000), marks=pytest.mark.slow)], ids=str
+)
+def test_no_program_is_wrong(seeds):
+    verdicts, features, faults = campaign(seeds)
+    assert not faults, faults[0]
+    assert verdicts["right"] > 0.85 * len(seeds)
+    assert set(features) == {*HOMES, *KINDS, *ROUTES, *WRITERS, "a mode"}
+
+
+@pytest.mark.parametrize(
+    ("holder", "name", "fault"),
+    [
+        (Guards, "failure", lambda self: None),
+        (Watch, "undo", lambda self: None),
+        (live.LiveCapture, "reason_to_rerun", lambda self: None),
+        (SideEffects, "hand_over", lambda self, values: None),
+    ],
+)
+def test_a_planted_fault_is_caught(monkeypatch, holder, name, fault):
+    monkeypatch.setattr(holder, name, fault)
+    assert any(python_state.campaign([seed])[2] for seed in range(200))
