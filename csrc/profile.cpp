@@ -13,7 +13,7 @@ namespace opreg {
 namespace {
 
 // What `on_code` answers. `Interest` in opreg/_pystate/watch.py says what each means.
-enum Interest { kNone, kCalls, kFrames, kMuted };
+constexpr long kNone = 0, kCalls = 1, kFrames = 2, kMuted = 3, kIdle = 4;
 
 bool is_opreg(PyObject* globals) {
   static PyObject* const key = PyUnicode_InternFromString("__name__");
@@ -33,22 +33,32 @@ struct Profiler {
   PyFrameObject* muted = nullptr;
 
   // -1 for an error.
-  long interest_in(PyFrameObject* frame) {
+  long interest_in(PyFrameObject* frame, bool anew = false) {
     Ref globals(PyFrame_GetGlobals(frame));
     if (is_opreg(globals.get())) return kNone;
     Ref code(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
     const std::pair<void*, void*> key(code.get(), globals.get());
-    if (auto found = codes.find(key); found != codes.end()) return found->second;
+    if (auto found = codes.find(key); found != codes.end() && !anew) return found->second;
     Ref answer(PyObject_CallOneArg(on_code, reinterpret_cast<PyObject*>(frame)));
     if (!answer) return -1;
-    alive.push_back(std::move(code));
-    alive.push_back(std::move(globals));
+    if (!anew) {
+      alive.push_back(std::move(code));
+      alive.push_back(std::move(globals));
+    }
     return codes[key] = PyLong_AsLong(answer.get());
   }
 
   bool report(PyFrameObject* frame, PyObject* result) {
     return Ref(PyObject_CallFunctionObjArgs(on_frame, frame, result ? result : Py_None, nullptr))
         .get();
+  }
+
+  // Asks again about idle code that watched code has called.
+  long wake(PyFrameObject* frame) {
+    Ref back(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
+    const long callers = back ? interest_in(reinterpret_cast<PyFrameObject*>(back.get())) : kNone;
+    if (callers != kCalls && callers != kFrames) return callers < 0 ? callers : kIdle;
+    return interest_in(frame, true);
   }
 
   bool call(PyFrameObject* frame, PyObject* function) {
@@ -68,8 +78,9 @@ struct Profiler {
       return report(frame, argument);
     }
     if (what != PyTrace_CALL && what != PyTrace_RETURN && what != PyTrace_C_CALL) return true;
-    const long interest = interest_in(frame);
-    if (interest <= kNone) return interest == kNone;
+    long interest = interest_in(frame);
+    if (interest == kIdle && what == PyTrace_CALL) interest = wake(frame);
+    if (interest <= kNone || interest == kIdle) return interest >= kNone;
     if (what == PyTrace_C_CALL) return call(frame, argument);
     if (interest == kMuted && what == PyTrace_CALL) muted = frame;
     return interest != kFrames || report(frame, argument);

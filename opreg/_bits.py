@@ -1,10 +1,13 @@
-"""Whether an array's bits can change, and whether two arrays have the same."""
+"""Whether a value's bits can change, and whether two arrays have the same."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import numpy as np
+
+# Types whose objects never change, and are told apart by value.
+VALUES = (type(None), bool, int, float, complex, str, bytes, range, frozenset, np.generic, np.dtype)
 
 
 def is_frozen(array: Any) -> bool:
@@ -23,3 +26,10 @@ def same_bits(a: Any, b: Any) -> bool:
     """Equal in shape, dtype and bits, so that NaNs are equal and zeros of two signs are not."""
     bits = f"u{a.itemsize}" if a.itemsize in (1, 2, 4, 8) else f"V{a.itemsize}"
     return a.dtype == b.dtype and bool(np.array_equal(a.view(bits), b.view(bits)))
+
+
+def same_elements(a: Any, b: Any) -> bool:
+    a, b = np.ndarray.view(a, np.ndarray), np.ndarray.view(b, np.ndarray)
+    if a.dtype.hasobject:
+        return bool(a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes())
+    return same_bits(a, b)

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opreg._autograd.saved import frozen_copy, keep_input, recall
-from opreg._bits import same_bits
+from opreg._bits import VALUES, same_bits, same_elements
 from opreg._core import CPU, Device, Op, Tensor, needs_grad
 from opreg._core.closures import Closure
 from opreg._core.describe import describe
 from opreg._core.execute import run_composite
 from opreg._core.layout import share_memory
-from opreg._core.reachable import Reachable, reachable_from
+from opreg._core.reachable import reachable_from, survey
 from opreg._core.roles import Roles, roles_of
 from opreg._core.state import current_transform
 from opreg._core.views import root_of
 from opreg._errors import GradientError
-from opreg._pystate import Watch
-from opreg._pystate.guards import VALUES, same_elements
+
+if TYPE_CHECKING:
+    from opreg._pystate.survey import Survey
 
 _CURE = "Make that an argument of the op, or give the op an Autograd impl."
 _serials = itertools.count(1)
@@ -30,7 +31,7 @@ _serials = itertools.count(1)
 class Seen:
     """What the Composite of an op could read at one time. Equal serials mean equal states."""
 
-    def __init__(self, reachable: Reachable) -> None:
+    def __init__(self, reachable: Survey) -> None:
         self.reachable, self.serial = reachable, next(_serials)
         self._arrays = [(place, frozen_copy(place.holder)) for place in reachable.arrays]
         real = [tensor for tensor in reachable.tensors if tensor._data is not None]
@@ -70,7 +71,7 @@ def seen_now(op: Op, values: Any = ()) -> Seen | None:
     roles = roles_of(op)
     others = [v for i, v in enumerate(values) if i not in roles.tensor_at]
     if opaque := list(_opaque(others)):
-        return Seen(Reachable(op, opaque))
+        return Seen(survey(op, given=opaque))
     reachable = reachable_from(op)
     last: Seen | None = op._derived.get("seen")
     if last is not None and last.change() is not None:
@@ -132,6 +133,8 @@ def run_again(op: Op, roles: Roles, values: list[Any], device: Device, seen: See
         _refuse_writes(op, Closure(op, roles, values, device))
     if reachable.is_pure:
         return run_composite(op, roles, values, device)
+    from opreg._pystate.watch import Watch
+
     watch = Watch()
     for value in reachable.roots:
         watch.add(value, "self")

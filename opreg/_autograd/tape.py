@@ -11,6 +11,7 @@ from opreg._autograd.bare_writes import refuse_bare_writes
 from opreg._autograd.nodes import Call, Edge, Entrance, Hidden, Kept, Leaf
 from opreg._autograd.recompute import closed_over, seen_now
 from opreg._autograd.saved import frozen_copy, keep_input, keep_output
+from opreg._bits import is_frozen
 from opreg._C import configure_tape, keep_plain, run_plain
 from opreg._core import (
     CPU,
@@ -28,7 +29,7 @@ from opreg._core.abstract import AbstractScope
 from opreg._core.describe import describe
 from opreg._core.dispatch import compute
 from opreg._core.execute import run_composite
-from opreg._core.layout import is_frozen, share_memory
+from opreg._core.layout import share_memory
 from opreg._core.reachable import reachable_from
 from opreg._core.roles import Roles, map_tensors, roles_of, tensors_at, tensors_in
 from opreg._core.state import (

@@ -15,7 +15,6 @@ from opreg._core.state import State, baked, grad_enabled, interpreter, setting
 from opreg._core.tensor import Tensor, blank_like
 from opreg._core.views import DETACHES, root_of
 from opreg._errors import OpregError
-from opreg._pystate.trials import run_trial
 from opreg._symbolic import ShapeEnv, current_env
 
 if TYPE_CHECKING:
@@ -27,6 +26,8 @@ def try_out(op: Op, run: Callable[[], object]) -> bool:
 
     False, with no call, where that may be impossible.
     """
+    from opreg._pystate.trials import run_trial
+
     reachable = reachable_from(op)
     if reachable.is_pure:
         run()

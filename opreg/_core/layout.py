@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from opreg._bits import is_frozen as is_frozen
-from opreg._bits import same_bits as same_bits
 from opreg._core import hooks
 from opreg._core.buffers import buffer_ops
 from opreg._core.describe import describe

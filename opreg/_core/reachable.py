@@ -1,32 +1,32 @@
-"""All that an op's Composite may read through its closure, whatever the arguments."""
+"""All that an op's impl may read through its closure, whatever the arguments."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opreg._core import hooks, registry
 from opreg._core.namespaces import Namespace, Ops, Overloads
 from opreg._core.op import Op
 from opreg._core.state import grad_enabled
-from opreg._core.tensor import Tensor, needs_grad
-from opreg._pystate.survey import Survey
+from opreg._core.tensor import needs_grad
+
+if TYPE_CHECKING:
+    from opreg._pystate.survey import Survey
 
 
-class Reachable(Survey):
+def survey(op: Op, key: str = "Composite", given: Sequence[Any] = ()) -> Survey:
     """It takes in the Composites of the ops that it finds, and the opaque arguments `given`."""
+    from opreg._pystate.survey import Survey
 
-    def __init__(self, op: Op, given: Sequence[Any] = ()) -> None:
-        self.epoch = registry.changes.count
-        super().__init__([op, *given], _inside)
-        self.tensors = [value for value in self.objects if type(value) is Tensor]
-        self.is_pure &= not any(isinstance(v, Op) and v.effectful for v in self.objects)
+    found = Survey([op.original._python_of(key), *given], _inside)
+    found.is_pure &= not any(isinstance(v, Op) and v.effectful for v in (op, *found.objects))
+    return found
 
 
 def _inside(value: Any, names: Collection[str]) -> list[Any]:
     if isinstance(value, Op):
-        impl = None if value._builtin else value.original._impl("Composite")
-        return [] if impl is None else [impl.fn]
+        return [] if value._builtin else [value.original._python_of("Composite")]
     if type(value) in (Ops, Namespace, Overloads) or value is registry.lookup:
         ops = (op for op in registry.all_ops() if not op._builtin)
         return [op for op in ops if op.name in names or op.schema.name.split("::")[1] in names]
@@ -35,11 +35,12 @@ def _inside(value: Any, names: Collection[str]) -> list[Any]:
     return []
 
 
-def reachable_from(op: Op) -> Reachable:
-    """This costs a few guards, unless what the Composite can reach has changed."""
-    found: Reachable | None = op._cache.get(Reachable)
-    if found is None or found.epoch != registry.changes.count or found.guards.failure():
-        found = op._cache[Reachable] = Reachable(op)
+def reachable_from(op: Op, key: str = "Composite") -> Survey:
+    """This costs a few guards, unless what the impl can reach has changed."""
+    found: Survey | None
+    epoch, found = op._cache.get((survey, key), (None, None))
+    if found is None or epoch != registry.changes.count or found.guards.failure():
+        epoch, found = op._cache[survey, key] = registry.changes.count, survey(op, key)
     return found
 
 

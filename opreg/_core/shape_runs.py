@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from opreg._pystate import Watch, collected
-from opreg._pystate.survey import Survey
+from opreg._core.reachable import reachable_from
+from opreg._pystate import collected
 from opreg._pystate.trials import run_trial
+from opreg._pystate.watch import Watch
 
 if TYPE_CHECKING:
     from opreg._core.op import Op
@@ -19,9 +20,7 @@ def run_for_shapes(op: Op, key: str, objects: Sequence[Any], call: Callable[[], 
     if key == "Abstract" and guards is None:
         return call()
     fn = op._python_of(key)
-    survey: Survey | None = op._cache.get((Survey, key))
-    if survey is None or survey.guards.failure():
-        survey = op._cache[Survey, key] = Survey([fn], lambda value, names: ())
+    survey = reachable_from(op, key)
     if survey.is_pure and all(map(_is_plain, objects)):
         if guards is not None:
             guards += survey.guards

@@ -15,6 +15,7 @@ from opreg._graph.signature import CallGuards, Slot, tensor_field
 from opreg._prims.basics import ITEM
 from opreg._pystate.guards import ABSENT, Guard, Guards, Kind, merged
 from opreg._pystate.native import is_installed
+from opreg._pystate.places import Elements
 
 
 def argument_state_guards(effects: SideEffects) -> Guards:
@@ -56,12 +57,7 @@ def call_guards(effects: SideEffects, slots: tuple[Slot, ...], is_live: bool) ->
         fields=tuple(
             (i, n, tensor_field(leaf.given, n)) for i, leaf in arrays.items() for n in names
         ),
-        apart=tuple(
-            (i, array)
-            for i in written
-            for array in held
-            if type(array) is not Tensor and not overlaps_array(arrays[i].given, array)
-        ),
+        apart=tuple((i, array) for i in written for array in held if type(array) is not Tensor),
     )
     return guards if any(guards) else None
 
@@ -90,6 +86,17 @@ def stand_in_obstacle(effects: SideEffects, is_live: bool) -> Obstacle | None:
         if (twin := first.setdefault(id(leaf.given), leaf)).inner is not leaf.inner:
             problem = f"uses `is`, and has one array as both {twin.name} and {leaf.name}"
             return Obstacle(problem, "Give it two examples, or use opreg.compile.")
+    return None
+
+
+def overlap_obstacle(effects: SideEffects) -> Obstacle | None:
+    """A bare array does not show a traced write to its memory, and NumPy reads it unseen."""
+    written = [source for source in effects.recorder.sources if source.written]
+    for place in effects.watch.reach.places.values() if written else ():
+        for source in written if type(place) is Elements else ():
+            if overlaps_array(source.outer, place.holder):
+                problem = f"writes {source.name}, whose memory it also has as {place.name}"
+                return Obstacle(problem, "Use only the one that it writes.")
     return None
 
 

@@ -29,8 +29,8 @@ from opreg._graph.recorder import Recorder, sizes_in
 from opreg._graph.side_effects import Leaf, SideEffects
 from opreg._graph.signature import ANY_KEYWORDS, CallGuards, Signature, Slot, SourceSpec, canonical
 from opreg._graph.snapshots import refuse_stores, steady, summary_of
-from opreg._pystate import Guards, Watch
-from opreg._pystate.guards import Guard, Kind
+from opreg._pystate.guards import Guard, Guards, Kind
+from opreg._pystate.watch import Watch
 from opreg._symbolic import (
     ShapeEnv,
     Sym,

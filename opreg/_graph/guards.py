@@ -31,8 +31,8 @@ from opreg._functional.sources import is_same, repeats_elements
 from opreg._functional.trees import flatten, sketch
 from opreg._graph.signature import Signature, Slot, SourceSpec, canonical, tensor_field
 from opreg._prims.writes import ASSIGN
-from opreg._pystate import Guards, collected
-from opreg._pystate.guards import Kind, same
+from opreg._pystate import collected
+from opreg._pystate.guards import Guards, Kind, same
 from opreg._symbolic import Sym, SymFloat, SymInt, evaluate, expect, solve, sym_of, symbols_of
 
 Bindings = dict[Any, Any]  # What each symbol, and each `Passed`, stands for in one run.

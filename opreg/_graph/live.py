@@ -17,14 +17,14 @@ from opreg._core.describe import describe
 from opreg._core.origins import plain_class
 from opreg._functional.outputs import PLAIN
 from opreg._functional.trees import Tree, flatten
-from opreg._graph.argument_guards import call_guards, reads_floats
+from opreg._graph.argument_guards import call_guards, overlap_obstacle, reads_floats
 from opreg._graph.capture import WatchedCapture
 from opreg._graph.graph import Graph
 from opreg._graph.shared_state import shared_state_obstacle
 from opreg._graph.side_effects import Obstacle
 from opreg._graph.signature import CallGuards, Slot
-from opreg._pystate import Change, Guards
-from opreg._pystate.guards import Guard, Kind
+from opreg._pystate.guards import Guard, Guards, Kind
+from opreg._pystate.places import Change
 
 if TYPE_CHECKING:
     from opreg._graph.placement import Placed
@@ -79,7 +79,7 @@ class LiveCapture(WatchedCapture):
     def _refuse_obstacle(self, cause: Exception | None) -> None:
         effects = self.effects
         if cause is None and effects.obstacle is None:
-            effects.obstacle = shared_state_obstacle(self.recorder.nodes, effects)
+            effects.obstacle = overlap_obstacle(effects) or shared_state_obstacle(effects)
         super()._refuse_obstacle(cause)
 
     def obstacle(self) -> Obstacle | None:

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from opreg._bits import is_frozen, same_bits
 from opreg._core import CPU, Array, Device, Op, Tensor, hooks, wrap
 from opreg._core.abstract import infer
 from opreg._core.describe import user_line
-from opreg._core.layout import address, is_frozen, same_bits
+from opreg._core.layout import address
 from opreg._core.origins import SIZED
 from opreg._core.roles import Roles, leaves, map_leaves, roles_of
 from opreg._core.state import baked_impl, grad_enabled

@@ -41,7 +41,7 @@ from opreg._graph.updates import as_assignments
 from opreg._prims.basics import copy
 from opreg._prims.marks import WITH_GRADIENT
 from opreg._prims.writes import UPDATE_SLICE, assign
-from opreg._pystate import Guards
+from opreg._pystate.guards import Guards
 from opreg._symbolic import Sym, current_env
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ between. That shows only where one of the two stores what the other uses.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from opreg._core.roles import roles_of
@@ -15,13 +15,13 @@ from opreg._graph.side_effects import Obstacle, SideEffects
 from opreg._pystate.survey import Survey
 
 
-def shared_state_obstacle(nodes: Sequence[Node], effects: SideEffects) -> Obstacle | None:
+def shared_state_obstacle(effects: SideEffects) -> Obstacle | None:
     ours = dict(effects.watch.reach.uses())
     changed = {id(change.holder) for change in effects.watch.changes if change.is_whole}
     stored = {place for place, (_, use) in ours.items() if use.is_store or place[0] in changed}
     generators = {passed: key for key, passed in effects.recorder.passed.items()}
     surveyed = set()
-    for node in nodes:
+    for node in effects.recorder.nodes:
         op = node.op.original
         if op._builtin or not (stored or op.effectful):
             continue

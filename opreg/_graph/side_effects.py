@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg._core import CPU, Tensor, is_floating, needs_grad
-from opreg._core.origins import plain_class
+from opreg._core import CPU, Tensor, is_floating, needs_grad, root_of
+from opreg._core.origins import SIZED, data_of, plain_class
 from opreg._core.state import interpreter
 from opreg._errors import OpregError
 from opreg._functional.tracing import call_user
 from opreg._functional.trees import container_pairs, contents_of, set_contents
 from opreg._graph.recorder import Recorder
 from opreg._graph.snapshots import RETURN_IT
-from opreg._pystate import Change, Watch
 from opreg._pystate.guards import ABSENT, same
+from opreg._pystate.places import Change
 from opreg._pystate.stores import Substitution
+from opreg._pystate.watch import Watch
 from opreg._symbolic import Sym, simplify, symbols_of
 from opreg.numpy._ordinary.memory import OpenArray, TracedArray
 
@@ -55,6 +56,7 @@ class SideEffects:
         self.holders: list[Change] = []  # The changes that put them there.
         self.obstacle: Obstacle | None = None
         self._originals: dict[int, Any] = {}  # By the id of a container's copy.
+        self._pinned: dict[int, tuple[Tensor, Any]] = {}
         self._new: set[int] = set()  # The ids of the objects that the changes have stored.
 
     @property
@@ -139,7 +141,7 @@ class SideEffects:
         for name, given, inner in self.leaves:
             if type(given) is not Tensor:
                 continue
-            fields = [("grad", given._grad, inner._grad)]
+            fields: list[tuple[str, Any, Any]] = [("grad", given._grad, inner._grad)]
             if "requires_grad" in self.watch.reach.loose and not inner._version:
                 fields.append(("requires_grad", needs_grad(given), needs_grad(inner)))
             for field, old, new in fields:
@@ -160,6 +162,8 @@ class SideEffects:
             value = self.recorder.tensor_for(value)
             if not self.is_traced(value):
                 return ABSENT
+            if type(value) is Tensor and (array := self._array_of_sizes(value)) is not None:
+                return array
             if issubclass(type(value), Sym) and not isinstance(pinned := simplify(value), Sym):
                 return pinned
             met.append(self.stored.setdefault(id(value), value))
@@ -184,6 +188,17 @@ class SideEffects:
                 memoized.cache_clear()  # It has no way to drop one entry.
                 where = f"the cache of {memoized.__name__}"
                 self.obstacle = Obstacle(f"stores a traced Tensor in {where}", RETURN_IT)
+
+    def _array_of_sizes(self, tensor: Tensor) -> Any:
+        """What NumPy made of symbolic sizes alone, as for a cache. This pins those sizes."""
+        root = root_of(tensor)
+        # Two views of one array would come apart.
+        is_alone = self._pinned.setdefault(id(root), (tensor, None))[0] is tensor
+        if tensor._origin != SIZED or not is_alone or (data := data_of(tensor)) is tensor:
+            return None
+        if self._pinned[id(root)][1] is None:
+            self._pinned[id(root)] = tensor, data.copy("K")
+        return self._pinned[id(root)][1]
 
     def _obstacles(self, pairs: list[Any]) -> Iterator[Obstacle]:
         # The function has a copy of each container, which shows no change made by another way.

@@ -10,7 +10,7 @@ from opreg._functional.sources import Placement
 from opreg._functional.trees import Tree
 from opreg._graph.ir import Value
 from opreg._graph.layouts import Layout
-from opreg._pystate import Guards
+from opreg._pystate.guards import Guards
 from opreg._symbolic import Guard, Symbol
 
 # Ends the positional names of a function with `**kwargs`, which can see the order of its keywords.

@@ -5,18 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
+import numpy as np
+
+from opreg._bits import same_elements
 from opreg._core.roles import map_leaves
 from opreg._errors import CaptureError
 from opreg._graph.ir import Node, Value
-from opreg._pystate import Change, Watch
+from opreg._pystate.guards import same
+from opreg._pystate.places import Change
 from opreg._pystate.stores import holds
+from opreg._pystate.watch import Watch
 
 T = TypeVar("T")
 
 RETURN_IT = "Return it, or write into a Tensor that is there already: x[...] = new."
 
 
-class Unsteady(CaptureError):
+class UnsteadyError(CaptureError):
     """The refusals of this module, for a caller that has another way."""
 
 
@@ -39,7 +44,7 @@ def steady(who: str, trace: Callable[[], tuple[T, Watch]], summary: Callable[[T]
         first.undo()
         raise
     _refuse_effects(who, [first, second])
-    changes = _read(second.changes)
+    changes = [change for change in _read(second.changes) if not _is_renewed(change)]
     # A list that is only appended to may be a log, though its name is passed around.
     if moving := [change for change in changes if change.kind != "append"]:
         _refuse(who, f"{moving[0]} on each call", _cure(moving[0]), [first, second])
@@ -69,6 +74,22 @@ def refuse_stores(who: str, watch: Watch, is_traced: Callable[[Any], bool]) -> N
             _refuse(who, problem, RETURN_IT, [watch])
 
 
+def _is_renewed(change: Change) -> bool:
+    """Whether it only puts a new container or array, as a call's scratch, in place of its equal."""
+    return not change.is_whole and _equal(change.before, change.after, 4)
+
+
+def _equal(a: Any, b: Any, depth: int) -> bool:
+    if same(a, b) or type(a) is not type(b) or not depth:
+        return same(a, b)
+    if type(a) is np.ndarray:
+        return same_elements(a, b)
+    if type(a) is dict:
+        a, b = list(a.items()), list(b.items())
+    is_list = type(a) in (list, tuple) and len(a) == len(b)
+    return is_list and all(_equal(*pair, depth - 1) for pair in zip(a, b, strict=True))
+
+
 def _read(changes: Iterable[Change]) -> list[Change]:
     return [change for change in changes if change.is_read]
 
@@ -88,4 +109,4 @@ def _cure(change: Change) -> str:
 def _refuse(who: str, problem: str, cure: str, watches: list[Watch]) -> NoReturn:
     for watch in reversed(watches):
         watch.undo()
-    raise Unsteady(f"{who} {problem}, so no graph can stand for it. {cure}")
+    raise UnsteadyError(f"{who} {problem}, so no graph can stand for it. {cure}")

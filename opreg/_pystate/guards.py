@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg._bits import same_bits
+from opreg._bits import VALUES, same_elements
 from opreg._C import first_doubt
 
 
@@ -18,9 +18,6 @@ class Absent(enum.Enum):
 
 
 ABSENT = Absent.ABSENT  # The value of a key, a slot or a cell that is not set.
-
-# Types whose objects never change, and are told apart by value.
-VALUES = (type(None), bool, int, float, complex, str, bytes, range, frozenset, np.generic, np.dtype)
 
 
 class Kind(enum.IntEnum):
@@ -96,13 +93,6 @@ def get_field(holder: Any, descriptor: Any) -> Any:
         return descriptor.__get__(holder, type(holder))
     except (AttributeError, ValueError):  # An empty slot, or an empty cell.
         return ABSENT
-
-
-def same_elements(a: Any, b: Any) -> bool:
-    a, b = np.ndarray.view(a, np.ndarray), np.ndarray.view(b, np.ndarray)
-    if a.dtype.hasobject:
-        return bool(a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes())
-    return same_bits(a, b)
 
 
 def same(a: Any, b: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import collections
 import contextvars
+import functools
 import random
 import re
 import sys
@@ -40,6 +41,7 @@ def package_of(module: Any) -> str:
     return module.partition(".")[0] if type(module) is str else ""
 
 
+@functools.cache
 def is_standard(package: str) -> bool:
     """Whether it is of Python's own library. A user's `queue.py` or `types.py` is not."""
     if package not in sys.stdlib_module_names:

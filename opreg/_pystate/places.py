@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from opreg._pystate.guards import ABSENT, Guard, Kind, get_field, same, same_elements
+from opreg._bits import same_elements
+from opreg._pystate.guards import ABSENT, Guard, Kind, get_field, same
 
 # The attribute in which an object keeps the graphs of a compiled method starts with this.
 CACHE_PREFIX = "_compiled_"

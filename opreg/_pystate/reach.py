@@ -19,12 +19,12 @@ from typing import Any
 
 import numpy as np
 
-from opreg._bits import is_frozen
+from opreg._bits import VALUES, is_frozen
 from opreg._C import TensorBase
 from opreg._pystate import native
 from opreg._pystate.bytecode import Access, Step, summary_of
 from opreg._pystate.effects import Cursor, Effect, effect_of_call
-from opreg._pystate.guards import ABSENT, VALUES, Absent, Guard, Kind
+from opreg._pystate.guards import ABSENT, Absent, Guard, Kind
 from opreg._pystate.places import (
     CACHE_PREFIX,
     Change,
@@ -99,6 +99,7 @@ class Reach:
         self.ran: dict[int, types.CodeType] = {}
         self.reads_modules = False  # `sys.modules` has escaped.
         self._copy_array = copy_array
+        self._own_globals: set[int] = set()  # The ids of dicts that it has made for `exec`.
         self._tasks: list[Task] = []
         self._stuck: list[Task] = []  # Paths to what a module may yet load.
         self._paths: dict[str, dict[Any, Access]] = collections.defaultdict(dict)  # The loose ones.
@@ -114,9 +115,14 @@ class Reach:
 
     def enter(self, code: types.CodeType, frame: types.FrameType) -> None:
         """Takes in code that is about to run."""
+        home = id(frame.f_globals)
+        if code.co_name == "<module>" and home not in self.places:
+            self._own_globals.add(home)
         for access in summary_of(code).accesses:
             if access.scope == "any":
                 self._loosen(access)
+            elif access.scope == "global" and home in self._own_globals:
+                self._loosen_rest(None, access)
             elif access.scope == "global":
                 self._global(access, frame)
             elif access.scope == "module":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import gc
 import types
 from collections.abc import Callable, Container
@@ -11,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from opreg._bits import VALUES
 from opreg._pystate import native
-from opreg._pystate.guards import ABSENT, VALUES, get_field
+from opreg._pystate.guards import ABSENT, get_field
 from opreg._pystate.places import refill
 from opreg._pystate.reach import is_closed, namespace_of
 
@@ -76,10 +76,10 @@ class Substitution:
             return
         elif issubclass(cls, dict):
             ordered = collections.OrderedDict if issubclass(cls, collections.OrderedDict) else dict
-            if (items := self._all(ordered.items(value))) is not None:  # type: ignore[arg-type]
+            if (items := self._all(ordered.items(value))) is not None:
                 refill(ordered, value, items)
         elif base in (list, set, collections.deque):
-            if (items := self._all(base.__iter__(value))) is not None:  # type: ignore[attr-defined]
+            if (items := self._all(base.__iter__(value))) is not None:
                 refill(base, value, items)
         elif cls is types.CellType:
             self._field(value, _CELL)
@@ -107,7 +107,6 @@ def holds(value: Any, is_wanted: Callable[[Any], bool], known: Container[int]) -
     return search.count > 0
 
 
-@functools.lru_cache(maxsize=256)
 def _slots(cls: type) -> list[Any]:
     fields = [
         f for base in cls.__mro__ if native.is_python_class(base) for f in vars(base).values()

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from opreg._bits import is_frozen
+from opreg._C import TensorBase
 from opreg._pystate import native
 from opreg._pystate.effects import effect_of_call
 from opreg._pystate.guards import Guard, Guards, Kind
@@ -46,6 +47,7 @@ class Survey:
                         self.roots.append(inner)
                         reach.escape(inner, "self", "")
         self.objects: list[Any] = list(reach.escaped.values())
+        self.tensors = [value for value in self.objects if issubclass(type(value), TensorBase)]
         places = list(reach.places.values())
         # No guard covers their elements, which only a copy could.
         self.arrays = [p for p in places if type(p) is Elements and not is_frozen(p.holder)]

@@ -11,13 +11,12 @@ import re
 import sys
 import types
 from collections.abc import Callable, Collection, Container
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from opreg._C import TensorBase, profiled, setting
-from opreg._pystate import native
+from opreg._pystate import collected, current_watch, native
 from opreg._pystate.bytecode import UNKNOWN, Access, argument, summary_of
 from opreg._pystate.effects import Effect, effect_of_call, entropy
 from opreg._pystate.guards import Guard, Guards, merged
@@ -25,13 +24,10 @@ from opreg._pystate.places import Change
 from opreg._pystate.reach import Reach, is_module
 
 _BY_NAME = {"getattr": False, "hasattr": False, "setattr": True, "delattr": True}
-_REFLECTIVE = {"builtins": {"dir", "eval", "exec"}, "_pickle": {"dumps", "dump"}}
+_REFLECTIVE = {"builtins": {"dir"}, "_pickle": {"dumps", "dump"}}
 _ARRAYS, _NUMBERS = {"ndarray", "Tensor", "float64", "float32"}, {"int", "float", "bool"}
 _SEED = random.Random.seed.__code__
 _SYSTEM_BITS = random.SystemRandom.getrandbits.__code__
-
-# Takes the guards of each watch that ends in this context, and of each graph that runs in it.
-collected: ContextVar[list[Guard] | None] = ContextVar("opreg.collected", default=None)
 
 
 class Interest(enum.IntEnum):
@@ -41,6 +37,7 @@ class Interest(enum.IntEnum):
     CALLS = 1  # Its calls of functions in C.
     FRAMES = 2  # Those, and each time that it starts and returns.
     MUTED = 3  # Only its return, and nothing of all that it calls.
+    IDLE = 4  # Nothing, but it asks again when watched code calls it.
 
 
 class Watch:
@@ -61,7 +58,6 @@ class Watch:
         self.changes: list[Change] = []
         self.effects: list[Effect] = []
         self.inner_guards: list[Guard] = []  # Of the watches inside this one.
-        self.has_output = False  # It printed or logged, which a second run would do again.
         self.identity_tests: list[str] = []  # The files in which `is` may have met a stand-in.
         # Each call of `type`, `isinstance` or `id` that has seen through a stand-in, and its line.
         self.questions: dict[tuple[str, str], None] = {}
@@ -80,7 +76,7 @@ class Watch:
         self.add(fn, "self")
         call = (lambda: fn(*args, **kwargs)), (), self._on_code, self._on_frame, self._on_call
         try:
-            with setting(collected, self.inner_guards):
+            with setting(collected, self.inner_guards, current_watch, self):
                 result, saw_all = profiled(*call)
             if not saw_all:
                 self.effects.append(Effect("sets a profile hook", where))
@@ -119,17 +115,18 @@ class Watch:
         code, package = frame.f_code, _package(frame)
         if package in native.UNWATCHED:
             return Interest.CALLS
+        if package.startswith("namedtuple_"):
+            return Interest.NONE
         if code in self._muted:
             return Interest.MUTED
         if native.is_standard(package) or package in native.IMPORTS:
             is_local = code.co_name in ("RLock", "current_thread", "main_thread")
             if package in native.CONCURRENT and not is_local and self._is_under_user(frame):
                 self.effects.append(Effect(f"uses {package}", _where(frame)))
-            self.has_output |= package in native.OUTPUT
             if package in native.CONCURRENT | native.OUTPUT | native.IMPORTS:
                 return Interest.MUTED
             if not self._is_users(frame):
-                return Interest.FRAMES  # The user's code may yet call it too.
+                return Interest.IDLE
         self._enter(frame)
         is_followed = id(code) in self.reach.memoized or code is _SEED
         return Interest.FRAMES if is_followed or summary_of(code).type_tests else Interest.CALLS
@@ -137,7 +134,8 @@ class Watch:
     def _is_users(self, frame: types.FrameType) -> bool:
         """Whether code of Python's own library works for the user here, and not for opreg."""
         is_called = frame.f_back is not None and id(frame.f_back.f_code) in self.reach.ran
-        return is_called or self.reach.knows(frame.f_code) or _package(frame) == "collections"
+        is_operand = frame.f_code.co_qualname.startswith(("UserList.", "UserDict.", "ChainMap."))
+        return is_called or is_operand or self.reach.knows(frame.f_code)
 
     def _is_under_user(self, frame: types.FrameType) -> bool:
         """Whether watched code is nearer on the stack than opreg's."""
@@ -150,7 +148,10 @@ class Watch:
         code, reach = frame.f_code, self.reach
         summary, where = summary_of(code), f"{code.co_filename}:{code.co_firstlineno}"
         self._made.update(id(inner) for inner in code.co_consts if type(inner) is types.CodeType)
-        if code.co_freevars and id(code) not in self._made and not reach.knows(code):
+        is_found = (
+            id(code) in self._made or reach.knows(code) or native.is_standard(_package(frame))
+        )
+        if set(code.co_freevars) - {"__class__"} and not is_found:
             # A frame does not show its function, and no path has led to this one.
             for function in gc.get_referrers(code):
                 if type(function) is types.FunctionType:
@@ -183,10 +184,6 @@ class Watch:
             return
         if code in self._muted or package in native.CONCURRENT | native.OUTPUT:
             return
-        if id(code) not in self.reach.ran:
-            if not self._is_users(frame):
-                return
-            self._enter(frame)
         if code is _SEED and frame.f_lasti <= 2 and frame.f_locals["a"] is None:
             self.effects.append(entropy(_where(frame)))
         if id(code) in self.reach.memoized and result is not None:
@@ -207,7 +204,6 @@ class Watch:
                 return True
             self.effects.append(effect._replace(where=_where(frame)))
             return False
-        self.has_output |= name in ("print", "write", "warn")
         self._called_next |= name in ("next", "__next__", "send")
         is_reflective = name in _REFLECTIVE.get(function.__module__, ())
         if not is_reflective and not (

@@ -528,12 +528,12 @@ def a_written_argument_that_comes_to_be_state(wrap):
     w = np.ones(3)
 
     def fn(x):
-        before = x + w
         x += 1
-        return before
+        return x * (w * 2)
 
-    fn = wrap(fn)
-    yield fn(X.copy()), fn(w), fn(w), w
+    for arguments in ((X.copy(), w, w), (w, X.copy())):
+        compiled = wrap(fn)
+        yield [compiled(x) for x in arguments], w
 
 
 @program

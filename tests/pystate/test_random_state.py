@@ -4,7 +4,8 @@ import pytest
 
 from opreg._graph import live
 from opreg._graph.side_effects import SideEffects
-from opreg._pystate import Guards, Watch
+from opreg._pystate.guards import Guards
+from opreg._pystate.watch import Watch
 from tests.fuzz import python_state
 from tests.fuzz.python_state import HOMES, KINDS, ROUTES, WRITERS, campaign
 

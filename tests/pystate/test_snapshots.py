@@ -130,6 +130,18 @@ def test_printing_logging_seeding_and_filling_a_cache_are_allowed():
     assert graph(X).tolist() == fn(X).tolist()
 
 
+@pytest.mark.parametrize("transform", [opreg.capture, opreg.compile])
+def test_a_cache_gets_a_plain_array_of_a_symbolic_size(transform):
+    def fn(x):
+        if "table" not in cache:
+            cache["table"] = np.arange(x.shape[0]) * 2.0
+        return x * cache["table"]
+
+    cache = {}
+    transform(fn, dynamic=True)(X)
+    assert type(cache["table"]) is np.ndarray and cache["table"].tolist() == [0, 2, 4]
+
+
 def test_what_it_closes_over_is_a_constant():
     scale, w = [2.0], np.ones(3)
     graph = opreg.capture(lambda x: x * scale[0] * w)(X)

@@ -32,7 +32,7 @@ from opreg._graph.recorder import Recorder
 from opreg._graph.signature import SourceSpec
 from opreg._graph.snapshots import refuse_stores, steady, summary_of
 from opreg._prims.basics import REQUIRE
-from opreg._pystate import Watch
+from opreg._pystate.watch import Watch
 from opreg._symbolic import Guard, Symbol, current_env, example
 from opreg.numpy._ordinary.calls import run
 
@@ -196,7 +196,7 @@ class Editor:
         return Piece(nodes, results)
 
     def record_steady(self, who: str, fn: Any, record: Callable[[], Piece | None]) -> Piece | None:
-        """`record()`, which traces the user's `fn`. `Unsteady` if no piece can stand for that."""
+        """`record()`, which traces the user's `fn`. `UnsteadyError` if none can stand for it."""
         undo = self.savepoint()
 
         def trace() -> tuple[Piece | None, Watch]:

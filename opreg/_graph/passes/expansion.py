@@ -17,7 +17,7 @@ from opreg._graph import marks
 from opreg._graph.ir import Node, Value, device_of, operands, values_in
 from opreg._graph.passes.editor import Editor, Piece, Tracer
 from opreg._graph.passes.fitting import fit
-from opreg._graph.snapshots import Unsteady
+from opreg._graph.snapshots import UnsteadyError
 from opreg._prims.writes import shape_at
 
 
@@ -46,7 +46,7 @@ def expand(editor: Editor, node: Node, hidden: bool) -> tuple[Piece, bool] | Non
     fn = (composite_of(node.op) or op)._python_of("Composite")
     try:
         piece = record() if op._builtin else editor.record_steady(who, fn, record)
-    except Unsteady:
+    except UnsteadyError:
         return None  # Whole, it runs its Python on each call.
     if piece is None or (op.effectful and not _keeps_effect(op, piece)):
         return None

@@ -12,8 +12,8 @@ import numpy as np
 
 from opreg._backends import get_backend
 from opreg._backends.discovery import check_index
+from opreg._bits import is_frozen
 from opreg._core import CPU, Array, Device, Tensor, hooks, needs_grad
-from opreg._core.layout import is_frozen
 from opreg._core.roles import leaves
 from opreg._core.state import grad_enabled, setting
 from opreg._errors import CaptureError

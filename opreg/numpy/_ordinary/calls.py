@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from opreg._C import unwatched
 from opreg._core import CPU, default_device
 from opreg._core.state import current_transform, grad_enabled
+from opreg._pystate import current_watch
 from opreg.numpy._ordinary.factories import NumPyInScope
 from opreg.numpy._ordinary.memory import release_all, with_tensors
 from opreg.numpy._ordinary.scopes import Scope
@@ -14,6 +16,8 @@ from opreg.numpy._ordinary.scopes import Scope
 
 def run(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Calls a function of the user's, for which NumPy's factories make open arrays."""
+    if (watch := current_watch.get()) is not None:
+        unwatched((), watch.add, fn, "self")  # No path of the function's leads to an op's impl.
     transform = current_transform()
     if transform is None and not grad_enabled.get() and default_device() is CPU:
         return fn(*args, **kwargs)  # NumPy can read each Tensor as it is.

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from opreg._bits import same_bits
 from opreg._core import Array, Device, Tensor, constant
 from opreg._core.describe import describe
-from opreg._core.layout import address, same_bits
+from opreg._core.layout import address
 from opreg._errors import CaptureError
 from opreg._prims import basics, views
 from opreg._prims.strided import restride
