@@ -26,6 +26,7 @@ from opreg._errors import (
     ShapeError,
     note_refusal,
 )
+from opreg._symbolic.callers import tests_identity
 
 if TYPE_CHECKING:
     from opreg._core.views import Path, View
@@ -36,9 +37,9 @@ Shape = tuple[Any, ...]  # Of ints and symbolic sizes.
 _KEEP_A_TENSOR = (
     "Keep it a Tensor: make the array that receives it with np.zeros_like(x), or wrap that array "
     "with opreg.numpy.asarray(bare). Arrays from np.zeros, np.array and their kind take it too, if "
-    "they are made inside the function that is traced and are spelled with `np.`. Where NumPy sees "
-    "no Tensor, as in a list, use opreg.numpy. If SciPy made this call, set SCIPY_ARRAY_API=1 "
-    "before you import it."
+    "they are made inside the function that is traced and are spelled with `np.`: a name bound by "
+    "`from numpy import zeros` does not. Where NumPy sees no Tensor, as in a list, use "
+    "opreg.numpy. If SciPy made this call, set SCIPY_ARRAY_API=1 before you import it."
 )
 _DETACH = "If that is meant, call detach() first."
 
@@ -117,7 +118,8 @@ class Tensor(TensorBase, ArrayMethods):
             return hooks.xp.asarray(self)[index if len(index) > 1 else index[0]].item()
         real = self._real()
         if real is None:
-            return hooks.item(self)
+            is_tested = self._dtype.kind == "b" and tests_identity(sys._getframe(1))
+            return bool(self) if is_tested else hooks.item(self)
         if real.size != 1:
             raise ShapeError(f"item() needs exactly one element, but this is {describe(self)}")
         return _host(real).item()

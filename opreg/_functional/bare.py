@@ -14,6 +14,7 @@ from opreg._core.layout import arrays_overlap, same_memory
 from opreg._errors import CaptureError
 from opreg._functional.ties import absorb, ties_of
 from opreg.numpy._ordinary import memory
+from opreg.numpy._ordinary.holders import local_arrays, stamp
 
 
 class BareWrites:
@@ -21,6 +22,7 @@ class BareWrites:
         self.memory: list[weakref.ref[Any]] = []  # Of written sources and wrapped arrays.
         self.arrays: list[weakref.ref[Any]] = []  # Those that must end with the function.
         self.tensors: dict[int, tuple[weakref.ref[Any], Tensor]] = {}  # By the id of such an array.
+        self._began = stamp()
 
     def take_over(self, wrapped: Array, root: Tensor) -> None:
         """`root`, which `asarray` made of `wrapped`, is about to be written."""
@@ -29,12 +31,15 @@ class BareWrites:
             owner = owner.base
         self.arrays.append(weakref.ref(owner))
         self.memory.append(weakref.ref(owner))
-        whole = root
-        if not same_memory(owner, wrapped):
-            whole = blank(owner.shape, owner.dtype)
-            whole._owner, ties_of(whole).poison = root._owner, _stale(owner)
-        memory.redirect(owner, whole)
-        memory.redirect(wrapped, root)
+        if wrapped.size:
+            memory.refuse_foreign_views(owner, self._began)
+        views = [owner, wrapped, *(a for a in local_arrays() if arrays_overlap(a, wrapped))]
+        for view, is_same in [(view, same_memory(view, wrapped)) for view in views]:
+            tensor = root
+            if not is_same:
+                tensor = blank(view.shape, view.dtype)
+                tensor._owner, ties_of(tensor).poison = root._owner, _stale(view)
+            memory.redirect(view, tensor)
 
     def refuse_stale(self, array: Any) -> None:
         for ref in self.memory:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 _LIBRARIES = frozenset({"opreg", "numpy", "scipy"})
 _CALLS = ("CALL", "PRECALL", "KW_NAMES")
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+_PASS_ON = ("PRECALL", "COPY", "EXTENDED_ARG", "NOP")
 _SHOW = ("print", "raise", "write", "warn", "log", "debug", "info", "warning", "error")
 
 # The innermost call of the user's traced code: a `Scope` of `opreg.numpy._ordinary`.
@@ -93,6 +94,46 @@ def is_probe(code: CodeType, offset: int) -> bool:
     """Whether the instruction calls `hasattr` or `getattr`."""
     running = _running(code, offset)
     return running is not None and _callee(code, running) in ("hasattr", "getattr")
+
+
+def tests_identity(frame: FrameType | None) -> bool:
+    """Whether the user's code applies `is True` or `is False` to what `frame` is computing."""
+    while frame is not None and not is_users(frame):
+        frame = frame.f_back
+    while frame is not None and is_users(frame):
+        if "is" in (uses := _uses(frame.f_code, frame.f_lasti)) or "return" not in uses:
+            return "is" in uses
+        frame = frame.f_back
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _uses(code: CodeType, offset: int) -> frozenset[str]:
+    """Which of "is" and "return" take the instruction's result, at once or from a variable."""
+    found = _instructions(code)
+    steps = [each for each in found.values() if each.name not in _PASS_ON]
+    waiting = [sum(at <= offset and each.name not in _PASS_ON for at, each in found.items())]
+    if (running := _running(code, offset)) and running.name == "PRECALL":
+        waiting[0] += 1  # Python 3.11 may make the call here, and skip the CALL that follows.
+    uses, names = set(), set()
+    while waiting:
+        at = waiting.pop()
+        step, then = [*steps[at : at + 2], steps[-1], steps[-1]][:2]
+        if type(step.argument) is bool and "LOAD_" in step.name and then.name == "IS_OP":
+            uses.add("is")
+        elif step.name == "RETURN_VALUE":
+            uses.add("return")
+        elif step.name.startswith("STORE_") and (name := _variable(step, 0)) not in names:
+            names.add(name)
+            reads = (i for i, each in enumerate(steps) if "LOAD_" in each.name)
+            waiting += [i + 1 for i in reads if _variable(steps[i], -1) == name]
+            waiting.append(at + 1)  # After `:=` the value is still on the stack.
+    return frozenset(uses)
+
+
+def _variable(step: _Instruction, which: int) -> object:
+    """Since Python 3.13 one instruction may name two."""
+    return step.argument[which] if type(step.argument) is tuple and step.argument else step.argument
 
 
 def makes_text(frame: FrameType) -> bool:

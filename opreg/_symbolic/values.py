@@ -12,7 +12,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from .._errors import CallError
-from .callers import asks_class_for_user, makes_text, only_shows, user_scope
+from .callers import (
+    asks_class_for_user,
+    is_users,
+    makes_text,
+    only_shows,
+    tests_identity,
+    user_scope,
+)
 from .context import current_env, current_facts, decide
 from .nodes import Node, Term, kind_of
 from .operators import as_condition, as_number, build
@@ -150,7 +157,16 @@ def _methods(
 
 
 def _comparison(ufunc: np.ufunc, python: Callable[[Any, Any], Any]) -> Any:
-    return _method(_COMPARISONS[ufunc], ufunc, python)
+    method = _method(_COMPARISONS[ufunc], ufunc, python)
+
+    def compare(self: Sym, other: Any) -> Any:
+        result = method(self, other)
+        if type(result) is not SymBool or user_scope.get() is None:
+            return result
+        frame = sys._getframe(1)
+        return bool(result) if is_users(frame) and tests_identity(frame) else result
+
+    return compare
 
 
 def _is_integer(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from opreg._core import Tensor
 from opreg._errors import CallError, OpregError, UnsupportedError
+from opreg._symbolic.callers import tests_identity
 from opreg.numpy._ordinary.memory import OpenArray, TracedArray, ready
 from opreg.numpy._placement import beside
 
@@ -24,6 +26,7 @@ _TAKE_LIKE = {
     for name in ("arange", "array", "asanyarray", "asarray", "empty", "eye", "full", "identity")
 } | {np.ones, np.tri, np.zeros}
 _WRITE_FIRST = {np.copyto, np.fill_diagonal, np.put, np.put_along_axis, np.putmask}
+_GIVE_BOOL = {np.allclose, np.array_equal}
 
 
 def implements(*functions: Callable[..., Any] | str) -> Callable[[F], F]:
@@ -82,6 +85,8 @@ def array_function(
         if function in _TAKE_LIKE:
             with beside((tensor,)):
                 return implementation(*args, **kwargs)
+        if function in _GIVE_BOOL and tests_identity(sys._getframe(1)):
+            return bool(implementation(*args, **kwargs))
         return implementation(*args, **kwargs)
     except TypeError as error:
         if not isinstance(error, OpregError):

@@ -443,7 +443,7 @@ def test_a_factory_imported_by_name_is_refused_with_the_cure():
         y[:] = x
         return y
 
-    with pytest.raises(opreg.ConversionError, match=r"spelled with `np\.`"):
+    with pytest.raises(opreg.ConversionError, match=r"spelled with `np\.`.*from numpy import"):
         opreg.capture(fn)(np.ones(3))
 
 

@@ -26,6 +26,7 @@ from opreg._core.origins import SIZED, mark
 from opreg._core.state import current_transform, grad_enabled, setting
 from opreg._errors import CaptureError
 from opreg._prims.pointwise import kind
+from opreg.numpy._ordinary.holders import Stamp, foreign_view, stamp
 from opreg.numpy._ordinary.scopes import Scope, current_scope
 from opreg.numpy._ordinary.tensors import root_for, view_for
 from opreg.numpy._placement import device_among
@@ -40,7 +41,7 @@ class Memory:
     """One allocation. Nobody else gets its owner, so each reference to that is a view's."""
 
     def __init__(self, owner: Array, scope: Scope) -> None:
-        self.owner, self.scope = owner, scope
+        self.owner, self.scope, self.made = owner, scope, stamp()
         self.members: dict[int, Member] = {}
         self.first: Callable[[], Any] = lambda: None
 
@@ -207,6 +208,19 @@ def _refuse_unknown_views(memory: Memory) -> None:
             "still in use, which would keep the old elements. Take that view after the write, or "
             "take a .copy()."
         )
+    refuse_foreign_views(memory.owner, memory.made)
+
+
+def refuse_foreign_views(owner: Array, since: Stamp) -> None:
+    if foreign_view(owner, since) is not None:
+        gc.collect()
+        if (view := foreign_view(owner, since)) is not None:
+            cls = type(view)
+            name = f"{cls.__module__}.{cls.__name__}".removeprefix("builtins.")
+            raise CaptureError(
+                f"traced data is written into a {describe(owner)}, but a {name} of it is still in "
+                "use, which would keep the old elements. Make that of a .copy()."
+            )
 
 
 def release(array: Any) -> None:
