@@ -61,16 +61,14 @@ class _SeenTensor:
 
 def recomputes(op: Op) -> bool:
     """Whether a backward may run a user's Composite again."""
-    return op._has_closure and op._impl("Autograd") is None
+    return (op._has_closure or op._leaf) and op._impl("Autograd") is None
 
 
 def seen_now(op: Op, values: Any = ()) -> Seen | None:
     """For a call that has just run. `values` are its arguments, of which opaque ones count too."""
     if not recomputes(op):
         return None
-    roles = roles_of(op)
-    others = [v for i, v in enumerate(values) if i not in roles.tensor_at]
-    if opaque := list(_opaque(others)):
+    if opaque := opaque_arguments(op, values):
         return Seen(survey(op, given=opaque))
     reachable = reachable_from(op)
     last: Seen | None = op._derived.get("seen")
@@ -82,6 +80,11 @@ def seen_now(op: Op, values: Any = ()) -> Seen | None:
     if last is not None:
         seen.serial = last.serial  # Only the registry has changed.
     return seen
+
+
+def opaque_arguments(op: Op, values: Any) -> list[Any]:
+    tensor_at = roles_of(op).tensor_at
+    return list(_opaque([value for i, value in enumerate(values) if i not in tensor_at]))
 
 
 def _opaque(value: Any) -> Iterator[Any]:
@@ -124,7 +127,7 @@ def refuse_closed_over(op: Op, values: list[Any], device: Device, host: str) -> 
 
 def run_again(op: Op, roles: Roles, values: list[Any], device: Device, seen: Seen | None) -> Any:
     """`run_composite`, if that does what it did in the forward. It leaves no trace but in a log."""
-    if not op._has_closure:
+    if not (op._has_closure or op._leaf):
         return run_composite(op, roles, values, device)
     if seen is not None and (what := seen.change()) is not None:
         raise changed_since_forward(op, what)

@@ -9,7 +9,7 @@ from opreg._core import hooks, registry
 from opreg._core.namespaces import Namespace, Ops, Overloads
 from opreg._core.op import Op
 from opreg._core.state import grad_enabled
-from opreg._core.tensor import needs_grad
+from opreg._core.tensor import Tensor, needs_grad
 
 if TYPE_CHECKING:
     from opreg._pystate.survey import Survey
@@ -17,10 +17,14 @@ if TYPE_CHECKING:
 
 def survey(op: Op, key: str = "Composite", given: Sequence[Any] = ()) -> Survey:
     """It takes in the Composites of the ops that it finds, and the opaque arguments `given`."""
+    from opreg._pystate.guards import Guards
     from opreg._pystate.survey import Survey
 
     found = Survey([op.original._python_of(key), *given], _inside)
     found.is_pure &= not any(isinstance(v, Op) and v.effectful for v in (op, *found.objects))
+    if op._leaf and key == "Composite":  # Its body gets its Tensors from the node.
+        found.tensors = []
+        found.guards = Guards(g for g in found.guards if type(g.value) is not Tensor)
     return found
 
 

@@ -18,6 +18,7 @@ from opreg._functional.forms import apply_form, follow_array
 from opreg.torch import _eager
 from opreg.torch._arrays import from_array, to_array
 from opreg.torch._fingerprints import fingerprint
+from opreg.torch._forwards import follow_forwards
 from opreg.torch._gradients import differentiate
 from opreg.torch._guards import guard_overlaps
 from opreg.torch._kernels import bound, refuse_other_arrays, torch_tensors
@@ -149,6 +150,8 @@ def _prepare(op: Op) -> str:
         return str(error)
     if not torch.compiler.is_exporting():
         guard_overlaps()
+    if torch.is_grad_enabled():  # A backward from PyTorch's cache on disk is never traced.
+        follow_forwards(op)
     return ""
 
 

@@ -16,6 +16,7 @@ from opreg._core import Op
 from opreg._core.roles import leaves, map_leaves, roles_of
 from opreg._errors import GradientError
 from opreg.torch._devices import shares_storage
+from opreg.torch._forwards import seen_by_forward
 from opreg.torch._kernels import torch_tensors, writes_overlap
 from opreg.torch._packing import pack, unpack
 from opreg.torch._pullbacks import (
@@ -91,7 +92,7 @@ class OpregCall(torch.autograd.Function):
         for i, keeps in _what_to_keep(op):
             kept[i] = map_leaves(save if keeps else _outline, kept[i], torch.Tensor)
         ctx.call = op, kept, len(values), tensors[0].device
-        ctx.seen = seen_now(op, values) if op._has_closure else None
+        ctx.seen = seen_now(op, values)
         ctx.set_materialize_grads(False)
         if saved:
             _save(ctx, saved)
@@ -214,14 +215,13 @@ def _restored(text: str, tensors: Any, sizes: Any) -> tuple[Pullback, Any, list[
     for i in roles_of(op).tensor_at:
         values[i] = slots(values[i])
     inputs = [slot for slot, want in zip(leaves(values, Slot), wanted, strict=True) if want]
-    # A graph can hold no object for each run, so this is what the latest forward saw.
-    seen = op._derived.get("seen") or seen_now(op)
-    return Pullback(op, values, slots(outputs), wanted, seen), tensors, inputs, place
+    return Pullback(op, values, slots(outputs), wanted, None), tensors, inputs, place
 
 
 @untraced
 def _backward_kernel(text: str, tensors: Any, sizes: Any) -> list[torch.Tensor]:
     pullback, tensors, inputs, place = _restored(text, tensors, sizes)
+    pullback = pullback._replace(seen=seen_by_forward(pullback.op, pullback.values))
     pairs = zip(evaluate(pullback, tensors, place), pullback.wanted, strict=True)
     found = [gradient for gradient, want in pairs if want]
     return [

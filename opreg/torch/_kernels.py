@@ -7,7 +7,6 @@ from typing import Any, Final
 import numpy as np
 import torch
 
-from opreg._autograd.recompute import seen_now
 from opreg._core import Op, blank
 from opreg._core.results import wrap_typed
 from opreg._core.roles import Roles, leaves, map_leaves, roles_of
@@ -50,8 +49,6 @@ def run(op: Op, roles: Roles, values: list[Any]) -> Any:
         # A kernel that fails may have written.
         if roles.written_at:
             torch.autograd.graph.increment_version(torch_tensors(values, roles.written_at))
-    if "seen" in op._derived:  # It has been differentiated, and this may be a compiled forward.
-        seen_now(op)
     return result
 
 

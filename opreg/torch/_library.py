@@ -27,6 +27,7 @@ from opreg.torch import _eager, _writes
 from opreg.torch._arrays import numpy_dtype, plain
 from opreg.torch._exporting import require_apart
 from opreg.torch._fakes import abstract_results, fake_results
+from opreg.torch._forwards import follow_forwards, note_forward
 from opreg.torch._gradients import differentiate, needs_tape, protected
 from opreg.torch._kernels import check_writable, run, torch_tensors, writes_overlap
 from opreg.torch._packing import digest, op_of, token_of
@@ -134,6 +135,7 @@ class Bridge:
     def _run(self, values: list[Any]) -> list[Any]:
         op, roles = op_of(self._token), self._roles
         result = run(op, roles, values)
+        note_forward(op, values)
         self._check_dtypes(op, values, roles.unpack(result))
         return self._outputs(functional_outputs(roles, values, result))
 
@@ -184,6 +186,7 @@ class Bridge:
             raise _no_func_gradient(op)
         if runs_only_once(op) and not is_traced(tensors) and not roles.written_at:
             return _pack(self._outputs(roles.unpack(_eager.call(op, roles, values, tensors))))
+        follow_forwards(op)
         numbers: dict[int, torch.Tensor] = {}  # They are no tensors to a backward.
 
         def compute() -> list[Any]:

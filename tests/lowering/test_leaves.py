@@ -217,11 +217,11 @@ def test_a_body_that_cannot_be_traced_takes_an_abstract_and_an_autograd_impl(lib
 
 
 def test_a_body_that_branches_on_data_gets_its_gradient_from_its_run():
-    class Branches(Dense):
-        calls = 0
+    runs = []
 
+    class Branches(Dense):
         def __call__(self, x):
-            self.calls += 1
+            runs.append(None)
             return x @ self.weight if x.sum() > 0 else x + self.bias
 
     layer = Branches(0)
@@ -230,7 +230,7 @@ def test_a_body_that_branches_on_data_gets_its_gradient_from_its_run():
     graph, held = opreg.capture(op)(X), [layer.weight, layer.bias]
     with opreg.no_grad():
         graph(X)
-    assert layer.calls == 1
+    assert len(runs) == 1
     for x in (X, -X):
         assert_allclose(gradients(graph, held, x), gradients(layer, held, x))
 
