@@ -16,7 +16,7 @@ from opreg._core import CPU, Tensor, blank, call, define_builtin, hooks, wrap
 from opreg._core.accumulation import FLOAT32_FORMS, as_dtype, in_float32, widened, working_dtype
 from opreg._core.state import grad_enabled, interpreter
 from opreg._errors import CallError, ShapeError
-from opreg._prims.scaling import balanced, scaled
+from opreg._prims.scaling import balanced, scaled, unscaled
 from opreg._prims.views import BROADCAST, RESHAPE
 from opreg._symbolic import Size, sym_prod
 
@@ -111,11 +111,17 @@ def extreme_backward(ctx: Any, grad: Tensor) -> Tensor:
 
 def products_of_others(x: Tensor) -> Tensor:
     """For each element, the product of all others along the last axis. Zeros need no care."""
-    xp = hooks.xp
+    if (result := unscaled(_products_of_others, x)) is not None:
+        return result
     x, exponents = balanced(x, x.ndim - 1)
+    return scaled(_products_of_others(x), hooks.xp.sum(exponents, -1, keepdims=True) - exponents)
+
+
+def _products_of_others(x: Any) -> Any:
+    xp = hooks.xp if type(x) is Tensor else np
     before = xp.cumulative_prod(x, axis=-1, include_initial=True)[..., :-1]
     after = xp.cumulative_prod(x[..., ::-1], axis=-1, include_initial=True)[..., :-1]
-    return scaled(before * after[..., ::-1], xp.sum(exponents, -1, keepdims=True) - exponents)
+    return before * after[..., ::-1]
 
 
 def prod_backward(ctx: Any, grad: Tensor) -> Tensor:

@@ -2,18 +2,39 @@
 
 The product of eighty 10s is infinite in float32, and that times a 0 is NaN. So whatever multiplies
 in another order than from the first factor on works on balanced factors, and scales at the end.
+That is slow, so an eager backward first tries without: see `unscaled`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from opreg._core import Tensor, hooks
+from opreg._core import CPU, Tensor, hooks, wrap
+from opreg._core.state import grad_enabled, interpreter
 
 # Logarithms are summed in fixed point with this many bits, as a sum of floats would drift.
 _BITS = 20
+
+
+def unscaled(fn: Callable[..., Any], *tensors: Tensor) -> Tensor | None:
+    """`fn` of the bare arrays in double precision, rounded to the dtype of the first.
+
+    None if a step leaves that range, or if a tape, a mode, a transform or a device needs op calls.
+    """
+    if grad_enabled.get() or interpreter.get() is not None:
+        return None
+    if any(t._device is not CPU or t._data is None for t in tensors):
+        return None
+    wide = np.promote_types(tensors[0].dtype, np.float64)
+    try:
+        with np.errstate(all="raise"):
+            result = fn(*[t._data.astype(wide, copy=False) for t in tensors])
+    except FloatingPointError:
+        return None
+    return wrap(result.astype(tensors[0].dtype, copy=False), CPU)
 
 
 def power_of_two(exponent: Tensor, like: Tensor) -> Tensor:

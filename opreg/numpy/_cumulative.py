@@ -15,7 +15,7 @@ from opreg._errors import CallError, ShapeError
 from opreg._prims import reductions as prims
 from opreg._prims.gather import along, take, with_size
 from opreg._prims.marks import WITH_GRADIENT
-from opreg._prims.scaling import balanced, normalized, power_of_two, scaled
+from opreg._prims.scaling import balanced, normalized, power_of_two, scaled, unscaled
 from opreg._prims.shapes import normalize_axis
 from opreg._symbolic import bounds, expect
 from opreg.numpy import _ufuncs
@@ -146,7 +146,10 @@ def _cumprod_backward(ctx: Any, grad: Tensor) -> Tensor:
     where their product is not, so the tail carries an exponent of its own.
     """
     axis, grad = ctx.inputs.axis, widened(grad)
-    x, exponents = balanced(cast(ctx.inputs.x, grad.dtype), axis)
+    x = cast(ctx.inputs.x, grad.dtype)
+    if (result := unscaled(lambda x, grad: _cumprod_gradient(x, grad, axis), x, grad)) is not None:
+        return result
+    x, exponents = balanced(x, axis)
     one = xp.ones_like(x, shape=with_size(x.shape, axis, 1))
 
     def shifted(values: Tensor) -> Tensor:
@@ -162,6 +165,17 @@ def _cumprod_backward(ctx: Any, grad: Tensor) -> Tensor:
         factor = factor * take(factor, back, axis)
     before = shifted(call(CUMPROD, x, axis, x.dtype))
     return scaled(before * xp.flip(tail, axis), xp.flip(scale, axis) - exponents)
+
+
+def _cumprod_gradient(x: Any, grad: Any, axis: int) -> Any:
+    """The same scan on bare arrays, with no exponents."""
+    x, tail = x.swapaxes(0, axis), grad.swapaxes(0, axis).copy("K")
+    factor, step = x[1:], 1
+    while step < len(x):
+        tail[:-step] += factor * tail[step:]
+        factor, step = factor[:-step] * factor[step:], 2 * step
+    tail[1:] *= x[:-1].cumprod(0)
+    return tail.swapaxes(0, axis)
 
 
 def _scaled_sum(x: Tensor, i: Tensor, y: Tensor, j: Tensor) -> tuple[Tensor, Tensor]:
