@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from opreg._bits import VALUES
 from opreg._core import Array
 from opreg._core.layout import address
 from opreg._symbolic.callers import is_users
@@ -79,18 +80,18 @@ def local_arrays() -> Iterator[Any]:
         frame = frame.f_back
     seen: dict[int, Any] = {}
     while waiting:
-        if id(value := waiting.pop()) not in seen:
-            seen[id(value)] = value
-            if type(value) is np.ndarray:
-                yield value
-            else:
-                waiting += _parts(value)
+        classes = set(filter(_may_lead_on, set(map(type, waiting))))
+        new = {id(v): v for v in waiting if type(v) in classes and id(v) not in seen}
+        seen.update(new)
+        yield from (value for value in new.values() if type(value) is np.ndarray)
+        waiting = [part for value in new.values() for part in _parts(value)]
+
+
+def _may_lead_on(cls: type) -> bool:
+    is_ours = str(cls.__module__).partition(".")[0] == "opreg"
+    return not (is_ours or issubclass(cls, (*VALUES, type, ModuleType, FrameType)))
 
 
 def _parts(value: Any) -> Iterable[Any]:
-    cls = type(value)
-    if cls is FunctionType:
-        return value.__closure__, value.__defaults__
-    if issubclass(cls, (type, ModuleType, FrameType)) or str(cls.__module__).startswith("opreg"):
-        return ()
-    return gc.get_referents(value)
+    is_function = type(value) is FunctionType  # Its globals lead to the whole program.
+    return (value.__closure__, value.__defaults__) if is_function else gc.get_referents(value)
