@@ -102,6 +102,24 @@ def time_entry(report, x):
     report.times(best_times(cases, calls | {"x": x, "t": opreg.tensor(x)}))
 
 
+def reader_of(count):
+    """A function of two ops that reads this many globals and attributes, half of each."""
+    scope = {f"g{i}": float(i) for i in range(count // 2)}
+    scope["cfg"] = type("Config", (), {})()
+    vars(scope["cfg"]).update({f"a{i}": float(i) for i in range(count // 2)})
+    names = [name for i in range(count // 2) for name in (f"g{i}", f"cfg.a{i}")]
+    return eval(f"lambda x, y: x * y + x if [{', '.join(names)}] != 0 else x", scope)
+
+
+def time_guards(report, x):
+    calls = {f"reads_{count}": opreg.compile(reader_of(count)) for count in (0, 20)}
+    times = best_times({name: f"{name}(x, x)" for name in calls}, calls | {"x": x})
+    report.section("Guards on Python state, in a compiled function of two ops")
+    report.times({"reads none": times["reads_0"], "reads 20": times["reads_20"]})
+    more = times["reads_20"] - times["reads_0"]
+    report.at_most("20 globals and attributes / 1 us", more / 1e-6, 1)
+
+
 def main():
     torch.set_num_threads(1)
     rng = np.random.default_rng(0)
@@ -110,6 +128,7 @@ def main():
     time_capture(report, small)
     time_replay(report, small, large)
     time_entry(report, small)
+    time_guards(report, small)
     report.finish()
 
 

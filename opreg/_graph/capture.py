@@ -10,26 +10,28 @@ from typing import Any
 
 import numpy as np
 
-from opreg._autograd.recompute import recomputes
-from opreg._autograd.saved import frozen_copy
 from opreg._core import Tensor
-from opreg._core.reachable import reachable_from
 from opreg._core.roles import leaves as leaves_in
 from opreg._core.state import baked, grad_enabled, setting
 from opreg._errors import CallError, CaptureError, GuardError
 from opreg._functional.eager import is_array
 from opreg._functional.tracing import Traced, changed_arguments, finish, run_traced, tracing
 from opreg._functional.trees import Tree, flatten, leaf_names, unflatten
-from opreg._graph.argument_guards import argument_state_guards, call_guards, stand_in_obstacle
 from opreg._graph.errstate import tracing_errstate
 from opreg._graph.graph import Graph
+from opreg._graph.guard_making import (
+    argument_state_guards,
+    call_guards,
+    closure_guards,
+    stand_in_obstacle,
+)
 from opreg._graph.guards import as_argument
 from opreg._graph.ir import Passed, Value
 from opreg._graph.recorder import Recorder, sizes_in
 from opreg._graph.side_effects import Leaf, SideEffects
 from opreg._graph.signature import ANY_KEYWORDS, CallGuards, Signature, Slot, SourceSpec, canonical
 from opreg._graph.snapshots import refuse_stores, steady, summary_of
-from opreg._pystate.guards import Guard, Guards, Kind
+from opreg._pystate.guards import Guards
 from opreg._pystate.watch import Watch
 from opreg._symbolic import (
     ShapeEnv,
@@ -136,7 +138,7 @@ class Capture:
             tuple(env.input_symbols),
             tuple(env.guards),
             *self._state_guards(slots),
-            _closure_guards(recorder) if is_joint else Guards(),
+            closure_guards(recorder) if is_joint else Guards(),
             self._outer_symbols(finals),
             baked.get() or {},
             {
@@ -259,16 +261,6 @@ class Snapshot(WatchedCapture):
 
     def _state_guards(self, slots: tuple[Slot, ...]) -> tuple[Guards, CallGuards | None]:
         return argument_state_guards(self.effects), call_guards(self.effects, slots, False)
-
-
-def _closure_guards(recorder: Recorder) -> Guards:
-    ops = {closure.op for closure, taped in recorder.closures if taped and recomputes(closure.op)}
-    found = [reachable_from(op) for op in ops]
-    arrays = [place for reachable in found for place in reachable.arrays]
-    elements = [
-        Guard(Kind.ARRAY, p.holder, None, frozen_copy(p.holder), p.name, "") for p in arrays
-    ]
-    return Guards([*(guard for reachable in found for guard in reachable.guards), *elements])
 
 
 def _names(positional: tuple[str, ...], tree: Any) -> list[str]:

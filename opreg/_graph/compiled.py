@@ -125,9 +125,7 @@ class Compiled(Generic[P, R]):
                 return miss
         elif len(self._graphs) >= _CACHE_SIZE // 2:
             cure = "" if self._dynamic else " If sizes or numbers vary, pass dynamic=True."
-            guard = miss.failure.partition(". ")[
-                0
-            ]  # Without its own cure, which is to use compile.
+            guard, _, _ = miss.failure.partition(". ")  # Its own cure is to use compile.
             self._warn(
                 f"has captured {{}} {len(self._graphs)} times,",
                 f"and keeps at most {_CACHE_SIZE} graphs. The guard that failed last: "

@@ -17,9 +17,9 @@ from opreg._core.describe import describe
 from opreg._core.origins import plain_class
 from opreg._functional.outputs import PLAIN
 from opreg._functional.trees import Tree, flatten
-from opreg._graph.argument_guards import call_guards, overlap_obstacle, reads_floats
 from opreg._graph.capture import WatchedCapture
 from opreg._graph.graph import Graph
+from opreg._graph.guard_making import call_guards, overlap_obstacle, reads_floats
 from opreg._graph.shared_state import shared_state_obstacle
 from opreg._graph.side_effects import Obstacle
 from opreg._graph.signature import CallGuards, Slot
@@ -134,7 +134,8 @@ class LiveCapture(WatchedCapture):
             return self.effects.is_traced(item) or isinstance(item, PLAIN)
 
         if change.kind == "append":
-            can_repeat = type(change.holder) is list
+            # Any other item may be from another thread.
+            can_repeat = self.effects.watch.appends[id(change.holder)] == len(_stored_by(change))
         else:  # A kernel may read a constant, so that is stored once and then guarded.
             can_repeat = not change.is_whole and change in self.effects.holders
         return can_repeat and not change.is_read and is_value(_stored_by(change))

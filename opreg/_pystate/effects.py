@@ -75,5 +75,5 @@ class Cursor:
 def _position(iterator: Any) -> Any:
     if type(iterator) is itertools.count:
         return repr(iterator)
-    left = operator.length_hint(iterator, -1)
+    left = -1 if hasattr(iterator, "__len__") else operator.length_hint(iterator, -1)
     return None if left < 0 else left

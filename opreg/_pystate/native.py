@@ -6,9 +6,11 @@ import array
 import collections
 import contextvars
 import functools
+import gc
 import random
 import re
 import sys
+import threading
 import types
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg._pystate.guards import ABSENT
+from opreg._pystate.guards import ABSENT, Absent
 from opreg._pystate.places import Contents, refill
 
 # Their Python reads only its arguments, or is guarded by other means.
@@ -31,10 +33,22 @@ _STATEFUL = {
     *("io", "_io", "_socket", "_ssl", "select", "_queue", "sqlite3", "_sqlite3", "mmap", "_ctypes"),
     *("_hashlib", "_blake2", "zlib", "_bz2", "_lzma", "_csv", "resource", "_asyncio"),
 }
+_CLOSED = UNWATCHED | OUTPUT | IMPORTS | CONCURRENT
 _PURE = {*UNWATCHED, "scipy"}
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _CYTHON = re.compile(r"_cython_\d")
+
+
+# Objects of these types hold nothing that can change.
+LEAVES = {
+    *(type(None), bool, int, float, complex, str, bytes, range, type(...), Absent, np.ufunc),
+    *(types.CodeType, types.FrameType, types.TracebackType, type(np.sum)),
+    *(types.MemberDescriptorType, types.GetSetDescriptorType),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+    *np.ScalarType,
+} - {memoryview, np.void}
+CELL = vars(types.CellType)["cell_contents"]
 
 
 def package_of(module: Any) -> str:
@@ -58,6 +72,40 @@ def is_installed(file: str) -> bool:
 def is_pure(package: str) -> bool:
     """Whether a package's C code depends only on what it is given."""
     return package in _PURE or (is_standard(package) and package not in _STATEFUL)
+
+
+def namespace_of(owner: Any) -> dict[str, Any] | None:
+    """The real dict of an object's attributes. A class shows only a read-only proxy of it."""
+    if issubclass(type(owner), type):
+        return gc.get_referents(type.__dict__["__dict__"].__get__(owner))[0]  # type: ignore[no-any-return]
+    if issubclass(type(owner), threading.local):
+        return threading.local.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
+    if not type(owner).__dictoffset__:
+        return None
+    try:
+        found = object.__getattribute__(owner, "__dict__")
+    except AttributeError:
+        return None
+    return found if issubclass(type(found), dict) else None
+
+
+def is_closed(value: Any) -> bool:
+    """Whether it belongs to a library whose inside is left alone."""
+    cls = type(value)
+    if cls is types.FunctionType:
+        return package_of(value.__globals__.get("__name__")) in _CLOSED
+    package = package_of((value if issubclass(cls, type) else cls).__module__)
+    return package in _CLOSED and (package in UNWATCHED or is_standard(package))
+
+
+def is_module(value: Any) -> bool:
+    return issubclass(type(value), types.ModuleType)
+
+
+def is_library(owner: Any) -> bool:
+    """Whether a module or a class is of Python or NumPy, whose attributes nobody adds to."""
+    package = package_of(owner.__name__ if is_module(owner) else owner.__module__)
+    return package in UNWATCHED or is_standard(package)
 
 
 def is_python_class(cls: type) -> bool:
@@ -98,7 +146,13 @@ def contents_of(value: Any, name: str) -> Contents | None:
     if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
         return Contents(value, name, random.Random.getstate, random.Random.setstate, "draw")
     if "numpy.random" in sys.modules and issubclass(
-        cls, (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+        cls,
+        (
+            np.random.Generator,
+            np.random.RandomState,
+            np.random.BitGenerator,
+            np.random.SeedSequence,
+        ),
     ):
         return Contents(value, name, _generator_state, _put_generator_state, "draw")
     return None
@@ -148,7 +202,7 @@ def _put_variable(variable: Any, value: tuple[Any]) -> None:
         variable.set(value[0])
 
 
-def _generator_state(generator: Any) -> tuple[Any, ...]:
+def _generator_state(generator: Any) -> Any:
     """As nested tuples and bytes, which compare by value."""
 
     def frozen(state: Any) -> Any:
@@ -157,12 +211,13 @@ def _generator_state(generator: Any) -> tuple[Any, ...]:
         return ("array", state.tobytes(), state.dtype) if type(state) is np.ndarray else state
 
     if isinstance(generator, np.random.RandomState):
-        return frozen(generator.get_state(legacy=False)), 0
-    bits = getattr(generator, "bit_generator", generator)
-    return frozen(bits.state), getattr(bits.seed_seq, "n_children_spawned", 0)
+        return frozen(generator.get_state(legacy=False))
+    if isinstance(generator, np.random.SeedSequence):
+        return None  # Only `spawn` changes it.
+    return frozen(getattr(generator, "bit_generator", generator).state)
 
 
-def _put_generator_state(generator: Any, saved: tuple[Any, ...]) -> None:
+def _put_generator_state(generator: Any, saved: Any) -> None:
     def thawed(state: Any) -> Any:
         if type(state) is not tuple:
             return state
@@ -171,6 +226,6 @@ def _put_generator_state(generator: Any, saved: tuple[Any, ...]) -> None:
         return np.frombuffer(state[1], state[2]).copy()
 
     if isinstance(generator, np.random.RandomState):
-        generator.set_state(thawed(saved[0]))
+        generator.set_state(thawed(saved))
     else:
-        getattr(generator, "bit_generator", generator).state = thawed(saved[0])
+        getattr(generator, "bit_generator", generator).state = thawed(saved)

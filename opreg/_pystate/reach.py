@@ -8,43 +8,33 @@ from __future__ import annotations
 
 import collections
 import functools
-import gc
 import operator
 import sys
 import threading
 import types
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from opreg._bits import VALUES, is_frozen
 from opreg._C import TensorBase
 from opreg._pystate import native
 from opreg._pystate.bytecode import Access, Step, summary_of
-from opreg._pystate.effects import Cursor, Effect, effect_of_call
-from opreg._pystate.guards import ABSENT, Absent, Guard, Kind
+from opreg._pystate.effects import Cursor, Effect
+from opreg._pystate.guards import ABSENT, Guard, Kind
+from opreg._pystate.native import CELL, LEAVES, is_closed, is_library, is_module, namespace_of
+from opreg._pystate.parts import parts_of
 from opreg._pystate.places import (
     CACHE_PREFIX,
     Change,
     Contents,
-    Elements,
     Field,
     Fixed,
     Mapping,
-    Memo,
     Place,
     Use,
 )
 
-_LEAVES = {
-    *(type(None), bool, int, float, complex, str, bytes, range, type(...), Absent, np.ufunc),
-    *(types.CodeType, types.FrameType, types.TracebackType, type(np.sum)),
-    *(types.MemberDescriptorType, types.GetSetDescriptorType),
-    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
-    *np.ScalarType,
-} - {memoryview}
 _APPENDS = {"append", "appendleft", "extend", "add"}
 _METADATA = {name: operator.attrgetter(name) for name in ("shape", "dtype", "ndim", "size")}
 # Through these a function can see or reset a generator's state, and leave that as it was.
@@ -53,37 +43,9 @@ _TENSOR_FIELDS = ("grad", "requires_grad")
 _FUNCTION_FIELDS = {
     name: vars(types.FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")
 }
-_CELL = vars(types.CellType)["cell_contents"]
-_MEMOIZED = type(functools.cache(len))
 _WRAPPERS = (staticmethod, classmethod)
-_PROXIES = (weakref.ProxyType, weakref.CallableProxyType)
-_CLOSED = native.UNWATCHED | native.OUTPUT | native.IMPORTS | native.CONCURRENT
 
 Task = tuple[Any, tuple[Step, ...], str, Access]  # A value, the steps from it, and its name.
-
-
-def namespace_of(owner: Any) -> dict[str, Any] | None:
-    """The real dict of an object's attributes. A class shows only a read-only proxy of it."""
-    if issubclass(type(owner), type):
-        return gc.get_referents(type.__dict__["__dict__"].__get__(owner))[0]  # type: ignore[no-any-return]
-    if issubclass(type(owner), threading.local):
-        return threading.local.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
-    if not type(owner).__dictoffset__:
-        return None
-    try:
-        found = object.__getattribute__(owner, "__dict__")
-    except AttributeError:
-        return None
-    return found if issubclass(type(found), dict) else None
-
-
-def is_closed(value: Any) -> bool:
-    """Whether it belongs to a library whose inside is left alone."""
-    cls = type(value)
-    if cls is types.FunctionType:
-        return native.package_of(value.__globals__.get("__name__")) in _CLOSED
-    package = native.package_of((value if issubclass(cls, type) else cls).__module__)
-    return package in _CLOSED and (package in native.UNWATCHED or native.is_standard(package))
 
 
 class Reach:
@@ -98,7 +60,7 @@ class Reach:
         self.memoized: dict[int, Any] = {}  # By the id of its code, a function's `lru_cache`.
         self.ran: dict[int, types.CodeType] = {}
         self.reads_modules = False  # `sys.modules` has escaped.
-        self._copy_array = copy_array
+        self.copy_array = copy_array
         self._own_globals: set[int] = set()  # The ids of dicts that it has made for `exec`.
         self._tasks: list[Task] = []
         self._stuck: list[Task] = []  # Paths to what a module may yet load.
@@ -160,7 +122,7 @@ class Reach:
             self._work()
 
     def expose_globals(self, namespace: dict[str, Any], where: str) -> None:
-        self._take_all(self._mapping(namespace, ""), Access("any", (), False, where))
+        self._take_all(self.mapping(namespace, ""), Access("any", (), False, where))
         self._work()
 
     def imported(self) -> None:
@@ -193,6 +155,10 @@ class Reach:
         for place in self.places.values():
             if type(place) is Contents and place.kind == "draw":
                 place.is_guarded = is_seeding
+                if "spawn" in names:  # Nothing can set the count of a seed's children.
+                    self.effects.append(
+                        Effect(f"spawns from {place.name}", self.loose["spawn"].where, True)
+                    )
             yield from place.settle()
 
     def uses(self) -> Iterator[tuple[tuple[int, Any], tuple[str, Use]]]:
@@ -208,7 +174,7 @@ class Reach:
 
     def under(self, roots: Iterable[tuple[Any, str]]) -> Reach:
         """What the attribute names so far reach from these objects alone, as they are now."""
-        part = Reach(self._copy_array)
+        part = Reach(self.copy_array)
         part._reflection = self._reflection
         for paths in self._paths.values():
             for path in paths.values():
@@ -225,22 +191,22 @@ class Reach:
     def _work(self) -> None:
         while self._tasks:
             value, steps, name, access = self._tasks.pop()
-            if type(value) in _LEAVES:
+            if type(value) in LEAVES:
                 continue
             if not steps or not self._step(value, steps, name, access):
                 self._escape(value, name, access)
 
-    def _place(self, key: Any, make: Callable[[], Any]) -> Any:
+    def place(self, key: Any, make: Callable[[], Any]) -> Any:
         if key not in self.places:
             self.places[key] = make()
         return self.places[key]
 
-    def _mapping(self, holder: Any, name: str, owner: Any = None, is_namespace: bool = True) -> Any:
-        return self._place(id(holder), lambda: Mapping(holder, name, owner, is_namespace))
+    def mapping(self, holder: Any, name: str, owner: Any = None, is_namespace: bool = True) -> Any:
+        return self.place(id(holder), lambda: Mapping(holder, name, owner, is_namespace))
 
     def _namespace(self, owner: Any, name: str) -> Mapping | None:
         holder = namespace_of(owner)
-        return None if holder is None else self._mapping(holder, name, owner)
+        return None if holder is None else self.mapping(holder, name, owner)
 
     def _take(self, place: Mapping | Field, steps: tuple[Step, ...], access: Access) -> Any:
         is_store = access.is_store and len(steps) == 1
@@ -251,9 +217,9 @@ class Reach:
         return value
 
     def _global(self, access: Access, frame: types.FrameType) -> None:
-        value = self._take(self._mapping(frame.f_globals, ""), access.steps, access)
+        value = self._take(self.mapping(frame.f_globals, ""), access.steps, access)
         if value is ABSENT and not access.is_store:
-            self._take(self._mapping(frame.f_builtins, ""), access.steps, access)
+            self._take(self.mapping(frame.f_builtins, ""), access.steps, access)
         self._loosen_rest(value, access)
 
     def _import(self, access: Access, home: dict[str, Any]) -> None:
@@ -286,7 +252,7 @@ class Reach:
             )
             for place in self._by_name.get(name, ()):
                 self._take(place, steps, path)
-            if name == "__dict__":
+            if name in ("__dict__", "__setattr__", "__delattr__"):
                 self.reflect(access.where)
 
     def _step(self, value: Any, steps: tuple[Step, ...], name: str, access: Access) -> bool:
@@ -294,19 +260,19 @@ class Reach:
         cls, step = type(value), steps[0]
         if type(step) is tuple:
             if cls is dict:
-                self._take(self._mapping(value, name, None, False), steps, access)
+                self._take(self.mapping(value, name, None, False), steps, access)
                 return True
             if cls is not tuple or type(step[0]) is not int or not 0 <= step[0] < len(value):
                 return False
             self._tasks.append((value[step[0]], steps[1:], f"{name}[{step[0]}]", access))
         elif cls in (list, set, collections.deque) and step in _APPENDS and len(steps) == 1:
-            self._contents(value, name).note(Use(access.where, False, True))
+            self.contents(value, name).note(Use(access.where, False, True))
         elif cls is np.ndarray and step in _METADATA and not access.is_store:
             read = _METADATA[str(step)]
             fixed = Fixed(value, f"{name}.{step}", Kind.READ, read, read(value))
             self.places.setdefault((id(value), step), fixed).note(Use(access.where, True))
         elif is_module(value):
-            if self._take(self._mapping(vars(value), name, value), steps, access) is ABSENT:
+            if self._take(self.mapping(vars(value), name, value), steps, access) is ABSENT:
                 self._stuck.append((value, steps, name, access))
             return cls is types.ModuleType or is_library(value)
         else:
@@ -353,7 +319,7 @@ class Reach:
             )
         self.places.setdefault((id(value), "class"), fixed).note(Use(where, True))
 
-    def _contents(self, value: Any, name: str) -> Any:
+    def contents(self, value: Any, name: str) -> Any:
         key = (id(value), "contents")
         if key not in self.places and (made := native.contents_of(value, name)):
             self.places[key] = made
@@ -374,7 +340,7 @@ class Reach:
                 self._add_field(value, descriptor, field, value.__name__)
             if id(value.__code__) in self.ran:
                 self._open(value)
-        parts = list(self._parts(value, name, access.where))
+        parts = list(parts_of(self, value, name, access.where))
         for label, part in reversed(parts):
             self._tasks.append((part, (), label, access._replace(steps=(), is_store=False)))
         if cls not in _WRAPPERS and not is_closed(value):
@@ -464,103 +430,10 @@ class Reach:
             if access.scope == "cell":
                 variable = str(access.steps[0])
                 cell = cells[variable]
-                field = self._place(id(cell), functools.partial(Field, cell, _CELL, variable))
+                field = self.place(id(cell), functools.partial(Field, cell, CELL, variable))
                 self._loosen_rest(self._take(field, access.steps, access), access)
-
-    def _parts(self, value: Any, name: str, where: str) -> Iterator[tuple[str, Any]]:
-        """Registers what C code keeps in an escaped object, and gives the objects among that."""
-        cls, use = type(value), Use(where, True)
-        if value is sys.modules:
-            self.reads_modules = True
-        elif issubclass(cls, np.ndarray):
-            before = value if is_frozen(value) else self._copy_array(value)
-            self.places[id(value), "elements"] = elements = Elements(value, name, before)
-            elements.note(use)
-            if value.dtype == object:
-                yield from _named(name, enumerate(before.flat))
-            if cls is not np.ndarray:  # A mask, or the like.
-                yield name, namespace_of(value)
-        elif isinstance(contents := self._contents(value, name), Contents):
-            contents.note(use)
-            if issubclass(cls, dict):
-                yield from _named(name, contents.before, keys=True)
-            elif contents.kind != "draw" and type(contents.before) is tuple:
-                yield from _named(name, enumerate(contents.before))
-        elif issubclass(cls, dict):
-            mapping = self._mapping(value, name, None, False)
-            mapping.note(use)
-            yield from _named(name, mapping.before.items(), keys=True)
-            if issubclass(cls, collections.defaultdict):
-                yield name, value.default_factory
-        elif issubclass(cls, (tuple, frozenset)):
-            yield from _named(name, enumerate(native.native_base(cls).__iter__(value)))  # type: ignore[attr-defined]
-        elif not issubclass(cls, (*VALUES, type, types.ModuleType)):
-            yield from ((name, part) for part in self._inner(value, name, where))
-
-    def _inner(self, value: Any, name: str, where: str) -> Iterable[Any]:
-        cls = type(value)
-        base = native.native_base(cls)
-        if is_closed(value) or cls is types.FunctionType:
-            # Such as a leaf or a compiled function, which only calls what it wraps.
-            own = (namespace_of(value) or {}) if is_closed(value) else {}
-            return [own[key] for key in ("__wrapped__", "pyfunc") if key in own]
-        if base in (object, types.SimpleNamespace, threading.local):
-            return ()
-        if base is weakref.ref:
-            return [weakref.ref.__call__(value)]
-        if cls is types.CellType:
-            field = self._place(id(value), lambda: Field(value, _CELL, name))
-            return [field.take(None, Use(where, True))[0]]
-        if issubclass(cls, types.BuiltinFunctionType):
-            return () if is_module(value.__self__) else [value.__self__]
-        if cls in (operator.attrgetter, operator.methodcaller):
-            self.reflect(where)
-        parts = [part for part in gc.get_referents(value) if part is not namespace_of(value)]
-        if cls is _MEMOIZED:
-            return self._add_memo(value, parts, name, where)
-        if base is functools.partial and issubclass(type(value.func), types.BuiltinFunctionType):
-            self.effects += filter(None, [effect_of_call(value.func, where)])
-        if cls in _PROXIES or not native.is_pure(native.maker_of(value)):
-            if not any(
-                value is s for s in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
-            ):
-                action = f"uses {name}, a {cls.__name__} that opreg cannot see into,"
-                self.effects.append(Effect(action, where))
-            return ()
-        if hasattr(base, "__next__"):
-            self.cursors.append(Cursor(value, name, where))
-        # A function in Cython holds its module's globals.
-        return () if hasattr(base, "__globals__") else parts
-
-    def _add_memo(self, memoized: Any, parts: list[Any], name: str, where: str) -> list[Any]:
-        wrapped = memoized.__wrapped__
-        if (code := getattr(wrapped, "__code__", None)) is not None:
-            self.memoized[id(code)] = memoized
-        cache = [part for part in parts if type(part) is dict][-1]
-        self._place((id(memoized), "memo"), lambda: Memo(cache, f"the cache of {name}"))
-        self.places[id(memoized), "memo"].note(Use(where, True))
-        keys = {*map(id, cache), id(type(memoized.cache_info()))}
-        return [p for p in (*parts, *cache.values()) if p is not cache and id(p) not in keys]
-
-
-def _named(name: str, items: Iterable[Any], keys: bool = False) -> Iterator[tuple[str, Any]]:
-    for key, item in items:
-        if type(item) not in _LEAVES:
-            yield f"{name}[{repr(key) if type(key) in (int, str) else '...'}]", item
-        if keys and type(key) not in _LEAVES:
-            yield f"a key of {name}", key
 
 
 def _is_special_method(key: Any, item: Any) -> bool:
     is_special = type(key) is str and key.startswith("__") and key.endswith("__")
     return is_special and (callable(item) or type(item) is classmethod)
-
-
-def is_module(value: Any) -> bool:
-    return issubclass(type(value), types.ModuleType)
-
-
-def is_library(owner: Any) -> bool:
-    """Whether a module or a class is of Python or NumPy, whose attributes nobody adds to."""
-    package = native.package_of(owner.__name__ if is_module(owner) else owner.__module__)
-    return package in native.UNWATCHED or native.is_standard(package)

@@ -13,11 +13,10 @@ import numpy as np
 from opreg._bits import VALUES
 from opreg._pystate import native
 from opreg._pystate.guards import ABSENT, get_field
+from opreg._pystate.native import CELL, is_closed, namespace_of
 from opreg._pystate.places import refill
-from opreg._pystate.reach import is_closed, namespace_of
 
 _ENDS = (*VALUES, type, types.ModuleType, types.FrameType, types.TracebackType, types.CodeType)
-_CELL = vars(types.CellType)["cell_contents"]
 
 
 class Substitution:
@@ -82,7 +81,7 @@ class Substitution:
             if (items := self._all(base.__iter__(value))) is not None:
                 refill(base, value, items)
         elif cls is types.CellType:
-            self._field(value, _CELL)
+            self._field(value, CELL)
         elif cls is types.FunctionType:
             self._all((*(value.__closure__ or ()), value.__kwdefaults__))
             value.__defaults__ = self._of(value.__defaults__)

@@ -17,8 +17,9 @@ from opreg._C import TensorBase
 from opreg._pystate import native
 from opreg._pystate.effects import effect_of_call
 from opreg._pystate.guards import Guard, Guards, Kind
+from opreg._pystate.native import is_closed, is_module
 from opreg._pystate.places import Elements, Field, Fixed, Mapping, Place
-from opreg._pystate.reach import Reach, is_closed, is_module
+from opreg._pystate.reach import Reach
 
 _REFLECTIVE = {"getattr", "vars", "attrgetter", "methodcaller", "eval"}
 _RANDOM = ("numpy.random", "random", "_random", "secrets", "uuid", "datetime")

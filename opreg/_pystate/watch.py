@@ -20,8 +20,9 @@ from opreg._pystate import collected, current_watch, native
 from opreg._pystate.bytecode import UNKNOWN, Access, argument, summary_of
 from opreg._pystate.effects import Effect, effect_of_call, entropy
 from opreg._pystate.guards import Guard, Guards, merged
+from opreg._pystate.native import is_module
 from opreg._pystate.places import Change
-from opreg._pystate.reach import Reach, is_module
+from opreg._pystate.reach import Reach
 
 _BY_NAME = {"getattr": False, "hasattr": False, "setattr": True, "delattr": True}
 _REFLECTIVE = {"builtins": {"dir"}, "_pickle": {"dumps", "dump"}}
@@ -62,7 +63,10 @@ class Watch:
         # Each call of `type`, `isinstance` or `id` that has seen through a stand-in, and its line.
         self.questions: dict[tuple[str, str], None] = {}
         self.memoized: list[tuple[Any, Any]] = []  # Each `lru_cache` that filled, and its result.
-        self._hides_type, self._muted = hides_type, muted
+        self.appends: collections.Counter[int] = collections.Counter()  # By the id of a list.
+        self._hides_type = hides_type
+        # The collector runs these at any time, and for no part of the function.
+        self._muted = {*muted, *(getattr(each, "__code__", None) for each in gc.callbacks)}
         self._called_next = False
         self._made: set[int] = set()  # The ids of the code of functions that the run can make.
 
@@ -117,7 +121,7 @@ class Watch:
             return Interest.CALLS
         if package.startswith("namedtuple_"):
             return Interest.NONE
-        if code in self._muted:
+        if code in self._muted or code.co_name == "__del__":
             return Interest.MUTED
         if native.is_standard(package) or package in native.IMPORTS:
             is_local = code.co_name in ("RLock", "current_thread", "main_thread")
@@ -182,7 +186,11 @@ class Watch:
             if is_module(result) and code.co_name == "import_module":
                 self.reach.escape(result, result.__name__, _where(frame))
             return
-        if code in self._muted or package in native.CONCURRENT | native.OUTPUT:
+        if (
+            code in self._muted
+            or code.co_name == "__del__"
+            or package in native.CONCURRENT | native.OUTPUT
+        ):
             return
         if code is _SEED and frame.f_lasti <= 2 and frame.f_locals["a"] is None:
             self.effects.append(entropy(_where(frame)))
@@ -199,6 +207,9 @@ class Watch:
     def _on_call(self, frame: types.FrameType, function: Any) -> bool:
         """True if it wants the next call of this function too."""
         name, holder, package = function.__name__, function.__self__, _package(frame)
+        if name == "append" and type(holder) is list:
+            self.appends[id(holder)] += 1
+            return True
         if (effect := effect_of_call(function, "")) is not None:
             if _is_wasted_seed(frame) or not self._is_under_user(frame):
                 return True

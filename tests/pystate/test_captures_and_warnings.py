@@ -9,6 +9,7 @@ import pstats
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 import weakref
 
@@ -90,6 +91,47 @@ def test_a_cache_that_fills_costs_one_more_capture(captures, factory):
     for size in [*range(1, 8)] * 4:
         assert fn(np.ones(size)).tolist() == list(range(1, size + 1))
     assert len(captures) == 14 and {type(t) for t in tables.values()} == {type(factory.ones(1))}
+
+
+def test_what_the_collector_runs_is_no_part_of_the_function(captures):
+    collections = []
+
+    class Cycle:
+        def __del__(self):
+            collections.append(time.time())
+
+    def note(phase, info):
+        collections.append(time.time())
+
+    fn, cycle = opreg.compile(lambda x: x + gc.collect() * 0), Cycle()
+    cycle.itself = cycle
+    del cycle
+    gc.callbacks.append(note)
+    try:
+        fn(X), fn(X)
+    finally:
+        gc.callbacks.remove(note)
+    assert len(captures) == 1 and len(collections) >= 3
+
+
+def test_another_threads_line_in_a_log_is_not_repeated():
+    log, inside, done = [], threading.Lock(), threading.Lock()
+
+    def fn(x):
+        log.append("fn")
+        inside.release(), done.acquire()
+
+    def other():
+        for line in ("other", None):
+            inside.acquire()
+            log.extend([line] if line else [])
+            done.release()
+
+    inside.acquire(), done.acquire()
+    threading.Thread(target=other, daemon=True).start()
+    compiled = opreg.compile(fn)
+    compiled(X), compiled(X)
+    assert log == ["fn", "other", "fn"]
 
 
 def test_a_memoized_function_costs_none(captures):

@@ -186,6 +186,26 @@ def holders_of_the_standard_library(wrap):
 
 
 @program
+def objects_of_numpy(wrap):
+    line, records = np.poly1d([1.0, 0]), np.ones(1, [("lr", float)])
+    record, masked, seeds = records[0], np.ma.ones(2), np.random.SeedSequence(0)
+    yield from rates(wrap(lambda x: x * line(1.0)), lambda v: line.__setitem__(1, v))
+    yield from rates(wrap(lambda x: x * record["lr"]), records["lr"].fill)
+    hide = lambda v: masked.__setitem__(0, np.ma.masked if v == 0.5 else v)  # noqa: E731
+    yield from rates(wrap(lambda x: x * float(masked.sum())), hide)
+    fn = wrap(lambda x: x * np.random.default_rng(seeds.spawn(1)[0]).normal())
+    yield [fn(X) for _ in range(3)]
+
+
+@program
+def a_store_past_setattr(wrap):
+    owner = Box()
+    fn = wrap(lambda x: object.__setattr__(owner, "last", x * 2))
+    for i in range(3):
+        yield fn(X + i), owner
+
+
+@program
 def decorators(wrap):
     cfg = Box()
 
@@ -344,6 +364,7 @@ def iterators(wrap):
         itertools.count(),
         itertools.cycle([1, 2, 3]),
         iter(range(9)),
+        np.arange(9).flat,
         (n * n for n in range(9)),
         map(int, io.StringIO("1\n2\n3\n4\n5\n6\n")),
     ]

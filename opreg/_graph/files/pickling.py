@@ -23,7 +23,7 @@ from opreg._graph.files.reader import Reader
 from opreg._graph.files.writer import Writer
 from opreg._graph.graph import Graph
 from opreg._pystate.guards import ABSENT, Guard, Guards, Kind, same
-from opreg._pystate.reach import namespace_of
+from opreg._pystate.native import namespace_of
 
 
 class PickleWriter(Writer):

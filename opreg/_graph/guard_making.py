@@ -1,4 +1,4 @@
-"""Guards on what a function has seen of its arguments beside shapes, dtypes and constants."""
+"""Makes the guards on what a function has seen beside shapes, dtypes and constants."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from opreg._autograd.recompute import recomputes
+from opreg._autograd.saved import frozen_copy
 from opreg._core import Tensor, is_floating
+from opreg._core.reachable import reachable_from
 from opreg._graph.guards import overlaps_array
 from opreg._graph.recorder import Recorder
 from opreg._graph.side_effects import Leaf, Obstacle, SideEffects
@@ -35,6 +38,17 @@ def _is_data(guard: Guard) -> bool:
         return True
     is_method = guard.value is ABSENT or hasattr(type(guard.value), "__get__")
     return guard.kind is Kind.ITEM and not is_method
+
+
+def closure_guards(recorder: Recorder) -> Guards:
+    """For a joint graph, on what the Composites that gave its backward can read."""
+    ops = {closure.op for closure, taped in recorder.closures if taped and recomputes(closure.op)}
+    found = [reachable_from(op) for op in ops]
+    arrays = [place for reachable in found for place in reachable.arrays]
+    elements = [
+        Guard(Kind.ARRAY, p.holder, None, frozen_copy(p.holder), p.name, "") for p in arrays
+    ]
+    return Guards([*(guard for reachable in found for guard in reachable.guards), *elements])
 
 
 def call_guards(effects: SideEffects, slots: tuple[Slot, ...], is_live: bool) -> CallGuards | None:
