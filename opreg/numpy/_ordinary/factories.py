@@ -152,5 +152,10 @@ _STAND_INS = {
 NumPyInScope = type(
     "module",
     (MODULE_CLASS,),
-    {name: _property(name, ours) for name, ours in _STAND_INS.items()},
+    {
+        **{name: _property(name, ours) for name, ours in _STAND_INS.items()},
+        # From Python 3.14, warm code reads the dict of any object with a module's own look-up.
+        "__getattribute__": object.__getattribute__,
+        "__getattr__": MODULE_CLASS.__getattribute__,
+    },
 )
