@@ -20,12 +20,10 @@ def note_refusal(error: Exception) -> None:
         noted.append(error)
 
 
-class _Refusal(OpregError):
-    """An error that the plain function would not meet, so its `except` is not meant for it."""
-
-    def __init__(self, *args: object) -> None:
-        super().__init__(*args)
-        note_refusal(self)
+def _init_refusal(self: Exception, *args: object) -> None:
+    """For an error that the plain function would not meet, so its `except` is not meant for it."""
+    Exception.__init__(self, *args)
+    note_refusal(self)
 
 
 class SchemaError(OpregError, ValueError):
@@ -60,8 +58,10 @@ class ResultError(OpregError, TypeError):
     """An impl returned what its schema or its Abstract impl rules out. Mend one of them."""
 
 
-class MissingKernelError(_Refusal, NotImplementedError):
+class MissingKernelError(OpregError, NotImplementedError):
     """The op has no impl for the key that a call needs. Register one, or a Composite."""
+
+    __init__ = _init_refusal
 
 
 class DeviceError(OpregError, ValueError):
@@ -91,8 +91,10 @@ class ConversionError(OpregError, TypeError):
     """
 
 
-class UnsupportedError(_Refusal, NotImplementedError, TypeError):
+class UnsupportedError(OpregError, NotImplementedError, TypeError):
     """opreg has no rule for this NumPy function or option. Wrap the call in a custom op."""
+
+    __init__ = _init_refusal
 
 
 class LinAlgError(OpregError, NumpyLinAlgError):
@@ -107,8 +109,10 @@ class FloatError(OpregError, FloatingPointError):
     """A graph met an error that its `np.errstate` raises. Catch it around the call of the graph."""
 
 
-class CaptureError(_Refusal, RuntimeError):
+class CaptureError(OpregError, RuntimeError):
     """A graph could differ from the function, so none was made. The message gives the cure."""
+
+    __init__ = _init_refusal
 
 
 class GuardError(OpregError, ValueError):
@@ -134,8 +138,10 @@ class RequirementError(OpregError, ValueError):
     """A condition given to `opreg.require`, or a declared bound on a size, does not hold."""
 
 
-class GradientError(_Refusal, RuntimeError):
+class GradientError(OpregError, RuntimeError):
     """A gradient cannot be computed rightly. The message names the op and what it lacks."""
+
+    __init__ = _init_refusal
 
 
 class OpCheckError(OpregError, AssertionError):

@@ -9,7 +9,7 @@ one that passes calls on (`functionalize`) makes its parent current to do so.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -30,6 +30,8 @@ class Transform:
     """Takes op calls in place of their kernels. It owns the Tensors that it makes."""
 
     closed = False
+    # The lines at which the user has made text of its Tensors, and whether that was only shown.
+    texts: Collection[tuple[str, bool]] = ()
     parent: Transform | None = None
     # The last conversion that was refused, and its instruction, in case NumPy swallows it.
     refusal: tuple[Exception, tuple[Any, int]] | None = None

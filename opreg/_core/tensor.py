@@ -14,7 +14,7 @@ from opreg._C import TensorBase
 from opreg._C import blank as blank
 from opreg._C import wrap as wrap
 from opreg._core import hooks
-from opreg._core.describe import describe
+from opreg._core.describe import describe, user_line
 from opreg._core.device import CPU, Device
 from opreg._core.methods import ArrayMethods
 from opreg._core.state import current_transform, grad_enabled, setting
@@ -26,7 +26,12 @@ from opreg._errors import (
     ShapeError,
     note_refusal,
 )
-from opreg._symbolic.callers import tests_identity
+from opreg._symbolic.callers import (
+    asker_of_text,
+    makes_text,
+    only_shows,
+    tests_identity,
+)
 
 if TYPE_CHECKING:
     from opreg._core.views import Path, View
@@ -256,6 +261,8 @@ class Tensor(TensorBase, ArrayMethods):
     def __repr__(self) -> str:
         if self._data is None:
             kind = "abstract" if self._owner is None else "traced"
+            if self._owner is not None and makes_text(frame := asker_of_text(sys._getframe(1))):
+                self._owner.texts = {*self._owner.texts, (user_line(), only_shows(frame))}
             sizes = ", ".join(map(str, self._shape))
             return f"Tensor({kind} {self._dtype}[{sizes}] {self._device})"
         text = np.array2string(_host(self), separator=", ", prefix="Tensor(")

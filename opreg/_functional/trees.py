@@ -20,7 +20,7 @@ class Tree(NamedTuple):
     kind: type
     keys: tuple[Any, ...] | None  # Of a dict, or the attributes of a record.
     children: tuple[Tree | None, ...]
-    factory: Any = None  # Of a defaultdict.
+    factory: Any = None  # Of a defaultdict, or the `maxlen` of a deque.
 
 
 def flatten(
@@ -46,7 +46,7 @@ def _parts(value: Any) -> tuple[tuple[Any, ...] | None, Any, Any] | None:
     """A container's keys, items and factory. None for a leaf."""
     kind = type(value)
     if kind is tuple or kind is list or kind is collections.deque:
-        return None, value, None
+        return None, value, getattr(value, "maxlen", None)
     if kind is dict:
         return tuple(value), value.values(), None
     is_record = kind is SimpleNamespace or hasattr(kind, "__dataclass_fields__")
@@ -116,6 +116,8 @@ def unflatten(tree: Tree | None, leaves: Iterator[Any]) -> Any:
         attributes = tuple(zip(keys[1:], items[1:], strict=True))
         set_contents(made, (tuple(own.items() if type(own) is dict else own), attributes))
         return made
+    if kind is collections.deque:
+        return kind(items, tree.factory)
     if keys is None:
         return kind._make(items) if hasattr(kind, "_make") else kind(items)
     entries = dict(zip(keys, items, strict=True))

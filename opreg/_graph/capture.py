@@ -207,16 +207,16 @@ class Capture:
 
 
 class WatchedCapture(Capture):
-    """One trace of a user's function. A refusal leaves Python state as it was."""
+    """One trace of a user's function. If it fails, Python state is as it was."""
 
     effects: SideEffects
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
         try:
             return super().run(args, kwargs)
-        except BaseException as error:
+        except BaseException:
             if hasattr(self, "effects"):
-                self.effects.abandon(error)
+                self.effects.watch.undo()
             raise
 
     def _trace(self, call: Any, tree: Tree | None, leaves: list[Leaf]) -> Traced:
@@ -227,7 +227,7 @@ class WatchedCapture(Capture):
                     result = effects.run(*unflatten(tree, (leaf.inner for leaf in leaves)))
                 except Exception as error:
                     self._refuse_obstacle(error)  # It may be what the error comes of.
-                    raise
+                    result = self._failed(error)
                 self._refuse_obstacle(None)
                 return finish(self.recorder, *self._results(result))
         finally:
@@ -237,11 +237,16 @@ class WatchedCapture(Capture):
         """The leaves of the graph's result, its structure, and which leaves go out as they are."""
         raise NotImplementedError
 
+    def _failed(self, error: Exception) -> None:
+        """For an exception from the function."""
+        raise error
+
     def _refuse_obstacle(self, cause: Exception | None) -> None:
         effects = self.effects
         effects.obstacle = effects.obstacle or stand_in_obstacle(effects, self.merges_twins)
         if effects.obstacle is not None:
-            raise CaptureError("the function {}. {}".format(*effects.obstacle)) from cause
+            problem, cure, _ = effects.obstacle
+            raise CaptureError(f"the function {problem}. {cure}") from cause
 
 
 class Snapshot(WatchedCapture):

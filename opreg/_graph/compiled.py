@@ -17,8 +17,9 @@ from opreg._core.state import current_transform, interpreter, setting
 from opreg._errors import CallError, CaptureError, GuardError
 from opreg._graph.graph import Graph
 from opreg._graph.live import Entry, LiveCapture
-from opreg._pystate.guards import Guard, Kind
-from opreg._pystate.places import CACHE_PREFIX
+from opreg._graph.method_caches import caches_of
+from opreg._graph.recapture import STALE, Budget
+from opreg._pystate.guards import Guard, Guards, Kind
 
 if TYPE_CHECKING:
     from opreg._graph.placement import Placed, Residents
@@ -27,14 +28,11 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _CACHE_SIZE = 16
-# A function runs plain after 4 captures in a row that changed state, 8 for state that others have
-# changed, or 16 that only filled a cache. One graph that is used again starts the count anew.
-_MOST_WASTE = 16
 
 
 class _Miss(NamedTuple):
     failure: str  # Why the most recent graph does not take the arguments.
-    stale: Guard | None  # On the state of a graph that would take them.
+    stale: tuple[Entry, Guard] | None  # A graph that would take them, but for this guard.
 
 
 @overload
@@ -72,10 +70,11 @@ class Compiled(Generic[P, R]):
         self._fn, self._dynamic, self._device = fn, dynamic, device
         self._graphs: tuple[Entry, ...] = ()  # Replaced whole, so that calls need no lock.
         self._untried: Entry | None = None  # The newest, until it serves a second call.
-        self._waste = 0  # What the captures since the last useful one have cost.
+        self._budget = Budget()
         self._residents: Residents | None = None
         # By process, as a thread that holds one does not live on in the child of a fork.
         self._locks: dict[int, threading.RLock] = {}
+        self._may_run_plain = device in (None, CPU)
         self._warned = False
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -83,12 +82,12 @@ class Compiled(Generic[P, R]):
             return self._fn(*args, **kwargs)  # It becomes part of the enclosing graph.
         entries = self._graphs
         found = self._find(entries, args, kwargs)
-        if type(found) is _Miss and not self._runs_plain():
+        if type(found) is _Miss and (self._budget.allows_capture() or not self._may_run_plain):
             with self._locks.setdefault(os.getpid(), threading.RLock()):
                 # Another thread may have captured it meanwhile.
                 if self._graphs is not entries:
                     found = self._find(self._graphs, args, kwargs)
-                if type(found) is _Miss and not self._runs_plain():
+                if type(found) is _Miss:
                     found = self._capture(found, args, kwargs)
         return self._fn(*args, **kwargs) if type(found) is _Miss else found()  # type: ignore[operator]
 
@@ -102,80 +101,75 @@ class Compiled(Generic[P, R]):
                 failure = failure or str(error)
                 continue
             if (failed := entry.guards.failure()) is not None:
-                stale = stale or failed
+                stale = stale or (entry, failed)
                 continue
             if entry is self._untried:
-                self._untried, self._waste = None, 0
+                self._untried = None
+                self._budget.renew()
             if entry is not entries[0]:
                 self._keep(entry)
-            return partial(entry.replay, run) if entry.stores else run
+            return run if entry.epilogue is None else partial(entry.epilogue, run, args, kwargs)
         return _Miss(failure, stale)
 
     def _keep(self, entry: Entry) -> None:
         """Of two threads here at once, one may lose its entry, which costs a capture."""
         self._graphs = (entry, *[e for e in self._graphs if e is not entry])[:_CACHE_SIZE]
 
-    def _runs_plain(self) -> bool:
-        return self._waste >= _MOST_WASTE and self._device in (None, CPU)
-
     def _capture(self, miss: _Miss, args: Any, kwargs: Any) -> Callable[[], R] | _Miss:
-        if miss.stale is not None:
-            self._note_stale(miss.stale)
-            if self._runs_plain():
-                return miss
-        elif len(self._graphs) >= _CACHE_SIZE // 2:
-            cure = "" if self._dynamic else " If sizes or numbers vary, pass dynamic=True."
-            guard, _, _ = miss.failure.partition(". ")  # Its own cure is to use compile.
-            self._warn(
-                f"has captured {{}} {len(self._graphs)} times,",
-                f"and keeps at most {_CACHE_SIZE} graphs. The guard that failed last: "
-                f"{guard}.{cure}",
-            )
+        if not self._note_miss(miss):
+            return miss
         capture = LiveCapture(self._fn, self._dynamic)
-        may_run_plain = self._device in (None, CPU)
         try:
             with setting(interpreter, None):  # A mode sees the run, and must not shape the graph.
                 graph = capture.run(args, kwargs)
         except CaptureError:
-            obstacle = capture.obstacle()
-            if obstacle is None or not may_run_plain or not capture.effects.watch.can_run_again:
+            if not self._may_run_plain or (obstacle := capture.obstacle_to_pass()) is None:
                 raise
-            self._add_waste(_MOST_WASTE, "it {}. {}".format(*obstacle))
+            reason = f"it {obstacle.problem}. {obstacle.cure}"
+            self._spend(obstacle.cost, capture.effects.watch.guards, reason)
             return miss
         try:
-            return self._first_run(capture, graph, args, kwargs)
+            placed = self._placed(graph)
+            run = placed._ready().accept(args, kwargs)
         except BaseException:
             capture.effects.watch.undo()
             raise
+        if (waste := capture.reason_to_rerun()) is not None:
+            self._spend(waste.cost, capture.effects.watch.guards, waste.text)
+        elif capture.error is None:
+            self._untried = capture.entry(placed, graph)
+            self._keep(self._untried)
+        if not capture.has_epilogue:
+            return run
+        # The state holds traced values until this ends, so no other capture may begin before.
+        result: R = capture.complete(run, args, kwargs)
+        return lambda: result
 
-    def _first_run(
-        self, capture: LiveCapture, graph: Graph, args: Any, kwargs: Any
-    ) -> Callable[[], R]:
-        placed, reason = self._placed(graph), capture.reason_to_rerun()
-        if reason is None:
-            entry = self._untried = capture.entry(placed, graph.parameters)
-            self._keep(entry)
-            run = placed._ready().accept(args, kwargs)
-            return partial(entry.replay, run) if entry.stores else run
-        self._add_waste(1 if reason.is_fill else _MOST_WASTE // 4, reason.text)
-        return partial(capture.complete, placed._ready().accept(args, kwargs))
-
-    def _note_stale(self, guard: Guard) -> None:
-        if guard.kind is Kind.ARRAY:  # Such a graph holds a copy of elements that will not return.
-            self._graphs = tuple(e for e in self._graphs if all(g is not guard for g in e.guards))
-        where = f", read at {guard.where}," if guard.where else ""
-        self._add_waste(
-            _MOST_WASTE // 8,
-            f"{guard.name}{where} keeps changing. Pass it as an argument (a number with "
-            "dynamic=True), or keep it in one Tensor and write into that.",
-        )
-
-    def _add_waste(self, cost: int, reason: str) -> None:
-        self._waste += cost
-        if self._waste >= _MOST_WASTE:
+    def _note_miss(self, miss: _Miss) -> bool:
+        """Whether to capture."""
+        if miss.stale is not None and not self._budget.is_retrying:
+            entry, guard = miss.stale
+            if guard.kind is Kind.ARRAY:  # It holds a copy of elements that will not return.
+                self._graphs = tuple(each for each in self._graphs if each is not entry)
+            where = f", read at {guard.where}," if guard.where else ""
+            cure = "Pass it as an argument (a number with dynamic=True), or keep it in one Tensor."
+            self._spend(STALE, entry.guards, f"{guard.name}{where} keeps changing. {cure}")
+        elif miss.stale is None and len(self._graphs) >= _CACHE_SIZE // 2:
+            cure = "" if self._dynamic else " If sizes or numbers vary, pass dynamic=True."
+            failure, _, _ = miss.failure.partition(". ")  # Its own cure is to use compile.
             self._warn(
-                "runs {} as plain Python:" if self._runs_plain() else "captures {} on each call:",
-                reason,
+                f"has captured {{}} {len(self._graphs)} times,",
+                f"and keeps at most {_CACHE_SIZE} graphs. The guard that failed last: "
+                f"{failure}.{cure}",
+            )
+        return not (self._budget.is_spent and self._may_run_plain)
+
+    def _spend(self, cost: int, guards: Guards, reason: str) -> None:
+        self._budget.spend(cost, guards)
+        if self._budget.is_spent:
+            is_plain = self._may_run_plain
+            self._warn(
+                "runs {} as plain Python:" if is_plain else "captures {} on each call:", reason
             )
 
     def _warn(self, action: str, reason: str) -> None:
@@ -188,7 +182,7 @@ class Compiled(Generic[P, R]):
             warnings.warn(f"opreg.compile {action.format(name)} {reason}", stacklevel=level)
 
     def _placed(self, graph: Graph) -> Graph | Placed:
-        if self._device is None or self._device is CPU:
+        if self._device is None or self._may_run_plain:
             return graph
         from opreg._graph.placement import Placed, Residents
 
@@ -196,20 +190,15 @@ class Compiled(Generic[P, R]):
             self._residents = Residents()
         return Placed(graph, self._device, self._residents)
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._attribute = f"{CACHE_PREFIX}{owner.__name__}_{name}"
-
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:
             return self
         # Each object keeps its own graphs, which go when it does.
-        fields = getattr(instance, "__dict__", None)
-        attribute = getattr(self, "_attribute", None)
-        if fields is None or attribute is None or hasattr(instance, "__dataclass_fields__"):
+        if (caches := caches_of(instance)) is None:
             return types.MethodType(self, instance)
-        if attribute not in fields:
-            fields[attribute] = Compiled(self._fn, self._dynamic, self._device)
-        return types.MethodType(fields[attribute], instance)
+        if self not in caches:
+            caches[self] = Compiled(self._fn, self._dynamic, self._device)
+        return types.MethodType(caches[self], instance)
 
     def __reduce__(self) -> Any:
         found: Any = sys.modules.get(getattr(self, "__module__", ""))

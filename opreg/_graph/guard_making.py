@@ -84,12 +84,17 @@ def reads_floats(recorder: Recorder) -> bool:
 def stand_in_obstacle(effects: SideEffects, is_live: bool) -> Obstacle | None:
     """Where `type`, `id` or `is` may have told a stand-in from what the plain function has."""
     for question, where in effects.watch.questions:
-        # To a snapshot the arguments are Tensors, as it may be called on those too.
-        if not is_installed(where) and (is_live or question != "isinstance"):
-            problem = (
-                f"calls {question}() on a traced value at {where}, which tells it from the real"
+        # A snapshot may be called on Tensors too, so for it only a sure mistake counts.
+        if not is_installed(where) and (is_live or question in ("type is", "id")):
+            problem = f"calls {question.split()[0]}() on a traced value at {where}"
+            cure = (
+                "Key by position or name." if question == "id" else "Ask isinstance(x, np.ndarray)."
             )
-            return Obstacle(f"{problem} one", "Ask isinstance(x, np.ndarray), or `x is y`.")
+            return Obstacle(f"{problem}, which tells it from the real one", cure)
+    for where, is_shown in sorted(effects.recorder.texts) if is_live else ():
+        if not is_shown or effects.watch.has_files:
+            problem = f"makes text of a traced value at {where}, which has no data yet"
+            return Obstacle(problem, "Keep the value itself, and format it outside.")
     if not _compares_arrays(effects, is_live):
         return None
     first: dict[int, Leaf] = {}

@@ -7,24 +7,28 @@ after each run. After any other change the graph serves this one call.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from opreg._core import CPU, Tensor, as_scalar, needs_grad, wrap
+from opreg._core import CPU, Tensor, as_scalar, hooks, needs_grad, root_of, wrap
 from opreg._core.describe import describe
 from opreg._core.origins import plain_class
+from opreg._errors import OpregError
 from opreg._functional.outputs import PLAIN
-from opreg._functional.trees import Tree, flatten
-from opreg._graph.capture import WatchedCapture
+from opreg._functional.trees import Tree, container_pairs, flatten
+from opreg._graph.capture import WatchedCapture, positional_names
 from opreg._graph.graph import Graph
 from opreg._graph.guard_making import call_guards, overlap_obstacle, reads_floats
-from opreg._graph.shared_state import shared_state_obstacle
+from opreg._graph.recapture import CHANGE, FILL
+from opreg._graph.shared_state import KernelState
 from opreg._graph.side_effects import Obstacle
-from opreg._graph.signature import CallGuards, Slot
-from opreg._pystate.guards import Guard, Guards, Kind
+from opreg._graph.signature import CallGuards, Slot, canonical
+from opreg._pystate.guards import ABSENT, Guard, Guards, Kind
 from opreg._pystate.places import Change
+from opreg._pystate.stores import Substitution
 
 if TYPE_CHECKING:
     from opreg._graph.placement import Placed
@@ -36,59 +40,124 @@ class Stored(NamedTuple):
     at: int
 
 
+class Given(NamedTuple):
+    """In the graph's result: the container at this position among the arguments."""
+
+    at: int
+
+
+class Epilogue(NamedTuple):
+    """What each call does after the graph's run."""
+
+    stores: tuple[tuple[Callable[[Any], None], Any], ...]  # How each is made, and of what.
+    are_bare: tuple[bool, ...]  # For each further result.
+    positional: tuple[str, ...]
+    kept: frozenset[int] | None  # The ids of the state in a result that has a `Given`.
+
+    def __call__(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        result, values = run()
+        values = _as_plain(values, self.are_bare)
+        for put, value in self.stores:
+            put(_mapped(value, lambda item: values[item.at] if type(item) is Stored else item))
+        return self.with_arguments(result, args, kwargs)
+
+    def with_arguments(self, result: Any, args: Any, kwargs: Any) -> Any:
+        if self.kept is None:
+            return result
+        call = canonical(self.positional, args, kwargs)
+        given = [container for container, _ in container_pairs(call, call)]
+        return Substitution(lambda v: given[v.at] if type(v) is Given else ABSENT, self.kept)(
+            result
+        )
+
+
 class Entry(NamedTuple):
     """A graph that `compile` keeps."""
 
     graph: Graph | Placed
     guards: Guards
-    stores: tuple[tuple[Callable[[Any], None], Any], ...]  # How each is made, and of what.
-
-    are_bare: tuple[bool, ...]
-
-    def replay(self, run: Callable[[], Any]) -> Any:
-        result, values = run()
-        values = _as_plain(values, self.are_bare)
-        for put, value in self.stores:
-            put(_mapped(value, lambda item: values[item.at] if type(item) is Stored else item))
-        return result
+    epilogue: Epilogue | None
 
 
-class Reason(NamedTuple):
+class Waste(NamedTuple):
     text: str
-    is_fill: bool = False  # It may happen only once.
+    cost: int = CHANGE
 
 
 class LiveCapture(WatchedCapture):
     merges_twins = True
+    error: Exception | None = None  # The function's own, which is raised when the graph has run.
+
+    def __init__(self, fn: Callable[..., Any], dynamic: bool) -> None:
+        super().__init__(fn, dynamic)
+        self._kernels = KernelState()
+        self.recorder.on_custom_call = self._kernels.note
+
+    def _failed(self, error: Exception) -> None:
+        """What it did up to an exception of its own is done, as in the plain function."""
+        has_done = self.effects.changes or any(source.written for source in self.recorder.sources)
+        if isinstance(error, OpregError) or not has_done:
+            raise error
+        traceback.clear_frames(error.__traceback__)  # They hold traced values.
+        self.error = error
 
     def _results(self, result: Any) -> tuple[list[Any], Tree | None, Callable[[Any], bool]]:
         effects = self.effects
-        self._are_bare = tuple(
-            type(v) is Tensor and bool(plain_class(v)) for v in effects.stored.values()
+        stored, places = (
+            list(effects.stored.values()),
+            {k: i for i, k in enumerate(effects.originals)},
         )
-        if effects.changes:
-            result = (result, list(effects.stored.values()))
-        # What the state holds is returned itself, so that a write to the result reaches it.
-        return *flatten(
-            result, effects.outlives
-        ), lambda v: effects.outlives(v) or effects.is_argument(v)
+
+        # What outlives the call is returned itself, so that a write to the result reaches it.
+        def is_kept(value: Any) -> bool:
+            is_given = id(value) in places and not isinstance(value, tuple)
+            return is_given or effects.outlives(value) or effects.is_argument(value)
+
+        leaves, tree = flatten((result, stored), is_kept)
+        if any(map(self._is_new_leaf, leaves)):
+            cure = "Make that Tensor outside it."
+            effects.obstacle = Obstacle(
+                "makes a Tensor with requires_grad, and keeps it", cure, FILL
+            )
+            self._refuse_obstacle(None)
+        kept = frozenset(map(id, leaves)) if any(id(leaf) in places for leaf in leaves) else None
+        are_bare = tuple(type(value) is Tensor and bool(plain_class(value)) for value in stored)
+        self._epilogue = Epilogue((), are_bare, positional_names(self.fn), kept)
+        self.has_epilogue = bool(effects.changes or kept is not None or self.error)
+        leaves = [Given(places[id(leaf)]) if id(leaf) in places else leaf for leaf in leaves]
+        assert tree is not None
+        tree = tree if self.has_epilogue else tree.children[0]
+        return leaves, tree, lambda leaf: type(leaf) is Given or is_kept(leaf)
+
+    def _is_new_leaf(self, value: Any) -> bool:
+        """A graph's result is computed, so it could not be where a tape begins."""
+        is_own = type(value) is Tensor and value._owner is self.recorder and needs_grad(value)
+        is_source = is_own and any(
+            source.tensor is root_of(value) for source in self.recorder.sources
+        )
+        return is_own and not is_source and hooks.is_leaf(value)
 
     def _state_guards(self, slots: tuple[Slot, ...]) -> tuple[Guards, CallGuards | None]:
         return Guards(), call_guards(self.effects, slots, True)
 
     def _refuse_obstacle(self, cause: Exception | None) -> None:
         effects = self.effects
-        if cause is None and effects.obstacle is None:
-            effects.obstacle = overlap_obstacle(effects) or shared_state_obstacle(effects)
+        effects.obstacle = effects.obstacle or overlap_obstacle(effects)
+        if cause is None:
+            effects.obstacle = effects.obstacle or self._kernels.obstacle(effects)
         super()._refuse_obstacle(cause)
 
-    def obstacle(self) -> Obstacle | None:
-        return self.effects.obstacle if hasattr(self, "effects") else None
+    def obstacle_to_pass(self) -> Obstacle | None:
+        """After a refusal: its reason, if the plain function can run in place of a graph."""
+        can_run = hasattr(self, "effects") and self.effects.watch.can_run_again
+        return self.effects.obstacle if can_run else None
 
-    def reason_to_rerun(self) -> Reason | None:
-        """Why the graph does not stand for the next call."""
+    def reason_to_rerun(self) -> Waste | None:
+        """Why the graph does not stand for the next call, unless the function has raised."""
+        if self.error is not None:
+            return None
         for effect in self.effects.watch.effects:
-            return Reason(f"it {effect}. Do that outside it, and pass the result as an argument.")
+            return Waste(f"it {effect}. Do that outside it, and pass the result as an argument.")
         changes = [change for change in self.effects.changes if not self._is_replayed(change)]
         if not changes:
             return None
@@ -97,35 +166,33 @@ class LiveCapture(WatchedCapture):
             cure = "Pass the numbers as an argument, or pass the Generator to a custom op."
         else:
             cure = "Keep that state in a Tensor and write into it, or change it outside."
-        return Reason(f"it {change}. {cure}", change.kind == "fill")
+        return Waste(f"it {change}. {cure}", FILL if change.kind == "fill" else CHANGE)
 
-    def entry(self, graph: Graph | Placed, parameters: Sequence[Tensor]) -> Entry:
-        """Takes back the function's stores, which each run then makes."""
+    def entry(self, runner: Graph | Placed, graph: Graph) -> Entry:
         places = {key: Stored(i) for i, key in enumerate(self.effects.stored)}
 
         def store(change: Change) -> tuple[Callable[[Any], None], Any]:
             value = _mapped(_stored_by(change), lambda item: places.get(id(item), item))
             return (change.holder.extend if change.kind == "append" else change.put), value
 
-        stores = tuple(map(store, self.effects.changes))
-        self.effects.watch.undo()
         guards = list(self.effects.watch.guards)
-        for tensor in parameters if reads_floats(self.recorder) else ():
+        for tensor in graph.parameters if reads_floats(self.recorder) else ():
             name = f"requires_grad of a {describe(tensor)}"
             guards.append(Guard(Kind.READ, tensor, needs_grad, needs_grad(tensor), name, ""))
-        return Entry(graph, Guards(guards), stores, self._are_bare)
+        epilogue = self._epilogue._replace(stores=tuple(map(store, self.effects.changes)))
+        return Entry(runner, Guards(guards), epilogue if self.has_epilogue else None)
 
-    def complete(self, run: Callable[[], Any]) -> Any:
-        """The one run of a graph that is not kept."""
-        if not self.effects.changes:
-            return run()
+    def complete(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        """The first run, for which the function has made its changes itself."""
         try:
             result, values = run()
         except BaseException:
             self.effects.watch.undo()
             raise
-        self.effects.hand_over(_as_plain(values, self._are_bare))
-        return result
+        self.effects.hand_over(_as_plain(values, self._epilogue.are_bare))
+        if self.error is not None:
+            raise self.error
+        return self._epilogue.with_arguments(result, args, kwargs)
 
     def _is_replayed(self, change: Change) -> bool:
         def is_value(item: Any) -> bool:

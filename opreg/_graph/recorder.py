@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ _SMALL = 64  # Bytes. Constants up to this size are found again by content, othe
 
 class Recorder(Functionalizer):
     value_type = Value
+    on_custom_call: Callable[[Op], None] | None = None
 
     def __init__(self, env: ShapeEnv) -> None:
         super().__init__()
@@ -90,6 +92,8 @@ class Recorder(Functionalizer):
             outputs = map_leaves(lambda t: Value(t.shape, t.dtype, t.device), like, Tensor)
         if not op.original._builtin:
             inputs = self._keep_objects(op, inputs)
+            if self.on_custom_call is not None:
+                self.on_custom_call(op.original)
         self.nodes.append(Node(op, inputs, outputs, line, no_grad, current_errstate()))
         if len(self.env.data_symbols) > self._seen_symbols:
             self._bind_symbols(op, outputs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,9 +13,9 @@ import numpy as np
 from opreg._core import CPU, Tensor, is_floating, needs_grad, root_of
 from opreg._core.origins import SIZED, data_of, plain_class
 from opreg._core.state import interpreter
-from opreg._errors import OpregError
 from opreg._functional.tracing import call_user
 from opreg._functional.trees import container_pairs, contents_of, set_contents
+from opreg._graph.recapture import OBSTACLE
 from opreg._graph.recorder import Recorder
 from opreg._graph.snapshots import RETURN_IT
 from opreg._pystate.guards import ABSENT, same
@@ -38,6 +39,7 @@ class Obstacle(NamedTuple):
 
     problem: str  # Follows "the function".
     cure: str
+    cost: int = OBSTACLE  # To the budget of `compile`.
 
 
 class SideEffects:
@@ -55,7 +57,7 @@ class SideEffects:
         self.stored: dict[int, Any] = {}  # The traced values in the state, by id.
         self.holders: list[Change] = []  # The changes that put them there.
         self.obstacle: Obstacle | None = None
-        self._originals: dict[int, Any] = {}  # By the id of a container's copy.
+        self.originals: dict[int, Any] = {}  # By the id of a container's copy.
         self._pinned: dict[int, tuple[Tensor, Any]] = {}
         self._new: set[int] = set()  # The ids of the objects that the changes have stored.
 
@@ -67,7 +69,7 @@ class SideEffects:
         """Calls the function. Whatever becomes of it, no traced value is left in the state."""
         watch = self.watch
         pairs = self._pairs = list(container_pairs(self._call, (args, kwargs)))
-        self._originals = {id(copy): original for original, copy in pairs}
+        self.originals = {id(copy): original for original, copy in pairs}
         before = [contents_of(copy) for _, copy in pairs]
         for name, given, inner in self.leaves:
             if inner is given:
@@ -83,11 +85,6 @@ class SideEffects:
             self.argument_changes = [*self._changed(pairs, before), *self._changed_tensors()]
             self._find_stored()
             self.obstacle = self.obstacle or next(self._obstacles(pairs), None)
-
-    def abandon(self, error: BaseException) -> None:
-        """After a refusal the state is as before. An error of the function's own undoes nothing."""
-        if isinstance(error, OpregError) or self.stored or self.obstacle:
-            self.watch.undo()
 
     def is_traced(self, value: Any) -> bool:
         if type(value) is Tensor:
@@ -117,12 +114,12 @@ class SideEffects:
 
     def hand_over(self, values: Sequence[Any]) -> None:
         """Completes the changes, with a run's `values` in place of the stored traced ones."""
-        real = {**self._originals, **dict(zip(self.stored, values, strict=True))}
+        real = {**self.originals, **dict(zip(self.stored, values, strict=True))}
         substitute = Substitution(lambda value: real.get(id(value), ABSENT), self.watch.known)
-        for change in self.changes:
-            after = substitute(change.after)
-            if after is not change.after or change in self.argument_changes:
-                change.put(after)
+        for change in self.watch.changes:
+            _substitute_in(change, substitute)
+        for change in self.argument_changes:
+            change.put(substitute(change.after))
 
     def _copy_array(self, array: Any) -> Any:
         plain = np.ndarray.view(array, np.ndarray)
@@ -133,7 +130,7 @@ class SideEffects:
     def _changed(self, pairs: list[Any], before: list[Any]) -> Iterator[Change]:
         for (original, copy), old in zip(pairs, before, strict=True):
             if not same(old, new := contents_of(copy)):
-                name = f"a {type(copy).__name__} among its arguments"
+                name = f"the {type(copy).__name__} among its arguments"
                 put, where = partial(set_contents, original), self._line()
                 yield Change("store", name, where, True, original, old, new, put, True)
 
@@ -157,7 +154,7 @@ class SideEffects:
         met: list[Any] = []
 
         def note(value: Any) -> Any:
-            if id(value) in self._originals:
+            if id(value) in self.originals:
                 return value
             value = self.recorder.tensor_for(value)
             if not self.is_traced(value):
@@ -172,15 +169,19 @@ class SideEffects:
         search = Substitution(note, self.watch.known)
         for change in self.changes:
             met.clear()
-            after = search(change.after)
-            if after is not change.after and change not in self.argument_changes:
-                change.put(after)
-            change.after = after
+            if change not in self.argument_changes:
+                _substitute_in(change, search)
+            change.after = search(change.after)
             self.holders += [change] * bool(met)
             if search.obstacle is not None and self.obstacle is None:
                 inside = f"inside a {type(search.obstacle).__name__} in {change.name}"
                 self.obstacle = Obstacle(f"stores a traced value {inside}", RETURN_IT)
         self._new = set(search.seen)
+        for name, holder in self.watch.reach.opaque:
+            met.clear()
+            Substitution(note, self.watch.known)(tuple(gc.get_referents(holder)))
+            if met:
+                self.obstacle = Obstacle(f"stores a traced value in {name}", RETURN_IT)
         for memoized, result in self.watch.memoized:
             met.clear()
             Substitution(lambda v: ABSENT if issubclass(type(v), Sym) else note(v), ())(result)
@@ -205,10 +206,22 @@ class SideEffects:
         counts = collections.Counter(id(original) for original, _ in pairs)
         known = self.watch.known
         owners = {id(change.holder) for change in self.changes}
+        reached = {id(change.holder) for change in self.watch.changes}
         for original, _ in pairs:
             mine = {id(original), id(getattr(original, "__dict__", original))}
-            is_shared = counts[id(original)] > 1 or any(each in known for each in mine)
+            is_shared = counts[id(original)] > 1 or any(
+                each in known or each in reached for each in mine
+            )
             if is_shared and not owners.isdisjoint(mine):
                 kind = type(original).__name__
-                problem = f"changes a {kind} among its arguments that it also has by another way"
+                problem = (
+                    f"changes the {kind} among its arguments, which it also has by another way"
+                )
                 yield Obstacle(problem, "Pass it once, and use that argument alone.")
+
+
+def _substitute_in(change: Change, substitute: Substitution) -> None:
+    if change.is_whole and issubclass(type(change.holder), (list, dict, collections.deque)):
+        substitute.within(change.holder)  # Item by item, as another thread may be adding to it.
+    elif (after := substitute(change.after)) is not change.after:
+        change.put(after)

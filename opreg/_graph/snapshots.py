@@ -71,7 +71,8 @@ def refuse_stores(who: str, watch: Watch, is_traced: Callable[[Any], bool]) -> N
             change.after, is_traced, watch.known
         ):
             problem = f"stores a traced Tensor in {change.name} at {change.where}"
-            _refuse(who, problem, RETURN_IT, [watch])
+            once = " To fill a cache, call it once before." * (change.kind == "fill")
+            _refuse(who, problem, RETURN_IT + once, [watch])
 
 
 def _is_renewed(change: Change) -> bool:
@@ -97,7 +98,9 @@ def _read(changes: Iterable[Change]) -> list[Change]:
 def _refuse_effects(who: str, watches: list[Watch]) -> None:
     for effect in watches[-1].effects:
         if effect.varies:
-            _refuse(who, str(effect), "Pass what it gets there as an argument.", watches)
+            _refuse(
+                who, str(effect), "Do that outside it, and pass the result as an argument.", watches
+            )
 
 
 def _cure(change: Change) -> str:

@@ -20,6 +20,11 @@ _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _CELL_LOADS = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
 _CLASS_LISTS = {"LOAD_GLOBAL", "LOAD_ATTR", "BUILD_TUPLE", "BUILD_SET"}
+_KNOWN_CLASSES = {
+    *("ndarray", "Tensor", "float64", "float32", "int", "float", "bool"),
+    *("list", "tuple", "dict", "set", "str", "bytes", "slice"),
+}
+_SHOWS = ("print", "warn", "debug", "info", "warning", "error")
 _COMPARISONS = {"IS_OP", "COMPARE_OP", "CONTAINS_OP"}
 
 
@@ -43,9 +48,9 @@ class Operand(NamedTuple):
 class TypeTest(NamedTuple):
     """`type(x) is np.ndarray`, `isinstance(x, Tensor)` or the like, which go by the real class."""
 
-    function: str
-    variable: str
-    classes: frozenset[str]  # The names on the other side.
+    question: str  # "isinstance", "type is" for a test of a plain class, or else "type".
+    variable: str  # It is the operand, or holds it.
+    classes: frozenset[str]  # The names on the other side of a comparison.
     line: int
 
 
@@ -119,8 +124,16 @@ def _is_constant(instruction: _Instruction) -> bool:
 def _paths(code: CodeType, instructions: list[_Instruction]) -> Iterator[tuple[int, Access]]:
     """Each path, after the index of the instruction that follows it."""
     i = 0
+    fresh: set[tuple[Any, Any]] = set()  # The attributes of variables that it has surely stored.
     while i < len(instructions):
         first = instructions[i]
+        if first.is_target or first.opname.startswith(("STORE_FAST", "DELETE_")):
+            fresh = {pair for pair in fresh if _survives(pair[0], first)}
+        if (pair := _attribute_of_variable(instructions, i)) and first.opname == "STORE_ATTR":
+            fresh.add(pair)
+        elif pair in fresh:  # The function has put that value there, so it reads no state.
+            i += 1
+            continue
         scope, steps = _scope(code, first), [first.value]
         is_store = first.opname.startswith(("STORE_", "DELETE_"))
         if scope == "module":
@@ -131,8 +144,34 @@ def _paths(code: CodeType, instructions: list[_Instruction]) -> Iterator[tuple[i
             steps.append(step[0])
             i += step[1]
             is_store = instructions[i - 1].opname.startswith(("STORE_", "DELETE_"))
+        if scope and not is_store and _sets_item(instructions[i : i + 2]):
+            steps.append("__setitem__")
         if scope:
             yield i, Access(scope, tuple(steps), is_store, f"{code.co_filename}:{first.line}")
+
+
+def _attribute_of_variable(instructions: list[_Instruction], at: int) -> tuple[Any, Any] | None:
+    holder, each = instructions[at - 1], instructions[at]
+    is_attribute = each.opname in (*_ATTRIBUTE_LOADS, "STORE_ATTR") and not each.is_target
+    if not is_attribute or not holder.opname.startswith("LOAD_FAST"):
+        return None
+    return holder.value[-1] if type(holder.value) is tuple else holder.value, each.value
+
+
+def _survives(variable: str, instruction: _Instruction) -> bool:
+    """Whether it is still sure, after an instruction that binds names or ends a branch."""
+    bound = instruction.value if type(instruction.value) is tuple else (instruction.value,)
+    return (
+        instruction.opname.startswith("STORE_")
+        and not instruction.is_target
+        and variable not in bound
+    )
+
+
+def _sets_item(ahead: Sequence[_Instruction]) -> bool:
+    """Whether the next instructions are `[key] = ...` or begin `[key] += ...`."""
+    is_key = len(ahead) == 2 and ahead[0].opname.startswith("LOAD_")
+    return is_key and ahead[1].opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "COPY")
 
 
 def _scope(code: CodeType, first: _Instruction) -> Scope | None:
@@ -181,14 +220,32 @@ def _type_tests(instructions: list[_Instruction]) -> Iterator[TypeTest]:
         operand, *rest = instructions[i + 1 : i + 16]
         if not operand.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
             continue
-        if function == "type" and rest.pop(0).opname != "CALL":
-            continue
+        variable = operand.value[0] if type(operand.value) is tuple else operand.value
+        is_called = function == "type" and rest.pop(0).opname == "CALL"
         names = list(itertools.takewhile(lambda each: each.opname in _CLASS_LISTS, rest))
-        classes, end = frozenset(each.value for each in names), rest[len(names) : len(names) + 1]
+        classes = frozenset(each.value for each in names)
+        end = rest[len(names)].opname if len(rest) > len(names) else ""
         if function == "isinstance":  # A Tensor is one by its real class, whatever it answers.
-            classes = frozenset() if "ndarray" in classes else classes & {"Tensor"}
-        if classes and end and end[0].opname in (*_COMPARISONS, "CALL"):
-            yield TypeTest(function, operand.value, classes, line)
+            if end == "CALL" and "Tensor" in classes and "ndarray" not in classes:
+                yield TypeTest("isinstance", variable, frozenset({"Tensor"}), line)
+        elif is_called and end in _COMPARISONS and classes & _KNOWN_CLASSES:
+            if not {"Tensor", "ndarray"} <= classes:
+                yield TypeTest(
+                    "type" if "Tensor" in classes else "type is", variable, classes, line
+                )
+        elif not _is_shown(instructions, i):
+            yield TypeTest("type", variable, frozenset(), line)
+
+
+def _is_shown(instructions: list[_Instruction], at: int) -> bool:
+    """Whether the statement around an instruction only raises or prints."""
+
+    def ends_statement(each: _Instruction) -> bool:
+        return each.opname.startswith(("STORE_", "POP_", "RETURN_", "RAISE_", "JUMP_", "YIELD_"))
+
+    before = itertools.takewhile(lambda each: not ends_statement(each), instructions[at::-1])
+    is_printed = any(each.opname.startswith("LOAD_") and each.value in _SHOWS for each in before)
+    return is_printed or next(filter(ends_statement, instructions[at:])).opname == "RAISE_VARARGS"
 
 
 def argument(frame: FrameType, position: int) -> Any:

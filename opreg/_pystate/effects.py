@@ -13,8 +13,11 @@ from opreg._pystate.native import is_pure, maker_of
 
 _NO_CLOCK = {"sleep", "mktime", "strptime", "get_clock_info"}
 _CLOCKS = {"datetime": {"now", "utcnow", "today"}, "posix": {"times"}}
+_FILES = {"fromfile", "tofile", "dump"}
 _ENTROPY = {"urandom", "getrandom"}
-_HARMLESS = re.compile(r"fspath|write|flush|isatty|fileno|putenv|unsetenv|cpu_count|_path_\w+")
+_HARMLESS = re.compile(
+    r"fspath|getpid|write|flush|isatty|fileno|putenv|unsetenv|cpu_count|_path_\w+"
+)
 _DRAWS = re.compile(r"rand|normal|uniform|bernoulli|multinomial|poisson|dropout")
 
 
@@ -46,6 +49,8 @@ def effect_of_call(function: Any, where: str) -> Effect | None:
         return None  # What counts is the stream, if it outlives the call.
     if package == "posix" and _HARMLESS.fullmatch(name):
         return None
+    if name in _FILES and package == "numpy":
+        return Effect(f"calls {label} on a file", where)
     if package == "posix" or label == "builtins.input" or not is_pure(package):
         return Effect(
             f"calls {label}, which opreg cannot see into,", where, bool(_DRAWS.match(name))

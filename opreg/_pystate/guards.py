@@ -43,6 +43,13 @@ class Guard(NamedTuple):
     where: str
     owner: Any = None  # The object whose namespace `holder` is.
 
+    def renewed(self) -> Guard | None:
+        """The same with the present value, if it is on a single one."""
+        if self.kind is Kind.ITEM:
+            return self._replace(value=dict.get(self.holder, self.key, ABSENT))
+        is_field = self.kind is Kind.FIELD
+        return self._replace(value=get_field(self.holder, self.key)) if is_field else None
+
     def holds(self) -> bool:
         """For a guard that C++ did not pass."""
         kind, holder, key, value = self[:4]

@@ -98,6 +98,11 @@ def is_closed(value: Any) -> bool:
     return package in _CLOSED and (package in UNWATCHED or is_standard(package))
 
 
+def is_wrapper(value: Any) -> bool:
+    """Whether opreg has made it of a function of the user's, as `compile` and `leaf` do."""
+    return is_closed(value) and "__wrapped__" in (namespace_of(value) or ())
+
+
 def is_module(value: Any) -> bool:
     return issubclass(type(value), types.ModuleType)
 

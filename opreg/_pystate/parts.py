@@ -18,6 +18,7 @@ import numpy as np
 from opreg._bits import VALUES, is_frozen
 from opreg._pystate import native
 from opreg._pystate.effects import Cursor, Effect, effect_of_call
+from opreg._pystate.guards import Guard, Kind
 from opreg._pystate.native import CELL, LEAVES, is_closed, is_module, namespace_of
 from opreg._pystate.places import Elements, Field, Memo, Use
 
@@ -55,7 +56,7 @@ def parts_of(reach: Reach, value: Any, name: str, where: str) -> Iterator[tuple[
     elif issubclass(cls, (tuple, frozenset)):
         base: Any = native.native_base(cls)
         yield from _named(name, enumerate(base.__iter__(value)))
-    elif cls is np.void:  # A record is a view of its array.
+    elif issubclass(cls, np.void):  # A record is a view of its array.
         yield name, value.base
     elif not issubclass(cls, (*VALUES, type, types.ModuleType, types.FunctionType)):
         inside = _of_closed if is_closed(value) else _of_other
@@ -75,7 +76,15 @@ def _named(name: str, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
 def _of_closed(reach: Reach, value: Any, name: str, where: str) -> Iterable[Any]:
     """The code of such an object is not watched."""
     own = namespace_of(value) or {}
-    if native.package_of(type(value).__module__) != "numpy":
+    package = native.package_of(type(value).__module__)
+    if package == "multiprocessing":  # Another process can write it.
+        reach.effects.append(Effect(f"uses {name} of multiprocessing", where))
+    if package == "logging" and hasattr(type(value), "getEffectiveLevel"):
+        read = type(value).getEffectiveLevel
+        reach.levels.append(
+            Guard(Kind.READ, value, read, read(value), f"the level of {name}", where)
+        )
+    if package != "numpy":
         return [own.get("__wrapped__")]  # A leaf or a compiled function only calls that.
     if hasattr(type(value), "__next__"):
         reach.cursors.append(Cursor(value, name, where))
@@ -106,6 +115,7 @@ def _of_other(reach: Reach, value: Any, name: str, where: str) -> Iterable[Any]:
         if not any(value is console for console in consoles):
             action = f"uses {name}, a {cls.__name__} that opreg cannot see into,"
             reach.effects.append(Effect(action, where))
+            reach.opaque.append((name, value))
         return ()
     if hasattr(base, "__next__"):
         reach.cursors.append(Cursor(value, name, where))

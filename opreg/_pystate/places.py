@@ -13,9 +13,6 @@ import numpy as np
 from opreg._bits import same_elements
 from opreg._pystate.guards import ABSENT, Guard, Kind, get_field, same
 
-# The attribute in which an object keeps the graphs of a compiled method starts with this.
-CACHE_PREFIX = "_compiled_"
-
 ChangeKind = Literal["store", "fill", "append", "draw"]
 
 
@@ -109,13 +106,20 @@ class Field(Place):
 class Mapping(Place):
     """A dict, or the namespace of `owner`. Until it has a use, only its `keys` count."""
 
-    def __init__(self, holder: dict[Any, Any], name: str, owner: Any, is_namespace: bool) -> None:
+    def __init__(
+        self, holder: dict[Any, Any], name: str, owner: Any, is_namespace: bool, is_opregs: bool
+    ) -> None:
         super().__init__(holder, name)
+        self._is_opregs = is_opregs
         self.owner, self.is_namespace = owner, is_namespace
         self.before = holder.copy() if type(holder) is dict else dict(dict.items(holder))
         self.keys: dict[Any, Use] = {}
         self.loose: dict[str, Use] | None = None  # If its owner has escaped: all attribute names.
         self.names: frozenset[str] | None = None  # The same, if a new one needs a guard.
+
+    def hides(self, key: Any) -> bool:
+        """Whether opreg keeps something of its own in this attribute."""
+        return self._is_opregs and key.startswith("_")
 
     def label(self, key: Any) -> str:
         if not self.is_namespace:
@@ -127,20 +131,14 @@ class Mapping(Place):
         return self.before.get(key, ABSENT), self.label(key)
 
     def put(self, key: Any, value: Any) -> None:
-        if issubclass(type(self.owner), type):  # A class caches its look-ups.
-            delete, store = (
-                partial(type.__delattr__, self.owner),
-                partial(type.__setattr__, self.owner),
-            )
-        else:
-            delete, store = (
-                partial(dict.__delitem__, self.holder),
-                partial(dict.__setitem__, self.holder),
-            )
+        is_class = issubclass(type(self.owner), type)  # It caches its look-ups.
+        target = self.owner if is_class else self.holder
+        store: Any = type.__setattr__ if is_class else dict.__setitem__
+        delete: Any = type.__delattr__ if is_class else dict.__delitem__
         if value is not ABSENT:
-            store(key, value)
+            store(target, key, value)
         elif dict.__contains__(self.holder, key):
-            delete(key)
+            delete(target, key)
 
     def settle(self) -> Iterator[Change | Guard]:
         if self.use is not None and not self.is_namespace:
@@ -148,22 +146,23 @@ class Mapping(Place):
             return
         uses, holder = dict(self.keys), self.holder
         if self.use is not None:
-            names = [k for k in (*self.before, *holder) if not str(k).startswith(CACHE_PREFIX)]
+            names = [k for k in (*self.before, *holder) if not self.hides(k)]
             uses |= {key: self.use.joined(uses.get(key)) for key in names}
         elif self.loose is not None:
             new = (holder.keys() - self.before.keys()) & self.loose.keys()
             uses |= {key: self.loose[key] for key in new}
-        for key, (where, is_read, _) in uses.items():
+        for key, (where, is_read, is_store) in uses.items():
             before, after = self.before.get(key, ABSENT), dict.get(holder, key, ABSENT)
             name = self.label(key)
-            if same(before, after):
+            # What no code of the function's stores, another thread has changed.
+            if same(before, after) or not (is_store or self.use):
                 yield Guard(Kind.ITEM, holder, key, before, name, where, self.owner)
             else:
                 put, kind = partial(self.put, key), _kind_of_store(before)
                 yield Change(kind, name, where, is_read, holder, before, after, put)
         name = f"the set of attributes of {self.name}"
         if self.use is not None:
-            yield Guard(Kind.READ, holder, names_in, names_in(holder), name, "", self.owner)
+            yield Guard(Kind.READ, holder, tuple, tuple(holder), name, "", self.owner)
         elif self.names:
             yield Guard(Kind.KEYS, holder, tuple(holder), self.names, name, "", self.owner)
 
@@ -173,10 +172,6 @@ class Mapping(Place):
             return self._guard(Kind.DICT, tuple(self.before), tuple(self.before.values()))
         kind: ChangeKind = "fill" if same(before, after[: len(before)]) else "store"
         return self._change(kind, before, after, partial(refill, dict, self.holder))
-
-
-def names_in(namespace: dict[Any, Any]) -> tuple[Any, ...]:
-    return tuple(key for key in namespace if not str(key).startswith(CACHE_PREFIX))
 
 
 def refill(base: Any, holder: Any, items: Any) -> None:

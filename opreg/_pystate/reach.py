@@ -22,10 +22,17 @@ from opreg._pystate import native
 from opreg._pystate.bytecode import Access, Step, summary_of
 from opreg._pystate.effects import Cursor, Effect
 from opreg._pystate.guards import ABSENT, Guard, Kind
-from opreg._pystate.native import CELL, LEAVES, is_closed, is_library, is_module, namespace_of
+from opreg._pystate.native import (
+    CELL,
+    LEAVES,
+    is_closed,
+    is_library,
+    is_module,
+    is_wrapper,
+    namespace_of,
+)
 from opreg._pystate.parts import parts_of
 from opreg._pystate.places import (
-    CACHE_PREFIX,
     Change,
     Contents,
     Field,
@@ -35,7 +42,11 @@ from opreg._pystate.places import (
     Use,
 )
 
-_APPENDS = {"append", "appendleft", "extend", "add"}
+_APPENDS = {"append", "appendleft", "extend"}
+_MUTATORS = {
+    *("__setitem__", "add", "clear", "discard", "insert", "pop", "popleft", "remove", "setdefault"),
+    *("update", "fill"),
+}
 _METADATA = {name: operator.attrgetter(name) for name in ("shape", "dtype", "ndim", "size")}
 # Through these a function can see or reset a generator's state, and leave that as it was.
 _SEEDING = {"seed", "bit_generator", "get_state", "set_state", "getstate", "setstate"}
@@ -56,11 +67,14 @@ class Reach:
         self.escaped: dict[int, Any] = {}
         self.loose: dict[str, Use] = {}  # The attribute names that any escaped object may have.
         self.effects: list[Effect] = []
+        self.opaque: list[tuple[str, Any]] = []  # Objects whose inside cannot be copied.
+        self.levels: list[Guard] = []  # Of the loggers.
         self.cursors: list[Cursor] = []
         self.memoized: dict[int, Any] = {}  # By the id of its code, a function's `lru_cache`.
         self.ran: dict[int, types.CodeType] = {}
         self.reads_modules = False  # `sys.modules` has escaped.
         self.copy_array = copy_array
+        self._mutated: set[int] = set()  # The ids of the containers that a path surely changes.
         self._own_globals: set[int] = set()  # The ids of dicts that it has made for `exec`.
         self._tasks: list[Task] = []
         self._stuck: list[Task] = []  # Paths to what a module may yet load.
@@ -115,9 +129,8 @@ class Reach:
             self._work()
 
     def expose(self, owner: Any, where: str) -> None:
-        """For code that may read any attribute of this object."""
-        self.escape(owner, getattr(owner, "__name__", "") if is_module(owner) else "self", where)
-        if (mapping := self._namespace(owner, "")) is not None:
+        """For code that may read any attribute of this escaped object."""
+        if not is_closed(owner) and (mapping := self._namespace(owner, "")) is not None:
             self._take_all(mapping, Access("any", (), False, where))
             self._work()
 
@@ -144,6 +157,8 @@ class Reach:
             if self._may_have_run(mapping.before[key]):
                 mapping.take(key, Use("", True))
         names = frozenset(self.loose)
+        if not names.isdisjoint(("isEnabledFor", "getEffectiveLevel", "level")):
+            yield from self.levels
         for mapping in self._namespaces:
             owner = mapping.owner
             if issubclass(type(owner), (type, types.ModuleType)):
@@ -166,7 +181,8 @@ class Reach:
         for place in self.places.values():
             if place.use is not None and type(place) is not Fixed:
                 part = place.descriptor if type(place) is Field else None
-                yield (id(place.holder), part), (place.name, place.use)
+                is_store = place.use.is_store or id(place.holder) in self._mutated
+                yield (id(place.holder), part), (place.name, place.use._replace(is_store=is_store))
             for key, use in place.keys.items() if type(place) is Mapping else ():
                 yield (id(place.holder), key), (place.label(key), use)  # type: ignore[attr-defined]
                 if not place.is_namespace:  # type: ignore[attr-defined]
@@ -202,7 +218,9 @@ class Reach:
         return self.places[key]
 
     def mapping(self, holder: Any, name: str, owner: Any = None, is_namespace: bool = True) -> Any:
-        return self.place(id(holder), lambda: Mapping(holder, name, owner, is_namespace))
+        return self.place(
+            id(holder), lambda: Mapping(holder, name, owner, is_namespace, is_wrapper(owner))
+        )
 
     def _namespace(self, owner: Any, name: str) -> Mapping | None:
         holder = namespace_of(owner)
@@ -258,6 +276,8 @@ class Reach:
     def _step(self, value: Any, steps: tuple[Step, ...], name: str, access: Access) -> bool:
         """Takes one step that only reads a place. False if it may do more with `value`."""
         cls, step = type(value), steps[0]
+        if step in _MUTATORS:
+            self._mutated.add(id(value))
         if type(step) is tuple:
             if cls is dict:
                 self._take(self.mapping(value, name, None, False), steps, access)
@@ -265,7 +285,7 @@ class Reach:
             if cls is not tuple or type(step[0]) is not int or not 0 <= step[0] < len(value):
                 return False
             self._tasks.append((value[step[0]], steps[1:], f"{name}[{step[0]}]", access))
-        elif cls in (list, set, collections.deque) and step in _APPENDS and len(steps) == 1:
+        elif cls in (list, collections.deque) and step in _APPENDS and len(steps) == 1:
             self.contents(value, name).note(Use(access.where, False, True))
         elif cls is np.ndarray and step in _METADATA and not access.is_store:
             read = _METADATA[str(step)]
@@ -343,7 +363,8 @@ class Reach:
         parts = list(parts_of(self, value, name, access.where))
         for label, part in reversed(parts):
             self._tasks.append((part, (), label, access._replace(steps=(), is_store=False)))
-        if cls not in _WRAPPERS and not is_closed(value):
+        # The user can give attributes to a compiled function, as to any other.
+        if cls not in _WRAPPERS and (not is_closed(value) or is_wrapper(value)):
             self._add_attributes(value, name, access)
 
     def _add_attributes(self, value: Any, name: str, access: Access) -> None:
@@ -381,7 +402,8 @@ class Reach:
         self._namespaces.append(mapping)
         is_class = issubclass(type(mapping.owner), type)
         for key, item in mapping.before.items():
-            self._index(mapping, key)
+            if not mapping.hides(key):
+                self._index(mapping, key)
             # Python calls the special methods with no name in the bytecode.
             if key == "__getattr__" or (is_class and _is_special_method(key, item)):
                 self._special.append((mapping, key))
@@ -415,7 +437,7 @@ class Reach:
         assert access is not None
         mapping.note(Use(access.where, True))
         for key, item in mapping.before.items():
-            if not str(key).startswith(("__", CACHE_PREFIX)) and not is_module(item):
+            if not (mapping.hides(key) or str(key).startswith("__") or is_module(item)):
                 self._tasks.append((item, (), mapping.label(key), access._replace(is_store=False)))
 
     def _open(self, function: Any) -> None:

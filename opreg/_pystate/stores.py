@@ -6,6 +6,7 @@ import collections
 import gc
 import types
 from collections.abc import Callable, Container
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,11 @@ class Substitution:
             self._enter(self._waiting.pop())
         return result
 
+    def within(self, container: Any) -> None:
+        """The same for the items of one of the known objects."""
+        self._enter(container)
+        self(None)
+
     def _of(self, value: Any) -> Any:
         if (new := self._replace(value)) is not ABSENT:
             self.count += 1
@@ -66,7 +72,8 @@ class Substitution:
         return new if any(a is not b for a, b in zip(old, new, strict=True)) else None
 
     def _enter(self, value: Any) -> None:
-        cls, base = type(value), native.native_base(type(value))
+        cls = type(value)
+        base: Any = native.native_base(cls)
         if issubclass(cls, np.ndarray):
             if value.dtype == object and (items := self._all(value.flat)) is not None:
                 for i, item in enumerate(items):
@@ -74,12 +81,21 @@ class Substitution:
         elif is_closed(value):
             return
         elif issubclass(cls, dict):
-            ordered = collections.OrderedDict if issubclass(cls, collections.OrderedDict) else dict
-            if (items := self._all(ordered.items(value))) is not None:
-                refill(ordered, value, items)
-        elif base in (list, set, collections.deque):
-            if (items := self._all(base.__iter__(value))) is not None:
-                refill(base, value, items)
+            ordered: Any = (
+                collections.OrderedDict if issubclass(cls, collections.OrderedDict) else dict
+            )
+            pairs = list(ordered.items(value))
+            if self._all(key for key, _ in pairs) is not None:
+                refill(ordered, value, self._all(pairs))
+            else:
+                self._replace_items(partial(ordered.__setitem__, value), pairs)
+        elif base in (list, collections.deque):
+            self._replace_items(
+                partial(base.__setitem__, value), list(enumerate(base.__iter__(value)))
+            )
+        elif base is set:
+            if (items := self._all(set.__iter__(value))) is not None:
+                refill(set, value, items)
         elif cls is types.CellType:
             self._field(value, CELL)
         elif cls is types.FunctionType:
@@ -93,6 +109,11 @@ class Substitution:
             self._of(namespace_of(value))
             for slot in _slots(cls):
                 self._field(value, slot)
+
+    def _replace_items(self, put: Callable[[Any, Any], None], pairs: Any) -> None:
+        for key, old in pairs:
+            if (new := self._of(old)) is not old:
+                put(key, new)
 
     def _field(self, holder: Any, descriptor: Any) -> None:
         old = get_field(holder, descriptor)

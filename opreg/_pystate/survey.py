@@ -61,6 +61,9 @@ class Survey:
         self.guards = self._guards()
 
     def _read_code(self, value: Any) -> None:
+        cls = type(value)
+        if native.is_python_class(cls) and native.is_standard(native.package_of(cls.__module__)):
+            self._reach.expose(value, "")  # Its methods go unread, as those of `os.environ` do.
         if type(value) is not types.FunctionType or is_closed(value):
             return
         package = native.package_of(value.__globals__.get("__name__"))

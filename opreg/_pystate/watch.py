@@ -6,6 +6,7 @@ import builtins
 import collections
 import enum
 import gc
+import io
 import random
 import re
 import sys
@@ -19,7 +20,7 @@ from opreg._C import TensorBase, profiled, setting
 from opreg._pystate import collected, current_watch, native
 from opreg._pystate.bytecode import UNKNOWN, Access, argument, summary_of
 from opreg._pystate.effects import Effect, effect_of_call, entropy
-from opreg._pystate.guards import Guard, Guards, merged
+from opreg._pystate.guards import Guard, Guards, Kind, merged
 from opreg._pystate.native import is_module
 from opreg._pystate.places import Change
 from opreg._pystate.reach import Reach
@@ -27,6 +28,7 @@ from opreg._pystate.reach import Reach
 _BY_NAME = {"getattr": False, "hasattr": False, "setattr": True, "delattr": True}
 _REFLECTIVE = {"builtins": {"dir"}, "_pickle": {"dumps", "dump"}}
 _ARRAYS, _NUMBERS = {"ndarray", "Tensor", "float64", "float32"}, {"int", "float", "bool"}
+_QUERIES = {"get_ident", "getpid", "__subclasses__"}  # A guard can call these again.
 _SEED = random.Random.seed.__code__
 _SYSTEM_BITS = random.SystemRandom.getrandbits.__code__
 
@@ -60,14 +62,14 @@ class Watch:
         self.effects: list[Effect] = []
         self.inner_guards: list[Guard] = []  # Of the watches inside this one.
         self.identity_tests: list[str] = []  # The files in which `is` may have met a stand-in.
-        # Each call of `type`, `isinstance` or `id` that has seen through a stand-in, and its line.
+        # Each question that has seen through a stand-in, such as "type" or "id", and its line.
         self.questions: dict[tuple[str, str], None] = {}
         self.memoized: list[tuple[Any, Any]] = []  # Each `lru_cache` that filled, and its result.
         self.appends: collections.Counter[int] = collections.Counter()  # By the id of a list.
         self._hides_type = hides_type
         # The collector runs these at any time, and for no part of the function.
         self._muted = {*muted, *(getattr(each, "__code__", None) for each in gc.callbacks)}
-        self._called_next = False
+        self._called_next = self._opens = False
         self._made: set[int] = set()  # The ids of the code of functions that the run can make.
 
     def add(self, value: Any, name: str) -> None:
@@ -103,6 +105,11 @@ class Watch:
     def can_run_again(self) -> bool:
         """Whether after `undo` nothing shows that the function has run, but what it printed."""
         return all(effect.is_repeatable for effect in self.effects)
+
+    @property
+    def has_files(self) -> bool:
+        """Whether its output may have gone anywhere but to the console or a logger."""
+        return self._opens or any(isinstance(value, io.IOBase) for _, value in self.reach.opaque)
 
     def _settle(self) -> None:
         reach, guards = self.reach, []
@@ -199,10 +206,11 @@ class Watch:
             self.memoized.append((self.reach.memoized[id(code)], result))
             self.reach.escape(result, f"{code.co_name}()", _where(frame))
         for test in summary_of(code).type_tests:
-            value = frame.f_locals.get(test.variable)
-            is_array = hasattr(type(value), "__array_function__")
-            if test.classes & (_ARRAYS if is_array else _NUMBERS) and self._hides_type(value):
-                self.questions[test.function, f"{code.co_filename}:{test.line}"] = None
+            for value in _with_items(frame.f_locals.get(test.variable)):
+                is_array = hasattr(type(value), "__array_function__")
+                may_differ = not test.classes or test.classes & (_ARRAYS if is_array else _NUMBERS)
+                if may_differ and self._hides_type(value):
+                    self.questions[test.question, f"{code.co_filename}:{test.line}"] = None
 
     def _on_call(self, frame: types.FrameType, function: Any) -> bool:
         """True if it wants the next call of this function too."""
@@ -210,10 +218,16 @@ class Watch:
         if name == "append" and type(holder) is list:
             self.appends[id(holder)] += 1
             return True
+        if name in _QUERIES and id(frame.f_code) in self.reach.ran:
+            answer, where = _ask(function), _where(frame)
+            self.inner_guards.append(Guard(Kind.READ, function, _ask, answer, f"{name}()", where))
+            self.reach.escape(answer, f"{name}()", where)
+            return True
         if (effect := effect_of_call(function, "")) is not None:
             if _is_wasted_seed(frame) or not self._is_under_user(frame):
                 return True
             self.effects.append(effect._replace(where=_where(frame)))
+            self._opens |= name == "open"
             return False
         self._called_next |= name in ("next", "__next__", "send")
         is_reflective = name in _REFLECTIVE.get(function.__module__, ())
@@ -253,6 +267,15 @@ class Watch:
                 reach.expose(value, where)
         else:
             reach.reflect(where)
+
+
+def _with_items(value: Any) -> Any:
+    return (value, *value[:1]) if type(value) in (list, tuple) else (value,)
+
+
+def _ask(query: Callable[[], Any]) -> Any:
+    answer = query()
+    return tuple(answer) if type(answer) is list else answer
 
 
 def _package(frame: types.FrameType) -> str:

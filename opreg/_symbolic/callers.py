@@ -16,6 +16,7 @@ _LIBRARIES = frozenset({"opreg", "numpy", "scipy"})
 _CALLS = ("CALL", "PRECALL", "KW_NAMES")
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 _PASS_ON = ("PRECALL", "COPY", "EXTENDED_ARG", "NOP")
+_TEXT = ("__str__", "__format__", "text_of", "method")  # They pass a request for text on.
 _SHOW = ("print", "raise", "write", "warn", "log", "debug", "info", "warning", "error")
 
 # The innermost call of the user's traced code: a `Scope` of `opreg.numpy._ordinary`.
@@ -139,6 +140,14 @@ def _variable(step: _Instruction, which: int) -> object:
 def makes_text(frame: FrameType) -> bool:
     """Whether `frame` is the user's traced code, which may use the text that it makes as a key."""
     return user_scope.get() is not None and is_users(frame) and not _is_in_mode(frame)
+
+
+def asker_of_text(frame: FrameType) -> FrameType:
+    while (
+        frame.f_back is not None and package_of(frame) == "opreg" and frame.f_code.co_name in _TEXT
+    ):
+        frame = frame.f_back
+    return frame
 
 
 def only_shows(frame: FrameType) -> bool:

@@ -129,6 +129,9 @@ class Program:
         self.may_refuse = False
         for i in range(rng.randint(1, 3)):
             self._add(f"s{i}")
+        # A container that it also has as a global needs a run of the plain function, which
+        # cannot follow a trace that has advanced an iterator.
+        self.may_refuse |= bool(self.arguments) and "iterator" in self.features
         self.dynamic, self.has_mode = rng.random() < 0.3, rng.random() < 0.3
         self.on_tensors = self.has_mode or rng.random() < 0.3
         self.features |= {"a mode"} if self.has_mode else set()

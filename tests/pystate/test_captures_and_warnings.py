@@ -1,17 +1,23 @@
 """How often `compile` captures, and what it says of a function that it cannot keep a graph of."""
 
+import copy
 import cProfile
 import functools
 import gc
+import io
 import logging
 import os
+import pickle
 import pstats
+import queue
 import subprocess
 import sys
 import textwrap
 import threading
 import time
+import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -29,6 +35,15 @@ STEP = 0
 class Box:
     def __init__(self, **fields):
         vars(self).update(fields)
+
+
+class Scaling:
+    def __init__(self):
+        self.scale = 2
+
+    @opreg.compile
+    def __call__(self, x):
+        return x * self.scale
 
 
 def test_state_that_it_does_not_read_may_change(captures, capsys):
@@ -187,6 +202,68 @@ def test_a_change_now_and_then_is_no_reason_to_run_plain(captures):
     assert len(captures) == 30
 
 
+def test_a_layer_that_reads_back_what_it_has_just_stored_is_captured_once(captures):
+    class Tanh:
+        def __call__(self, x):
+            self.y = np.tanh(x)
+            return self.y * 2
+
+    fn = opreg.compile(layer := Tanh())
+    for step in range(9):
+        assert fn(X + step).tolist() == (layer.y * 2).tolist() == (np.tanh(X + step) * 2).tolist()
+    assert len(captures) == 1
+
+
+def test_it_is_captured_again_when_a_setting_has_come_to_rest(captures):
+    model = Box(training=True, steps=0, lr=0.0)
+
+    def forward(x):
+        if model.training:
+            model.steps += 1
+        return x * model.lr
+
+    for fn, name, values in (
+        (opreg.compile(forward), "training", [True] * 9 + [False] * 20),
+        (opreg.compile(forward), "lr", [min(step, 12.0) for step in range(30)]),
+    ):
+        with pytest.warns(UserWarning, match="as plain Python"):
+            for value in values:
+                setattr(model, name, value)
+                assert fn(X)[0] == model.lr
+        assert fn._graphs[0].guards.failure() is None
+    assert model.steps == 9 and len(captures) == 5 + 9
+
+
+def test_no_pattern_of_changes_costs_many_captures(captures):
+    model = Box(steps=0)
+
+    @opreg.compile
+    def fn(x):
+        model.steps += 1
+        return x * model.lr
+
+    with pytest.warns(UserWarning, match="as plain Python"):
+        for step in range(1000):
+            model.lr = step // 10
+            fn(X)
+    assert model.steps == 1000 and len(captures) < 10
+
+
+def test_threads_lose_no_line_of_a_log():
+    for _ in range(10):
+        log = []
+        fn = opreg.compile(lambda x, log=log: log.append(x.sum()))
+        with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(4) as pool:
+            list(pool.map(fn, [np.full(1 + i % 3, float(i)) for i in range(24)]))
+        assert sorted(log) == sorted(i * (1 + i % 3) for i in range(24))
+
+
+def test_a_traced_value_in_compiled_codes_container_is_refused():
+    results = queue.SimpleQueue()
+    with pytest.raises(opreg.CaptureError, match="stores a traced value in results"):
+        opreg.compile(lambda x: results.put(x.sum()))(X)
+
+
 def test_a_clock_is_read_on_each_call():
     fn = opreg.compile(lambda x: x * 0 + time.perf_counter_ns())
     with pytest.warns(UserWarning, match=r"reads the clock \(time.perf_counter_ns\)"):
@@ -206,6 +283,28 @@ def test_the_graph_of_an_array_that_has_changed_is_dropped():
         w += 1
         fn(w.copy())
     assert len(fn._graphs) == 1
+
+
+def test_a_compiled_method_adds_nothing_to_its_object():
+    shared = {"scale": 2}
+
+    class Borg:
+        def __init__(self):
+            self.__dict__ = shared
+
+        __call__ = Scaling.__call__
+
+    layer, borg = Scaling(), Borg()
+    assert layer(X)[0] == borg(X)[0] == 2 and vars(layer) == shared and vars(borg) is shared
+    for twin in (copy.copy(layer), copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        twin.scale = 3
+        assert (twin(X)[0], layer(X)[0], vars(twin)) == (3, 2, {"scale": 3})
+
+
+def test_a_traced_value_is_never_written_to_a_file_as_its_placeholder():
+    stream = io.StringIO()
+    with pytest.raises(opreg.CaptureError, match="makes text of a traced value"):
+        opreg.compile(lambda x: print(x.sum(), file=stream))(X)
 
 
 def test_an_object_goes_with_its_graphs():

@@ -8,6 +8,8 @@ import dataclasses
 import functools
 import io
 import itertools
+import logging
+import multiprocessing
 import operator
 import os
 import random
@@ -203,6 +205,101 @@ def a_store_past_setattr(wrap):
     fn = wrap(lambda x: object.__setattr__(owner, "last", x * 2))
     for i in range(3):
         yield fn(X + i), owner
+
+
+@program
+def a_parameter_that_it_makes_on_first_use(wrap):
+    layer, bias = Box(w=None), opreg.tensor(1.0, requires_grad=True)
+
+    def fn(x):
+        if layer.w is None:
+            layer.w = opreg.tensor(np.ones(3), requires_grad=True)
+        return (layer.w * x + bias).sum()
+
+    fn = wrap(fn)
+    for _ in range(3):
+        fn(X).backward()
+        yield layer.w.grad, bias.grad
+
+
+@program
+def attributes_of_the_compiled_function(wrap):
+    @wrap
+    def fn(x):
+        fn.calls += 1
+        fn.last = x * fn.scale
+        return fn.last
+
+    fn.calls = 0
+    yield from rates(lambda x: (fn(x), fn.calls, fn.last), lambda v: setattr(fn, "scale", v))
+
+
+@program
+def a_set_that_is_cleared(wrap):
+    seen = set()
+    fn = wrap(lambda x: seen.add(len(x)))
+    for step in range(5):
+        yield fn(X), seen
+        if step == 2:
+            seen.clear()
+
+
+@program
+def an_exception_of_its_own(wrap):
+    owner, numbers = Box(calls=0, log=[]), iter(range(2))
+
+    def fn(x):
+        x += 1
+        owner.calls += 1
+        owner.log.append(x.sum())
+        return x * next(numbers)
+
+    fn, x = wrap(fn), X.copy()
+    for _ in range(4):
+        with contextlib.suppress(StopIteration):
+            yield fn(x)
+        yield x, owner
+
+
+@program
+def text_of_a_value(wrap):
+    log = []
+    fns = wrap(lambda x: log.append(f"sum {x.sum()}")), wrap(lambda x: str(x))
+    for step in range(3):
+        yield [fn(X + step) for fn in fns], log
+
+
+@program
+def an_argument_that_it_returns(wrap):
+    @dataclasses.dataclass
+    class Scaler:
+        mean: object = None
+
+        @wrap
+        def fit(self, x):
+            self.mean = x.mean()
+            return self
+
+    def step(params):
+        params["w"] -= 1
+        return {"all": params, "sum": params["w"].sum()}
+
+    step = wrap(step)
+    for scaler, params in [(Scaler(), {"w": X.copy()}) for _ in range(3)]:
+        yield scaler.fit(X) is scaler, scaler, (result := step(params)), result["all"] is params
+
+
+@program
+def questions_that_compiled_code_answers(wrap):
+    class Plugin:
+        pass
+
+    logger, plugins, shared = logging.getLogger("twins"), [], multiprocessing.Value("d", 1.0)
+    fn = wrap(lambda x: x * logger.isEnabledFor(logging.INFO))
+    yield from rates(fn, lambda v: logger.setLevel(int(v * 40)))
+    fn = wrap(lambda x: x * sum(each.lr for each in Plugin.__subclasses__()))
+    yield from rates(fn, lambda v: plugins.append(type("One", (Plugin,), {"lr": v})))
+    yield from rates(wrap(lambda x: x * shared.value), lambda v: setattr(shared, "value", v))
 
 
 @program
@@ -525,6 +622,9 @@ def questions_about_types(wrap):
         lambda v: v * 0.5 if isinstance(v, opreg.Tensor) else v,
         lambda v: v * 0.5 if type(v) is np.ndarray else v,
         lambda v: v * 0.5 if type(v) in (list, np.ndarray) else v,
+        lambda v: v * {np.ndarray: 0.5}.get(type(v), 1),
+        lambda v: v * len(type(v).__name__),
+        lambda v: v * len(type(v.sum()).__module__),
         lambda v: v * 0.5 if np.isscalar(v.sum()) else v,
     ]
     for order in ((X, opreg.tensor(X)), (opreg.tensor(X), X)):
@@ -550,7 +650,7 @@ def a_written_argument_that_comes_to_be_state(wrap):
 
     def fn(x):
         x += 1
-        return x * (w * 2)
+        return x * (w * 2) + w
 
     for arguments in ((X.copy(), w, w), (w, X.copy())):
         compiled = wrap(fn)
@@ -575,7 +675,26 @@ def impls_that_share_its_state(wrap):
             cfg.scale = 1
             return scaled(x)
 
+        def by_environment(x):
+            os.environ["TWINS_SCALE"] = "5"
+            x = from_environment(x)
+            del os.environ["TWINS_SCALE"]
+            return x
+
+        def bump():
+            cfg.calls += 1
+            totals["n"] += 1
+
+        cfg.calls, totals = 0, {"n": 0}
+        counted = lib.define("counted(Tensor(a!) x) -> ()")
+        lib.impl("counted", "CPU")(lambda x: bump())
+        from_environment = lib.define("from_environment(Tensor x) -> Tensor")
+        lib.impl("from_environment", "CPU")(lambda x: x * int(os.environ.get("TWINS_SCALE", 1)))
+        lib.impl("from_environment", "Abstract")(lambda x: np.empty_like(x))
         fns = [
+            by_environment,
+            lambda x: (counted(x * 1), x * cfg.calls),
+            lambda x: (counted(x * 1), x * totals["n"]),
             for_a_while,
             lambda x: (log.append("before"), note(x), log.append("after")),
             lambda x: (note(x), x * len(log)),
@@ -643,5 +762,6 @@ def test_a_file_is_read_again(tmp_path):
         )
         path = tmp_path / "lr.npy"
         yield from rates(wrap(lambda x: x * np.load(path)), lambda v: np.save(path, v))
+        yield from rates(wrap(lambda x: x * np.fromfile(path)), lambda v: np.array(v).tofile(path))
 
     hold_together(reading)

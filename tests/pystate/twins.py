@@ -27,7 +27,7 @@ def picture(value, kinds=True, seen=()):
     if isinstance(value, random.Random):
         return value.getstate()
     if isinstance(value, dict):
-        items = [(of(k), of(v)) for k, v in value.items() if "_compiled_" not in str(k)]
+        items = [(of(k), of(v)) for k, v in value.items()]
         return type(value).__name__, items
     if isinstance(value, (list, tuple, collections.deque)):
         return type(value).__name__, [of(item) for item in value]

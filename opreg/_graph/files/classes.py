@@ -100,5 +100,6 @@ def check_result(tree: Tree) -> None:
         fits = keys is not None and all(type(k) is str and not k.startswith("__") for k in keys)
     else:
         fits = keys is not None and kind in MAPPINGS
-    if not fits or not any(tree.factory is factory for factory in FACTORIES):
+    is_bounded = kind is collections.deque and type(tree.factory) is int and tree.factory >= 0
+    if not fits or not (is_bounded or any(tree.factory is factory for factory in FACTORIES)):
         raise Refusal(f"a {kind.__qualname__}, which a saved graph cannot build")

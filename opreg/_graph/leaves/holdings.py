@@ -17,7 +17,6 @@ import numpy as np
 from opreg._core import Op, Tensor
 from opreg._errors import CaptureError
 from opreg._functional.outputs import PLAIN
-from opreg._pystate.places import CACHE_PREFIX
 
 _CLOSED = (Tensor, Op, np.ndarray, types.ModuleType, types.BuiltinFunctionType, *PLAIN)
 _OURS = ("opreg", "numpy")
@@ -52,7 +51,7 @@ def parts_of(item: Any, home: str) -> dict[Any, Any]:
         found |= {name: getattr(item, name) for name in names}
     if type(item).__module__.partition(".")[0] in _OURS:  # A leaf, a graph, or the like.
         return {name: found[name] for name in ("_fn", "parameters") if name in found}
-    return {name: part for name, part in found.items() if not name.startswith(CACHE_PREFIX)}
+    return found
 
 
 def _is_slot(field: Any) -> bool:
@@ -193,8 +192,7 @@ def _shell(item: Any, changing: list[Any]) -> Any:
     made = _bare_instance(_without_finalizer(kind) if hasattr(kind, "__del__") else kind)
     caches = _CACHES if kind.__module__.partition(".")[0] in _OURS else {}
     for name, part in (parts_of(item, "") | getattr(item, "__dict__", {})).items():
-        if not name.startswith(CACHE_PREFIX):
-            _put(made, name, caches.get(name, part))
+        _put(made, name, caches.get(name, part))
     return made
 
 
