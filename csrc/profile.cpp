@@ -31,6 +31,7 @@ struct Profiler {
   std::map<PyMethodDef*, bool> functions{};         // Whether `on_call` wants each of its calls.
   std::vector<Ref> alive{};                         // So that no address above is used again.
   PyFrameObject* muted = nullptr;
+  bool collecting = false;  // Finalizers and weak references' callbacks are running.
 
   // -1 for an error.
   long interest_in(PyFrameObject* frame, bool anew = false) {
@@ -72,6 +73,7 @@ struct Profiler {
   }
 
   bool event(PyFrameObject* frame, int what, PyObject* argument) {
+    if (collecting) return true;
     if (muted) {
       if (what != PyTrace_RETURN || frame != muted) return true;
       muted = nullptr;
@@ -127,6 +129,13 @@ PyObject* profiled(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return result ? PyTuple_Pack(2, result.get(), saw_all ? Py_True : Py_False) : nullptr;
 }
 
+PyObject* note_collection(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (current && count && PyUnicode_Check(args[0])) {
+    current->collecting = PyUnicode_CompareWithASCIIString(args[0], "start") == 0;
+  }
+  Py_RETURN_NONE;
+}
+
 // Whether opreg can take this operand apart with no call of the user's code.
 bool is_inert(PyObject* value, int depth) {
   PyTypeObject* type = Py_TYPE(value);
@@ -175,6 +184,7 @@ PyObject* unwatched(PyObject*, PyObject* const* args, Py_ssize_t count) {
 }
 
 PyMethodDef functions[] = {
+    {"note_collection", as_method(note_collection), METH_FASTCALL, nullptr},
     {"unwatched", as_method(unwatched), METH_FASTCALL, nullptr},
     {"profiled", as_method(profiled), METH_FASTCALL, nullptr},
     {nullptr, nullptr, 0, nullptr},

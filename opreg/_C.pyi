@@ -122,6 +122,9 @@ def profiled(
 ) -> tuple[Any, bool]:
     """`fn(*args)` under a profile hook of this thread, and whether that stayed to the end."""
 
+def note_collection(phase: str, info: Any, /) -> None:
+    """For `gc.callbacks`: that hook reports nothing of what the collector runs."""
+
 def unwatched(operands: Any, fn: Callable[..., Any], /, *args: Any) -> Any:
     """`fn(*args)`, a built-in function of arrays. It pauses that hook if `operands` are plain."""
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg._C import TensorBase, profiled, setting
+from opreg._C import TensorBase, note_collection, profiled, setting
 from opreg._pystate import collected, current_watch, native
 from opreg._pystate.bytecode import UNKNOWN, Access, argument, summary_of
 from opreg._pystate.effects import Effect, effect_of_call, entropy
@@ -31,6 +31,9 @@ _ARRAYS, _NUMBERS = {"ndarray", "Tensor", "float64", "float32"}, {"int", "float"
 _QUERIES = {"get_ident", "getpid", "__subclasses__"}  # A guard can call these again.
 _SEED = random.Random.seed.__code__
 _SYSTEM_BITS = random.SystemRandom.getrandbits.__code__
+
+
+gc.callbacks.append(note_collection)
 
 
 class Interest(enum.IntEnum):
@@ -128,7 +131,7 @@ class Watch:
             return Interest.CALLS
         if package.startswith("namedtuple_"):
             return Interest.NONE
-        if code in self._muted or code.co_name == "__del__":
+        if code in self._muted:
             return Interest.MUTED
         if native.is_standard(package) or package in native.IMPORTS:
             is_local = code.co_name in ("RLock", "current_thread", "main_thread")
@@ -193,11 +196,7 @@ class Watch:
             if is_module(result) and code.co_name == "import_module":
                 self.reach.escape(result, result.__name__, _where(frame))
             return
-        if (
-            code in self._muted
-            or code.co_name == "__del__"
-            or package in native.CONCURRENT | native.OUTPUT
-        ):
+        if code in self._muted or package in native.CONCURRENT | native.OUTPUT:
             return
         if code is _SEED and frame.f_lasti <= 2 and frame.f_locals["a"] is None:
             self.effects.append(entropy(_where(frame)))

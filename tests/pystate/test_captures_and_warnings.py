@@ -120,6 +120,8 @@ def test_what_the_collector_runs_is_no_part_of_the_function(captures):
 
     fn, cycle = opreg.compile(lambda x: x + gc.collect() * 0), Cycle()
     cycle.itself = cycle
+    gc.collect()
+    weakref.finalize(cycle, lambda: collections.append(time.time()))
     del cycle
     gc.callbacks.append(note)
     try:
