@@ -5,6 +5,8 @@
 
 #include "config.h"
 
+#include <structmember.h>
+
 #include <algorithm>
 #include <map>
 #include <vector>
@@ -160,7 +162,8 @@ bool is_inert(PyObject* value, int depth) {
   if (PyArray_CheckExact(value)) return !PyDataType_REFCHK(PyArray_DESCR(as_array(value)));
   return PyFloat_CheckExact(value) || PyLong_CheckExact(value) || PyBool_Check(value) ||
          PyUnicode_CheckExact(value) || value == Py_None || value == Py_Ellipsis ||
-         PyArray_CheckAnyScalarExact(value) || PyArray_DescrCheck(value);
+         PyArray_CheckAnyScalarExact(value) || PyArray_DescrCheck(value) ||
+         std::strcmp(type->tp_name, "numpy.ufunc") == 0;
 }
 
 bool has_modes() {
@@ -171,20 +174,78 @@ bool has_modes() {
 }
 
 // Under any hook Python runs at half its speed, so the hook pauses for the ops that it can.
+PyObject* call_unwatched(PyObject* const* operands, Py_ssize_t count, PyObject* fn,
+                         PyObject* const* args, size_t nargsf, PyObject* names) {
+  PyThreadState* thread = PyThreadState_Get();
+  const bool pauses =
+      thread->c_profilefunc == hook && !thread->tracing && !thread->c_tracefunc && current &&
+      !current->outer && !has_modes() &&
+      std::all_of(operands, operands + count, [](PyObject* each) { return is_inert(each, 4); });
+  if (!pauses) return PyObject_Vectorcall(fn, args, nargsf, names);
+  PyThreadState_EnterTracing(thread);
+  PyObject* result = PyObject_Vectorcall(fn, args, nargsf, names);
+  PyThreadState_LeaveTracing(thread);
+  return result;
+}
+
 PyObject* unwatched(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (count < 2) return PyErr_Format(PyExc_TypeError, "unwatched(operands, fn, *args)");
-  PyThreadState* thread = PyThreadState_Get();
-  const bool is_alone =
-      current && !current->outer && thread->c_profilefunc == hook && !thread->c_tracefunc;
-  const bool pauses = is_alone && is_inert(args[0], 4) && !has_modes();
-  if (pauses) PyThreadState_EnterTracing(thread);
-  PyObject* result = PyObject_Vectorcall(args[1], args + 2, count - 2, nullptr);
-  if (pauses) PyThreadState_LeaveTracing(thread);
-  return result;
+  return call_unwatched(args, 1, args[1], args + 2, count - 2, nullptr);
+}
+
+// The same around a method, so that not even its own frame is reported. It lives as its class does.
+struct Method {
+  PyObject ob_base;
+  vectorcallfunc call;
+  PyObject* fn;
+};
+
+PyObject* call_method(PyObject* self, PyObject* const* args, size_t nargsf, PyObject* names) {
+  const Py_ssize_t count = PyVectorcall_NARGS(nargsf) + (names ? PyTuple_GET_SIZE(names) : 0);
+  return call_unwatched(args, count, reinterpret_cast<Method*>(self)->fn, args, nargsf, names);
+}
+
+PyObject* make_method(PyTypeObject* type, PyObject* args, PyObject*) {
+  PyObject* fn;
+  if (!PyArg_ParseTuple(args, "O", &fn)) return nullptr;
+  auto* self = reinterpret_cast<Method*>(type->tp_alloc(type, 0));
+  if (self) self->call = call_method, self->fn = Py_NewRef(fn);
+  return reinterpret_cast<PyObject*>(self);
+}
+
+PyObject* bind_method(PyObject* self, PyObject* instance, PyObject*) {
+  return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
+}
+
+PyMemberDef method_members[] = {
+    {"__vectorcalloffset__", T_PYSSIZET, offsetof(Method, call), READONLY, nullptr},
+    {"__wrapped__", T_OBJECT, offsetof(Method, fn), READONLY, nullptr},
+    {nullptr, 0, 0, 0, nullptr},
+};
+
+PyType_Slot method_slots[] = {
+    {Py_tp_new, reinterpret_cast<void*>(make_method)},
+    {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+    {Py_tp_descr_get, reinterpret_cast<void*>(bind_method)},
+    {Py_tp_members, method_members},
+    {0, nullptr},
+};
+
+PyType_Spec method_spec = {"opreg._C.unwatched_method", sizeof(Method), 0,
+                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL |
+                               Py_TPFLAGS_METHOD_DESCRIPTOR | Py_TPFLAGS_IMMUTABLETYPE,
+                           method_slots};
+
+// opreg's own code names `np.ndarray` all the time, and must not pay for a property in Python.
+PyObject* for_others(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count != 3) return PyErr_Format(PyExc_TypeError, "for_others(own, read, holder)");
+  PyObject* globals = PyEval_GetGlobals();
+  return globals && is_opreg(globals) ? Py_NewRef(args[0]) : PyObject_CallOneArg(args[1], args[2]);
 }
 
 PyMethodDef functions[] = {
     {"note_collection", as_method(note_collection), METH_FASTCALL, nullptr},
+    {"for_others", as_method(for_others), METH_FASTCALL, nullptr},
     {"unwatched", as_method(unwatched), METH_FASTCALL, nullptr},
     {"profiled", as_method(profiled), METH_FASTCALL, nullptr},
     {nullptr, nullptr, 0, nullptr},
@@ -193,7 +254,9 @@ PyMethodDef functions[] = {
 }  // namespace
 
 bool add_profile_functions(PyObject* module) {
-  return PyModule_AddFunctions(module, functions) == 0;
+  Ref type(PyType_FromSpec(&method_spec));
+  return type && PyModule_AddObjectRef(module, "unwatched_method", type.get()) == 0 &&
+         PyModule_AddFunctions(module, functions) == 0;
 }
 
 }  // namespace opreg

@@ -15,6 +15,7 @@ from opreg._core.views import View, Watch
 
 _P = ParamSpec("_P", default=...)
 _T = TypeVar("_T")
+_F = TypeVar("_F", bound=Callable[..., Any])
 _R_co = TypeVar("_R_co", covariant=True, default=Any)
 _Handler: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _Kernel: TypeAlias = tuple[Callable[..., Any], Callable[..., Any] | None, bool]
@@ -127,6 +128,12 @@ def note_collection(phase: str, info: Any, /) -> None:
 
 def unwatched(operands: Any, fn: Callable[..., Any], /, *args: Any) -> Any:
     """`fn(*args)`, a built-in function of arrays. It pauses that hook if `operands` are plain."""
+
+def unwatched_method(fn: _F, /) -> _F:
+    """A method that is `unwatched`, with all its arguments as the operands."""
+
+def for_others(own: Any, read: Callable[[Any], Any], holder: Any, /) -> Any:
+    """`own` if the running code is opreg's, else `read(holder)`."""
 
 def first_doubt(guards: tuple[Any, ...], start: int, absent: object, /) -> int | None:
     """The position of the first guard from `start` on whose addresses or bytes differ."""

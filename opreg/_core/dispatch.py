@@ -135,6 +135,8 @@ def compute(
 ) -> Any:
     """The part of a call below the tape."""
     if transform is not None:
+        if op._builtin:
+            return transform.call(op, roles, values, device)
         return unwatched(values, transform.call, op, roles, values, device)
     for tensor in tensors:
         if tensor._data is None:

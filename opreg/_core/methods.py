@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from opreg._C import unwatched
+from opreg._C import unwatched_method
 from opreg._core import hooks
 from opreg._core.origins import apparent_class, data_of, follow, inherit, plain_class, text_of
 from opreg._errors import ConversionError, UnsupportedError
@@ -29,25 +29,22 @@ def _operator(ufunc: np.ufunc, reflected: bool = False) -> _Operator:
     operators = hooks.operators
 
     def forward(self: Any, other: Any) -> Any:
-        if self._owner is None:
-            return operators[ufunc](self, other)
-        return inherit(unwatched(other, operators[ufunc], self, other), self, other)
+        result = operators[ufunc](self, other)
+        return inherit(result, self, other) if self._origin else result
 
     def backward(self: Any, other: Any) -> Any:
-        if self._owner is None:
-            return operators[ufunc](other, self)
-        return inherit(unwatched(other, operators[ufunc], other, self), self, other)
+        result = operators[ufunc](other, self)
+        return inherit(result, self, other) if self._origin else result
 
-    return backward if reflected else forward
+    return unwatched_method(backward if reflected else forward)
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[Any], Tensor]:
     def method(self: Any) -> Any:
-        if self._owner is None:
-            return hooks.ufuncs[ufunc](self)
-        return inherit(unwatched(None, hooks.ufuncs[ufunc], self), self)
+        result = hooks.ufuncs[ufunc](self)
+        return inherit(result, self) if self._origin else result
 
-    return method
+    return unwatched_method(method)
 
 
 def _operators(ufunc: np.ufunc) -> tuple[_Operator, _Operator, _Operator]:
@@ -57,7 +54,7 @@ def _operators(ufunc: np.ufunc) -> tuple[_Operator, _Operator, _Operator]:
         # A scalar is immutable, so Python falls back on the plain form and rebinds the name.
         return NotImplemented if self._scalar else hooks.in_place[ufunc](self, other)
 
-    return _operator(ufunc), _operator(ufunc, reflected=True), in_place
+    return _operator(ufunc), _operator(ufunc, reflected=True), unwatched_method(in_place)
 
 
 def _method(name: str, module: str | None = None) -> Callable[..., Any]:
@@ -152,13 +149,15 @@ class ArrayMethods:
             return round(self.item())  # type: ignore[attr-defined]
         return inherit(hooks.xp.round(self, ndigits), self)
 
+    @unwatched_method
     def __getitem__(self, key: Any) -> Tensor:
         if self._owner is None:
             return hooks.xp._indexing.getitem(self, key)  # type: ignore[no-any-return]
         return follow(hooks.xp._indexing.getitem, operator.getitem, (self, key), {})  # type: ignore[no-any-return]
 
+    @unwatched_method
     def __setitem__(self, key: Any, value: Any) -> None:
-        unwatched((key, value), hooks.xp._indexing.setitem, self, key, value)
+        hooks.xp._indexing.setitem(self, key, value)
 
     def __iter__(self) -> Iterator[Tensor]:
         if not self.shape:
@@ -174,11 +173,11 @@ class ArrayMethods:
     def __contains__(self, value: Any) -> bool:
         return bool(hooks.xp.any(self == value))
 
+    @unwatched_method
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if not kwargs and method == "__call__" and (function := hooks.ufuncs.get(ufunc)):
-            if self._owner is None:
-                return function(*inputs)
-            return inherit(unwatched(inputs, function, *inputs), self, inputs[-1])
+            result = function(*inputs)
+            return inherit(result, self, inputs[-1]) if self._origin else result
 
         def ours(*inputs: Any, **kwargs: Any) -> Any:
             return hooks.xp._ufunc_calls.array_ufunc(ufunc, method, inputs, kwargs)

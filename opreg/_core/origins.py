@@ -11,6 +11,7 @@ it pins those sizes.
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -39,8 +40,12 @@ def mark(result: Any, origin: int) -> Any:
 
 
 def _is_internal() -> bool:
-    name = sys._getframe(3).f_globals.get("__name__", "")
-    return name.startswith("opreg.") and name not in _RELAYS
+    return _is_opregs(sys._getframe(3).f_globals.get("__name__", ""))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_opregs(module: str) -> bool:
+    return module.startswith("opreg.") and module not in _RELAYS
 
 
 def inherit(result: Any, first: Any, second: Any = None) -> Any:
@@ -48,7 +53,7 @@ def inherit(result: Any, first: Any, second: Any = None) -> Any:
     origin = first._origin
     if type(second) is type(first) and second._origin < origin:
         origin = second._origin
-    if origin and not _is_internal():
+    if origin and not _is_opregs(sys._getframe(2).f_globals.get("__name__", "")):
         if type(result) is type(first):
             result._origin = result._origin or origin
         else:

@@ -198,6 +198,9 @@ class Functionalizer(Transform):
 
     def call(self, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
         line = user_line()
+        if roles.is_simple and op._builtin:  # Most calls, so they pass no other test.
+            inputs = map_leaves(self.read, values, Tensor)
+            return self.call_simple(op, roles, values, inputs, device, line)
         if roles.has_views:
             hold_open_memory(tensors_at(values, roles.tensor_at))
         if roles.is_step:

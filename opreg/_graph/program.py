@@ -129,7 +129,8 @@ class _Assembler:
             slot = self.step(under_errstate(node, self._caller(node)), arguments)
         else:
             self.ops[len(self.steps)] = op
-            slot = self.step(under_errstate(node, kernel), arguments, _reusable(kernel, node))
+            step = under_errstate(node, kernel) if node.errstate else kernel
+            slot = self.step(step, arguments, _reusable(kernel, node))
         if type(kernel) is np.ufunc and len(outputs) == 1 and outputs[0].shape:
             self._places[outputs[0]] = slot  # A ufunc gives no new sizes.
             return

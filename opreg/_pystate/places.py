@@ -151,7 +151,13 @@ class Mapping(Place):
         elif self.loose is not None:
             new = (holder.keys() - self.before.keys()) & self.loose.keys()
             uses |= {key: self.loose[key] for key in new}
+        # One pass over a small namespace is quicker than a look-up of each name that it lacks.
+        absent = {key for key in uses if key not in self.before and key not in holder}
+        if not self.is_namespace or len(holder) > 4 * len(absent):
+            absent = set()
         for key, (where, is_read, is_store) in uses.items():
+            if key in absent:
+                continue
             before, after = self.before.get(key, ABSENT), dict.get(holder, key, ABSENT)
             name = self.label(key)
             # What no code of the function's stores, another thread has changed.
@@ -160,11 +166,16 @@ class Mapping(Place):
             else:
                 put, kind = partial(self.put, key), _kind_of_store(before)
                 yield Change(kind, name, where, is_read, holder, before, after, put)
-        name = f"the set of attributes of {self.name}"
+        name = f"the set of attributes of {self.name}" if self.name else "the set of globals"
         if self.use is not None:
             yield Guard(Kind.READ, holder, tuple, tuple(holder), name, "", self.owner)
-        elif self.names:
-            yield Guard(Kind.KEYS, holder, tuple(holder), self.names, name, "", self.owner)
+        elif self.names or absent:
+            watched = (
+                self.names
+                if self.names and self.names >= absent
+                else {*(self.names or ()), *absent}
+            )
+            yield Guard(Kind.KEYS, holder, tuple(holder), frozenset(watched), name, "", self.owner)
 
     def _settle_whole(self) -> Change | Guard:
         before, after = tuple(self.before.items()), tuple(dict.items(self.holder))

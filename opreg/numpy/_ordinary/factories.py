@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._C import leaves, map_leaves
+from opreg._C import for_others, leaves, map_leaves
 from opreg._core import Tensor
 from opreg._core.origins import ARRAY, SIZED, mark
 from opreg._errors import OpregError
@@ -139,7 +139,8 @@ def _property(name: str, ours: Any) -> property:
         # The class stays itself for `isinstance` and for every other use but a call.
         return ours if name != "ndarray" or is_called(frame.f_code, frame.f_lasti) else found
 
-    return property(read, lambda _, new: names.update({name: new}), lambda _: names.pop(name))
+    get = functools.partial(for_others, numpys, read)
+    return property(get, lambda _, new: names.update({name: new}), lambda _: names.pop(name))
 
 
 _STAND_INS = {
