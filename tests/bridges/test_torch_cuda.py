@@ -146,8 +146,15 @@ def test_a_composite_runs_on_the_gpu(gpu):
     assert (y.device, y.tolist()) == (x.device, [2, 2])
 
 
-def test_a_native_kernel_gets_the_tensors_themselves_and_needs_no_cupy(gpu, where, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", None)
+@pytest.fixture
+def without_cupy(gpu):
+    """It ends before `gpu` does, or it would put the stand-in back for all later tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "cupy", None)
+        yield
+
+
+def test_a_native_kernel_gets_the_tensors_themselves_and_needs_no_cupy(gpu, where, without_cupy):
     x = gpu.put(torch.arange(6.0).reshape(2, 3))
     with gpu.side_stream() as handle:
         y, *seen = where(x)
