@@ -34,7 +34,6 @@ from opreg._graph.snapshots import refuse_stores, steady, summary_of
 from opreg._prims.basics import REQUIRE
 from opreg._pystate.watch import Watch
 from opreg._symbolic import Guard, Symbol, current_env, example
-from opreg.numpy._ordinary.calls import run
 
 
 class Piece(NamedTuple):
@@ -176,7 +175,7 @@ class Editor:
         try:
             with setting(interpreter, State((), tracer)), setting(grad_enabled, not no_grad):
                 with tracing_errstate(self.history, errstate):
-                    results = run(fn, (tracer,), {})
+                    results = fn(tracer)
                     if results is NotImplemented:
                         return None
                     results = tracer.values_of(results)

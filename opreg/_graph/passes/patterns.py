@@ -39,7 +39,7 @@ class Trace(NamedTuple):
 def run_on(fn: Callable[..., Any], inputs: Sequence[Value], tracer: Tracer) -> Any:
     """What `fn` returns, and the new value of each argument that it writes."""
     tensors = tracer.stand_ins(list(inputs), writable=True)
-    returned = fn(*tensors)
+    returned = tracer.run(fn, tensors, {})
     return returned, {i: t for i, t in enumerate(tensors) if tracer.read(t) is not inputs[i]}
 
 

@@ -48,7 +48,7 @@ def _apply(rule: Rule, node: Node, defined: set[Value], tracer: Tracer) -> Any:
         return tracer.stand_ins(nest)
 
     with setting(call_device, device_of(node)):
-        results = tracer.values_of(rule(node, read))
+        results = tracer.values_of(tracer.run(rule, (node, read), {}))
     tracer.refuse_draws(f"the rule for {node.op.name} at {node.source}")
     return results
 
