@@ -1,10 +1,12 @@
 """Every error that opreg raises. Each also derives from the built-in a Python user would catch."""
 
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy.exceptions import AxisError as NumpyAxisError
 from numpy.linalg import LinAlgError as NumpyLinAlgError
+
+E = TypeVar("E", bound=Exception)
 
 
 class OpregError(Exception):
@@ -20,10 +22,15 @@ def note_refusal(error: Exception) -> None:
         noted.append(error)
 
 
-def _init_refusal(self: Exception, *args: object) -> None:
+def _refusal(cls: type[E]) -> type[E]:
     """For an error that the plain function would not meet, so its `except` is not meant for it."""
-    Exception.__init__(self, *args)
-    note_refusal(self)
+
+    def __init__(self: E, *args: object) -> None:
+        Exception.__init__(self, *args)
+        note_refusal(self)
+
+    cls.__init__ = __init__  # type: ignore[method-assign, assignment]
+    return cls
 
 
 class SchemaError(OpregError, ValueError):
@@ -58,10 +65,9 @@ class ResultError(OpregError, TypeError):
     """An impl returned what its schema or its Abstract impl rules out. Mend one of them."""
 
 
+@_refusal
 class MissingKernelError(OpregError, NotImplementedError):
     """The op has no impl for the key that a call needs. Register one, or a Composite."""
-
-    __init__ = _init_refusal
 
 
 class DeviceError(OpregError, ValueError):
@@ -91,10 +97,9 @@ class ConversionError(OpregError, TypeError):
     """
 
 
+@_refusal
 class UnsupportedError(OpregError, NotImplementedError, TypeError):
     """opreg has no rule for this NumPy function or option. Wrap the call in a custom op."""
-
-    __init__ = _init_refusal
 
 
 class LinAlgError(OpregError, NumpyLinAlgError):
@@ -109,10 +114,9 @@ class FloatError(OpregError, FloatingPointError):
     """A graph met an error that its `np.errstate` raises. Catch it around the call of the graph."""
 
 
+@_refusal
 class CaptureError(OpregError, RuntimeError):
     """A graph could differ from the function, so none was made. The message gives the cure."""
-
-    __init__ = _init_refusal
 
 
 class GuardError(OpregError, ValueError):
@@ -138,10 +142,9 @@ class RequirementError(OpregError, ValueError):
     """A condition given to `opreg.require`, or a declared bound on a size, does not hold."""
 
 
+@_refusal
 class GradientError(OpregError, RuntimeError):
     """A gradient cannot be computed rightly. The message names the op and what it lacks."""
-
-    __init__ = _init_refusal
 
 
 class OpCheckError(OpregError, AssertionError):

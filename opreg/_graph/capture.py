@@ -227,7 +227,8 @@ class WatchedCapture(Capture):
                     result = effects.run(*unflatten(tree, (leaf.inner for leaf in leaves)))
                 except Exception as error:
                     self._refuse_obstacle(error)  # It may be what the error comes of.
-                    result = self._failed(error)
+                    self._failed(error)
+                    result = None
                 self._refuse_obstacle(None)
                 return finish(self.recorder, *self._results(result))
         finally:

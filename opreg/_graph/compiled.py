@@ -108,7 +108,9 @@ class Compiled(Generic[P, R]):
                 self._budget.renew()
             if entry is not entries[0]:
                 self._keep(entry)
-            return run if entry.epilogue is None else partial(entry.epilogue, run, args, kwargs)
+            if entry.epilogue is None:
+                return run
+            return partial(entry.epilogue.after, run, args, kwargs)
         return _Miss(failure, stale)
 
     def _keep(self, entry: Entry) -> None:

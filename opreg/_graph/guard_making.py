@@ -109,12 +109,16 @@ def stand_in_obstacle(effects: SideEffects, is_live: bool) -> Obstacle | None:
 
 
 def overlap_obstacle(effects: SideEffects) -> Obstacle | None:
-    """A bare array does not show a traced write to its memory, and NumPy reads it unseen."""
-    written = [source for source in effects.recorder.sources if source.written]
-    for place in effects.watch.reach.places.values() if written else ():
-        for source in written if type(place) is Elements else ():
+    """A bare array does not show a traced write to its memory, nor an input a bare write."""
+    sources = effects.recorder.sources
+    written = [source for source in sources if source.written]
+    changed = {id(change.holder) for change in effects.watch.changes}
+    for place in effects.watch.reach.places.values() if written or changed else ():
+        if type(place) is not Elements:
+            continue
+        for source in sources if id(place.holder) in changed else written:
             if overlaps_array(source.outer, place.holder):
-                problem = f"writes {source.name}, whose memory it also has as {place.name}"
+                problem = f"writes memory that it has both as {source.name} and as {place.name}"
                 return Obstacle(problem, "Use only the one that it writes.")
     return None
 

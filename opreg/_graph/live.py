@@ -54,7 +54,7 @@ class Epilogue(NamedTuple):
     positional: tuple[str, ...]
     kept: frozenset[int] | None  # The ids of the state in a result that has a `Given`.
 
-    def __call__(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+    def after(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         result, values = run()
         values = _as_plain(values, self.are_bare)
         for put, value in self.stores:

@@ -82,6 +82,7 @@ class Reach:
         self._by_name: dict[str, list[Mapping | Field]] = collections.defaultdict(list)
         self._functions: dict[int, list[Any]] = collections.defaultdict(list)  # By id of code.
         self._namespaces: list[Mapping] = []  # Those of escaped objects.
+        self._modules: list[Mapping] = []
         self._special: list[tuple[Mapping, str]] = []
         self._reflection: Access | None = None
 
@@ -97,7 +98,8 @@ class Reach:
         for access in summary_of(code).accesses:
             if access.scope == "any":
                 self._loosen(access)
-            elif access.scope == "global" and home in self._own_globals:
+            elif access.scope == "cell" or (access.scope == "global" and home in self._own_globals):
+                # The run may have made this variable, and put any escaped object in it.
                 self._loosen_rest(None, access)
             elif access.scope == "global":
                 self._global(access, frame)
@@ -268,7 +270,8 @@ class Reach:
             self.loose[name] = Use(access.where, not is_store, is_store).joined(
                 self.loose.get(name)
             )
-            for place in self._by_name.get(name, ()):
+            modules = [mapping for mapping in self._modules if name in mapping.before]
+            for place in (*self._by_name.get(name, ()), *modules):
                 self._take(place, steps, path)
             if name in ("__dict__", "__setattr__", "__delattr__"):
                 self.reflect(access.where)
@@ -401,18 +404,23 @@ class Reach:
         mapping.loose = self.loose
         self._namespaces.append(mapping)
         is_class = issubclass(type(mapping.owner), type)
-        for key, item in mapping.before.items():
+        if is_module(mapping.owner):  # They are few, and have many names.
+            self._modules.append(mapping)
+            for key in mapping.before.keys() & self._paths.keys():
+                for path in self._paths[key].values():
+                    self._take(mapping, path.steps, path)
+        for key, item in _own_items(mapping):
             if not mapping.hides(key):
                 self._index(mapping, key)
             # Python calls the special methods with no name in the bytecode.
             if key == "__getattr__" or (is_class and _is_special_method(key, item)):
                 self._special.append((mapping, key))
                 self._tasks.append((item, (), mapping.label(key), access._replace(is_store=False)))
-        if is_module(mapping.owner):
+        if is_module(mapping.owner) and "__path__" in mapping.before:
             self._stuck += [
                 (mapping.owner, path.steps, mapping.name, path)
                 for name, paths in self._paths.items()
-                if name not in mapping.before and "__path__" in mapping.before
+                if name not in mapping.before
                 for path in paths.values()
             ]
         if self._reflection is not None:
@@ -453,7 +461,14 @@ class Reach:
                 variable = str(access.steps[0])
                 cell = cells[variable]
                 field = self.place(id(cell), functools.partial(Field, cell, CELL, variable))
-                self._loosen_rest(self._take(field, access.steps, access), access)
+                self._take(field, access.steps, access)
+
+
+def _own_items(mapping: Mapping) -> Iterable[tuple[Any, Any]]:
+    """Of a module only the hook, as `_loosen` looks its other names up."""
+    if not is_module(mapping.owner):
+        return mapping.before.items()
+    return [(key, mapping.before[key]) for key in mapping.before.keys() & {"__getattr__"}]
 
 
 def _is_special_method(key: Any, item: Any) -> bool:

@@ -162,6 +162,10 @@ class Program:
         is_passed = route == "an argument" and make is not None
         inner = f"{name}_" if is_passed else name
         self.arguments += [name] * is_passed
+        if make is not None and route not in ("a helper", "a method") and rng.random() < 0.5:
+            self.before.append(f"local_{name} = {inner}")
+            self.features.add("a local")
+            inner = f"local_{name}"
 
         def statement(holder):
             change = rng.choice(changes).replace("#", read)

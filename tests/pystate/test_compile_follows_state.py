@@ -65,6 +65,32 @@ def a_global_of_a_helper(wrap):
 
 
 @program
+def an_attribute_of_a_local_that_an_inner_function_reads(wrap):
+    config = Box(lr=1.0)
+    for inner in (
+        lambda c, x: (lambda: x * c.lr)(),
+        lambda c, x: [x * c.lr for _ in range(2)],
+        lambda c, x: sum(x * c.lr for _ in range(2)),
+    ):
+        fn = wrap(lambda x, inner=inner: inner(config, x))
+        yield from rates(fn, functools.partial(setattr, config, "lr"))
+
+
+@program
+def an_argument_that_it_writes_as_a_bare_array_too(wrap):
+    state = np.ones(3)
+
+    def fn(x):
+        y = x * 2
+        state[1:] += 1
+        return y + x
+
+    fn = wrap(fn)
+    for x in (state, X, state[::-1], opreg.numpy.asarray(state), state):
+        yield np.asarray(fn(x)), state
+
+
+@program
 def a_global_by_name(wrap):
     name = "LR"
     yield from rates(wrap(lambda x: x * globals()[name]), set_lr)

@@ -17,7 +17,7 @@ def test_no_program_is_wrong(seeds):
     verdicts, features, faults = campaign(seeds)
     assert not faults, faults[0]
     assert verdicts["right"] > 0.85 * len(seeds)
-    assert set(features) == {*HOMES, *KINDS, *ROUTES, *WRITERS, "a mode"}
+    assert set(features) == {*HOMES, *KINDS, *ROUTES, *WRITERS, "a mode", "a local"}
 
 
 @pytest.mark.parametrize(
