@@ -84,6 +84,9 @@ def reads_floats(recorder: Recorder) -> bool:
 def stand_in_obstacle(effects: SideEffects, is_live: bool) -> Obstacle | None:
     """Where `type`, `id` or `is` may have told a stand-in from what the plain function has."""
     for question, where in effects.watch.questions:
+        if question == "is" and not is_installed(where):
+            problem = f"tests for one of NumPy's booleans with `is` at {where}"
+            return Obstacle(f"{problem}, which no traced value passes", "Choose with np.where.")
         # A snapshot may be called on Tensors too, so for it only a sure mistake counts.
         if not is_installed(where) and (is_live or question in ("type is", "id")):
             problem = f"calls {question.split()[0]}() on a traced value at {where}"

@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
 UNKNOWN = object()
+BY_NAME = {"getattr": False, "hasattr": False, "setattr": True, "delattr": True}  # Which store.
 
 Step = str | tuple[Any]  # An attribute's name, or a constant key in a tuple.
 Scope = Literal["global", "cell", "module", "any"]
@@ -61,7 +62,7 @@ class Summary(NamedTuple):
     type_tests: tuple[TypeTest, ...]
     # For each `is` with no constant, its right operand if that is a global's path.
     identity_tests: tuple[Access | None, ...]
-    matches_classes: bool  # `case Point(x, y)` reads attributes that it does not name.
+    reflects: bool  # It can read attributes that neither it nor a watched call names.
 
 
 def summary_of(code: CodeType) -> Summary:
@@ -92,7 +93,7 @@ def _summary(code: CodeType, file: str) -> Summary:
         calls,
         tuple(_type_tests(instructions)),
         tuple(identity_tests),
-        any(instruction.opname == "MATCH_CLASS" for instruction in instructions),
+        any(map(_reflects, instructions)),
     )
 
 
@@ -102,6 +103,7 @@ class _Instruction(NamedTuple):
     offset: int
     line: int
     is_target: bool  # Of a jump, so what is on the stack may come from elsewhere.
+    is_called: bool  # A global that is loaded only to be called.
 
 
 def _instructions(code: CodeType) -> list[_Instruction]:
@@ -112,9 +114,19 @@ def _instructions(code: CodeType) -> list[_Instruction]:
             line = (each.positions and each.positions.lineno) or line
             is_subscript = each.opname == "BINARY_OP" and each.argrepr == "[]"
             name = "BINARY_SUBSCR" if is_subscript else each.opname
-            found.append(_Instruction(name, each.argval, each.offset, line, is_target))
+            is_called = name == "LOAD_GLOBAL" and bool((each.arg or 0) & 1)
+            found.append(_Instruction(name, each.argval, each.offset, line, is_target, is_called))
             is_target = False
     return found
+
+
+def _reflects(instruction: _Instruction) -> bool:
+    """As `case Point(x, y)` does, or `reduce(getattr, ...)`: the hook sees no call that C makes."""
+    if instruction.opname not in (*_GLOBAL_LOADS, *_ATTRIBUTE_LOADS):
+        return instruction.opname == "MATCH_CLASS"
+    if instruction.value in BY_NAME or instruction.value == "vars":
+        return instruction.opname == "LOAD_GLOBAL" and not instruction.is_called
+    return instruction.value in ("attrgetter", "methodcaller", "__getattribute__")
 
 
 def _is_constant(instruction: _Instruction) -> bool:
@@ -200,7 +212,7 @@ def _step(ahead: Sequence[_Instruction]) -> tuple[Step, int] | None:
 
 def _calls(instructions: list[_Instruction]) -> Iterator[tuple[int, tuple[Operand | None, ...]]]:
     top: list[Operand | None] = []
-    for name, value, offset, _, is_target in instructions:
+    for name, value, offset, _, is_target, _ in instructions:
         if is_target:
             top = []
         if name in _CONSTANTS:
@@ -214,7 +226,7 @@ def _calls(instructions: list[_Instruction]) -> Iterator[tuple[int, tuple[Operan
 
 
 def _type_tests(instructions: list[_Instruction]) -> Iterator[TypeTest]:
-    for i, (name, function, _, line, _) in enumerate(instructions[:-3]):
+    for i, (name, function, _, line, *_) in enumerate(instructions[:-3]):
         if name != "LOAD_GLOBAL" or function not in ("type", "isinstance"):
             continue
         operand, *rest = instructions[i + 1 : i + 16]

@@ -103,7 +103,9 @@ def _of_other(reach: Reach, value: Any, name: str, where: str) -> Iterable[Any]:
         return [field.take(None, Use(where, True))[0]]
     if issubclass(cls, types.BuiltinFunctionType):
         return () if is_module(value.__self__) else [value.__self__]
-    if cls in (operator.attrgetter, operator.methodcaller):
+    if cls in (operator.attrgetter, operator.methodcaller) or (
+        base is functools.partial and any(value.func is each for each in (getattr, setattr, vars))
+    ):
         reach.reflect(where)
     parts = [part for part in gc.get_referents(value) if part is not namespace_of(value)]
     if cls is _MEMOIZED:

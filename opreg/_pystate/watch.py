@@ -18,14 +18,14 @@ import numpy as np
 
 from opreg._C import TensorBase, note_collection, profiled, setting
 from opreg._pystate import collected, current_watch, native
-from opreg._pystate.bytecode import UNKNOWN, Access, argument, summary_of
+from opreg._pystate.ambient import ARRAY_PRINTING, decimal_guards, print_guard
+from opreg._pystate.bytecode import BY_NAME, UNKNOWN, Access, argument, summary_of
 from opreg._pystate.effects import Effect, effect_of_call, entropy
 from opreg._pystate.guards import Guard, Guards, Kind, merged
 from opreg._pystate.native import is_module
 from opreg._pystate.places import Change
 from opreg._pystate.reach import Reach
 
-_BY_NAME = {"getattr": False, "hasattr": False, "setattr": True, "delattr": True}
 _REFLECTIVE = {"builtins": {"dir"}, "_pickle": {"dumps", "dump"}}
 _ARRAYS, _NUMBERS = {"ndarray", "Tensor", "float64", "float32"}, {"int", "float", "bool"}
 _QUERIES = {"get_ident", "getpid", "__subclasses__"}  # A guard can call these again.
@@ -72,7 +72,7 @@ class Watch:
         self._hides_type = hides_type
         # The collector runs these at any time, and for no part of the function.
         self._muted = {*muted, *(getattr(each, "__code__", None) for each in gc.callbacks)}
-        self._called_next = self._opens = False
+        self._called_next = self._opens = self._prints_arrays = False
         self._made: set[int] = set()  # The ids of the code of functions that the run can make.
 
     def add(self, value: Any, name: str) -> None:
@@ -121,6 +121,8 @@ class Watch:
                 self.changes.append(found)
             else:
                 guards.append(found)
+        guards += decimal_guards(reach.escaped.values())
+        guards += [print_guard()] if self._prints_arrays else []
         moved = [cursor.effect(reach.ran, self._called_next) for cursor in reach.cursors]
         self.effects += [*reach.effects, *filter(None, moved)]
         self.guards = merged([*self.inner_guards, *guards]) if self.inner_guards else Guards(guards)
@@ -128,6 +130,7 @@ class Watch:
     def _on_code(self, frame: types.FrameType) -> Interest:
         code, package = frame.f_code, _package(frame)
         if package in native.UNWATCHED:
+            self._prints_arrays |= frame.f_globals["__name__"] == ARRAY_PRINTING
             return Interest.CALLS
         if package.startswith("namedtuple_"):
             return Interest.NONE
@@ -171,23 +174,17 @@ class Watch:
                 if type(function) is types.FunctionType:
                     reach.escape(function, code.co_name, where)
         reach.enter(code, frame)
-        if summary.matches_classes or {"attrgetter", "methodcaller"} & {*code.co_names}:
+        if summary.reflects:
             reach.reflect(where)
         if reach.reads_modules and "modules" in code.co_names:
             reach.escape(sys.modules.get(frame.f_globals.get("__name__", "")), "", where)
-        if not native.is_standard(_package(frame)) and any(
-            test is None or self._may_be_array(test, frame) for test in summary.identity_tests
-        ):
-            self.identity_tests.append(code.co_filename)
-
-    @staticmethod
-    def _may_be_array(path: Access, frame: types.FrameType) -> bool:
-        value: Any = frame.f_globals.get(str(path.steps[0]))
-        for step in path.steps[1:]:
-            if not is_module(value):
-                return True
-            value = vars(value).get(str(step))
-        return hasattr(type(value), "__array__") and not issubclass(type(value), type)
+        for test in () if native.is_standard(_package(frame)) else summary.identity_tests:
+            value = UNKNOWN if test is None else _value_of(test, frame)
+            if test is not None and type(value) is np.bool_:
+                self.questions["is", test.where] = None
+            is_array = hasattr(type(value), "__array__") and not issubclass(type(value), type)
+            if value is UNKNOWN or is_array:
+                self.identity_tests.append(code.co_filename)
 
     def _on_frame(self, frame: types.FrameType, result: Any) -> None:
         code, package = frame.f_code, _package(frame)
@@ -231,7 +228,7 @@ class Watch:
         self._called_next |= name in ("next", "__next__", "send")
         is_reflective = name in _REFLECTIVE.get(function.__module__, ())
         if not is_reflective and not (
-            name in ("id", "vars", "globals", *_BY_NAME)
+            name in ("id", "vars", "globals", *BY_NAME)
             if holder is builtins
             else name in ("format", "format_map", "__reduce_ex__", "__getstate__")
         ):
@@ -243,8 +240,8 @@ class Watch:
     def _reflect(self, frame: types.FrameType, name: str, holder: Any) -> None:
         """For a call that reaches state by no path that the bytecode shows."""
         reach, where = self.reach, _where(frame)
-        if name in _BY_NAME and type(key := argument(frame, 1)) is str:
-            reach.read_name(key, where, _BY_NAME[name])
+        if name in BY_NAME and type(key := argument(frame, 1)) is str:
+            reach.read_name(key, where, BY_NAME[name])
         elif name == "id":
             if not native.is_standard(_package(frame)):
                 value = argument(frame, 0)
@@ -266,6 +263,16 @@ class Watch:
                 reach.expose(value, where)
         else:
             reach.reflect(where)
+
+
+def _value_of(path: Access, frame: types.FrameType) -> Any:
+    """Of a global, or of what a module has."""
+    value: Any = frame.f_globals.get(str(path.steps[0]))
+    for step in path.steps[1:]:
+        if not is_module(value):
+            return UNKNOWN
+        value = vars(value).get(str(step))
+    return value
 
 
 def _with_items(value: Any) -> Any:

@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import copy
 import dataclasses
+import decimal
 import functools
 import io
 import itertools
@@ -88,6 +89,36 @@ def an_argument_that_it_writes_as_a_bare_array_too(wrap):
     fn = wrap(fn)
     for x in (state, X, state[::-1], opreg.numpy.asarray(state), state):
         yield np.asarray(fn(x)), state
+
+
+@program
+def an_attribute_that_compiled_code_looks_up(wrap):
+    config = Box(inner=Box(lr=1.0))
+    lookup = functools.partial(getattr, config.inner)
+    for read in (
+        lambda: functools.reduce(getattr, ["inner", "lr"], config),
+        lambda: next(map(vars, [config.inner]))["lr"],
+        lambda: object.__getattribute__(config.inner, "lr"),
+        lambda: lookup("lr"),
+    ):
+        fn = wrap(lambda x, read=read: x * read())
+        yield from rates(fn, functools.partial(setattr, config.inner, "lr"))
+
+
+@program
+def the_settings_of_printing_and_of_decimals(wrap):
+    thirds = np.ones(1) / 3
+    printed = wrap(lambda x: x * len(str(thirds)))
+    divided = wrap(lambda x: x * float(decimal.Decimal(1) / 3))
+    for digits in (2, 2, 5):
+        with np.printoptions(precision=digits), decimal.localcontext(prec=digits):
+            yield printed(X), divided(X)
+
+
+@program
+def a_test_for_numpys_true(wrap):
+    fn = wrap(lambda x: x + 1 if x.any() is np.True_ else x - 1)
+    yield fn(X), fn(X * 0)
 
 
 @program
