@@ -17,7 +17,7 @@ from opreg._errors import CallError, CaptureError, GuardError
 from opreg._functional.eager import is_array
 from opreg._functional.tracing import Traced, changed_arguments, finish, run_traced, tracing
 from opreg._functional.trees import Tree, flatten, leaf_names, unflatten
-from opreg._graph.errstate import tracing_errstate
+from opreg._graph.errstate import record_seterr, tracing_errstate
 from opreg._graph.graph import Graph
 from opreg._graph.guard_making import (
     argument_state_guards,
@@ -114,8 +114,9 @@ class Capture:
             for leaf, (slot, inner) in zip(given, admitted, strict=True)
         ]
         arguments = len(recorder.sources)
-        with tracing_errstate(recorder.nodes):
+        with tracing_errstate():
             ending, finals, out_tree = self._trace(call, tree, leaves)
+            record_seterr(recorder.nodes)
         is_joint = any(s.leaf is not None and s.leaf.wanted for s in recorder.sources)
         sources = tuple(
             SourceSpec(

@@ -7,12 +7,11 @@ logger of ours: whatever is no longer "log" was set by the function, even to wha
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -69,15 +68,21 @@ class _CallersModes:
 _caller = contextvars.ContextVar[_CallersModes | None]("opreg.errstate", default=None)
 
 
-@contextlib.contextmanager
-def tracing_errstate(nodes: list[Node], start: Errstate = ()) -> Iterator[None]:
-    """Around traced code, which begins with the modes `start`. Those it leaves go into `nodes`."""
+def tracing_errstate(start: Errstate = ()) -> setting:
+    """Around traced code, which begins with the modes `start`.
+
+    A Ctrl-C can come between `np.errstate` and its clean-up, so this sets NumPy's variable itself.
+    """
     modes: Any = dict.fromkeys(KINDS, "log") | dict(start)
-    caller = _CallersModes()
-    with np.errstate(call=caller, **modes), setting(_caller, caller):
-        yield
-        if (left := current_errstate()) != start:
-            nodes.append(Node(SETERR, list(map(dict(left).get, KINDS)), (), user_line(), False))
+    caller, scratch = _CallersModes(), contextvars.copy_context()
+    scratch.run(np.errstate(call=caller, **modes).__enter__)
+    return setting(_numpy_state, scratch[_numpy_state], _caller, caller)
+
+
+def record_seterr(nodes: list[Node], start: Errstate = ()) -> None:
+    """At the end of traced code: the modes that it leaves set go into `nodes`."""
+    if (left := current_errstate()) != start:
+        nodes.append(Node(SETERR, list(map(dict(left).get, KINDS)), (), user_line(), False))
 
 
 def current_errstate() -> Errstate:

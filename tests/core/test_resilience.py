@@ -1,6 +1,7 @@
 """Threads, Ctrl-C and long use leave opreg right, usable and no larger."""
 
 import contextlib
+import contextvars
 import gc
 import sys
 import threading
@@ -12,8 +13,6 @@ import pytest
 
 import opreg
 from opreg import custom_op
-from opreg._core import state
-from opreg._symbolic import current_env
 from tests.core.interrupts import interrupted
 
 
@@ -96,22 +95,31 @@ GRAPH = opreg.capture(loss)(np.ones(2))
 WORK = {
     "kernel": lambda: twice(scale(np.ones(2), np.ones(2))),
     "capture": lambda: opreg.capture(loss)(np.ones(2)),
+    "compile": lambda: opreg.compile(lambda x: x + np.zeros(2))(np.ones(2)),
     "backward": lambda: gradient_of(loss, 1.0),
     "graph": lambda: gradient_of(GRAPH, 1.0),
     "abstract": lambda: loss(opreg.abstract((2,), float, requires_grad=True)).backward(),
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WORK)
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_point_leaves_no_state_behind(name):
-    variables = (state.interpreter, state.grad_enabled, state.call_device, state.baked, current_env)
-    before = [variable.get() for variable in variables]
+    def in_force():
+        ours = [item for item in contextvars.copy_context().items() if "opreg" in item[0].name]
+        changed = {variable: value for variable, value in ours if value != default(variable)}
+        return changed, type(np), np.geterr()
+
+    def default(variable):
+        return contextvars.Context().run(variable.get)
+
+    before = in_force()
     WORK[name]()
     at = 1
     # The error is held while the state is checked, as a prompt holds its last traceback.
     while (error := interrupted(WORK[name], at)) is not None:
-        assert [variable.get() for variable in variables] == before, (at, error)
+        assert in_force() == before, (at, error)
         at += 1
     assert at > 50
     assert gradient_of(loss, 1.0) == gradient_of(GRAPH, 1.0) == (9, [2, 6])
@@ -150,6 +158,7 @@ def test_a_million_calls_leave_reference_counts_flat():
     assert sys.getallocatedblocks() - blocks < 1000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_thousands_of_captures_leave_memory_flat(dynamic):
     x = np.ones(2)

@@ -21,7 +21,7 @@ from opreg._core.state import State, baked, call_device, grad_enabled, interpret
 from opreg._errors import CallError, CaptureError
 from opreg._functional.sources import Source
 from opreg._graph import guards
-from opreg._graph.errstate import tracing_errstate
+from opreg._graph.errstate import record_seterr, tracing_errstate
 from opreg._graph.graph import Graph
 from opreg._graph.ir import Errstate, Node, Passed, Value, renamed
 from opreg._graph.layouts import Layouts
@@ -174,12 +174,13 @@ class Editor:
         tracer, start, known = Tracer(self), len(self.history), len(self.env.guards)
         try:
             with setting(interpreter, State((), tracer)), setting(grad_enabled, not no_grad):
-                with tracing_errstate(self.history, errstate):
+                with tracing_errstate(errstate):
                     results = fn(tracer)
                     if results is NotImplemented:
                         return None
                     results = tracer.values_of(results)
                     written = [self._keep_write(tracer, s, may_write) for s in tracer.sources]
+                    record_seterr(self.history, errstate)
                 tracer.check_bare_writes()
         finally:
             tracer.closed = True

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from opreg._C import unwatched
+from opreg._C import setting, unwatched
 from opreg._core import CPU, default_device
 from opreg._core.state import current_transform, grad_enabled
 from opreg._pystate import current_watch
+from opreg._symbolic.callers import user_scope
 from opreg.numpy._ordinary.factories import NumPyInScope
 from opreg.numpy._ordinary.memory import release_all, with_tensors
 from opreg.numpy._ordinary.scopes import Scope
@@ -35,10 +36,19 @@ def _run_in(scope: Scope, fn: Callable[..., Any], args: Any, kwargs: dict[str, A
     keeps_tensors = False
     try:
         scope.open(NumPyInScope)
-        result = fn(*args, **kwargs)
-        keeps_tensors = scope.transform is None  # Real Tensors can outlive the call.
-        return with_tensors(result)
+        with setting(user_scope, scope):
+            result = fn(*args, **kwargs)
+            keeps_tensors = scope.transform is None  # Real Tensors can outlive the call.
+            return with_tensors(result)
     finally:
-        scope.close()
-        if scope.arrays:
-            release_all(scope, keeps_tensors)
+        try:
+            _end(scope, keeps_tensors)
+        except KeyboardInterrupt:
+            _end(scope, keeps_tensors)
+            raise
+
+
+def _end(scope: Scope, keeps_tensors: bool) -> None:
+    scope.close()
+    if scope.arrays:
+        release_all(scope, keeps_tensors)

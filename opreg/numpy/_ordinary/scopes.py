@@ -34,16 +34,13 @@ class Scope:
         self.kernels = kernels_running()
         self.thread = threading.get_ident()
         self.arrays: dict[int, Any] = {}  # A weak reference to each that it has opened, by id.
-        self._outer = user_scope.get()
 
     def open(self, module_class: type) -> None:
-        user_scope.set(self)
         with _lock:
             _open.add(self)
             np.__class__ = module_class
 
     def close(self) -> None:
-        user_scope.set(self._outer)
         with _lock:
             _open.discard(self)
             if not _open:
