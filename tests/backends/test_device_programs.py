@@ -7,6 +7,7 @@ from tests.fuzz import devices
 from tests.fuzz.programs import Tally, campaign
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["pure", "thrifty", "cuda"])
 def test_none_is_wrong_and_few_are_refused(device):
     total = Tally(device)

@@ -22,6 +22,7 @@ from tests.fuzz.programs.runners import FUNCTIONALIZE
 from tests.fuzz.programs.shrinking import script, shrink
 
 
+@pytest.mark.slow
 def test_graphs_equal_numpy():
     tally = campaign(GRAPH, range(600))
     assert tally.passed, str(tally)
@@ -36,11 +37,13 @@ def assert_passed(tallies):
     assert kinds["refused"] <= MAX_REFUSED * kinds.total(), report
 
 
+@pytest.mark.slow
 def test_every_other_way_to_run_equals_numpy():
     others = enumerate((runner for runner in RUNNERS if runner is not GRAPH), 10)
     assert_passed([campaign(runner, range(40 * i, 40 * i + 40)) for i, runner in others])
 
 
+@pytest.mark.slow
 def test_gradients_equal_finite_differences():
     assert_passed(
         [
@@ -150,6 +153,7 @@ def plant(patch, fault):
         patch.setattr(owner, name, spoil(getattr(owner, name)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught(name, monkeypatch):
     assert first_catch(monkeypatch, FAULTS[name], check) is not None

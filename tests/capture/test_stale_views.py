@@ -33,6 +33,7 @@ VIEWS = [
 MAKERS = [lambda: np.zeros(3), lambda: np.random.default_rng(0).normal(size=3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("generation", [None, 0, 1])
 @pytest.mark.parametrize("view", VIEWS)
 def test_a_foreign_view_of_an_open_array_is_refused(view, generation):

@@ -17,6 +17,7 @@ SEEDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", SEEDS)
 def test_random_index_expressions_equal_numpy(way):
     outcomes = run(range(SEEDS[way]), way)

@@ -163,6 +163,7 @@ def test_two_logs_of_a_temporary_stay_in_order(make, apply):
     assert entries == [-3.5, -3.5, -7]
 
 
+@pytest.mark.slow
 def test_no_pass_recurses_over_a_long_graph():
     def chain(x):
         for _ in range(1500):
@@ -177,6 +178,7 @@ def test_no_pass_recurses_over_a_long_graph():
     assert_array_equal(graph(X), X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", passes.RUNNERS, ids=lambda runner: runner.name)
 def test_random_programs_after_a_pass(runner):
     """So few programs show no rate of refusals, so a pass may refuse none that capture takes."""
@@ -235,6 +237,7 @@ def test_evaluate_opens_slices_and_names_what_it_lacks():
         opreg.evaluate(6 // n, {"n": 0})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dtypes",
     [["complex128", "complex64", "float64"], ["uint8", "int8", "int16", "uint64", "float16"]],

@@ -82,6 +82,7 @@ def run(request):
         yield request.param
 
 
+@pytest.mark.slow
 def test_random_chains(run):
     for seed in range(300):
         check(run, *random_write(seed))

@@ -30,6 +30,7 @@ def expected(open_steps):
     return next((s for s in ("when", "override", "plain") if s in open_steps), "no kernel")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opening", list(itertools.permutations(STEPS)), ids="-".join)
 def test_every_order_of_registering_and_closing(ns, opening):
     for closing in itertools.permutations(STEPS):

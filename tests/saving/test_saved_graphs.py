@@ -21,6 +21,7 @@ from tests.saving import samples
 from tests.saving.samples import Color, Pair, Record, note
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", [SAVED, PICKLED], ids=lambda runner: runner.name)
 def test_random_programs(runner):
     tally = campaign(runner, range(60))
@@ -282,6 +283,7 @@ def test_a_chain_longer_than_the_recursion_limit(reloaded):
     assert reloaded(opreg.capture(fn)(np.zeros(2)))(np.zeros(2))[0] == sys.getrecursionlimit()
 
 
+@pytest.mark.slow
 def test_a_sum_of_many_sizes(reloaded):
     parts = [np.ones(2)] * 400
     loaded = reloaded(opreg.capture(np.concatenate, dynamic=True)(parts))

@@ -62,6 +62,7 @@ def exact_gradient(row, weights):
     return gradient[::-1]
 
 
+@pytest.mark.slow
 @DTYPES
 @pytest.mark.parametrize("picked", [slice(None), slice(3), slice(-1, None), None])
 def test_gradients_are_right_wherever_they_are_in_range(dtype, picked):

@@ -139,6 +139,7 @@ def register(library, backend, kernels):
         library.impl(opreg.ops[name], backend.name, override=True)(backend.kernel(kernel))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in SUMS if name != "trace"])
 def test_a_device_that_adds_as_numpy_does_gets_float32(name, dtype):
     with installed(Pure()) as backend, opreg.Library("prim") as library:

@@ -79,6 +79,7 @@ def disagreement(seed):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [contextlib.nullcontext, Watching], ids=["short", "op"])
 def test_random_calls_agree_with_numpy(way):
     for seed in range(6000):

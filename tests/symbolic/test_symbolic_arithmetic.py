@@ -243,6 +243,7 @@ def test_fold_names_operators():
     assert text == "le(floordiv(add(mul(n, 2), 1), 3), 4)"
 
 
+@pytest.mark.slow
 def test_deep_and_shared_expressions_neither_recurse_nor_explode(env):
     def program(n, m):
         for _ in range(600):
