@@ -8,6 +8,9 @@ def interrupted(work, at):
     left = [at]
 
     def profile(frame, event, argument):
+        # Since Python 3.14 the hook sees this call, but no signal parts a lock from its block.
+        if event == "c_return" and argument.__qualname__ == "RLock.__enter__":
+            return
         if event in ("call", "c_return") and frame.f_code is not interrupted.__code__:
             left[0] -= 1
             if not left[0]:
