@@ -22,15 +22,22 @@ bool has_array_layout(PyTypeObject* type) {
   return type == &PyArray_Type || type->tp_dealloc == destroy;
 }
 
+PyObject* plain_class(PyObject*, void*) { return Py_NewRef(&PyArray_Type); }
+
 // A class statement would add a header for the cycle collector, which an ndarray lacks.
 PyObject* array_class(PyObject*, PyObject* is_subclass) {
   static PyMemberDef members[] = {
       {"__weaklistoffset__", T_PYSSIZET, PyArray_Type.tp_weaklistoffset, READONLY, nullptr},
       {nullptr, 0, 0, 0, nullptr},
   };
+  static PyGetSetDef properties[] = {
+      {"__class__", plain_class, nullptr, nullptr, nullptr},
+      {nullptr, nullptr, nullptr, nullptr, nullptr},
+  };
   PyType_Slot slots[] = {
       {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
       {Py_tp_members, members},
+      {Py_tp_getset, properties},
       {0, nullptr},
   };
   const bool inherits = is_subclass == Py_True;
@@ -61,6 +68,8 @@ PyMethodDef functions[] = {
 };
 
 }  // namespace
+
+bool has_array_class(PyObject* value) { return Py_TYPE(value)->tp_dealloc == destroy; }
 
 bool add_array_classes(PyObject* module) { return PyModule_AddFunctions(module, functions) == 0; }
 

@@ -16,6 +16,9 @@ struct InKernel {
   ~InKernel() { --depth; }
 };
 
+// Whether an ndarray has taken one of these classes.
+bool has_array_class(PyObject* value);
+
 // Adds functions to the module. False with an error set if that fails.
 bool add_array_classes(PyObject* module);
 

@@ -3,11 +3,13 @@
 
 #include "profile.h"
 
+#include "array_classes.h"
 #include "config.h"
 
 #include <structmember.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <vector>
 
@@ -25,7 +27,7 @@ bool is_opreg(PyObject* globals) {
 }
 
 struct Profiler {
-  PyObject *on_code, *on_frame, *on_call;
+  PyObject *on_code, *on_frame, *on_call, *on_question;
   // The hook that was there before, which goes on getting every event.
   Py_tracefunc outer;
   Ref outer_object;
@@ -100,17 +102,85 @@ int hook(PyObject*, PyFrameObject* frame, int what, PyObject* argument) {
   return self->event(frame, what, argument) ? 0 : -1;
 }
 
+// `type`, `isinstance` and `id` go by the real object, so they can tell a stand-in from the plain
+// value, and no hook gets their arguments. While a hook of ours is set in any thread, their calls
+// pass through `ask`. Python takes its shortcuts for them only where no hook is set.
+struct Question {
+  Py_ssize_t count;  // Of its arguments.
+  vectorcallfunc* slot;
+  vectorcallfunc own;
+};
+
+std::array<Question, 3> questions;
+constexpr size_t kId = 2;  // It tells the copy of a container too.
+int hooks_set = 0;
+
+bool may_stand_in(PyObject* value) {
+  PyTypeObject* type = Py_TYPE(value);
+  return type == config.tensor_type || type == config.sym_int || type == config.sym_bool ||
+         type == config.sym_float || has_array_class(value);
+}
+
+bool is_watched() {
+  if (!current || current->muted || current->collecting) return false;
+  PyObject* globals = PyEval_GetGlobals();
+  return globals && !is_opreg(globals) && !PyThreadState_Get()->tracing;
+}
+
+template <size_t at>
+PyObject* ask(PyObject* function, PyObject* const* args, size_t nargsf, PyObject* names) {
+  const Question& question = questions[at];
+  const bool fits = PyVectorcall_NARGS(nargsf) == question.count;
+  if (fits && (at == kId || may_stand_in(args[0])) && is_watched()) {
+    PyThreadState* thread = PyThreadState_Get();
+    PyThreadState_EnterTracing(thread);
+    Ref answer(PyObject_CallFunctionObjArgs(current->on_question, PyEval_GetFrame(), function,
+                                            args[0], question.count > 1 ? args[1] : nullptr,
+                                            nullptr));
+    PyThreadState_LeaveTracing(thread);
+    if (answer.get() != Py_None) return answer.release();
+  }
+  return question.own(function, args, nargsf, names);
+}
+
+void intercept_questions(bool intercepts) {
+  constexpr vectorcallfunc ours[] = {ask<0>, ask<1>, ask<2>};
+  for (size_t i = 0; i < questions.size(); ++i) {
+    *questions[i].slot = intercepts ? ours[i] : questions[i].own;
+  }
+}
+
+bool find_questions() {
+  Ref builtins(PyImport_ImportModule("builtins"));
+  const std::pair<const char*, Py_ssize_t> names[] = {{"type", 1}, {"isinstance", 2}, {"id", 1}};
+  for (size_t i = 0; i < questions.size(); ++i) {
+    PyObject* function = builtins ? attribute(builtins.get(), names[i].first) : nullptr;
+    if (!function) return false;
+    if (!PyType_HasFeature(Py_TYPE(function), Py_TPFLAGS_HAVE_VECTORCALL)) {
+      return PyErr_Format(PyExc_ImportError, "builtins.%s has been replaced", names[i].first);
+    }
+    auto* slot = reinterpret_cast<vectorcallfunc*>(reinterpret_cast<char*>(function) +
+                                                   Py_TYPE(function)->tp_vectorcall_offset);
+    questions[i] = {names[i].second, slot, *slot};
+  }
+  return true;
+}
+
 // In C++, so that no Ctrl-C can come between setting the hook and taking it off.
 PyObject* profiled(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  if (count != 5 || !PyTuple_Check(args[1])) {
-    return PyErr_Format(PyExc_TypeError, "profiled(fn, args, on_code, on_frame, on_call)");
+  if (count != 6 || !PyTuple_Check(args[1])) {
+    return PyErr_Format(PyExc_TypeError, "profiled takes a function, a tuple and four callbacks");
   }
   PyThreadState* thread = PyThreadState_Get();
   const Py_tracefunc before = thread->c_profilefunc;
   Ref before_object = Ref::borrow(thread->c_profileobj);
   Profiler* const enclosing = current;
   const bool is_nested = before == hook && enclosing;
-  Profiler profiler{args[2], args[3], args[4], is_nested ? enclosing->outer : before,
+  Profiler profiler{args[2],
+                    args[3],
+                    args[4],
+                    args[5],
+                    is_nested ? enclosing->outer : before,
                     Ref::borrow(before_object.get())};
   if (before == hook && !enclosing) profiler.outer = nullptr;
   current = &profiler;
@@ -118,7 +188,9 @@ PyObject* profiled(PyObject*, PyObject* const* args, Py_ssize_t count) {
   // Python calls no hook under `unwatched`, nor at a debugger's prompt.
   const int pauses = thread->tracing;
   for (int i = 0; i < pauses; ++i) PyThreadState_LeaveTracing(thread);
+  if (hooks_set++ == 0) intercept_questions(true);
   Ref result(PyObject_Call(args[0], args[1], nullptr));
+  if (--hooks_set == 0) intercept_questions(false);
   for (int i = 0; i < pauses; ++i) PyThreadState_EnterTracing(thread);
   current = enclosing;
   const bool saw_all = thread->c_profilefunc == hook;
@@ -255,7 +327,8 @@ PyMethodDef functions[] = {
 
 bool add_profile_functions(PyObject* module) {
   Ref type(PyType_FromSpec(&method_spec));
-  return type && PyModule_AddObjectRef(module, "unwatched_method", type.get()) == 0 &&
+  return type && find_questions() &&
+         PyModule_AddObjectRef(module, "unwatched_method", type.get()) == 0 &&
          PyModule_AddFunctions(module, functions) == 0;
 }
 

@@ -119,9 +119,14 @@ def profiled(
     on_code: Callable[[Any], int],
     on_frame: Callable[[Any, Any], None],
     on_call: Callable[[Any, Any], bool],
+    on_question: Callable[..., Any],
     /,
 ) -> tuple[Any, bool]:
-    """`fn(*args)` under a profile hook of this thread, and whether that stayed to the end."""
+    """`fn(*args)` under a profile hook of this thread, and whether that stayed to the end.
+
+    `on_question(frame, function, *args)` gets each call of `id`, and of `type` or `isinstance` on
+    what may be a stand-in. It gives the answer, or None for Python's own.
+    """
 
 def note_collection(phase: str, info: Any, /) -> None:
     """For `gc.callbacks`: that hook reports nothing of what the collector runs."""

@@ -17,7 +17,7 @@ def is_frozen(array: Any) -> bool:
             return False
         array = array.base
     try:
-        return array is None or memoryview(array).readonly
+        return array is None or memoryview(memoryview(array).obj).readonly
     except TypeError:
         return False
 

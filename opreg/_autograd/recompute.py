@@ -31,8 +31,10 @@ _serials = itertools.count(1)
 class Seen:
     """What the Composite of an op could read at one time. Equal serials mean equal states."""
 
-    def __init__(self, reachable: Survey) -> None:
+    def __init__(self, op: Op, reachable: Survey) -> None:
         self.reachable, self.serial = reachable, next(_serials)
+        ops = [op, *(each for each in reachable.objects if isinstance(each, Op))]
+        self._composites = [(each, each.original._python_of("Composite")) for each in ops]
         self._arrays = [(place, frozen_copy(place.holder)) for place in reachable.arrays]
         real = [tensor for tensor in reachable.tensors if tensor._data is not None]
         self._tensors = [_SeenTensor(tensor) for tensor in real]
@@ -41,6 +43,9 @@ class Seen:
         """The name of something that is no longer as it was."""
         if (guard := self.reachable.guards.failure()) is not None:
             return guard.name
+        for op, composite in self._composites:
+            if op.original._python_of("Composite") is not composite:
+                return f"the registration of {op.name}"
         for place, copy in self._arrays:
             if not same_elements(place.holder, copy):
                 return place.name
@@ -69,14 +74,14 @@ def seen_now(op: Op, values: Any = ()) -> Seen | None:
     if not recomputes(op):
         return None
     if opaque := opaque_arguments(op, values):
-        return Seen(survey(op, given=opaque))
+        return Seen(op, survey(op, given=opaque))
     reachable = reachable_from(op)
     last: Seen | None = op._derived.get("seen")
     if last is not None and last.change() is not None:
         last = None
     if last is not None and last.reachable is reachable:
         return last
-    seen = op._derived["seen"] = Seen(reachable)
+    seen = op._derived["seen"] = Seen(op, reachable)
     if last is not None:
         seen.serial = last.serial  # Only the registry has changed.
     return seen
@@ -108,7 +113,9 @@ def changed_since_forward(op: Op, what: str) -> GradientError:
 
 def closed_over(op: Op, roles: Roles, values: list[Any], device: Device) -> list[Tensor]:
     """The Tensors that need a gradient, and reach the results of this call through the closure."""
-    candidates = [t for t in reachable_from(op).tensors if t._owner is None and needs_grad(t)]
+    opaque = opaque_arguments(op, values)
+    reachable = survey(op, given=opaque) if opaque else reachable_from(op)
+    candidates = [t for t in reachable.tensors if t._owner is None and needs_grad(t)]
     if not candidates:
         return []
     closure = Closure(op, roles, values, device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -302,8 +303,9 @@ def _as_now(value: Any) -> Any:
     """An argument that is no tensor, safe from what the caller does to its containers later."""
     if type(value) in (list, tuple):
         return type(value)(map(_as_now, value))
-    if type(value) is dict:
-        return {key: _as_now(item) for key, item in value.items()}
+    if type(value) in (dict, collections.OrderedDict, collections.defaultdict):
+        (twin := value.copy()).update({key: _as_now(item) for key, item in value.items()})
+        return twin
     return frozen_copy(value) if type(value) is np.ndarray and not is_frozen(value) else value
 
 

@@ -24,7 +24,7 @@ from opreg._C import TensorBase, leaves, map_leaves, unwatched
 from opreg._core.state import current_transform
 from opreg._errors import CaptureError, OpregError
 from opreg._symbolic import example
-from opreg._symbolic.callers import asks_class_for_user, is_probe, is_users, makes_text, only_shows
+from opreg._symbolic.callers import asks_class_for_user, is_probe, is_users, makes_text, use_of_text
 
 TENSOR, ARRAY, SIZED = range(3)
 
@@ -112,7 +112,7 @@ def text_of(tensor: Any) -> str:
     array = tensor._owner.decided(tensor) if real is None else real._data
     if array is not None:
         return str(array)
-    if tensor._scalar and tensor.dtype.kind in "biu" and not only_shows(frame):
+    if tensor._scalar and tensor.dtype.kind in "biu" and use_of_text(frame) == "kept":
         tensor._refuse("make text of a Tensor", "Use repr() for a line of a log.")
     return repr(tensor)
 

@@ -30,8 +30,8 @@ class Transform:
     """Takes op calls in place of their kernels. It owns the Tensors that it makes."""
 
     closed = False
-    # The lines at which the user has made text of its Tensors, and whether that was only shown.
-    texts: Collection[tuple[str, bool]] = ()
+    # The lines at which the user has made text of its Tensors, each with its `use_of_text`.
+    texts: Collection[tuple[str, str]] = ()
     parent: Transform | None = None
     # The last conversion that was refused, and its instruction, in case NumPy swallows it.
     refusal: tuple[Exception, tuple[Any, int]] | None = None

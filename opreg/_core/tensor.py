@@ -29,8 +29,8 @@ from opreg._errors import (
 from opreg._symbolic.callers import (
     asker_of_text,
     makes_text,
-    only_shows,
     tests_identity,
+    use_of_text,
 )
 
 if TYPE_CHECKING:
@@ -43,8 +43,9 @@ _KEEP_A_TENSOR = (
     "Keep it a Tensor: make the array that receives it with np.zeros_like(x), or wrap that array "
     "with opreg.numpy.asarray(bare). Arrays from np.zeros, np.array and their kind take it too, if "
     "they are made inside the function that is traced and are spelled with `np.`: a name bound by "
-    "`from numpy import zeros` does not. Where NumPy sees no Tensor, as in a list, use "
-    "opreg.numpy. If SciPy made this call, set SCIPY_ARRAY_API=1 before you import it."
+    "`from numpy import zeros` does not. Where NumPy sees no Tensor, as in a list or "
+    "in `bare.dot(x)`, use opreg.numpy. If SciPy made this call, set SCIPY_ARRAY_API=1 before you "
+    "import it."
 )
 _DETACH = "If that is meant, call detach() first."
 
@@ -123,7 +124,7 @@ class Tensor(TensorBase, ArrayMethods):
             return hooks.xp.asarray(self)[index if len(index) > 1 else index[0]].item()
         real = self._real()
         if real is None:
-            is_tested = self._dtype.kind == "b" and tests_identity(sys._getframe(1))
+            is_tested = self.dtype.kind == "b" and tests_identity(sys._getframe(1))
             return bool(self) if is_tested else hooks.item(self)
         if real.size != 1:
             raise ShapeError(f"item() needs exactly one element, but this is {describe(self)}")
@@ -262,7 +263,7 @@ class Tensor(TensorBase, ArrayMethods):
         if self._data is None:
             kind = "abstract" if self._owner is None else "traced"
             if self._owner is not None and makes_text(frame := asker_of_text(sys._getframe(1))):
-                self._owner.texts = {*self._owner.texts, (user_line(), only_shows(frame))}
+                self._owner.texts = {*self._owner.texts, (user_line(), use_of_text(frame))}
             sizes = ", ".join(map(str, self._shape))
             return f"Tensor({kind} {self._dtype}[{sizes}] {self._device})"
         text = np.array2string(_host(self), separator=", ", prefix="Tensor(")

@@ -81,6 +81,11 @@ def call_user(tracer: Functionalizer, fn: Callable[..., Any], args: Any, kwargs:
         return result
     except (ValueError, TypeError, IndexError) as error:
         refusal = tracer.refusal
+        if type(error) is TypeError and "unhashable type: 'Tensor'" in str(error):
+            raise ConversionError(
+                "a traced value has no data, so it cannot be a key of a dict or be in a set. Index "
+                "an array with it, or return it and look it up outside."
+            ).with_traceback(error.__traceback__) from None
         if isinstance(error, OpregError) or refusal is None or not _hides(error, *refusal):
             raise
         raise refusal[0].with_traceback(error.__traceback__) from None

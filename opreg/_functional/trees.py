@@ -136,6 +136,14 @@ def unflatten(tree: Tree | None, leaves: Iterator[Any]) -> Any:
     return record
 
 
+def key_types(tree: Tree | None) -> list[type]:
+    """Those of the keys that are no text. Equal trees can differ in them, as 2 and 2.0 do."""
+    if tree is None:
+        return []
+    own = [type(part) for key in tree.keys or () for part in flatten(key)[0]]
+    return [c for c in own if c is not str] + [c for each in tree.children for c in key_types(each)]
+
+
 def leaf_names(tree: Tree | None, name: str) -> list[str]:
     """How a user would reach each leaf, starting from a variable called `name`."""
     if tree is None:

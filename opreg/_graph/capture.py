@@ -19,12 +19,7 @@ from opreg._functional.tracing import Traced, changed_arguments, finish, run_tra
 from opreg._functional.trees import Tree, flatten, leaf_names, unflatten
 from opreg._graph.errstate import record_seterr, tracing_errstate
 from opreg._graph.graph import Graph
-from opreg._graph.guard_making import (
-    argument_state_guards,
-    call_guards,
-    closure_guards,
-    stand_in_obstacle,
-)
+from opreg._graph.guard_making import argument_state_guards, call_guards, closure_guards
 from opreg._graph.guards import as_argument
 from opreg._graph.ir import Passed, Value
 from opreg._graph.recorder import Recorder, sizes_in
@@ -81,7 +76,8 @@ def positional_names(fn: Callable[..., Any]) -> tuple[str, ...]:
 class Capture:
     """One trace of a function that has no state: opreg's own, or one that it has made."""
 
-    merges_twins = False  # Whether an array that is passed twice is one object in the function too.
+    # For `compile`. Then an array that is passed twice is one object in the function too.
+    is_live = False
 
     def __init__(self, fn: Callable[..., Any], dynamic: bool) -> None:
         self.fn = fn
@@ -147,6 +143,7 @@ class Capture:
                 for s in recorder.sources[:arguments]
                 if type(data := s.outer._data) is np.ndarray and not data.flags.c_contiguous
             },
+            self._attribute_names(),
         )
         parameters = [source.outer for source in recorder.sources[arguments:]]
         name = getattr(self.fn, "__name__", type(self.fn).__name__)
@@ -158,8 +155,11 @@ class Capture:
     def _state_guards(self, slots: tuple[Slot, ...]) -> tuple[Guards, CallGuards | None]:
         return Guards(), None
 
+    def _attribute_names(self) -> frozenset[str]:
+        return frozenset()
+
     def _merges(self, leaf: Any) -> bool:
-        return self.merges_twins and isinstance(leaf, (Tensor, np.ndarray))
+        return self.is_live and isinstance(leaf, (Tensor, np.ndarray))
 
     def _admit(self, name: str, leaf: Any) -> tuple[Slot, Any]:
         """The slot for one leaf of the arguments, and what the function gets in its place."""
@@ -221,7 +221,7 @@ class WatchedCapture(Capture):
             raise
 
     def _trace(self, call: Any, tree: Tree | None, leaves: list[Leaf]) -> Traced:
-        effects = self.effects = SideEffects(self.fn, self.recorder, call, leaves)
+        effects = self.effects = SideEffects(self.fn, self.recorder, call, leaves, self.is_live)
         try:
             with tracing(self.recorder):
                 try:
@@ -239,13 +239,16 @@ class WatchedCapture(Capture):
         """The leaves of the graph's result, its structure, and which leaves go out as they are."""
         raise NotImplementedError
 
+    def _attribute_names(self) -> frozenset[str]:
+        return frozenset(self.effects.watch.reach.loose)
+
     def _failed(self, error: Exception) -> None:
         """For an exception from the function."""
         raise error
 
     def _refuse_obstacle(self, cause: Exception | None) -> None:
         effects = self.effects
-        effects.obstacle = effects.obstacle or stand_in_obstacle(effects, self.merges_twins)
+        effects.obstacle = effects.obstacle or next(effects.stand_ins.obstacles(cause), None)
         if effects.obstacle is not None:
             problem, cure, _ = effects.obstacle
             raise CaptureError(f"the function {problem}. {cure}") from cause

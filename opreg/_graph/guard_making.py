@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import types
-from typing import Any
 
 import numpy as np
 
@@ -12,12 +11,12 @@ from opreg._autograd.saved import frozen_copy
 from opreg._core import Tensor, is_floating
 from opreg._core.reachable import reachable_from
 from opreg._graph.guards import overlaps_array
+from opreg._graph.recapture import Obstacle
 from opreg._graph.recorder import Recorder
-from opreg._graph.side_effects import Leaf, Obstacle, SideEffects
+from opreg._graph.side_effects import SideEffects
 from opreg._graph.signature import CallGuards, Slot, tensor_field
 from opreg._prims.basics import ITEM
 from opreg._pystate.guards import ABSENT, Guard, Guards, Kind, merged
-from opreg._pystate.native import is_installed
 from opreg._pystate.places import Elements
 
 
@@ -53,25 +52,29 @@ def closure_guards(recorder: Recorder) -> Guards:
 
 def call_guards(effects: SideEffects, slots: tuple[Slot, ...], is_live: bool) -> CallGuards | None:
     """`is_live` is for `compile`, which can capture again and so guards all that may matter."""
-    arrays, reach, recorder = _arrays(effects), effects.watch.reach, effects.recorder
+    stand_ins, reach, recorder = effects.stand_ins, effects.watch.reach, effects.recorder
+    arrays = stand_ins.arrays
     first: dict[int, int] = {}
     pairs = [(first.setdefault(id(leaf.inner), i), i) for i, leaf in arrays.items()]
     names = [n for n in ("grad", "requires_grad") if n in reach.loose and reach.loose[n].is_read]
     if is_live and reads_floats(recorder) and "requires_grad" not in names:
         names.append("requires_grad")
-    is_compared = _compares_arrays(effects, is_live)
+    is_compared = stand_ins.uses_is
     held = [v for v in reach.escaped.values() if issubclass(type(v), (Tensor, np.ndarray))]
     asked = is_live and recorder.asked_types
     written = [i for i in arrays if is_live and recorder.sources[slots[i].content].written]
+    kinds = frozenset(map(type, stand_ins.containers_with_identity()))
     guards = CallGuards(
         same=tuple((i, j) for i, j in pairs if i != j),
-        distinct=tuple(i for i in first.values() if is_compared and _has_identity(arrays[i])),
+        distinct=tuple(i for i in first.values() if is_compared and not arrays[i].inner._scalar),
         others=tuple(held) if is_compared and is_live else (),
         types=tuple((i, type(leaf.given)) for i, leaf in arrays.items() if asked),
         fields=tuple(
             (i, n, tensor_field(leaf.given, n)) for i, leaf in arrays.items() for n in names
         ),
         apart=tuple((i, array) for i in written for array in held if type(array) is not Tensor),
+        kinds=kinds,
+        containers=tuple(value for value in reach.escaped.values() if type(value) in kinds),
     )
     return guards if any(guards) else None
 
@@ -79,36 +82,6 @@ def call_guards(effects: SideEffects, slots: tuple[Slot, ...], is_live: bool) ->
 def reads_floats(recorder: Recorder) -> bool:
     """Whether it takes a number out of a float, as `tolist` does only if no gradient is needed."""
     return any(node.op is ITEM and is_floating(node._values[0].dtype) for node in recorder.nodes)
-
-
-def stand_in_obstacle(effects: SideEffects, is_live: bool) -> Obstacle | None:
-    """Where `type`, `id` or `is` may have told a stand-in from what the plain function has."""
-    for question, where in effects.watch.questions:
-        if question == "is" and not is_installed(where):
-            problem = f"tests for one of NumPy's booleans with `is` at {where}"
-            return Obstacle(f"{problem}, which no traced value passes", "Choose with np.where.")
-        # A snapshot may be called on Tensors too, so for it only a sure mistake counts.
-        if not is_installed(where) and (is_live or question in ("type is", "id")):
-            problem = f"calls {question.split()[0]}() on a traced value at {where}"
-            cure = (
-                "Key by position or name." if question == "id" else "Ask isinstance(x, np.ndarray)."
-            )
-            return Obstacle(f"{problem}, which tells it from the real one", cure)
-    for where, is_shown in sorted(effects.recorder.texts) if is_live else ():
-        if not is_shown or effects.watch.has_files:
-            problem = f"makes text of a traced value at {where}, which has no data yet"
-            return Obstacle(problem, "Keep the value itself, and format it outside.")
-    if not _compares_arrays(effects, is_live):
-        return None
-    first: dict[int, Leaf] = {}
-    for leaf in filter(_has_identity, _arrays(effects).values()):
-        if id(leaf.given) in effects.watch.reach.escaped:
-            problem = f"uses `is`, and holds its argument {leaf.name} by another way too"
-            return Obstacle(problem, "Use that array either as an argument or as an attribute.")
-        if (twin := first.setdefault(id(leaf.given), leaf)).inner is not leaf.inner:
-            problem = f"uses `is`, and has one array as both {twin.name} and {leaf.name}"
-            return Obstacle(problem, "Give it two examples, or use opreg.compile.")
-    return None
 
 
 def overlap_obstacle(effects: SideEffects) -> Obstacle | None:
@@ -124,16 +97,3 @@ def overlap_obstacle(effects: SideEffects) -> Obstacle | None:
                 problem = f"writes memory that it has both as {source.name} and as {place.name}"
                 return Obstacle(problem, "Use only the one that it writes.")
     return None
-
-
-def _arrays(effects: SideEffects) -> dict[int, Leaf]:
-    return {i: leaf for i, leaf in enumerate(effects.leaves) if type(leaf.inner) is Tensor}
-
-
-def _has_identity(leaf: Leaf) -> Any:
-    return not isinstance(leaf.given, np.generic)
-
-
-def _compares_arrays(effects: SideEffects, in_libraries: bool) -> bool:
-    """A snapshot cannot capture again, so there a library's `is` is taken to be of other things."""
-    return any(in_libraries or not is_installed(file) for file in effects.watch.identity_tests)

@@ -28,7 +28,7 @@ from opreg._errors import GuardError
 from opreg._functional.eager import is_array
 from opreg._functional.outputs import PLAIN
 from opreg._functional.sources import is_same, repeats_elements
-from opreg._functional.trees import flatten, sketch
+from opreg._functional.trees import container_pairs, flatten, key_types, sketch
 from opreg._graph.signature import Signature, Slot, SourceSpec, canonical, tensor_field
 from opreg._prims.writes import ASSIGN
 from opreg._pystate import collected
@@ -42,8 +42,8 @@ def bind(
     signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[list[Tensor], Bindings]:
     """The array arguments as Tensors, and what the other inputs stand for."""
-    given, tree = flatten(canonical(signature.positional, args, kwargs))
-    if tree != signature.tree:
+    given, tree = flatten(call := canonical(signature.positional, args, kwargs))
+    if tree != signature.tree or (signature.key_types and signature.key_types != key_types(tree)):
         raise GuardError(
             f"the graph takes arguments of the form {_sketch(signature.tree)}, but got "
             f"{_sketch(tree)}"
@@ -54,6 +54,8 @@ def bind(
         if slot.kind == "array":
             spec = signature.sources[slot.content]
             tensors.append(tensor := _array(spec, leaf))
+            if type(leaf) is not Tensor and type(leaf) is not np.ndarray:
+                _check_attributes(spec.name, leaf, signature.attributes)
             for want, have in zip(spec.value.shape, tensor.shape, strict=True):
                 if type(want) is not int or type(have) is not int:
                     sizes.append((want, have, spec, tensor))
@@ -66,7 +68,7 @@ def bind(
     if signature.symbols or signature.guards:
         _check_facts(signature, bindings)
     if signature.call is not None:
-        check_call(signature, given)
+        check_call(signature, given, call)
     check_state(signature.state)
     check_state(signature.closures)
     return tensors, bindings
@@ -80,9 +82,14 @@ def check_state(guards: Guards) -> None:
         enclosing += guards
 
 
-def check_call(signature: Signature, leaves: Sequence[Any]) -> None:
+def check_call(signature: Signature, leaves: Sequence[Any], call: Any) -> None:
     assert signature.call is not None
-    slots, (twins, distinct, others, types, fields, apart) = signature.slots, signature.call
+    twins, distinct, others, types, fields, apart, kinds, containers = signature.call
+    slots = signature.slots
+    if kinds:
+        given = [id(each) for each, _ in container_pairs(call, call) if type(each) in kinds]
+        if len({*given, *map(id, containers)}) < len(given) + len(containers):
+            raise _moved("a container among the arguments is one that the function has otherwise")
     for i, j in twins:
         if leaves[i] is not leaves[j]:
             raise GuardError(f"{slots[i].name} and {slots[j].name} were one object in the capture")
@@ -102,6 +109,21 @@ def check_call(signature: Signature, leaves: Sequence[Any]) -> None:
             raise _moved(
                 f"{slots[i].name} is written, and overlaps an array that the function holds"
             )
+
+
+def added_names(array: Any) -> set[str]:
+    """The attributes that an array of a user's subclass has beside those of any array."""
+    if type(array) is np.memmap or not isinstance(array, np.ndarray):
+        return set()
+    return {name for name in dir(array) if name[:2] != "__" and not hasattr(np.ndarray, name)}
+
+
+def _check_attributes(name: str, leaf: Any, names: frozenset[str]) -> None:
+    for each in sorted(added_names(leaf) & names):
+        raise GuardError(
+            f"the function may read {name}.{each}, which a graph does not see. Pass "
+            f"np.asarray({name}), or use opreg.compile."
+        )
 
 
 def overlaps_array(leaf: Any, array: Any) -> bool:

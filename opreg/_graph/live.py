@@ -22,9 +22,8 @@ from opreg._functional.trees import Tree, container_pairs, flatten
 from opreg._graph.capture import WatchedCapture, positional_names
 from opreg._graph.graph import Graph
 from opreg._graph.guard_making import call_guards, overlap_obstacle, reads_floats
-from opreg._graph.recapture import CHANGE, FILL
+from opreg._graph.recapture import CHANGE, FILL, Obstacle
 from opreg._graph.shared_state import KernelState
-from opreg._graph.side_effects import Obstacle
 from opreg._graph.signature import CallGuards, Slot, canonical
 from opreg._pystate.guards import ABSENT, Guard, Guards, Kind
 from opreg._pystate.places import Change
@@ -85,7 +84,7 @@ class Waste(NamedTuple):
 
 
 class LiveCapture(WatchedCapture):
-    merges_twins = True
+    is_live = True
     error: Exception | None = None  # The function's own, which is raised when the graph has run.
 
     def __init__(self, fn: Callable[..., Any], dynamic: bool) -> None:
@@ -120,7 +119,9 @@ class LiveCapture(WatchedCapture):
                 "makes a Tensor with requires_grad, and keeps it", cure, FILL
             )
             self._refuse_obstacle(None)
-        kept = frozenset(map(id, leaves)) if any(id(leaf) in places for leaf in leaves) else None
+        # Only what the graph keeps alive, as a later object can get the id of any other.
+        state = frozenset(id(leaf) for leaf in leaves if is_kept(leaf) and id(leaf) not in places)
+        kept = state if any(id(leaf) in places for leaf in leaves) else None
         are_bare = tuple(type(value) is Tensor and bool(plain_class(value)) for value in stored)
         self._epilogue = Epilogue((), are_bare, positional_names(self.fn), kept)
         self.has_epilogue = bool(effects.changes or kept is not None or self.error)
@@ -145,7 +146,7 @@ class LiveCapture(WatchedCapture):
         effects.obstacle = effects.obstacle or overlap_obstacle(effects)
         if cause is None:
             effects.obstacle = effects.obstacle or self._kernels.obstacle(effects)
-        super()._refuse_obstacle(cause)
+        super()._refuse_obstacle(cause or self.error)
 
     def obstacle_to_pass(self) -> Obstacle | None:
         """After a refusal: its reason, if the plain function can run in place of a graph."""
@@ -162,7 +163,9 @@ class LiveCapture(WatchedCapture):
         if not changes:
             return None
         change = next((each for each in changes if each.kind != "fill"), changes[0])
-        if change.kind == "draw":
+        if change.kind == "append":
+            cure = "Append numbers, text, arrays or tuples of them to a list that it never reads."
+        elif change.kind == "draw":
             cure = "Pass the numbers as an argument, or pass the Generator to a custom op."
         else:
             cure = "Keep that state in a Tensor and write into it, or change it outside."

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from opreg._pystate.guards import Guard, Guards
 
 _BUDGET = 16
 # What one capture in vain costs, by its reason.
 FILL, STALE, CHANGE, OBSTACLE = 1, 2, 4, _BUDGET
+
+
+class Obstacle(NamedTuple):
+    """Why a graph would not do what the function does, though the function itself may run."""
+
+    problem: str  # Follows "the function".
+    cure: str
+    cost: int = OBSTACLE
 
 
 class Budget:

@@ -118,7 +118,7 @@ class Runtime:
         if plain and (found := self._repeats.find(args, kwargs)):
             if self.signature.call is not None:
                 given = args if self._is_flat and not kwargs else self._leaves(args, kwargs)
-                guards.check_call(self.signature, given)
+                guards.check_call(self.signature, given, (args, kwargs))
             if self._state:
                 guards.check_state(self._state)
             return partial(self._repeat, *found)

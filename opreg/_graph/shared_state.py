@@ -13,8 +13,8 @@ from opreg._core import Op
 from opreg._core.reachable import reachable_from, survey
 from opreg._core.roles import roles_of
 from opreg._graph.ir import Node, Passed
-from opreg._graph.recapture import CHANGE
-from opreg._graph.side_effects import Obstacle, SideEffects
+from opreg._graph.recapture import CHANGE, Obstacle
+from opreg._graph.side_effects import SideEffects
 from opreg._pystate.survey import Survey
 
 _CURE = "Keep that state in a Tensor, and pass it to the op."

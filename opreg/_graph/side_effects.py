@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg._core import CPU, Tensor, is_floating, needs_grad, root_of
-from opreg._core.origins import SIZED, data_of, plain_class
+from opreg._core.origins import SIZED, data_of
 from opreg._core.state import interpreter
 from opreg._functional.tracing import call_user
 from opreg._functional.trees import container_pairs, contents_of, set_contents
-from opreg._graph.recapture import OBSTACLE
+from opreg._graph.recapture import Obstacle
 from opreg._graph.recorder import Recorder
 from opreg._graph.snapshots import RETURN_IT
+from opreg._graph.stand_ins import StandIns
 from opreg._pystate.guards import ABSENT, same
 from opreg._pystate.places import Change
 from opreg._pystate.stores import Substitution
 from opreg._pystate.watch import Watch
 from opreg._symbolic import Sym, simplify, symbols_of
-from opreg.numpy._ordinary.memory import OpenArray, TracedArray
 
 
 class Leaf(NamedTuple):
@@ -34,25 +34,23 @@ class Leaf(NamedTuple):
     inner: Any  # What the function gets in its place.
 
 
-class Obstacle(NamedTuple):
-    """Why a graph would not do what the function does, though the function itself may run."""
-
-    problem: str  # Follows "the function".
-    cure: str
-    cost: int = OBSTACLE  # To the budget of `compile`.
-
-
 class SideEffects:
     """One run of a function under a watch."""
 
     def __init__(
-        self, fn: Callable[..., Any], recorder: Recorder, call: Any, leaves: Sequence[Leaf]
+        self,
+        fn: Callable[..., Any],
+        recorder: Recorder,
+        call: Any,
+        leaves: Sequence[Leaf],
+        is_live: bool,
     ) -> None:
         self._fn, self.recorder, self._call, self.leaves = fn, recorder, call, leaves
         modes = (state.modes if (state := interpreter.get()) else ()) or ()
         # The caller's modes see the calls, but are no part of the function.
         muted = {getattr(entry.mode.dispatch, "__code__", None) for entry in modes}
-        self.watch = Watch(self._copy_array, self._hides_type, muted)
+        self.stand_ins = StandIns(self, is_live)
+        self.watch = Watch(self._copy_array, self.stand_ins.answer, muted)
         self.argument_changes: list[Change] = []  # Made to stand-ins, and so far to them alone.
         self.stored: dict[int, Any] = {}  # The traced values in the state, by id.
         self.holders: list[Change] = []  # The changes that put them there.
@@ -68,7 +66,7 @@ class SideEffects:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls the function. Whatever becomes of it, no traced value is left in the state."""
         watch = self.watch
-        pairs = self._pairs = list(container_pairs(self._call, (args, kwargs)))
+        pairs = list(container_pairs(self._call, (args, kwargs)))
         self.originals = {id(copy): original for original, copy in pairs}
         before = [contents_of(copy) for _, copy in pairs]
         for name, given, inner in self.leaves:
@@ -93,12 +91,6 @@ class SideEffects:
             return False
         env = self.recorder.env
         return any(s.owner is not None and s.owner() is env for s in symbols_of(value))
-
-    def _hides_type(self, value: Any) -> bool:
-        """Whether the plain function has an object of another type in its place."""
-        if type(value) is Tensor:
-            return plain_class(value) is not None
-        return type(value) in (OpenArray, TracedArray) or self.is_traced(value)
 
     def is_argument(self, value: Any) -> bool:
         """Whether it is an object among the arguments that the function gets as it is."""

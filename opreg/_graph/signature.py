@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from opreg._core import Op
 from opreg._functional.sources import Placement
-from opreg._functional.trees import Tree
+from opreg._functional.trees import Tree, key_types
 from opreg._graph.ir import Value
 from opreg._graph.layouts import Layout
 from opreg._pystate.guards import Guards
@@ -44,7 +45,7 @@ class Slot(NamedTuple):
 
 
 class CallGuards(NamedTuple):
-    """What the function saw of its array arguments beside shape and dtype, by their leaves."""
+    """What the function saw of its arguments beside shape and dtype. A number is a leaf's."""
 
     same: tuple[tuple[int, int], ...] = ()  # These pairs are one object.
     distinct: tuple[int, ...] = ()  # These are different objects, and none is among `others`.
@@ -53,6 +54,9 @@ class CallGuards(NamedTuple):
     fields: tuple[tuple[int, str, Any], ...] = ()  # A `grad` or a `requires_grad`.
     # Each of these written ones shares no memory with its bare array, which the graph has frozen.
     apart: tuple[tuple[int, Any], ...] = ()
+    # The containers of these classes are different objects, and none is among `containers`.
+    kinds: frozenset[type] = frozenset()
+    containers: tuple[Any, ...] = ()
 
 
 def tensor_field(leaf: Any, name: str) -> Any:
@@ -68,7 +72,7 @@ class Signature:
     sources: tuple[SourceSpec, ...]  # The arguments, then the parameters.
     symbols: tuple[Symbol, ...] = ()  # Those that the arguments give.
     guards: tuple[Guard, ...] = ()
-    # These six hold within one process, and are not saved.
+    # The rest hold within one process, and are not saved.
     state: Guards = field(default_factory=Guards)
     call: CallGuards | None = None
     # On what the Composites of a joint graph read: their forward runs anew, and not their backward.
@@ -77,6 +81,11 @@ class Signature:
     baked: dict[tuple[Op, str], Any] = field(default_factory=dict)
     # Of the examples that were not in C order, by source, for a pass that must guard a layout.
     strides: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    attributes: frozenset[str] = frozenset()  # The names that the function may read of any object.
+
+    @functools.cached_property
+    def key_types(self) -> list[type]:
+        return key_types(self.tree)
 
 
 def canonical(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dis
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
@@ -20,13 +19,6 @@ _CONSTANTS = {"LOAD_CONST", "LOAD_SMALL_INT"}
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _CELL_LOADS = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
-_CLASS_LISTS = {"LOAD_GLOBAL", "LOAD_ATTR", "BUILD_TUPLE", "BUILD_SET"}
-_KNOWN_CLASSES = {
-    *("ndarray", "Tensor", "float64", "float32", "int", "float", "bool"),
-    *("list", "tuple", "dict", "set", "str", "bytes", "slice"),
-}
-_SHOWS = ("print", "warn", "debug", "info", "warning", "error")
-_COMPARISONS = {"IS_OP", "COMPARE_OP", "CONTAINS_OP"}
 
 
 class Access(NamedTuple):
@@ -46,20 +38,10 @@ class Operand(NamedTuple):
     value: Any  # The constant, or the variable's name.
 
 
-class TypeTest(NamedTuple):
-    """`type(x) is np.ndarray`, `isinstance(x, Tensor)` or the like, which go by the real class."""
-
-    question: str  # "isinstance", "type is" for a test of a plain class, or else "type".
-    variable: str  # It is the operand, or holds it.
-    classes: frozenset[str]  # The names on the other side of a comparison.
-    line: int
-
-
 class Summary(NamedTuple):
     accesses: tuple[Access, ...]
     # By a call's offset, its arguments. None for one that is no constant or variable.
     calls: dict[int, tuple[Operand | None, ...]]
-    type_tests: tuple[TypeTest, ...]
     # For each `is` with no constant, its right operand if that is a global's path.
     identity_tests: tuple[Access | None, ...]
     reflects: bool  # It can read attributes that neither it nor a watched call names.
@@ -91,7 +73,6 @@ def _summary(code: CodeType, file: str) -> Summary:
     return Summary(
         tuple({access[:3]: access for access in reversed(accesses)}.values())[::-1],
         calls,
-        tuple(_type_tests(instructions)),
         tuple(identity_tests),
         any(map(_reflects, instructions)),
     )
@@ -223,41 +204,6 @@ def _calls(instructions: list[_Instruction]) -> Iterator[tuple[int, tuple[Operan
             if name == "CALL" and value:
                 yield offset, tuple(([None] * value + top)[-value:])
             top = []
-
-
-def _type_tests(instructions: list[_Instruction]) -> Iterator[TypeTest]:
-    for i, (name, function, _, line, *_) in enumerate(instructions[:-3]):
-        if name != "LOAD_GLOBAL" or function not in ("type", "isinstance"):
-            continue
-        operand, *rest = instructions[i + 1 : i + 16]
-        if not operand.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
-            continue
-        variable = operand.value[0] if type(operand.value) is tuple else operand.value
-        is_called = function == "type" and rest.pop(0).opname == "CALL"
-        names = list(itertools.takewhile(lambda each: each.opname in _CLASS_LISTS, rest))
-        classes = frozenset(each.value for each in names)
-        end = rest[len(names)].opname if len(rest) > len(names) else ""
-        if function == "isinstance":  # A Tensor is one by its real class, whatever it answers.
-            if end == "CALL" and "Tensor" in classes and "ndarray" not in classes:
-                yield TypeTest("isinstance", variable, frozenset({"Tensor"}), line)
-        elif is_called and end in _COMPARISONS and classes & _KNOWN_CLASSES:
-            if not {"Tensor", "ndarray"} <= classes:
-                yield TypeTest(
-                    "type" if "Tensor" in classes else "type is", variable, classes, line
-                )
-        elif not _is_shown(instructions, i):
-            yield TypeTest("type", variable, frozenset(), line)
-
-
-def _is_shown(instructions: list[_Instruction], at: int) -> bool:
-    """Whether the statement around an instruction only raises or prints."""
-
-    def ends_statement(each: _Instruction) -> bool:
-        return each.opname.startswith(("STORE_", "POP_", "RETURN_", "RAISE_", "JUMP_", "YIELD_"))
-
-    before = itertools.takewhile(lambda each: not ends_statement(each), instructions[at::-1])
-    is_printed = any(each.opname.startswith("LOAD_") and each.value in _SHOWS for each in before)
-    return is_printed or next(filter(ends_statement, instructions[at:])).opname == "RAISE_VARARGS"
 
 
 def argument(frame: FrameType, position: int) -> Any:

@@ -36,6 +36,8 @@ _STATEFUL = {
 _CLOSED = UNWATCHED | OUTPUT | IMPORTS | CONCURRENT
 _PURE = {*UNWATCHED, "scipy"}
 
+_OF_GLOBAL_GENERATOR = ("seed", "sample", "ranf", "get_bit_generator", "set_bit_generator")
+
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _CYTHON = re.compile(r"_cython_\d")
 
@@ -135,6 +137,12 @@ def maker_of(value: Any) -> str:
         return package_of(getattr(value, "__module__", ""))
     module = native_base(cls).__module__
     return "numpy" if cls.__name__ == "fortran" else package_of(module)
+
+
+def uses_global_generator(value: Any) -> bool:
+    """Whether it is a function such as `np.random.seed`, which is no method of that generator."""
+    module = sys.modules.get("numpy.random.mtrand") if callable(value) else None
+    return module is not None and any(value is vars(module)[n] for n in _OF_GLOBAL_GENERATOR)
 
 
 def contents_of(value: Any, name: str) -> Contents | None:

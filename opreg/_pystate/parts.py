@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import gc
 import operator
@@ -17,8 +18,8 @@ import numpy as np
 
 from opreg._bits import VALUES, is_frozen
 from opreg._pystate import native
+from opreg._pystate.ambient import level_guard
 from opreg._pystate.effects import Cursor, Effect, effect_of_call
-from opreg._pystate.guards import Guard, Kind
 from opreg._pystate.native import CELL, LEAVES, is_closed, is_module, namespace_of
 from opreg._pystate.places import Elements, Field, Memo, Use
 
@@ -34,6 +35,8 @@ def parts_of(reach: Reach, value: Any, name: str, where: str) -> Iterator[tuple[
     cls, use = type(value), Use(where, True)
     if value is sys.modules:
         reach.reads_modules = True
+    elif native.uses_global_generator(value):
+        yield "np.random", np.random.mtrand._rand
     elif issubclass(cls, np.ndarray):
         before = value if is_frozen(value) else reach.copy_array(value)
         reach.place((id(value), "elements"), lambda: Elements(value, name, before)).note(use)
@@ -80,10 +83,7 @@ def _of_closed(reach: Reach, value: Any, name: str, where: str) -> Iterable[Any]
     if package == "multiprocessing":  # Another process can write it.
         reach.effects.append(Effect(f"uses {name} of multiprocessing", where))
     if package == "logging" and hasattr(type(value), "getEffectiveLevel"):
-        read = type(value).getEffectiveLevel
-        reach.levels.append(
-            Guard(Kind.READ, value, read, read(value), f"the level of {name}", where)
-        )
+        reach.levels.append(level_guard(value, name, where))
     if package != "numpy":
         return [own.get("__wrapped__")]  # A leaf or a compiled function only calls that.
     if hasattr(type(value), "__next__"):
@@ -98,6 +98,9 @@ def _of_other(reach: Reach, value: Any, name: str, where: str) -> Iterable[Any]:
         return ()
     if base is weakref.ref:
         return [weakref.ref.__call__(value)]
+    if cls in _PROXIES:
+        with contextlib.suppress(ReferenceError, AttributeError):
+            return [value.__reduce_ex__.__self__]  # A proxy shows its object only in a method.
     if cls is types.CellType:
         field = reach.place(id(value), lambda: Field(value, CELL, name))
         return [field.take(None, Use(where, True))[0]]

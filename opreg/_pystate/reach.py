@@ -72,6 +72,7 @@ class Reach:
         self.cursors: list[Cursor] = []
         self.memoized: dict[int, Any] = {}  # By the id of its code, a function's `lru_cache`.
         self.ran: dict[int, types.CodeType] = {}
+        self.texts: set[str] = set()  # The strings that paths lead to.
         self.reads_modules = False  # `sys.modules` has escaped.
         self.copy_array = copy_array
         self._mutated: set[int] = set()  # The ids of the containers that a path surely changes.
@@ -159,7 +160,7 @@ class Reach:
             if self._may_have_run(mapping.before[key]):
                 mapping.take(key, Use("", True))
         names = frozenset(self.loose)
-        if not names.isdisjoint(("isEnabledFor", "getEffectiveLevel", "level")):
+        if not names.isdisjoint(("isEnabledFor", "getEffectiveLevel", "level", "disabled")):
             yield from self.levels
         for mapping in self._namespaces:
             owner = mapping.owner
@@ -209,6 +210,8 @@ class Reach:
     def _work(self) -> None:
         while self._tasks:
             value, steps, name, access = self._tasks.pop()
+            if type(value) is str:
+                self.texts.add(value)
             if type(value) in LEAVES:
                 continue
             if not steps or not self._step(value, steps, name, access):
@@ -282,7 +285,7 @@ class Reach:
         if step in _MUTATORS:
             self._mutated.add(id(value))
         if type(step) is tuple:
-            if cls is dict:
+            if cls is dict or (cls is collections.defaultdict and step[0] in value):
                 self._take(self.mapping(value, name, None, False), steps, access)
                 return True
             if cls is not tuple or type(step[0]) is not int or not 0 <= step[0] < len(value):

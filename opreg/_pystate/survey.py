@@ -28,14 +28,14 @@ _RANDOM = ("numpy.random", "random", "_random", "secrets", "uuid", "datetime")
 class Survey:
     """`inside(value, names)` gives what is behind an object of opreg's, such as an op's impl.
 
-    `names` are the names and the strings in all code so far.
+    `names` are the names and the strings in all code so far, and the strings that it reads.
     """
 
     def __init__(self, roots: Iterable[Any], inside: Callable[[Any, Any], Iterable[Any]]) -> None:
         self._reach = reach = Reach(lambda array: array)
         self._has_unread_code = False
         self._homes: set[str] = set()  # The installed packages that the roots are from.
-        self._names: set[str] = set()
+        self._names = reach.texts
         self.roots = list(roots)  # With all that `inside` gave.
         for root in self.roots:
             reach.escape(root, "self", "")

@@ -16,9 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from opreg._C import TensorBase, note_collection, profiled, setting
-from opreg._pystate import collected, current_watch, native
-from opreg._pystate.ambient import ARRAY_PRINTING, decimal_guards, print_guard
+from opreg._C import note_collection, profiled, setting
+from opreg._pystate import ambient, collected, current_watch, native
 from opreg._pystate.bytecode import BY_NAME, UNKNOWN, Access, argument, summary_of
 from opreg._pystate.effects import Effect, effect_of_call, entropy
 from opreg._pystate.guards import Guard, Guards, Kind, merged
@@ -27,7 +26,6 @@ from opreg._pystate.places import Change
 from opreg._pystate.reach import Reach
 
 _REFLECTIVE = {"builtins": {"dir"}, "_pickle": {"dumps", "dump"}}
-_ARRAYS, _NUMBERS = {"ndarray", "Tensor", "float64", "float32"}, {"int", "float", "bool"}
 _QUERIES = {"get_ident", "getpid", "__subclasses__"}  # A guard can call these again.
 _SEED = random.Random.seed.__code__
 _SYSTEM_BITS = random.SystemRandom.getrandbits.__code__
@@ -49,14 +47,14 @@ class Interest(enum.IntEnum):
 class Watch:
     """One run of a function. One inside another hides its code from that, and hands over guards.
 
-    `copy_array` keeps the elements of a bare array. `hides_type` knows a stand-in whose type is not
-    that of the plain value. Nothing under the code in `muted` is watched.
+    `copy_array` keeps the elements of a bare array. `answer(where, function, *args)` may give the
+    result of a call of `type`, `isinstance` or `id`. Nothing under the code in `muted` is watched.
     """
 
     def __init__(
         self,
         copy_array: Callable[[Any], Any] = lambda array: np.array(array, order="K"),
-        hides_type: Callable[[Any], bool] = lambda value: False,
+        answer: Callable[..., Any] = lambda *question: None,
         muted: Collection[Any] = (),
     ) -> None:
         self.reach = Reach(copy_array)
@@ -65,11 +63,10 @@ class Watch:
         self.effects: list[Effect] = []
         self.inner_guards: list[Guard] = []  # Of the watches inside this one.
         self.identity_tests: list[str] = []  # The files in which `is` may have met a stand-in.
-        # Each question that has seen through a stand-in, such as "type" or "id", and its line.
-        self.questions: dict[tuple[str, str], None] = {}
+        self.boolean_tests: list[str] = []  # The lines that ask `is np.True_` or `is np.False_`.
         self.memoized: list[tuple[Any, Any]] = []  # Each `lru_cache` that filled, and its result.
         self.appends: collections.Counter[int] = collections.Counter()  # By the id of a list.
-        self._hides_type = hides_type
+        self._answer = answer
         # The collector runs these at any time, and for no part of the function.
         self._muted = {*muted, *(getattr(each, "__code__", None) for each in gc.callbacks)}
         self._called_next = self._opens = self._prints_arrays = False
@@ -83,10 +80,10 @@ class Watch:
         """`fn(*args, **kwargs)`. What the arguments hold counts only after `add`."""
         enclosing, where = collected.get(), _where(sys._getframe(1))
         self.add(fn, "self")
-        call = (lambda: fn(*args, **kwargs)), (), self._on_code, self._on_frame, self._on_call
+        callbacks = self._on_code, self._on_frame, self._on_call, self._on_question
         try:
             with setting(collected, self.inner_guards, current_watch, self):
-                result, saw_all = profiled(*call)
+                result, saw_all = profiled(lambda: fn(*args, **kwargs), (), *callbacks)
             if not saw_all:
                 self.effects.append(Effect("sets a profile hook", where))
             return result
@@ -112,7 +109,8 @@ class Watch:
     @property
     def has_files(self) -> bool:
         """Whether its output may have gone anywhere but to the console or a logger."""
-        return self._opens or any(isinstance(value, io.IOBase) for _, value in self.reach.opaque)
+        streams = (value for _, value in self.reach.opaque if isinstance(value, io.IOBase))
+        return self._opens or "getvalue" in self.reach.loose or any(streams)
 
     def _settle(self) -> None:
         reach, guards = self.reach, []
@@ -121,8 +119,10 @@ class Watch:
                 self.changes.append(found)
             else:
                 guards.append(found)
-        guards += decimal_guards(reach.escaped.values())
-        guards += [print_guard()] if self._prints_arrays else []
+        guards += ambient.module_guards(reach.ran.values()) if reach.reads_modules else []
+        guards += ambient.registration_guards(reach.escaped.values(), reach.ran.values())
+        guards += ambient.decimal_guards(reach.escaped.values())
+        guards += [ambient.print_guard()] if self._prints_arrays else []
         moved = [cursor.effect(reach.ran, self._called_next) for cursor in reach.cursors]
         self.effects += [*reach.effects, *filter(None, moved)]
         self.guards = merged([*self.inner_guards, *guards]) if self.inner_guards else Guards(guards)
@@ -130,7 +130,7 @@ class Watch:
     def _on_code(self, frame: types.FrameType) -> Interest:
         code, package = frame.f_code, _package(frame)
         if package in native.UNWATCHED:
-            self._prints_arrays |= frame.f_globals["__name__"] == ARRAY_PRINTING
+            self._prints_arrays |= frame.f_globals["__name__"] == ambient.ARRAY_PRINTING
             return Interest.CALLS
         if package.startswith("namedtuple_"):
             return Interest.NONE
@@ -138,7 +138,12 @@ class Watch:
             return Interest.MUTED
         if native.is_standard(package) or package in native.IMPORTS:
             is_local = code.co_name in ("RLock", "current_thread", "main_thread")
-            if package in native.CONCURRENT and not is_local and self._is_under_user(frame):
+            is_concurrent = package in native.CONCURRENT and not is_local
+            if ambient.configures_logging(package, code) and self._is_under_user(frame):
+                self.effects.append(
+                    Effect(f"calls {code.co_name} of logging", _where(frame), False, True)
+                )
+            if is_concurrent and self._is_under_user(frame):
                 self.effects.append(Effect(f"uses {package}", _where(frame)))
             if package in native.CONCURRENT | native.OUTPUT | native.IMPORTS:
                 return Interest.MUTED
@@ -146,7 +151,7 @@ class Watch:
                 return Interest.IDLE
         self._enter(frame)
         is_followed = id(code) in self.reach.memoized or code is _SEED
-        return Interest.FRAMES if is_followed or summary_of(code).type_tests else Interest.CALLS
+        return Interest.FRAMES if is_followed else Interest.CALLS
 
     def _is_users(self, frame: types.FrameType) -> bool:
         """Whether code of Python's own library works for the user here, and not for opreg."""
@@ -178,12 +183,12 @@ class Watch:
             reach.reflect(where)
         if reach.reads_modules and "modules" in code.co_names:
             reach.escape(sys.modules.get(frame.f_globals.get("__name__", "")), "", where)
+        self.effects += ambient.effects_in(code, where)
         for test in () if native.is_standard(_package(frame)) else summary.identity_tests:
             value = UNKNOWN if test is None else _value_of(test, frame)
             if test is not None and type(value) is np.bool_:
-                self.questions["is", test.where] = None
-            is_array = hasattr(type(value), "__array__") and not issubclass(type(value), type)
-            if value is UNKNOWN or is_array:
+                self.boolean_tests.append(test.where)
+            if value is UNKNOWN or _may_be_argument(value):
                 self.identity_tests.append(code.co_filename)
 
     def _on_frame(self, frame: types.FrameType, result: Any) -> None:
@@ -201,12 +206,12 @@ class Watch:
             # From now on it outlives the call.
             self.memoized.append((self.reach.memoized[id(code)], result))
             self.reach.escape(result, f"{code.co_name}()", _where(frame))
-        for test in summary_of(code).type_tests:
-            for value in _with_items(frame.f_locals.get(test.variable)):
-                is_array = hasattr(type(value), "__array_function__")
-                may_differ = not test.classes or test.classes & (_ARRAYS if is_array else _NUMBERS)
-                if may_differ and self._hides_type(value):
-                    self.questions[test.question, f"{code.co_filename}:{test.line}"] = None
+
+    def _on_question(self, frame: types.FrameType, *question: Any) -> Any:
+        package = _package(frame)
+        if native.is_pure(package) or native.is_standard(package):
+            return None  # These copy a value by its type, or pass it on to compiled code.
+        return self._answer(_where(frame), *question)
 
     def _on_call(self, frame: types.FrameType, function: Any) -> bool:
         """True if it wants the next call of this function too."""
@@ -228,7 +233,7 @@ class Watch:
         self._called_next |= name in ("next", "__next__", "send")
         is_reflective = name in _REFLECTIVE.get(function.__module__, ())
         if not is_reflective and not (
-            name in ("id", "vars", "globals", *BY_NAME)
+            name in ("vars", "globals", *BY_NAME)
             if holder is builtins
             else name in ("format", "format_map", "__reduce_ex__", "__getstate__")
         ):
@@ -242,13 +247,6 @@ class Watch:
         reach, where = self.reach, _where(frame)
         if name in BY_NAME and type(key := argument(frame, 1)) is str:
             reach.read_name(key, where, BY_NAME[name])
-        elif name == "id":
-            if not native.is_standard(_package(frame)):
-                value = argument(frame, 0)
-                if self._hides_type(value) or (isinstance(value, TensorBase) and value._owner):
-                    self.questions["id", where] = None
-                elif value is UNKNOWN:
-                    self.identity_tests.append(frame.f_code.co_filename)
         elif name == "globals":
             reach.expose_globals(frame.f_globals, where)
         elif name in ("format", "format_map"):
@@ -275,8 +273,12 @@ def _value_of(path: Access, frame: types.FrameType) -> Any:
     return value
 
 
-def _with_items(value: Any) -> Any:
-    return (value, *value[:1]) if type(value) in (list, tuple) else (value,)
+def _may_be_argument(value: Any) -> bool:
+    """Whether a traced function would get a stand-in for it: an array, or a container."""
+    cls = type(value)
+    is_record = hasattr(cls, "__dataclass_fields__") or cls is types.SimpleNamespace
+    is_array = hasattr(cls, "__array__") and not issubclass(cls, type)
+    return is_array or is_record or issubclass(cls, (list, tuple, dict, collections.deque))
 
 
 def _ask(query: Callable[[], Any]) -> Any:

@@ -17,7 +17,7 @@ _CALLS = ("CALL", "PRECALL", "KW_NAMES")
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 _PASS_ON = ("PRECALL", "COPY", "EXTENDED_ARG", "NOP")
 _TEXT = ("__str__", "__format__", "text_of", "method")  # They pass a request for text on.
-_SHOW = ("print", "raise", "write", "warn", "log", "debug", "info", "warning", "error")
+_SHOW = ("print", "write", "warn", "log", "debug", "info", "warning", "error")
 
 # The innermost call of the user's traced code: a `Scope` of `opreg.numpy._ordinary`.
 user_scope: ContextVar[Any] = ContextVar("opreg.user_scope", default=None)
@@ -61,7 +61,8 @@ def _instructions(code: CodeType) -> dict[int, _Instruction]:
     for each in dis.get_instructions(code):
         line, last_line, column, last_column = (n or 0 for n in each.positions or (0, 0, 0, 0))
         span = (line, column), (last_line, last_column)
-        found[each.offset] = _Instruction(each.opname, each.argval, *span)
+        name = "BINARY_SUBSCR" if each.argrepr == "[]" else each.opname  # A BINARY_OP since 3.14.
+        found[each.offset] = _Instruction(name, each.argval, *span)
     return found
 
 
@@ -150,23 +151,47 @@ def asker_of_text(frame: FrameType) -> FrameType:
     return frame
 
 
-def only_shows(frame: FrameType) -> bool:
-    """Whether the text that `frame` is making is printed, logged or raised."""
-    return package_of(frame) == "logging" or _is_shown(frame.f_code, frame.f_lasti)
+def use_of_text(frame: FrameType) -> str:
+    """What becomes of the text that `frame` is making: "shown" or logged, "raised", or "kept"."""
+    return "shown" if package_of(frame) == "logging" else _use_of_text(frame.f_code, frame.f_lasti)
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_shown(code: CodeType, offset: int) -> bool:
+def _use_of_text(code: CodeType, offset: int) -> str:
     running = _running(code, offset)
-    return running is not None and any(
-        each.start <= running.start and running.end <= each.end and _callee(code, each) in _SHOW
+    takers = {
+        _callee(code, each)
         for each in _instructions(code).values()
-    )
+        if running and each.start <= running.start and running.end <= each.end
+    }
+    return "raised" if "raise" in takers else "kept" if takers.isdisjoint(_SHOW) else "shown"
 
 
 @functools.lru_cache(maxsize=1024)
 def is_called(code: CodeType, offset: int) -> bool:
     """Whether the attribute that the instruction loads is called at once."""
+    return any(each.name.startswith(_CALLS) for each in _takers(code, offset))
+
+
+@functools.lru_cache(maxsize=1024)
+def is_indexed(code: CodeType, offset: int) -> bool:
+    """Whether the attribute that the instruction loads is indexed at once."""
+    return any(each.name.endswith(("_SUBSCR", "_SLICE")) for each in _takers(code, offset))
+
+
+@functools.lru_cache(maxsize=1024)
+def is_compared(code: CodeType, offset: int) -> bool:
+    """Whether the attribute that the instruction loads is part of a comparison, and not called."""
+    running = _running(code, offset)
+    return not is_called(code, offset) and any(
+        running and each.start <= running.start and running.end <= each.end
+        for each in _instructions(code).values()
+        if each.name in ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
+    )
+
+
+def _takers(code: CodeType, offset: int) -> list[_Instruction]:
+    """The instructions of the smallest expression that begins with the running one."""
     running = _running(code, offset)
     wider = (
         each
@@ -175,8 +200,6 @@ def is_called(code: CodeType, offset: int) -> bool:
     )
     around = next(wider, None)
     if around is None or running is None or around.start != running.start:
-        return False
-    return any(
-        each.name.startswith(_CALLS) and (each.start, each.end) == (around.start, around.end)
-        for each in _instructions(code).values()
-    )
+        return []
+    span = around.start, around.end
+    return [each for each in _instructions(code).values() if (each.start, each.end) == span]

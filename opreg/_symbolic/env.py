@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .._errors import CallError, CaptureError, ShapeError
-from .context import current_env, current_facts, oldest_first, refuse_leaks, user_location
+from .callers import user_scope
+from .context import current_env, current_facts, decide, oldest_first, refuse_leaks, user_location
 from .facts import Facts
 from .nodes import Kind, Node, Symbol, Term, declared_symbol, key_of
 from .operators import as_condition, build
@@ -226,10 +227,16 @@ def expect(condition: Any, error: Callable[[], Exception]) -> None:
     node = current_facts().simplify(as_condition(unwrap(condition)))
     if node is True:
         return
-    if example_of(node) is False:
-        raise error()
     env = current_env.get()
-    if env is not None and not env.closed:
+    is_open = env is not None and not env.closed
+    if example_of(node) is False:
+        failure = error()
+        # The user's code may catch it, and other sizes may not fail.
+        if is_open and isinstance(node, Node) and user_scope.get() is not None:
+            for symbol in oldest_first(node):
+                decide(symbol)
+        raise failure
+    if env is not None and is_open:
         refuse_leaks(node, env)
         env._record(node)
 

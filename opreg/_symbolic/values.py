@@ -16,8 +16,8 @@ from .callers import (
     asks_class_for_user,
     is_users,
     makes_text,
-    only_shows,
     tests_identity,
+    use_of_text,
     user_scope,
 )
 from .context import current_env, current_facts, decide
@@ -183,7 +183,7 @@ def _text(node: Node, frame: FrameType) -> str:
     """In traced code it is that of the number, which it pins."""
     if current_env.get() is None or not makes_text(frame):
         return show(node)
-    if example_of(current_facts().simplify(node)) is None and only_shows(frame):
+    if example_of(current_facts().simplify(node)) is None and use_of_text(frame) != "kept":
         return show(node)
     return repr(decide(node))
 
@@ -286,7 +286,8 @@ class Sym:
         def __class__(self):
             if current_env.get() is None or user_scope.get() is None:
                 return type(self)
-            return _PLAIN[self.node.kind] if asks_class_for_user(sys._getframe(1)) else type(self)
+            is_asked = asks_class_for_user(sys._getframe(1))
+            return NUMBER_TYPES[self.node.kind] if is_asked else type(self)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable")
@@ -344,5 +345,5 @@ numbers.Integral.register(_Whole)
 numbers.Real.register(SymFloat)
 
 _CLASSES: dict[str, type[Sym]] = {"int": SymInt, "bool": SymBool, "float": SymFloat}
-_PLAIN = {"int": int, "bool": bool, "float": float}
+NUMBER_TYPES: dict[str, type] = {"int": int, "bool": bool, "float": float}
 Size: TypeAlias = int | SymInt

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor, blank, call, define_builtin, hooks
+from opreg._core.accumulation import in_float32
 from opreg._core.results import native
 from opreg._errors import ShapeError
 from opreg._prims import gather, views
@@ -46,6 +47,8 @@ def _cpu(x: Any, widths: Any, mode: Any, values: Any, lengths: Any, odd: bool) -
         options["stat_length"] = _pairs(lengths)
     elif odd:
         options["reflect_type"] = "odd"
+    if mode == "mean":
+        return in_float32(x.dtype, lambda x: np.pad(x, _pairs(widths), mode, **options), x)
     return np.pad(x, _pairs(widths), mode, **options)
 
 

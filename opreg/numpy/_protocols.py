@@ -8,8 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from opreg._C import leaves, map_leaves
 from opreg._core import Tensor
+from opreg._core.origins import plain_class
 from opreg._errors import CallError, OpregError, UnsupportedError
+from opreg._symbolic import SymBool, example
 from opreg._symbolic.callers import tests_identity
 from opreg.numpy._ordinary.memory import OpenArray, TracedArray, ready
 from opreg.numpy._placement import beside
@@ -71,7 +74,7 @@ def array_function(
 ) -> Any:
     """Run NumPy's `function`, of whose arguments `tensor` is the first Tensor."""
     for cls in types:
-        if cls is not Tensor and cls is not TracedArray and not issubclass(cls, np.ndarray):
+        if cls not in (Tensor, TracedArray, SymBool) and not issubclass(cls, np.ndarray):
             return NotImplemented  # Another library's array is there, and may know what to do.
     if TracedArray in types or OpenArray in types:
         written = args[:1] if function in _WRITE_FIRST else kwargs.get("out")
@@ -85,13 +88,36 @@ def array_function(
         if function in _TAKE_LIKE:
             with beside((tensor,)):
                 return implementation(*args, **kwargs)
-        if function in _GIVE_BOOL and tests_identity(sys._getframe(1)):
-            return bool(implementation(*args, **kwargs))
+        if function in _GIVE_BOOL:
+            return _as_bool(implementation(*args, **kwargs), leaves((args, kwargs), Tensor))
         return implementation(*args, **kwargs)
     except TypeError as error:
         if not isinstance(error, OpregError):
             _check_binding(function, implementation, args, kwargs)
         raise
+
+
+def _as_bool(result: Tensor, operands: list[Tensor]) -> Any:
+    """Of bare arrays NumPy gives Python's bool, and `is True` needs one of Tensors too."""
+    stand_for_arrays = all(map(plain_class, operands))
+    return result.item() if stand_for_arrays or tests_identity(sys._getframe(1)) else result
+
+
+def _with_conditions(_: SymBool, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """To NumPy's functions a condition that data decides is a traced scalar, as in `np.where`."""
+    if not all(cls is SymBool or issubclass(cls, np.ndarray) for cls in types):
+        return NotImplemented
+    if all(example(each) is not None for each in leaves((args, kwargs), SymBool)):
+        return np.empty(0).__array_function__(function, (), args, kwargs)
+
+    def traced(condition: SymBool) -> Any:
+        return condition if example(condition) is not None else np.logical_or(condition, False)
+
+    args, kwargs = map_leaves(traced, (args, kwargs), SymBool)
+    return function(*args, **kwargs)
+
+
+SymBool.__array_function__ = _with_conditions  # type: ignore[attr-defined]
 
 
 def _dotted(function: Callable[..., Any]) -> str:

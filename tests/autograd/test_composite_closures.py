@@ -6,6 +6,7 @@ import itertools
 import random
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -386,3 +387,32 @@ def test_a_kernel_cannot_read_a_tensor_that_needs_a_gradient(given):
         op.impl("CPU")(lambda x, y: x * y * w.numpy())
         with pytest.raises(opreg.ConversionError, match="needs a gradient"):
             op(given(X), np.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("pack", "use"),
+    [
+        (lambda w: types.SimpleNamespace(w=w), lambda x, model: x * model.w),
+        (lambda w: lambda x: x * w, lambda x, activation: activation(x)),
+    ],
+)
+def test_a_tensor_behind_an_opaque_argument_gets_its_gradient(make, pack, use):
+    w, op = leaf([2, 2]), make(use, twice, extra=", Any other")
+    assert opreg.grad(op(leaf(X), pack(w)).sum(), w)[0].tolist() == X
+
+
+def test_a_tensor_behind_a_proxy_or_the_name_of_an_op_gets_its_gradient(make):
+    model = type("Model", (), {})()
+    w = model.w = leaf([2, 2])
+    proxy, name = weakref.proxy(model), make(lambda x: x * w).name
+    for composite in (lambda x: x * proxy.w, lambda x: opreg.ops[name](x)):
+        assert opreg.grad(make(composite, twice)(leaf(X)).sum(), w)[0].tolist() == X
+
+
+@pytest.mark.parametrize("is_inner", [False, True])
+def test_a_composite_that_is_replaced_before_the_backward_is_refused(make, is_inner):
+    x, replaced = leaf(X), make(twice, twice)
+    y = (make(lambda x: replaced(x), twice) if is_inner else replaced)(x)
+    replaced.impl("Composite", override=True)(lambda x: x * 9)
+    with pytest.raises(GradientError, match=f"registration of {replaced.name}.*has changed"):
+        y.sum().backward()

@@ -1,5 +1,6 @@
 """A backward reads what its forward saw, whatever is written through a bare array in between."""
 
+import collections
 import tracemalloc
 
 import numpy as np
@@ -144,3 +145,16 @@ def test_copies_are_few_and_small():
     own = leaf(matrix)
     assert own.detach().numpy().trace() == 300  # That array is gone again, and cannot write.
     assert allocated_by(lambda: h @ own.T) < matrix.nbytes / 10
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict, collections.defaultdict])
+def test_a_dict_among_the_arguments_is_as_the_forward_saw_it(kind):
+    with opreg.Library("saved") as library:
+        op = library.define("scaled(Tensor x, Any settings) -> Tensor")
+        op.impl("CPU")(lambda x, settings: x * settings["scale"][0])
+        op.impl("Autograd")(lambda ctx, grad: grad * ctx.inputs.settings["scale"][0])
+        x, settings = opreg.tensor(1.0, requires_grad=True), kind()
+        settings["scale"] = [2.0]
+        y = op(x, settings)
+        settings["scale"][0] = 9.0
+        assert opreg.grad(y, x)[0].item() == 2

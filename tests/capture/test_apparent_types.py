@@ -3,6 +3,9 @@
 import collections.abc
 import functools
 import numbers
+import threading
+import typing
+import warnings
 
 import numpy as np
 import pytest
@@ -57,6 +60,9 @@ VALUES = {
     "condition": lambda x: x.shape[0] > 1,
     "ufunc of a size": lambda x: np.sqrt(x.shape[0]),
     "item": lambda x: x.sum().item(),
+    "allclose": lambda x: np.allclose(x, 1),
+    "array_equal": lambda x: np.array_equal(x, x.T),
+    "zeros": lambda x: np.zeros(2),
 }
 QUESTIONS = [
     *(lambda v, cls=cls: isinstance(v, cls) for cls in (np.ndarray, np.generic, np.floating)),
@@ -66,6 +72,17 @@ QUESTIONS = [
     lambda v: np.isscalar(v),
     lambda v: dispatched(v),
     lambda v: _matches_float(v),
+    lambda v: v.__class__.__name__,
+]
+# These go by the real class of an object, so they need the watch of `capture` or `compile`.
+REAL_CLASS_QUESTIONS = [
+    lambda v: type(v) is np.ndarray,
+    lambda v: type([v][0]).__name__,
+    lambda v: [cls.__name__ for cls in map(type, [v])],
+    lambda v: isinstance(v, (str, (int,))),
+    *(lambda v, cls=cls: isinstance(v, cls) for cls in (collections.abc.Sized, typing.Iterable)),
+    lambda v: functools.partial(isinstance, v)(opreg.Tensor),
+    lambda v: isinstance(v, list | opreg.Tensor),
 ]
 RUNNERS = {
     "static": lambda fn, x: opreg.capture(fn)(x)(x),
@@ -86,6 +103,69 @@ def test_a_value_answers_as_it_does_untraced(name, given, runner):
     assert RUNNERS[runner](fn, x) == fn(x)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", VALUES)
+def test_type_and_isinstance_see_no_stand_in(name, dynamic):
+    def fn(x):
+        value = VALUES[name](x)
+        return [question(value) for question in REAL_CLASS_QUESTIONS]
+
+    compiled = opreg.compile(fn, dynamic=dynamic)
+    with warnings.catch_warnings(action="error"):
+        for given in (np.array, opreg.tensor, np.array):
+            x = given([[1.0, 2], [3, 4]])
+            for _ in range(50):  # Python takes shortcuts for these calls in code that is warm.
+                want = fn(x)
+            assert compiled(x) == want
+            # A snapshot may be called on Tensors too, so `isinstance` shows it the Tensor.
+            assert opreg.capture(fn, dynamic=dynamic)(x)(x)[:-2] == want[:-2]
+
+
+def test_an_installed_package_gets_the_same_answers():
+    source = "def scale(x, table):\n    return x * table.get(type(x), 1) * table.get(id(x), 1)"
+    package = {"__name__": "helpers"}
+    exec(compile(source, "/lib/site-packages/helpers.py", "exec"), package)
+    x = np.ones(1)
+    table = {np.ndarray: 2, id(x): 3}
+    with pytest.warns(UserWarning, match=r"calls id\(\)"):
+        assert opreg.compile(lambda x: package["scale"](x, table))(x) == 6
+    assert opreg.capture(lambda x: package["scale"](x, {np.ndarray: 2}))(x)(x) == 2
+
+
+def test_other_threads_and_later_code_get_the_real_type():
+    seen = []
+
+    def fn(x):
+        thread = threading.Thread(target=lambda: seen.append(type(x)))
+        thread.start()
+        thread.join()
+        return x
+
+    opreg.capture(fn)(np.ones(1))
+    assert set(seen) == {opreg.Tensor} and type(opreg.tensor(1.0)) is opreg.Tensor
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda same, x: (same, same + same, same & same, same ^ True, -same),
+        lambda same, x: np.where(same, 1.0, 2.0),
+        lambda same, x: np.where(same, x, np.zeros(2)) * same,
+        lambda same, x: np.stack([same, x.sum() > 1, x.shape[0] > 1]),
+        lambda same, x: np.stack([same, x.shape[0] > 1]),
+        lambda same, x: np.array([same, np.logical_not(same)]),
+        lambda same, x: np.where(x.shape[0] > 1, 1.0, 2.0),
+    ],
+)
+def test_allclose_of_arrays_computes_as_a_python_bool(use):
+    def fn(x):
+        return use(np.allclose(x, 1), x)
+
+    compiled = opreg.compile(fn, dynamic=True)
+    for x in (np.ones(2), np.zeros(2)):
+        assert repr(compiled(x)) == repr(fn(x))
+
+
 def test_the_result_of_a_custom_op_follows_its_arguments():
     with opreg.Library("apparent") as library:
         op = library.define("twice(Tensor x) -> Tensor")
@@ -98,12 +178,15 @@ def test_the_result_of_a_custom_op_follows_its_arguments():
 
 
 @pytest.mark.parametrize(
-    "question",
-    [lambda x: isinstance(x.sum(), collections.abc.Iterable), lambda x: hasattr(x, "base")],
+    ("transform", "question"),
+    [
+        (opreg.functionalize, lambda x: isinstance(x.sum(), collections.abc.Iterable)),
+        (opreg.capture, lambda x: hasattr(x, "base")),
+    ],
 )
-def test_a_question_with_no_right_answer_is_refused(question):
+def test_a_question_with_no_right_answer_is_refused(transform, question):
     with pytest.raises(opreg.OpregError, match=r"cannot answer|does not have"):
-        opreg.capture(question)(np.ones(2))
+        transform(question)(np.ones(2))
 
 
 def test_an_int_argument_is_an_int():

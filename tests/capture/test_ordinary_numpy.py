@@ -451,3 +451,51 @@ def test_a_factory_imported_by_name_is_refused_with_the_cure():
 def test_a_layout_cannot_be_set(name):
     with pytest.raises(opreg.UnsupportedError, match=f"`{name}` cannot be set"):
         opreg.capture(lambda x: setattr(x, name, 4))(np.ones((2, 2)))
+
+
+def counts_pairs(x):
+    counts, signs = np.zeros((2, 2)), (x > 0).astype(int)
+    np.add.at(counts, (signs[0], signs[1]), 1)
+    return counts
+
+
+def adds_to_the_diagonal(x):
+    square = np.ones((4, 4))
+    square.flat[::5] += x[0]
+    square.flat[1] = 7
+    return square, square.flat[x[0].argmax()], np.arange(6.0).flat[(x[0] > 0).astype(int)]
+
+
+def keeps_flat_an_iterator(x):
+    square = np.zeros((2, 2))
+    square.flat[1:3] = 2
+    total = next(square.flat) + sum(square.flat) + square.flat[1] + len(square.flat)
+    return x * total
+
+
+EVERYDAY = [
+    lambda x: np.mean([row.sum() for row in x]),
+    lambda x: np.max([x[0], x[1], np.zeros(4)], axis=0),
+    lambda x: np.sum(([x[0, 0], 1], [2, x[1, 1]]), 1),
+    lambda x: (np.dot([x[0, 0], 2], [3, x[1, 1]]), np.all([x[0, 0] > 0, True]), np.sum([1, 2])),
+    lambda x: (np.float32(x.sum()), np.float64(x[0] > 0), np.float32([x[0, 0]]), np.float32(1)),
+    lambda x: (np.r_[0, x[0], 1:3, [2.5]], np.r_[x[0].astype(np.float32), 1.5], np.r_[x, x]),
+    lambda x: (np.c_[x[0], x[1]], np.c_[np.ones(5), x], np.c_[x[0, 0], 1], np.r_[x[0, 0] > 0, 2]),
+    counts_pairs,
+    adds_to_the_diagonal,
+    keeps_flat_an_iterator,
+]
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize("fn", EVERYDAY)
+def test_calls_that_numpy_would_not_hand_over(fn, runner):
+    assert_same(RUNNERS[runner](fn)(matrix(1)), fn(matrix(1)))
+
+
+def test_a_tensor_that_the_function_holds_is_a_bound_of_a_slice():
+    start = opreg.tensor(1)
+    fn = opreg.compile(lambda x: x[start:])
+    assert fn(np.arange(3)).tolist() == [1, 2]
+    start += 1
+    assert fn(np.arange(3)).tolist() == [2]

@@ -63,6 +63,30 @@ def test_a_view_that_is_gone_or_of_a_copy_does_no_harm(view, make):
     np.testing.assert_array_equal(opreg.capture(fn)(x * 0)(x), fn(x))
 
 
+@pytest.mark.parametrize(
+    "iterate",
+    [
+        lambda y: np.nditer(y),
+        lambda y: np.nditer([y, y]),
+        lambda y: np.nested_iters(y[None], [[0], [1]])[1],
+        lambda y: np.broadcast(y, y),
+        lambda y: np.ndenumerate(y),
+        lambda y: y.flat,
+    ],
+)
+def test_an_iterator_over_an_open_array_ends_before_a_traced_write(iterate):
+    def fn(x, ends_first):
+        y = np.zeros(3)
+        items = list(map(str, iterate(y))) if ends_first else iterate(y)
+        y[:] = x
+        return y, list(items)
+
+    x = np.ones(3)
+    assert repr(opreg.compile(fn)(x, True)) == repr(fn(x, True))
+    with pytest.raises(opreg.CaptureError, match="of it is still in use"):
+        opreg.compile(fn)(x, False)
+
+
 def test_a_released_memoryview_does_no_harm():
     def fn(x):
         y = np.zeros(3)

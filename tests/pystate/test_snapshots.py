@@ -171,9 +171,15 @@ def test_it_never_answers_is_wrongly():
     assert opreg.capture(lambda q, k: q - k)(X, X)(X + 1, X).tolist() == [1, 1, 1]
 
 
-def test_type_is_refused_where_it_would_answer_wrongly():
-    with pytest.raises(opreg.CaptureError, match=r"calls type\(\) on a traced value.*isinstance"):
-        opreg.capture(lambda x: x * 2 if type(x) is np.ndarray else x)(X)
+def test_type_answers_as_it_does_untraced():
+    graph = opreg.capture(lambda x: x * 2 if type(x) is np.ndarray else x)(X)
+    assert graph(X).tolist() == (X * 2).tolist()
+
+
+@pytest.mark.parametrize("key", [id, lambda x: id(x[0]), lambda x: next(map(id, [x]))])
+def test_id_is_refused(key):
+    with pytest.raises(opreg.CaptureError, match=r"calls id\(\) on a traced value.*Key by"):
+        opreg.capture(lambda x: x * {id(X): 2}.get(key(x), 1))(X)
 
 
 def test_a_joint_graph_guards_what_its_composites_read():

@@ -16,7 +16,7 @@ from opreg._core.origins import ARRAY, apparent_class, mark, plain_class
 from opreg._core.results import wrap_bare
 from opreg._core.roles import roles_of
 from opreg._core.state import current_transform
-from opreg._symbolic.callers import asks_class_for_user, is_probe, is_users
+from opreg._symbolic.callers import asks_class_for_user, is_indexed, is_probe, is_users
 from opreg.numpy._ordinary import memory
 from opreg.numpy._ordinary.memory import OpenArray, TracedArray, tensor_behind, with_tensors
 
@@ -83,9 +83,35 @@ def _attribute(name: str) -> property:
     return property(lambda self: on_numpy(numpys.__get__, (self,), {}), write)
 
 
+class _IndexedFlat:
+    """`flat` where it is indexed at once, as in `a.flat[::n + 1] += x`."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __getitem__(self, key: Any) -> Any:
+        if memory.is_traced((self._array, key)):
+            return np.ravel(self._array)[key].copy()
+        return on_numpy(lambda array, key: array.flat[key], (self._array, key), {})
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        x, key, value = memory.ready(self._array, (self._array, key, value))
+        (x if type(x) is Tensor else memory.plain(x)).flat[key] = value
+
+
+def _flat(self: Any) -> Any:
+    frame = sys._getframe(1)
+    return (
+        _IndexedFlat(self) if is_indexed(frame.f_code, frame.f_lasti) else memory.plain(self).flat
+    )
+
+
 def _array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     if any(isinstance(x, Tensor) for x in (*inputs, *kwargs.get("out", ()), kwargs.get("where"))):
         return NotImplemented  # NumPy asks that Tensor next.
+    if method == "at" and memory.is_traced(inputs):  # It asks none inside an index.
+        tensor = leaves(with_tensors(inputs), Tensor)[0]
+        return tensor.__array_ufunc__(ufunc, method, *inputs, **kwargs)
     return on_numpy(getattr(ufunc, method), inputs, kwargs)
 
 
@@ -116,6 +142,7 @@ for _name, _member in vars(np.ndarray).items():
         setattr(OpenArray, _name, _method(_name))
 for _name in ("T", "mT", "real", "imag", "flat", "data", "ctypes"):
     setattr(OpenArray, _name, _attribute(_name))
+OpenArray.flat = OpenArray.flat.getter(_flat)
 OpenArray.base = property(memory.base_of)
 OpenArray.resize = _resize
 OpenArray.__array_ufunc__ = _array_ufunc

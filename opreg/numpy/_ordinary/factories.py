@@ -15,7 +15,7 @@ from opreg._core import Tensor
 from opreg._core.origins import ARRAY, SIZED, mark
 from opreg._errors import OpregError
 from opreg._symbolic import Sym, example, simplify
-from opreg._symbolic.callers import is_called, is_users, loads
+from opreg._symbolic.callers import is_called, is_compared, is_users, loads
 from opreg.numpy._ordinary.arrays import on_numpy
 from opreg.numpy._ordinary.memory import OpenArray, is_traced, with_tensors
 from opreg.numpy._ordinary.scopes import MODULE_CLASS, Scope, scope_of
@@ -39,10 +39,23 @@ _NEED_MEMORY = frozenset(
         *("place", "writeable"),
     )
 )
+# They keep the address of an operand. Through a plain view of it, a later traced write is refused.
+_ITERATORS = ("broadcast", "nditer", "nested_iters")
+# NumPy would convert a list of Tensors, as in `np.mean(losses)`, and ask none of them first.
+_OF_LISTS = (
+    *("all", "amax", "amin", "any", "argmax", "argmin", "argsort", "average", "cumprod", "cumsum"),
+    *("diff", "dot", "max", "mean", "median", "min", "nanmax", "nanmean", "nanmin", "nansum"),
+    *("prod", "sort", "std", "sum", "var"),
+)
+_SCALARS = ("float16", "float32", "float64", "complex64", "complex128")
+# These stay themselves for `isinstance`, `is` and every other use but a call.
+_ONLY_CALLED = (*_ITERATORS, *_OF_LISTS, *_SCALARS, "ndarray")
 _FIRST = ("a", "object")  # The names of a conversion's first parameter.
 _KEEP_NO_ARRAY = (np.ndarray, np.generic, list, tuple, range, int, float, complex, Sym)
 
-_NUMPYS = {name: vars(np)[name] for name in (*_SIZED, *_CONVERSIONS, *_OTHERS, "ndarray")}
+_NUMPYS = {name: vars(np)[name] for name in (*_SIZED, *_CONVERSIONS, *_OTHERS, *_ONLY_CALLED)}
+_R, _C = np.r_, np.c_
+_NUMBERS = (bool, int, float, complex)
 _Maker = Callable[[Scope, str, Any, dict[str, Any]], Any]
 
 
@@ -105,6 +118,22 @@ def _constructed(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> 
     return _sized(scope, "empty", args, kwargs)
 
 
+def _of_lists(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def joined(value: Any) -> Any:
+        is_list = type(value) in (list, tuple) and is_traced(value)
+        return _converted(scope, "asarray", (value,), {}) if is_list else value
+
+    count = 2 if name == "dot" else 1
+    return _NUMPYS[name](*map(joined, args[:count]), *args[count:], **kwargs)
+
+
+def _scalar(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if len(args) != 1 or kwargs or not is_traced(args):
+        return _NUMPYS[name](*args, **kwargs)
+    array = _converted(scope, "asarray", (args[0], _NUMPYS[name]), {})
+    return array if array.shape else mark(array[()], ARRAY)
+
+
 def _stand_in(name: str, make: _Maker) -> Callable[..., Any]:
     """Called after its scope or in a kernel, it is NumPy's function."""
 
@@ -124,7 +153,24 @@ class _Grid:
 
     def __getitem__(self, key: Any) -> Any:
         key = map_leaves(lambda number: np.asarray(number).item(), key, Sym)
+        items = key if type(key) is tuple else (key,)
+        joins = self._numpys is _R or self._numpys is _C
+        if joins and is_traced(items) and not any(type(item) is str for item in items):
+            return self._joined(with_tensors(items))
         return on_numpy(self._numpys.__getitem__, (key,), {})
+
+    def _joined(self, items: tuple[Any, ...]) -> Tensor:
+        items = tuple(_R[item] if type(item) is slice else item for item in items)
+        parts = [xp.asarray(item) for item in items]
+        pairs = zip(items, parts, strict=True)
+        dtype = np.result_type(*[x if type(x) in _NUMBERS else part.dtype for x, part in pairs])
+        is_rows = self._numpys is _R
+        parts = [
+            xp.atleast_1d(part) if is_rows or part.ndim > 1 else part.reshape(-1, 1)
+            for part in parts
+        ]
+        result = xp.concatenate(parts, 0 if is_rows else -1, dtype=dtype, casting="unsafe")
+        return mark(result, ARRAY)  # type: ignore[no-any-return]
 
 
 def _property(name: str, ours: Any) -> property:
@@ -134,10 +180,9 @@ def _property(name: str, ours: Any) -> property:
         found = names[name]
         if found is not numpys or not is_users(frame := sys._getframe(1)) or not scope_of(frame):
             return found
-        if not loads(frame.f_code, frame.f_lasti, name):
-            return found
-        # The class stays itself for `isinstance` and for every other use but a call.
-        return ours if name != "ndarray" or is_called(frame.f_code, frame.f_lasti) else found
+        at = frame.f_code, frame.f_lasti
+        is_wanted = is_called(*at) if name in _ONLY_CALLED else not is_compared(*at)
+        return ours if is_wanted and loads(*at, name) else found
 
     get = functools.partial(for_others, numpys, read)
     return property(get, lambda _, new: names.update({name: new}), lambda _: names.pop(name))
@@ -146,7 +191,9 @@ def _property(name: str, ours: Any) -> property:
 _STAND_INS = {
     **{name: _stand_in(name, _sized) for name in _SIZED},
     **{name: _stand_in(name, _converted) for name in _CONVERSIONS},
-    **{name: _stand_in(name, _numpys) for name in _OTHERS},
+    **{name: _stand_in(name, _numpys) for name in (*_OTHERS, *_ITERATORS)},
+    **{name: _stand_in(name, _of_lists) for name in _OF_LISTS},
+    **{name: _stand_in(name, _scalar) for name in _SCALARS},
     **{name: _Grid(vars(np)[name]) for name in ("mgrid", "ogrid", "r_", "c_")},
     "ndarray": _stand_in("ndarray", _constructed),
 }
