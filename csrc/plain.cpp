@@ -33,7 +33,7 @@ PyObject* run_unwrapped(PyObject* op, PyObject* const* values, Py_ssize_t count)
   if (!arrays) return nullptr;
   for (Py_ssize_t i = 0; i < count; ++i) {
     TensorObject* tensor = as_tensor(values[i]);
-    PyObject* value = tensor && tensor->data ? tensor->data : values[i];
+    PyObject* value = tensor && tensor->buffer ? tensor->buffer : values[i];
     PyTuple_SET_ITEM(arrays.get(), i, Py_NewRef(value));
   }
   Ref result(run_op(op, config.cpu_key, PySequence_Fast_ITEMS(arrays.get()), count, nullptr));
@@ -111,7 +111,7 @@ PyObject* watch_of(TensorObject* tensor, PyObject* make) {
 // None of this can be part of a cycle, and a long tape should not slow the collector down.
 PyObject* keep_result(TensorObject* result, bool saved, PyObject* make_watch) {
   Ref watch = Ref::borrow(saved ? watch_of(result, make_watch) : Py_None);
-  Ref snapshot(!watch ? nullptr : saved ? wrap_array(result->data) : Py_NewRef(Py_None));
+  Ref snapshot(!watch ? nullptr : saved ? wrap_array(result->buffer) : Py_NewRef(Py_None));
   if (!snapshot) return nullptr;
   if (TensorObject* tensor = as_tensor(snapshot.get())) {
     Py_SETREF(tensor->readonly, Py_NewRef(Py_True));
@@ -177,7 +177,7 @@ void destroy_kept(PyObject* self) {
 
 bool is_like(PyObject* gradient, Kept* kept) {
   TensorObject* tensor = as_tensor(gradient);
-  return tensor && is_real(tensor) && has_form(as_array(tensor->data), kept->shape, kept->dtype);
+  return tensor && is_real(tensor) && has_form(as_array(tensor->buffer), kept->shape, kept->dtype);
 }
 
 // all_fit(gradients, values): one for each Kept, and each None or a real Tensor just like it.
@@ -202,8 +202,8 @@ PyObject* neighbours(PyObject*, PyObject* const* args, Py_ssize_t count) {
   Ref found(PyList_New(0));
   for (Py_ssize_t i = 0; found && i < PyList_GET_SIZE(args[1]); ++i) {
     TensorObject* other = as_tensor(PyList_GET_ITEM(args[1], i));
-    if (!other || !other->data || !PyArray_Check(other->data)) continue;
-    if (!bounds_overlap(as_array(args[0]), as_array(other->data))) continue;
+    if (!other || !other->buffer || !PyArray_Check(other->buffer)) continue;
+    if (!bounds_overlap(as_array(args[0]), as_array(other->buffer))) continue;
     Ref position(PyLong_FromSsize_t(i));
     if (!position || PyList_Append(found.get(), position.get()) < 0) return nullptr;
   }

@@ -102,7 +102,7 @@ struct Printer {
     TensorObject* tensor = as_tensor(value);
     if (!tensor || !is_real(tensor) || (!may_have_edge && may_need_grad(tensor))) return false;
     return put(kBool, tensor->readonly == Py_False) &&
-           array(tensor->scalar == Py_False ? kArray : kScalar, tensor->data);
+           array(tensor->scalar == Py_False ? kArray : kScalar, tensor->buffer);
   }
 };
 

@@ -27,7 +27,7 @@ TensorObject* allocate() {
 }
 
 // A NumPy array knows its own shape and dtype, so wrapping one stores neither.
-bool holds_array(TensorObject* tensor) { return tensor->data && PyArray_Check(tensor->data); }
+bool holds_array(TensorObject* tensor) { return tensor->buffer && PyArray_Check(tensor->buffer); }
 
 PyObject* get_shape(PyObject* self, void*) { return shape_of(cast(self)); }
 PyObject* get_dtype(PyObject* self, void*) { return dtype_of(cast(self)); }
@@ -132,19 +132,19 @@ TensorObject* as_tensor(PyObject* object) {
 
 PyObject* shape_of(TensorObject* tensor) {
   if (!holds_array(tensor)) return Py_NewRef(tensor->shape ? tensor->shape : empty);
-  PyArrayObject* array = as_array(tensor->data);
+  PyArrayObject* array = as_array(tensor->buffer);
   return PyArray_IntTupleFromIntp(PyArray_NDIM(array), PyArray_DIMS(array));
 }
 
 PyObject* dtype_of(TensorObject* tensor) {
   if (!holds_array(tensor)) return Py_NewRef(tensor->dtype ? tensor->dtype : Py_None);
-  return Py_NewRef(PyArray_DESCR(as_array(tensor->data)));
+  return Py_NewRef(PyArray_DESCR(as_array(tensor->buffer)));
 }
 
 PyObject* wrap_array(PyObject* array) {
   TensorObject* tensor = allocate();
   if (!tensor) return nullptr;
-  set(tensor->data, array);
+  set(tensor->buffer, array);
   return &tensor->ob_base;
 }
 

@@ -9,7 +9,7 @@ namespace opreg {
 // opreg/_C.pyi says what each field means. Any may be null, if Python code deletes it.
 // clang-format off
 #define OPREG_TENSOR_FIELDS(X) \
-  X(data, Py_None)             \
+  X(buffer, Py_None)           \
   X(shape, empty)              \
   X(dtype, Py_None)            \
   X(device, config.cpu)        \
@@ -47,7 +47,7 @@ struct TensorObject {
 TensorObject* as_tensor(PyObject* object);
 
 inline bool is_real(TensorObject* tensor) {
-  return tensor->data && PyArray_CheckExact(tensor->data) && tensor->device == config.cpu &&
+  return tensor->buffer && PyArray_CheckExact(tensor->buffer) && tensor->device == config.cpu &&
          tensor->owner == Py_None && tensor->bare == Py_False;
 }
 

@@ -43,8 +43,9 @@ class OpBase(Generic[_P, _R_co]):
 class TensorBase:
     """The fields of a `Tensor`."""
 
-    _data: Any  # The device's buffer. None if abstract or traced.
-    _shape: tuple[Any, ...]  # These two stay empty where `_data` is a NumPy array.
+    # None if abstract or traced. Not named `_data`, which numpy.ma takes from any object.
+    _buffer: Any
+    _shape: tuple[Any, ...]  # These two stay empty where `_buffer` is a NumPy array.
     _dtype: Any
     _device: Device
     _scalar: bool  # NumPy would hold an immutable scalar here.

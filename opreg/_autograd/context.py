@@ -255,7 +255,7 @@ def _fit(node: Call, at: int, kept: Kept, gradient: Any) -> Tensor:
             raise misfit() from None
     if result._unsaved is not None:
         raise GradientError(result._unsaved)
-    if result._data is None and current_transform() is None:
+    if result._buffer is None and current_transform() is None:
         if result._owner is not None:
             raise leaked(result)
         raise ResultError(

@@ -169,7 +169,7 @@ def _edge(tensor: Tensor, what: str) -> Edge:
 def _backward_scope(outputs: list[Tensor], create_graph: bool) -> setting:
     """The tape records a backward only if asked to, and an abstract one makes no data."""
     for output in outputs:
-        if output._data is None and output._owner is None:
+        if output._buffer is None and output._owner is None:
             state = with_transform(AbstractScope())
             return setting(grad_enabled, create_graph or None, interpreter, state)
     return setting(grad_enabled, create_graph or None)
@@ -184,13 +184,13 @@ def _seed(output: Tensor, weight: Any) -> Seed:
             raise GradientError(
                 f"the output {describe(output)} is no scalar: sum it, or pass its gradient"
             )
-        if output._data is not None and output.device is CPU and interpreter.get() is None:
+        if output._buffer is not None and output.device is CPU and interpreter.get() is None:
             return edge, wrap(np.array(1, output.dtype, ndmin=output.ndim))
         return edge, full(output.shape, 1, output.dtype, output.device)
     given = as_tensor(weight)
     given = constant(given, output.device) if given._bare else given
 
-    if given._data is None and current_transform() is None:
+    if given._buffer is None and current_transform() is None:
         raise GradientError(f"the gradient {describe(given)} has no data, but the output has")
 
     def misfit() -> GradientError:

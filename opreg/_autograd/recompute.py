@@ -36,7 +36,7 @@ class Seen:
         ops = [op, *(each for each in reachable.objects if isinstance(each, Op))]
         self._composites = [(each, each.original._python_of("Composite")) for each in ops]
         self._arrays = [(place, frozen_copy(place.holder)) for place in reachable.arrays]
-        real = [tensor for tensor in reachable.tensors if tensor._data is not None]
+        real = [tensor for tensor in reachable.tensors if tensor._buffer is not None]
         self._tensors = [_SeenTensor(tensor) for tensor in real]
 
     def change(self) -> str | None:
@@ -61,7 +61,9 @@ class _SeenTensor:
         if root_of(self.tensor)._version != self._version:
             return True
         old = self.tensor if self._kept is None else recall(self._kept)
-        return old is None or not (old is self.tensor or same_bits(self.tensor._data, old._data))
+        return old is None or not (
+            old is self.tensor or same_bits(self.tensor._buffer, old._buffer)
+        )
 
 
 def recomputes(op: Op) -> bool:
@@ -168,7 +170,7 @@ def _refuse_writes(op: Op, closure: Closure) -> None:
     sources = getattr(current_transform(), "sources", ())
     written = [source.outer for source in sources if source.written]
     for tensor, _ in closure.tensors():
-        if any(other._data is not None and share_memory(tensor, other) for other in written):
+        if any(other._buffer is not None and share_memory(tensor, other) for other in written):
             raise changed_since_forward(op, f"a {describe(tensor)}")
     for tensor in closure.written:
         raise GradientError(

@@ -47,7 +47,7 @@ def recall(kept: Kept) -> Tensor | None:
     backup = kept.watch.backup
     if backup is None or root_of(tensor)._version > backup.version:
         return None
-    old = _like(tensor, wrap(backup.memory.view(tensor._data)))
+    old = _like(tensor, wrap(backup.memory.view(tensor._buffer)))
     old._edge = hooks.edge_of(tensor)
     return old
 
@@ -65,10 +65,10 @@ def snapshot(tensor: Tensor) -> Tensor:
     """A read-only root with the present data of `tensor` and no edge, and no tie to `tensor`."""
     if tensor._owner is not None:
         result = tensor._owner.snapshot(tensor)
-    elif tensor._data is None:
+    elif tensor._buffer is None:
         result = blank_like(tensor)
     elif tensor._device is CPU:
-        result = wrap(tensor._data)
+        result = wrap(tensor._buffer)
     else:
         result = wrap(hooks.buffer_of(tensor), tensor._device)
     result._readonly = True
@@ -85,7 +85,7 @@ def lend(tensor: Tensor) -> None:
     # The watch outlives this only if a tape holds it.
     reference, root._watch = weakref.ref(root._watch), None
     if (held := reference()) is not None and held.overwritten_by is None:
-        held.backup = _Backup(_Memory(root._data), root._version)
+        held.backup = _Backup(_Memory(root._buffer), root._version)
         held.overwritten_by = "an in-place operation"
 
 
@@ -94,13 +94,13 @@ def is_exposed(tensor: Tensor) -> bool:
     root = tensor if tensor._base is None else root_of(tensor)
     if root._owner is not None:
         return root._value is None  # It still shows the bare array that `asarray` wrapped.
-    if not (root._bare or root._borrowed) or root._data is None:
+    if not (root._bare or root._borrowed) or root._buffer is None:
         return False
     if root._device is not CPU:
         return True
     if root._borrowed and _is_sole_holder(root, tensor):
         root._borrowed = False
-    return (root._bare or root._borrowed) and not is_frozen(tensor._data)
+    return (root._bare or root._borrowed) and not is_frozen(tensor._buffer)
 
 
 def _is_sole_holder(root: Tensor, tensor: Tensor) -> bool:
@@ -108,11 +108,11 @@ def _is_sole_holder(root: Tensor, tensor: Tensor) -> bool:
     alone = 2  # The Tensor's reference, and the argument of `getrefcount`.
     views = 0
     while tensor._view is not None:
-        if sys.getrefcount(tensor._data) > alone:
+        if sys.getrefcount(tensor._buffer) > alone:
             return False
-        views += tensor._data.base is root._data
+        views += tensor._buffer.base is root._buffer
         tensor = tensor._view.parent
-    return root._data.flags.owndata and sys.getrefcount(root._data) <= alone + views
+    return root._buffer.flags.owndata and sys.getrefcount(root._buffer) <= alone + views
 
 
 def _private(tensor: Tensor) -> Tensor:
@@ -121,7 +121,7 @@ def _private(tensor: Tensor) -> Tensor:
         return _like(tensor, tensor._owner.snapshot(tensor))
     if tensor._device is not CPU:
         return hooks.copy(snapshot(tensor))
-    return _like(tensor, wrap(frozen_copy(tensor._data)))
+    return _like(tensor, wrap(frozen_copy(tensor._buffer)))
 
 
 def _like(tensor: Tensor, twin: Tensor) -> Tensor:

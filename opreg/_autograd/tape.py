@@ -116,7 +116,7 @@ def is_view_of_leaf(tensor: Tensor) -> bool:
 def set_requires_grad(tensor: Tensor, flag: bool) -> None:
     if flag == (edge_of(tensor) is not None):
         return
-    if current_transform() is not None and tensor._owner is None and tensor._data is not None:
+    if current_transform() is not None and tensor._owner is None and tensor._buffer is not None:
         raise GradientError(
             "a graph cannot change requires_grad of a Tensor that it closes over. Set it before "
             "the capture, or on x.detach()."
@@ -214,7 +214,7 @@ def _run_on_tape(
     op: Op, roles: Roles, values: list[Any], tensors: list[Tensor], device: Device
 ) -> Any:
     # Beside abstract values, the Composite's factories must make abstract ones too.
-    is_real = all(t._data is not None for t in tensors)
+    is_real = all(t._buffer is not None for t in tensors)
     with setting(interpreter, interpreter.get() if is_real else with_transform(AbstractScope())):
         return run_composite(op, roles, values, device)
 

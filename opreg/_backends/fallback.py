@@ -92,7 +92,7 @@ def run_on_host(backend: Backend, op: Op, roles: Roles, values: list[Any], devic
 
         def up(tensor: Tensor) -> Tensor:
             original = originals.get(id(tensor))
-            return upload(tensor._data, device) if original is None else original
+            return upload(tensor._buffer, device) if original is None else original
 
         staged = map_arguments(down, roles, values)
         for i in roles.device_at if op._builtin else ():
@@ -103,7 +103,7 @@ def run_on_host(backend: Backend, op: Op, roles: Roles, values: list[Any], devic
         # All is uploaded before anything is stored, so that a failure changes nothing.
         result = map_tensors(up, result)
         written = tensors_at(staged, roles.written_at)
-        news = [upload(tensor._data, device) for tensor in written]
+        news = [upload(tensor._buffer, device) for tensor in written]
         for tensor, new in zip(written, news, strict=True):
             hooks.store(originals[id(tensor)], new, op.name)
     return result

@@ -39,7 +39,7 @@ def run_pure(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
 
 
 def as_root(tensor: Tensor) -> Tensor:
-    """A Tensor whose `_data` is the present buffer of `tensor`."""
+    """A Tensor whose `_buffer` is the present buffer of `tensor`."""
     return tensor if tensor._base is None else wrap(hooks.buffer_of(tensor), tensor._device)
 
 

@@ -1,6 +1,6 @@
 """Calls on a device whose buffers have no views: see "The model of views" in `opreg._core.views`.
 
-A root holds its buffer in `_data`. A view costs nothing until it is read. Then the device's pure
+A root holds its buffer in `_buffer`. A view costs nothing until it is read. Then the device's pure
 kernels make its buffer, which it keeps in `_value` until the root is next written. Each Tensor also
 carries the strides that NumPy would give it, which decide whether a `reshape` is a view.
 """
@@ -28,7 +28,7 @@ from opreg._errors import UnsupportedError
 
 
 class _InValue:
-    """The `_data` of a view. It marks the Tensor as real, and is no buffer."""
+    """The `_buffer` of a view. It marks the Tensor as real, and is no buffer."""
 
 
 def run(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
@@ -91,7 +91,7 @@ def _view(op: Op, roles: Roles, values: list[Any], device: Device) -> Tensor:
             # The kernel may answer with the same memory, where NumPy gives a copy.
             shown = _take_step(buffer_of(parent), step, child)
             return wrap(buffer_ops(device._key).copy(shown), device)
-    child._data = _InValue()
+    child._buffer = _InValue()
     link_step(child, parent, step)._stamp = -1
     return child
 
@@ -105,15 +105,15 @@ def _strides_after(parent: Tensor, step: Step) -> tuple[int, ...]:
 
 
 def buffer_of(tensor: Tensor) -> Any:
-    if type(tensor._data) is not _InValue:
-        return tensor._data
+    if type(tensor._buffer) is not _InValue:
+        return tensor._buffer
     root = root_of(tensor)
     version = root._version
     for view in stale_views(tensor, "_stamp", version):
         link = view._view
         assert link is not None
         parent = link.parent
-        buffer = parent._data if parent is root else parent._value
+        buffer = parent._buffer if parent is root else parent._value
         view._value, view._stamp = _take_step(buffer, link.steps[0], view), version
     return tensor._value
 

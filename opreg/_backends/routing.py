@@ -43,8 +43,8 @@ def _is_opaque(device: Device) -> bool:
 
 
 def strides_on_device(tensor: Tensor) -> tuple[int, ...]:
-    if hasattr(tensor._data, "strides") and not _is_opaque(tensor._device):
-        return tuple(tensor._data.strides)
+    if hasattr(tensor._buffer, "strides") and not _is_opaque(tensor._device):
+        return tuple(tensor._buffer.strides)
     return opaque.strides_of(tensor)
 
 

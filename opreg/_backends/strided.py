@@ -34,7 +34,7 @@ def by_kernel(backend: Backend, op: Op, roles: Roles, values: list[Any], device:
         result = run_kernel(op, roles, values, device)
         if result is not NotImplemented:
             return result
-    buffers = map_arguments(lambda tensor: tensor._data, roles, values)
+    buffers = map_arguments(lambda tensor: tensor._buffer, roles, values)
     kernel = backend._kernel(op, buffers)
     if kernel is None:
         return NotImplemented
@@ -55,8 +55,8 @@ def by_kernel(backend: Backend, op: Op, roles: Roles, values: list[Any], device:
 def _lay_out(op: Op, values: list[Any], results: list[Tensor]) -> None:
     """Puts each result in NumPy's order, where the device's library has chosen another."""
     for result, order in zip(results, result_orders(op, values, results), strict=True):
-        buffer = result._data
+        buffer = result._buffer
         if order is None and not buffer.flags.c_contiguous:
-            result._data = buffer.copy()
+            result._buffer = buffer.copy()
         elif order is not None and order_of(buffer.shape, buffer.strides) != order:
-            result._data = buffer.transpose(order).copy().transpose(inverse(order))
+            result._buffer = buffer.transpose(order).copy().transpose(inverse(order))

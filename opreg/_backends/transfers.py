@@ -20,7 +20,7 @@ from opreg._errors import MissingKernelError, ResultError
 def transfer(tensor: Tensor, device: Device) -> Tensor:
     """A new root on `device` with the data of a real Tensor."""
     with setting(interpreter, None):
-        array = tensor._data if tensor._device is CPU else download(tensor)
+        array = tensor._buffer if tensor._device is CPU else download(tensor)
         return wrap(array) if device is CPU else upload(array, device)
 
 

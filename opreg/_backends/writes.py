@@ -37,9 +37,9 @@ def run_assign(backend: Backend, op: Op, x: Tensor, value: Tensor, path: Path) -
     if not part or not backend._overrides("write_slice"):
         store(root, PURE_FORMS[op](root, value, (*part, *shown)), "an assignment")
         return
-    update = PURE_FORMS[op](follow_tensor(root, part), value, shown)._data
+    update = PURE_FORMS[op](follow_tensor(root, part), value, shown)._buffer
     touch(root, "an assignment")
-    backend.write_slice(root._data, update, starts, steps)
+    backend.write_slice(root._buffer, update, starts, steps)
 
 
 def _leading_box(shape: tuple[int, ...], path: Path) -> tuple[list[range], list[int], Path]:
@@ -80,9 +80,9 @@ def store(tensor: Tensor, new: Tensor, by: str) -> None:
         with setting(interpreter, None), setting(grad_enabled, None):
             call(lookup("opreg::assign"), tensor, new, ())
     elif is_borrowed(tensor):
-        backend.write_slice(tensor._data, new._data, [0] * new.ndim, [1] * new.ndim)
+        backend.write_slice(tensor._buffer, new._buffer, [0] * new.ndim, [1] * new.ndim)
     else:
-        tensor._data = new._data
+        tensor._buffer = new._buffer
 
 
 def run_writing_kernel(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:

@@ -121,14 +121,14 @@ def call_abstract(
         if tensor._unsaved is not None:
             raise GradientError(tensor._unsaved)
     written = tensors_at(values, roles.written_at)
-    if not in_scope and (real := [t for t in written if t._data is not None]):
+    if not in_scope and (real := [t for t in written if t._buffer is not None]):
         raise ConversionError(
             f"{op.name}: a call on abstract values cannot write the real {describe(real[0])}. "
             "Pass opreg.abstract(x.shape, x.dtype) in its place."
         )
     results, aliases = infer(op, roles, values, device)
     for tensor in written:
-        if tensor._data is None:
+        if tensor._buffer is None:
             touch(tensor, op.name)
     if roles.is_step:
         return link_step(results[0], values[0], Step(op, tuple(values[1:])))

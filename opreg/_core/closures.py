@@ -60,7 +60,7 @@ class Closure(AbstractScope):
             if not has_run:
                 self.is_complete = False
                 self._found = [
-                    (t, True) for t in reachable_from(self.op).tensors if t._data is not None
+                    (t, True) for t in reachable_from(self.op).tensors if t._buffer is not None
                 ]
         return self._found
 
@@ -79,7 +79,7 @@ class Closure(AbstractScope):
         self._open_ops.remove(op)
 
     def _note(self, tensor: Tensor, passes: bool) -> None:
-        if self._found is not None and tensor._data is not None and not tensor._bare:
+        if self._found is not None and tensor._buffer is not None and not tensor._bare:
             self._found.append((tensor, passes))
 
     def concrete(self, tensor: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ class Closure(AbstractScope):
         for tensor in tensors_at(values, roles.tensor_at):
             self._note(tensor, passes)
         for tensor in tensors_at(values, roles.written_at):
-            if (root := root_of(tensor))._data is not None and not root._bare:
+            if (root := root_of(tensor))._buffer is not None and not root._bare:
                 self.written.append(root)
         self._open(op, values, device)
         return super().call(op, roles, values, device)

@@ -139,7 +139,7 @@ def compute(
             return transform.call(op, roles, values, device)
         return unwatched(values, transform.call, op, roles, values, device)
     for tensor in tensors:
-        if tensor._data is None:
+        if tensor._buffer is None:
             return call_abstract(op, roles, values, device)
     if roles.has_others and leaves(values, Sym):
         return call_abstract(op, roles, values, device)
@@ -191,9 +191,9 @@ def _wrap_results(op: Op, roles: Roles, result: Any, device: Device) -> Any:
 
 
 def _bare_again(tensor: Tensor) -> Any:
-    if tensor._data is None or needs_grad(tensor):
+    if tensor._buffer is None or needs_grad(tensor):
         return tensor
-    return tensor._data if tensor._device is CPU else hooks.buffer_of(tensor)
+    return tensor._buffer if tensor._device is CPU else hooks.buffer_of(tensor)
 
 
 def _device_of(op: Op, roles: Roles, values: list[Any], tensors: list[Tensor]) -> Device:
@@ -225,7 +225,7 @@ def _admit(
 ) -> Device:
     """Brings each Tensor to the call's device and transform, in `values` and in `tensors`."""
     device = _device_of(op, roles, values, tensors)
-    abstract = any(t._data is None for t in tensors)
+    abstract = any(t._buffer is None for t in tensors)
     for i in roles.written_at:
         for tensor in tensors_in(values[i]):
             if tensor._device != device:

@@ -42,7 +42,7 @@ _NUMPY_ERRORS: dict[type, type[Exception]] = {
     TypeError: CallError,
     np.exceptions.AxisError: AxisError,
 }
-_data_of = attrgetter("_data")
+_buffer_of = attrgetter("_buffer")
 
 
 def run(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
@@ -63,7 +63,7 @@ def run(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
 
 def run_kernel(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
     """Calls the kernel on the Tensors' own buffers. NotImplemented if none takes the call."""
-    buffers = map_leaves(_data_of, values, Tensor)
+    buffers = map_leaves(_buffer_of, values, Tensor)
     if roles.written_at:
         # Before the call, as a kernel that fails may have written.
         for tensor in tensors_at(values, roles.written_at):
@@ -114,7 +114,7 @@ def _wrap_all(op: Op, roles: Roles, values: list[Any], result: Any, device: Devi
     for i, (kind, sources) in enumerate(roles.returns):
         type = op.schema.returns[i].type
         if kind == "written":
-            written = {id(t._data): t for t in tensors_at(values, sources)}
+            written = {id(t._buffer): t for t in tensors_at(values, sources)}
             results[i] = wrap_typed(results[i], type, lambda b, known=written: known[id(b)])  # type: ignore[misc]
         elif kind != "value":
             results[i] = wrap_typed(results[i], type, lambda buffer: wrap(buffer, device))
@@ -147,13 +147,13 @@ def _link_custom_views(
 
 
 def _shares(child: Tensor, parent: Tensor) -> bool:
-    if getattr(child._data, "base", None) is parent._data:
+    if getattr(child._buffer, "base", None) is parent._buffer:
         return True
-    if not hasattr(child._data, "__array_function__"):
+    if not hasattr(child._buffer, "__array_function__"):
         return True
-    if child._data.size == 0:
-        return not parent._data.size
-    return bool(np.may_share_memory(child._data, parent._data))
+    if child._buffer.size == 0:
+        return not parent._buffer.size
+    return bool(np.may_share_memory(child._buffer, parent._buffer))
 
 
 def run_composite(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
@@ -179,8 +179,8 @@ def run_composite(op: Op, roles: Roles, values: list[Any], device: Device) -> An
 
 def _held(tensor: Tensor) -> Tensor:
     """A Composite always gets Tensors proper, whatever the caller passed."""
-    if tensor._bare and tensor._data is not None:
-        return borrow(tensor._data, tensor._device)
+    if tensor._bare and tensor._buffer is not None:
+        return borrow(tensor._buffer, tensor._device)
     return tensor
 
 

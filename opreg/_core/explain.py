@@ -32,7 +32,7 @@ def explain(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     lines = [f"defined at {op._location}", f"device: {device}, {why}"]
     if op._retired:
         lines.append(f"runs nothing: it {op._retired}")
-    elif abstract := [a.name for a, t in tensors if getattr(t, "_data", t) is None]:
+    elif abstract := [a.name for a, t in tensors if getattr(t, "_buffer", t) is None]:
         lines.append(f"{abstract[0]!r} has no data, so no kernel runs")
         lines.append(f"shapes: {_first_of(op, 'Abstract', 'Composite')}")
     else:
@@ -51,7 +51,7 @@ class Choice(NamedTuple):
 def choose(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice:
     """In a word or two, what `explain` says at length."""
     tensors = [tensor for _, tensor in tensor_arguments(op.schema, args, kwargs)]
-    if any(getattr(tensor, "_data", tensor) is None for tensor in tensors):
+    if any(getattr(tensor, "_buffer", tensor) is None for tensor in tensors):
         return Choice(CPU, "Abstract")
     # A bare constant follows the others. Any real mix is for the call to refuse.
     devices = [device_of_value(tensor) or CPU for tensor in tensors]

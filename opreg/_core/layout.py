@@ -38,8 +38,8 @@ def strides_of(tensor: Tensor) -> tuple[int, ...]:
                 "kernel or the data decides it. Use its .copy(), which is in C order."
             )
         return strides
-    if tensor._data is not None:
-        return tensor._data.strides if tensor._device is CPU else hooks.strides_on_device(tensor)
+    if tensor._buffer is not None:
+        return tensor._buffer.strides if tensor._device is CPU else hooks.strides_on_device(tensor)
     root = root_of(tensor)
     return follow(phantom(root.shape, root.dtype), path_of(tensor)).strides
 
@@ -51,7 +51,7 @@ def is_contiguous(tensor: Tensor) -> bool:
         tensor = transform.lift(tensor, tensor._device)
         if tensor._owner is transform and transform.is_contiguous(tensor):
             return True
-    if tensor._data is None and tensor._owner is None and tensor._base is None:
+    if tensor._buffer is None and tensor._owner is None and tensor._base is None:
         return True
     return bool(phantom(tensor.shape, tensor.dtype, strides_of(tensor)).flags.c_contiguous)
 
@@ -83,8 +83,8 @@ def stand_ins(tensors: Sequence[Tensor]) -> list[Array] | None:
 
     None if nothing tells where they lie: traced or on a device, they need one root.
     """
-    if all(tensor._data is not None and tensor._device is CPU for tensor in tensors):
-        return [tensor._data for tensor in tensors]
+    if all(tensor._buffer is not None and tensor._device is CPU for tensor in tensors):
+        return [tensor._buffer for tensor in tensors]
     root = root_of(tensors[0])
     if any(root_of(tensor) is not root for tensor in tensors):
         return None
@@ -129,14 +129,16 @@ def address(array: Array) -> int:
 
 def tensors_overlap(a: Tensor, b: Tensor) -> bool:
     """False only if the two share no element."""
-    if type(a._data) is np.ndarray and type(b._data) is np.ndarray:
-        return arrays_overlap(a._data, b._data)
+    if type(a._buffer) is np.ndarray and type(b._buffer) is np.ndarray:
+        return arrays_overlap(a._buffer, b._buffer)
     root = root_of(a)
     if root is not root_of(b):
-        if a._data is None or b._data is None or a._device is not b._device:
+        if a._buffer is None or b._buffer is None or a._device is not b._device:
             return False
         # A view on a device without views has no buffer of its own to compare.
-        first, second = (t._data if hasattr(t._data, "shape") else root_of(t)._data for t in (a, b))
+        first, second = (
+            t._buffer if hasattr(t._buffer, "shape") else root_of(t)._buffer for t in (a, b)
+        )
         return buffer_ops(a._device._key).shares_memory(first, second)
     return paths_overlap(root.shape, root.dtype, path_of(a), path_of(b))
 
@@ -145,7 +147,7 @@ def share_memory(a: Tensor, b: Tensor) -> bool:
     """As `tensors_overlap`, but where that cannot tell, this pins sizes and layouts to find out."""
     if not tensors_overlap(a, b) or known(a.size == 0) or known(b.size == 0):
         return False
-    if a is b or (a._data is not None and b._data is not None):
+    if a is b or (a._buffer is not None and b._buffer is not None):
         return True
     arrays = None if same_structure(path_of(a), path_of(b)) else stand_ins([a, b])
     return arrays is None or arrays_overlap(*arrays)

@@ -91,7 +91,7 @@ def _needs_data(result: Any, origin: int) -> bool:
 def data_of(tensor: Any) -> Any:
     """The read-only array or the scalar that sizes alone make, or else the Tensor itself."""
     real = tensor._real() if tensor._origin == SIZED else None
-    return tensor if real is None else real._data[()] if tensor._scalar else real._data
+    return tensor if real is None else real._buffer[()] if tensor._scalar else real._buffer
 
 
 def _with_data(nest: Any) -> Any:
@@ -109,7 +109,7 @@ def text_of(tensor: Any) -> str:
     if not (is_current and makes_text(frame)):
         return repr(tensor)
     real = tensor._real()
-    array = tensor._owner.decided(tensor) if real is None else real._data
+    array = tensor._owner.decided(tensor) if real is None else real._buffer
     if array is not None:
         return str(array)
     if tensor._scalar and tensor.dtype.kind in "biu" and use_of_text(frame) == "kept":

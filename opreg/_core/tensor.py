@@ -154,11 +154,11 @@ class Tensor(TensorBase, ArrayMethods):
         if self._unsaved is not None:
             raise GradientError(self._unsaved)
         real = self if transform is None else transform.concrete(self)
-        return None if real is None or real._data is None else real
+        return None if real is None or real._buffer is None else real
 
     def _refuse(self, action: str, cure: str) -> NoReturn:
         transform = current_transform()
-        kind = "abstract" if self._data is None and self._owner is None else "traced"
+        kind = "abstract" if self._buffer is None and self._owner is None else "traced"
         error = ConversionError(
             f"cannot {action}: this {describe(self)} is {kind}, so it has no data. {cure}"
         )
@@ -260,7 +260,7 @@ class Tensor(TensorBase, ArrayMethods):
         return format(self._number("format a Tensor", "Print it outside the capture."), spec)
 
     def __repr__(self) -> str:
-        if self._data is None:
+        if self._buffer is None:
             kind = "abstract" if self._owner is None else "traced"
             if self._owner is not None and makes_text(frame := asker_of_text(sys._getframe(1))):
                 self._owner.texts = {*self._owner.texts, (user_line(), use_of_text(frame))}
@@ -292,7 +292,7 @@ class Tensor(TensorBase, ArrayMethods):
             self._refuse("pickle a Tensor", "Use its copy() method.")
         if (link := self._history()) is not None:
             return _view_again, (link.parent, link.steps)
-        data = None if self._data is None else _host(self)
+        data = None if self._buffer is None else _host(self)
         state = (data, self.shape, self.dtype, self._device, needs_grad(self), self._scalar)
         return _rebuild, state
 
@@ -404,7 +404,7 @@ def compares(instruction: tuple[CodeType, int]) -> bool:
 
 def _host(tensor: Tensor) -> Array:
     real = tensor if tensor._device is CPU else hooks.transfer(tensor, CPU)
-    return real._data  # type: ignore[no-any-return]
+    return real._buffer  # type: ignore[no-any-return]
 
 
 def _view_again(parent: Tensor, steps: Path) -> Tensor:

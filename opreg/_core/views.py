@@ -150,7 +150,7 @@ def memo(tensor: Tensor) -> dict[Any, Any]:
     transform = current_transform()
     if transform is not None:
         tensor = transform.lift(tensor, tensor._device)
-    if tensor._data is not None:
+    if tensor._buffer is not None:
         return {}  # Real data can change through a bare array, with no new version.
     version = root_of(tensor)._version
     if tensor._memo is None or tensor._memo[0] != version:
@@ -161,6 +161,6 @@ def memo(tensor: Tensor) -> dict[Any, Any]:
 def is_writeable(tensor: Tensor) -> bool:
     if tensor._readonly or tensor._scalar:
         return False
-    if tensor._data is None:
+    if tensor._buffer is None:
         return not any(view.parent._readonly for view in lineage(tensor))
-    return tensor._device is not CPU or tensor._data.flags.writeable
+    return tensor._device is not CPU or tensor._buffer.flags.writeable

@@ -115,11 +115,11 @@ class Functionalizer(Transform):
         if owner is not None and owner.closed:
             raise leaked(tensor)
         if tensor._bare and owner is None:
-            result = self.track(self._freeze(tensor._data, device), "a constant")
+            result = self.track(self._freeze(tensor._buffer, device), "a constant")
             result._bare = True
             result._scalar = tensor._scalar
-            if memory.is_open(tensor._data):
-                ties_of(result).owner = weakref.ref(tensor._data.base)
+            if memory.is_open(tensor._buffer):
+                ties_of(result).owner = weakref.ref(tensor._buffer.base)
             return result
         if id(tensor) not in self._held:
             self.add_source(f"a closed-over {describe(tensor)}", tensor, self.hold(tensor))
@@ -295,8 +295,8 @@ class Functionalizer(Transform):
         """Marks the outermost source that `tensor` is, or is a view of."""
         for candidate in (*[link.parent for link in lineage(tensor)], tensor):
             if candidate._ties is not None and (source := candidate._ties.source) is not None:
-                if not source.written and type(source.outer._data) is np.ndarray:
-                    self._bare_writes.memory.append(weakref.ref(source.outer._data))
+                if not source.written and type(source.outer._buffer) is np.ndarray:
+                    self._bare_writes.memory.append(weakref.ref(source.outer._buffer))
                 source.written = True
                 return
 
@@ -376,7 +376,7 @@ class Functionalizer(Transform):
 
     def check_closures(self) -> None:
         """A Composite that serves as a kernel would miss the writes, which come at the end."""
-        written = [s for s in self.sources if s.written and s.outer._data is not None]
+        written = [s for s in self.sources if s.written and s.outer._buffer is not None]
         for closure, _ in self.closures if written else ():
             if closure.op._impl(closure.device._key) is not None:
                 continue

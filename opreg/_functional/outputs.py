@@ -219,15 +219,15 @@ def write_back(target: Tensor, new: Tensor, old: Tensor) -> None:
 
 def hand_out(tensor: Tensor, is_scalar: bool, bare: bool) -> Any:
     """A result as the caller gets it: a bare array if they passed only those."""
-    if bare and tensor._data is not None and hooks.edge_of(tensor) is None:
+    if bare and tensor._buffer is not None and hooks.edge_of(tensor) is None:
         if tensor.device is CPU:
             hooks.lend(tensor)
-            return tensor._data[()] if is_scalar or tensor._scalar else tensor._data
-        if device_of_buffer(root_of(tensor)._data) is tensor.device:  # It can go back in bare.
+            return tensor._buffer[()] if is_scalar or tensor._scalar else tensor._buffer
+        if device_of_buffer(root_of(tensor)._buffer) is tensor.device:  # It can go back in bare.
             return hooks.buffer_of(tensor)
     is_scalar = is_scalar or tensor._scalar
     if tensor._bare and tensor._owner is None:
-        tensor = wrap(tensor._data, tensor.device)
+        tensor = wrap(tensor._buffer, tensor.device)
     if is_scalar and not tensor._scalar:
         tensor = hooks.copy(tensor)
         tensor._scalar = True

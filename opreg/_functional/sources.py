@@ -67,9 +67,9 @@ def seen_from_outside(sources: list[Source]) -> Iterator[list[Tensor]]:
 
 def is_same(a: Tensor, b: Tensor) -> bool:
     """Whether two Tensors are the same elements in the same places."""
-    if type(a._data) is not np.ndarray or type(b._data) is not np.ndarray:
+    if type(a._buffer) is not np.ndarray or type(b._buffer) is not np.ndarray:
         if root_of(a) is not root_of(b):
-            return a._data is not None and a._data is b._data
+            return a._buffer is not None and a._buffer is b._buffer
         if same_structure(path_of(a), path_of(b)):
             return True
     arrays = stand_ins([a, b])
@@ -77,7 +77,7 @@ def is_same(a: Tensor, b: Tensor) -> bool:
 
 
 def repeats_elements(tensor: Tensor) -> bool:
-    if type(tensor._data) is not np.ndarray and not path_overlaps_itself(path_of(tensor)):
+    if type(tensor._buffer) is not np.ndarray and not path_overlaps_itself(path_of(tensor)):
         return False
     arrays = stand_ins([tensor])
     return arrays is None or overlaps_itself(arrays[0])

@@ -141,7 +141,7 @@ class Capture:
             {
                 s.index: data.strides
                 for s in recorder.sources[:arguments]
-                if type(data := s.outer._data) is np.ndarray and not data.flags.c_contiguous
+                if type(data := s.outer._buffer) is np.ndarray and not data.flags.c_contiguous
             },
             self._attribute_names(),
         )
@@ -196,7 +196,7 @@ class Capture:
     def _outer_symbols(self, finals: list[Any]) -> tuple[Any, ...]:
         """The sizes that the function closes over. Only an enclosing capture can give them."""
         env, recorder = self.env, self.recorder
-        if env.parent is None and not any(s.outer._data is None for s in recorder.sources):
+        if env.parent is None and not any(s.outer._buffer is None for s in recorder.sources):
             return ()
         terms = [guard.condition for guard in env.guards]
         terms += sizes_in([finals, [source.value for source in recorder.sources]])

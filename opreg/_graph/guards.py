@@ -127,7 +127,7 @@ def _check_attributes(name: str, leaf: Any, names: frozenset[str]) -> None:
 
 
 def overlaps_array(leaf: Any, array: Any) -> bool:
-    data = leaf._data if type(leaf) is Tensor else leaf
+    data = leaf._buffer if type(leaf) is Tensor else leaf
     return isinstance(data, np.ndarray) and arrays_overlap(data, array)
 
 
@@ -160,7 +160,7 @@ def _array(spec: SourceSpec, leaf: Any) -> Tensor:
         or len(tensor.shape) != len(value.shape)
     ):
         raise _misfit(spec, tensor)
-    if spec.scalar and not tensor._scalar and tensor._data is not None:
+    if spec.scalar and not tensor._scalar and tensor._buffer is not None:
         raise GuardError(f"{spec.name} was a NumPy scalar, but is a 0-d array: pass x[()]")
     return tensor
 
@@ -292,10 +292,10 @@ def _moved(problem: str) -> GuardError:
 
 
 def _overlapping(tensor: Tensor, tensors: list[Tensor]) -> list[int]:
-    data = tensor._data
+    data = tensor._buffer
     if tensor._device is not CPU or data is None:
         return [j for j, other in enumerate(tensors) if share_memory(tensor, other)]
-    return [j for j in neighbours(data, tensors) if arrays_overlap(data, tensors[j]._data)]
+    return [j for j in neighbours(data, tensors) if arrays_overlap(data, tensors[j]._buffer)]
 
 
 def _has_layout(tensor: Tensor, layout: Any) -> bool:

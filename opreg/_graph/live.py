@@ -216,7 +216,7 @@ def _as_plain(values: list[Any], are_bare: tuple[bool, ...]) -> list[Any]:
 
     def convert(value: Any, is_bare: bool) -> Any:
         if type(value) is Tensor and is_bare and value.device is CPU and not needs_grad(value):
-            return value._data[()] if value._scalar else value._data
+            return value._buffer[()] if value._scalar else value._buffer
         if is_bare or not isinstance(value, (np.ndarray, np.generic)):
             return value
         return as_scalar(wrap(np.asarray(value))) if isinstance(value, np.generic) else wrap(value)

@@ -157,7 +157,7 @@ class Recorder(Functionalizer):
 
     def freeze(self, array: Any, device: Device) -> Value:
         if not isinstance(array, np.ndarray):
-            array = hooks.transfer(wrap(array, device), CPU)._data
+            array = hooks.transfer(wrap(array, device), CPU)._buffer
         small = array.nbytes <= _SMALL
         where = array.tobytes() if small else address(array)
         key = (where, array.shape, array.strides, array.dtype, device)

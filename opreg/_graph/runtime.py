@@ -148,7 +148,7 @@ class Runtime:
 
     def run(self, tensors: list[Tensor], bindings: guards.Bindings, bare: bool) -> Any:
         state = interpreter.get()
-        real = all(tensor._data is not None for tensor in tensors)
+        real = all(tensor._buffer is not None for tensor in tensors)
         if bindings and state is None:
             real = real and not leaves(bindings, Sym)
         taped = grad_enabled.get() and any(map(needs_grad, tensors))
@@ -171,7 +171,7 @@ class Runtime:
         return unflatten(self.tree, results)
 
     def _on_arrays(self, tensors: list[Tensor], bindings: Any, bare: bool) -> Any:
-        arrays = [tensor._data for tensor in tensors]
+        arrays = [tensor._buffer for tensor in tensors]
         for source, _ in self.ending.writes:
             touch(tensors[source], "a graph")
         if bare:

@@ -248,7 +248,7 @@ ITEM = define_builtin(
     "prim::item(Tensor x) -> Scalar", cpu=lambda x: x.item(), abstract=_item_abstract
 )
 ITEM.__doc__ = "The one element of `x`, as a Python number. A device needs no kernel for it."
-HANDLE_RULES[ITEM] = lambda x: hooks.transfer(x, Device("cpu"))._data.item()
+HANDLE_RULES[ITEM] = lambda x: hooks.transfer(x, Device("cpu"))._buffer.item()
 SHAPE_ONLY.add(ITEM)
 
 

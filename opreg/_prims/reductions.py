@@ -88,7 +88,7 @@ def _is_unwatched() -> bool:
 
 
 def sum_backward(ctx: Any, grad: Tensor) -> Tensor:
-    data = grad._data
+    data = grad._buffer
     if type(data) is np.ndarray and not data.shape and grad.device is CPU and _is_unwatched():
         # The sum of all, with which most backwards begin. Two op calls would take four times this.
         shape = ctx.inputs.x.shape

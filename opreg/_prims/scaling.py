@@ -26,12 +26,12 @@ def unscaled(fn: Callable[..., Any], *tensors: Tensor) -> Tensor | None:
     """
     if grad_enabled.get() or interpreter.get() is not None:
         return None
-    if any(t._device is not CPU or t._data is None for t in tensors):
+    if any(t._device is not CPU or t._buffer is None for t in tensors):
         return None
     wide = np.promote_types(tensors[0].dtype, np.float64)
     try:
         with np.errstate(all="raise"):
-            result = fn(*[t._data.astype(wide, copy=False) for t in tensors])
+            result = fn(*[t._buffer.astype(wide, copy=False) for t in tensors])
     except FloatingPointError:
         return None
     return wrap(result.astype(tensors[0].dtype, copy=False), CPU)

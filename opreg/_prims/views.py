@@ -142,7 +142,7 @@ def _broadcast(x: Array, shape: list[int]) -> Array:
 
 def sum_to(x: Tensor, shape: Any) -> Tensor:
     """Undoes a broadcast, for a gradient."""
-    if x._data is not None and x.shape == shape:
+    if x._buffer is not None and x.shape == shape:
         return x
     extra = x.ndim - len(shape)
     stretched = [extra + i for i, size in enumerate(shape) if not same(size, x.shape[extra + i])]

@@ -158,10 +158,10 @@ def _run_backward(
 
     # A saved output keeps its own edge too: JAX knows how that depends on the inputs.
     def kept(tensor: Tensor) -> Kept:
-        return Kept(tensor) if tensor._data is None else keep_input(tensor)
+        return Kept(tensor) if tensor._buffer is None else keep_input(tensor)
 
     def number(tensor: Tensor) -> Any:
-        return None if tensor._data is None else tensor.item()
+        return None if tensor._buffer is None else tensor.item()
 
     given = call.filled(xs)
     refuse_closed_over(call.op, given, device, "JAX")
@@ -190,7 +190,7 @@ def _differentiable(fn: Function, results: Results) -> Callable[..., Any]:
 
     def host(arrays: list[Any]) -> list[Any]:
         with setting(grad_enabled, None):
-            return [y._data for y in fn([wrap(x, device_of_buffer(x)) for x in arrays])]  # type: ignore[arg-type]
+            return [y._buffer for y in fn([wrap(x, device_of_buffer(x)) for x in arrays])]  # type: ignore[arg-type]
 
     def forward(*operands: Any) -> Any:
         return varying_like(call_host(host, operands, results, {}), operands)

@@ -39,7 +39,7 @@ def plain(value: Any) -> Any:
             return None
         if value._base is not None and root_of(value)._edge is not None:
             return None
-        return value._data
+        return value._buffer
     if cls is float or cls is int or cls is bool or isinstance(value, np.number):
         return value
     return value if cls is _ndarray and value.dtype.kind in "biufc" else None
@@ -79,7 +79,7 @@ def binary(ufunc: np.ufunc, op: Op, otherwise: Function) -> Function:
                 and x._edge is x._base is x._owner is y._edge is y._base is y._owner is None  # type: ignore[comparison-overlap]
                 and x._device is y._device is CPU
             ):
-                a, b = x._data, y._data
+                a, b = x._buffer, y._buffer
             else:
                 a, b = plain(x), plain(y)
             if a is not None and b is not None:
@@ -122,7 +122,7 @@ def write(ufunc: np.ufunc, op: Op, inputs: Any, out: Any, options: dict[str, Any
         if (array := plain(value)) is None:
             return False
         arrays.append(array)
-    if not out._data.flags.writeable:
+    if not out._buffer.flags.writeable:
         return False
     try:
         ufunc(*arrays, **options)

@@ -83,8 +83,10 @@ def cast(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
     """`x` itself if it has `dtype`, else a converted copy."""
     if x.dtype == dtype:
         return x
-    if x._bare and type(x._data) is np.ndarray and not x.shape:
-        return wrap_bare(x._data.astype(dtype))  # Still a constant that follows its call's device.
+    if x._bare and type(x._buffer) is np.ndarray and not x.shape:
+        return wrap_bare(
+            x._buffer.astype(dtype)
+        )  # Still a constant that follows its call's device.
     return convert(x, dtype)
 
 

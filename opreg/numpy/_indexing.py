@@ -60,7 +60,7 @@ def _bare_key(items: tuple[Any, ...]) -> tuple[Any, bool]:
             is_basic = False
     if is_basic:
         return items, True
-    return tuple([item._data if type(item) is Tensor else item for item in items]), False
+    return tuple([item._buffer if type(item) is Tensor else item for item in items]), False
 
 
 def getitem(x: Tensor, key: Any) -> Tensor:

@@ -45,7 +45,7 @@ def _memory(x: Any) -> Any:
 
 
 def _on_device(*values: Any) -> bool:
-    return any(type(x) is Tensor and x._data is not None and x.device is not CPU for x in values)
+    return any(type(x) is Tensor and x._buffer is not None and x.device is not CPU for x in values)
 
 
 @implements(np.shares_memory)

@@ -24,7 +24,7 @@ def device_among(values: Iterable[Any]) -> Device:
 def is_abstract(values: Iterable[Any]) -> bool:
     """Whether a call on these makes no data. Their device may then be absent, and takes none."""
     return current_transform() is None and any(
-        type(x) is Tensor and x._data is None for x in values
+        type(x) is Tensor and x._buffer is None for x in values
     )
 
 
@@ -44,7 +44,7 @@ def gathered(operands: Sequence[Tensor]) -> Sequence[Tensor]:
     def moved(x: Tensor) -> Tensor:
         if x._device is not CPU or not x._scalar or x._bare:
             return x
-        if x._data is not None and not x.requires_grad and is_abstract(operands):
+        if x._buffer is not None and not x.requires_grad and is_abstract(operands):
             return as_scalar(blank((), x.dtype, device))
         return x.to(device)
 

@@ -151,7 +151,7 @@ class _Translation:
         b, first = self.scope, len(self.graph.inputs)
         for i, tensor in enumerate(self.graph.parameters):
             spec = self.graph._signature.sources[first + i]
-            if tensor._data is None:
+            if tensor._buffer is None:
                 raise Inexpressible(f"{spec.name} has no data. Pass it as an argument.")
             # A written one is state: an input whose initializer is only its default.
             dtype, shape = spec.value.dtype, spec.value.shape

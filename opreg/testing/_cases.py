@@ -146,13 +146,13 @@ def example_of(op: Op, args: Any, kwargs: Any) -> tuple[Case, list[bool]]:
         raise CallError(f"opcheck: kwargs is a dict or None, but got {show(kwargs)}")
     values = roles_of(op).join(*op._bind(*args, **(kwargs or {})))
     tensors = [wrap_bare(slot.value) for slot in argument_slots(op, values)]
-    if leaves(values, Sym) or any(tensor._data is None for tensor in tensors):
+    if leaves(values, Sym) or any(tensor._buffer is None for tensor in tensors):
         raise CallError(f"opcheck runs the kernels of {op.name}, so its example needs real data")
     if any(tensor.dtype.hasobject for tensor in tensors):
         raise CallError("opcheck compares bits, so its example cannot hold arrays of objects")
     asked = [needs_grad(tensor) for tensor in tensors]
     wanted = asked if any(asked) else [is_floating(tensor.dtype) for tensor in tensors]
-    feed = (t._data if t._device is CPU else hooks.transfer(t, CPU)._data for t in tensors)
+    feed = (t._buffer if t._device is CPU else hooks.transfer(t, CPU)._buffer for t in tensors)
     return Case(op, "the example", map_slots(op, values, lambda _: next(feed))), wanted
 
 

@@ -44,7 +44,7 @@ class _Checked(Mode):
         values = roles.join(args, kwargs)
         slots = argument_slots(op, values)
         tensors = [wrap_bare(slot.value) for slot in slots]
-        if leaves(values, Sym) or any(t._data is None or t.dtype.hasobject for t in tensors):
+        if leaves(values, Sym) or any(t._buffer is None or t.dtype.hasobject for t in tensors):
             return op(*args, **kwargs)
         named = (values[i] for i in roles.device_at if values[i] is not None)
         device = tensors[0].device if tensors else next(named, CPU)
@@ -133,7 +133,7 @@ def _who(op: Op, device: Device) -> str:
 
 
 def _host(tensor: Tensor) -> Array:
-    return (tensor if tensor._device is CPU else hooks.transfer(tensor, CPU))._data  # type: ignore[no-any-return]
+    return (tensor if tensor._device is CPU else hooks.transfer(tensor, CPU))._buffer  # type: ignore[no-any-return]
 
 
 def _unrepeated(array: Array) -> Array:

@@ -159,8 +159,8 @@ class _Checker:
         _compare(name, download(result), want, case)
         self._unchanged(values, arrays, "it changed an argument")
         if self.backend._overrides("write_slice") and want.size and not roles_of(op).has_views:
-            other = upload(np.asarray(want == 0).astype(want.dtype), self.device)._data
-            self.backend.write_slice(result._data, other, [0] * want.ndim, [1] * want.ndim)
+            other = upload(np.asarray(want == 0).astype(want.dtype), self.device)._buffer
+            self.backend.write_slice(result._buffer, other, [0] * want.ndim, [1] * want.ndim)
             self._unchanged(values, arrays, "its result shares memory with an argument")
         return True
 

@@ -253,7 +253,7 @@ def _with_tensors(op: Op, values: list[Any]) -> list[Any]:
 
 
 def _data(tensor: Tensor) -> Any:
-    return tensor._data
+    return tensor._buffer
 
 
 @contextmanager

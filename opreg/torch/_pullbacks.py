@@ -161,7 +161,7 @@ class Recording:
                 values[i] = map_leaves(hooks.copy, values[i], Tensor)
             args, kwargs = roles.split(values)
             self.outputs = functional_outputs(roles, values, self.op(*args, **kwargs))
-            return [host.from_buffer(y._data.copy()) for y in leaves(self.outputs, Tensor)]
+            return [host.from_buffer(y._buffer.copy()) for y in leaves(self.outputs, Tensor)]
 
     def run(self, tensors: Tensors, device: Device) -> Tensors:
         return _gradients(leaves(self.outputs, Tensor), self._inputs, tensors, False)
@@ -193,4 +193,4 @@ def evaluate(
         found = [
             y if y is None else fresh_result(y, taken) for y in function.run(given, host.device)
         ]
-        return [None if y is None else host.from_buffer(y._data) for y in found]
+        return [None if y is None else host.from_buffer(y._buffer) for y in found]

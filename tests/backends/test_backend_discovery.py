@@ -197,7 +197,7 @@ def test_a_backend_that_lacks_something_is_refused(backend, message):
 def test_indices():
     with installed(Pure(), device_count=lambda: 2):
         x = opreg.tensor([1.0], device="pure:1")
-        assert (x + x).device == opreg.Device("pure:1") and (x + x)._data.index == 1
+        assert (x + x).device == opreg.Device("pure:1") and (x + x)._buffer.index == 1
         with pytest.raises(opreg.CallError, match="one device"):
             x + x.to("pure:0")
         for make in (lambda: x.to("pure:2"), lambda: opreg.numpy.zeros(2, device="pure:2")):

@@ -23,7 +23,7 @@ def test_conformance(cupy):
 
 def test_a_tensor_goes_there_and_back(cupy):
     x = opreg.tensor(BASE.T).to("cuda")
-    assert isinstance(x._data, cupy.ndarray) and x.strides == BASE.T.strides
+    assert isinstance(x._buffer, cupy.ndarray) and x.strides == BASE.T.strides
     with pytest.raises(opreg.ConversionError, match="numpy"):
         np.asarray(x)
     np.testing.assert_array_equal(x.to("cpu").numpy(), BASE.T)

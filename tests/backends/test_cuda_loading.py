@@ -36,8 +36,8 @@ def test_work_goes_to_the_device_of_its_arguments():
     with stand_in.as_cupy():
         x = opreg.tensor([1.0, 2.0], device="cuda:1")
         y = (x * 2)[::-1] + opreg.numpy.arange(2, device="cuda:1")
-        assert y.tolist() == [4, 3] and y._data.device.id == 1 and stand_in.state.device == 0
-        assert y.to("cuda:0")._data.device.id == 0
+        assert y.tolist() == [4, 3] and y._buffer.device.id == 1 and stand_in.state.device == 0
+        assert y.to("cuda:0")._buffer.device.id == 0
         opreg.get_backend("cuda").synchronize(1)
         assert stand_in.state.synchronized[-1] == 1
         with pytest.raises(opreg.DeviceError, match="has 2 of them"):
@@ -60,4 +60,4 @@ def test_a_native_kernel_gets_the_current_stream_and_a_result_from_cupy():
         x = opreg.tensor([1, 2], device="cuda:1")[1:]
         with stand_in.stream(4000):
             result = opreg.ops.streamed.stamp(x)
-        assert result.tolist() == [4002] and result._data.device.id == 1
+        assert result.tolist() == [4002] and result._buffer.device.id == 1

@@ -111,9 +111,11 @@ def test_write_slice_updates_a_row_in_place():
     with installed(Counting()):
         for run in (fn, opreg.compile(fn), opreg.compile(fn, device="thrifty")):
             cache = xp.zeros((2, 3, 4), device="thrifty")
-            buffer = cache._data
+            buffer = cache._buffer
             run(cache, xp.ones(3, device="thrifty"))
-            assert cache._data is buffer and cache.sum().item() == cache[1, :, 2].sum().item() == 3
+            assert (
+                cache._buffer is buffer and cache.sum().item() == cache[1, :, 2].sum().item() == 3
+            )
     assert sizes == [(1, 3, 1)] * 3
 
 

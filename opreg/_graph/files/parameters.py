@@ -42,9 +42,9 @@ def link_of(tensor: Tensor, held: set[int]) -> tuple[Tensor, Path, bool] | None:
 def _takes_no_memory(parent: Tensor, path: Path) -> bool:
     if any(step.op is CONTIGUOUS for step in path):
         return False
-    if parent.device is CPU and parent._data is not None:
+    if parent.device is CPU and parent._buffer is not None:
         try:
-            follow(parent._data, path)
+            follow(parent._buffer, path)
         except ValueError:  # A reshape would copy.
             return False
         return True

@@ -60,13 +60,13 @@ class PickleWriter(Writer):
     def parameters(self, graph: Graph) -> list[int]:
         held = set(map(id, graph.parameters))
         roots = [p for p in graph.parameters if link_of(p, held) is None]
-        hosted = [p for p in roots if p.device is CPU and p._data is not None]
+        hosted = [p for p in roots if p.device is CPU and p._buffer is not None]
         # A pickle closes gaps, which matters only to a guard or to the steps of a view.
         bound = {id(p) for spec, p in with_specs(graph) if spec.layout or not is_writeable(p)}
         bound |= {id(link[0]) for p in graph.parameters if (link := link_of(p, held))}
-        special = {id(p) for p in hosted if not p._data.flags.forc and id(p) in bound}
-        special |= {id(p) for p in hosted if overlaps_itself(p._data)}
-        for group in buffers.overlapping([p._data for p in hosted]):
+        special = {id(p) for p in hosted if not p._buffer.flags.forc and id(p) in bound}
+        special |= {id(p) for p in hosted if overlaps_itself(p._buffer)}
+        for group in buffers.overlapping([p._buffer for p in hosted]):
             special.update(id(hosted[i]) for i in group if len(group) > 1)
         self._ordinary.update(id(p) for p in graph.parameters if id(p) not in special)
         return super().parameters(graph)

@@ -227,7 +227,7 @@ class Writer(Encoder):
         held = {id(tensor) for tensor in graph.parameters}
         for spec, tensor in parameters.with_specs(graph):
             if spec.layout is not None or spec.placement is not None:
-                self._pinned.add(id(tensor._data))
+                self._pinned.add(id(tensor._buffer))
         return [self.tensor(tensor, held) for tensor in graph.parameters]
 
     def tensor(self, tensor: Tensor, held: set[int]) -> int:
@@ -241,10 +241,10 @@ class Writer(Encoder):
         return self.unlinked(tensor)
 
     def unlinked(self, tensor: Tensor) -> list[Any]:
-        if tensor._data is None:
+        if tensor._buffer is None:
             return ["abstract", self._type(tensor), needs_grad(tensor)]
         array = (
-            tensor._data
+            tensor._buffer
             if tensor.device is CPU
             else np.require(tensor.detach().numpy(), requirements="C")
         )

@@ -172,7 +172,7 @@ class _Probe(AbstractScope):
         return self.lift(tensor, tensor.device)
 
     def lift(self, tensor: Tensor, device: Device) -> Tensor:
-        if not tensor._bare and (tensor._data is not None or tensor._owner is not None):
+        if not tensor._bare and (tensor._buffer is not None or tensor._owner is not None):
             raise CaptureError(
                 f"the leaf {self.name} uses a {describe(tensor)} that is neither among its "
                 "arguments nor held by it, so its node would lack that input. Pass it as an "

@@ -48,8 +48,8 @@ def _checksum(arguments: list[Any], calls: list[tuple[Op, list[Any]]]) -> int:
     numbers: dict[int, int] = {}
 
     def plain(tensor: Tensor) -> Any:
-        if isinstance(tensor._data, np.ndarray):
-            return tensor.shape, tensor.dtype, zlib.crc32(tensor._data.tobytes())
+        if isinstance(tensor._buffer, np.ndarray):
+            return tensor.shape, tensor.dtype, zlib.crc32(tensor._buffer.tobytes())
         return numbers.setdefault(id(tensor), len(numbers))
 
     named = [arguments, *[[op.name, values] for op, values in calls]]

@@ -57,7 +57,7 @@ class Variant(Op):
 
     def _composite(self, /, *args: Any, **kwargs: Any) -> Any:
         values = roles_of(self).join(args, kwargs)
-        is_real = all(tensor._data is not None for tensor in tensors_in(values))
+        is_real = all(tensor._buffer is not None for tensor in tensors_in(values))
         return _packed(self._leaf_body.run(self._layout, values, is_real))
 
     def _kernel(self, /, *args: Any, **kwargs: Any) -> Any:

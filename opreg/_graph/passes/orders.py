@@ -60,7 +60,7 @@ class Orders:
         if origin is not None:
             return self._arrays[origin]
         given = self._given.get(value)
-        if given is not None and given._data is not None and given.device is CPU:
+        if given is not None and given._buffer is not None and given.device is CPU:
             return phantom(given.shape, value.dtype, strides_of(given))
         return plain if value.constant is None else value.constant
 

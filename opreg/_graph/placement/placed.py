@@ -50,7 +50,7 @@ class Resident:
         parameter, state = self.parameter, self._state
         if grad_enabled.get() and needs_grad(parameter):
             return parameter.to(self.device)
-        data = parameter._data
+        data = parameter._buffer
         if state is None or not (is_frozen(data) if state[1] is None else _same(data, state[1])):
             seen = None if is_frozen(data) else data.copy("K")
             state = self._state = (hooks.transfer(parameter, self.device), seen)
@@ -93,7 +93,7 @@ class Placed:
         if base is not self._base:
             self._base, self._versions = base, {}
         tensors, bindings, bare = base.bind(args, kwargs)
-        if any(tensor._data is None for tensor in tensors) or leaves(bindings, Sym):
+        if any(tensor._buffer is None for tensor in tensors) or leaves(bindings, Sym):
             return partial(base.run, tensors, bindings, bare)
         if "raise" in np.geterr().values():  # A device reports no floating-point error.
             return partial(base.run, tensors, bindings, bare)
