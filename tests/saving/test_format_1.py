@@ -1,11 +1,13 @@
 """Files of format 1 load for good. If one of these fails, mend opreg and leave the records be."""
 
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import opreg
-from tests.saving import format_1, samples
+from tests.saving import format_1, format_1_model, samples
 
 
 @pytest.mark.parametrize("path", [format_1.GRAPH, format_1.DECOMPOSED], ids=lambda path: path.stem)
@@ -31,6 +33,40 @@ def test_a_file_of_format_1_runs(path):
         graph(*arguments(1), mode="fast")
     with pytest.raises(opreg.RequirementError):
         graph(given[0]._replace(second=np.int64(0)), *given[1:], mode="fast")
+
+
+def unpickled():
+    return pickle.loads(format_1.GRAPH.with_suffix(".pickle").read_bytes())
+
+
+def test_a_pickle_of_format_1_runs():
+    (model, graph, compiled), x = unpickled(), np.array([2.0, 5.0])
+    model.weight += 1
+    for run in (graph, compiled, pickle.loads(pickle.dumps(compiled))):
+        assert_allclose(run(model, x), format_1_model.forward(model, x))
+    model, graph = pickle.loads(pickle.dumps((model, graph)))
+    assert_allclose(graph(model, x), format_1_model.forward(model, x))
+
+
+@pytest.mark.parametrize("is_pickled_again", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "model.table[0] = 5",
+        "model.scales[1] = 5",
+        "model.scales.clear()",
+        "model.options['power'] = 3",
+        "model.tags.add('more')",
+        "model.inner.rate = 1",
+        "model.shift = 2",
+        "model.weight = model.weight * 2",
+    ],
+)
+def test_a_pickle_of_format_1_keeps_its_guards(change, is_pickled_again):
+    model, graph, _ = pickle.loads(pickle.dumps(unpickled())) if is_pickled_again else unpickled()
+    exec(change)
+    with pytest.raises(opreg.GuardError, match="has changed"):
+        graph(model, np.ones(2))
 
 
 def test_each_built_in_op_that_a_file_may_name_is_unchanged():

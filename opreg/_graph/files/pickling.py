@@ -120,8 +120,8 @@ def _from_format_1(
     if kind == "data":
         return Guard(Kind.ARRAY, holder, None, value, name, "")
     read = {"item": _item, "position": _item, "field": _field, "length": _length, "equal": _equal}
-    holder = vars(holder) if is_owner else holder
-    return Guard(Kind.READ, holder, partial(read[kind], key, value), True, name, "")
+    holder, owner = (vars(holder), holder) if is_owner else (holder, None)
+    return Guard(Kind.READ, holder, partial(read[kind], key, value), True, name, "", owner)
 
 
 def _item(key: Any, value: Any, holder: Any) -> bool:
