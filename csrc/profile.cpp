@@ -123,8 +123,7 @@ bool may_stand_in(PyObject* value) {
 
 bool is_watched() {
   if (!current || current->muted || current->collecting) return false;
-  PyObject* globals = PyEval_GetGlobals();
-  return globals && !is_opreg(globals) && !PyThreadState_Get()->tracing;
+  return !runs_opreg() && !PyThreadState_Get()->tracing;
 }
 
 template <size_t at>
@@ -311,8 +310,7 @@ PyType_Spec method_spec = {"opreg._C.unwatched_method", sizeof(Method), 0,
 // opreg's own code names `np.ndarray` all the time, and must not pay for a property in Python.
 PyObject* for_others(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (count != 3) return PyErr_Format(PyExc_TypeError, "for_others(own, read, holder)");
-  PyObject* globals = PyEval_GetGlobals();
-  return globals && is_opreg(globals) ? Py_NewRef(args[0]) : PyObject_CallOneArg(args[1], args[2]);
+  return runs_opreg() ? Py_NewRef(args[0]) : PyObject_CallOneArg(args[1], args[2]);
 }
 
 PyMethodDef functions[] = {
@@ -324,6 +322,11 @@ PyMethodDef functions[] = {
 };
 
 }  // namespace
+
+bool runs_opreg() {
+  PyObject* globals = PyEval_GetGlobals();
+  return !globals || is_opreg(globals);
+}
 
 bool add_profile_functions(PyObject* module) {
   Ref type(PyType_FromSpec(&method_spec));

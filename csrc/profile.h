@@ -5,6 +5,9 @@
 
 namespace opreg {
 
+// Whether the Python code that is running is opreg's own.
+bool runs_opreg();
+
 bool add_profile_functions(PyObject* module);
 
 }  // namespace opreg

@@ -1,6 +1,7 @@
 #include "tensor.h"
 
 #include "config.h"
+#include "profile.h"
 
 #include <structmember.h>
 
@@ -93,11 +94,19 @@ void destroy(PyObject* self) {
   {"_" #name, T_OBJECT_EX, offsetof(TensorObject, name), 0, nullptr},
 PyMemberDef members[] = {
     {"__weaklistoffset__", T_PYSSIZET, offsetof(TensorObject, weakrefs), READONLY, nullptr},
-    {"device", T_OBJECT_EX, offsetof(TensorObject, device), READONLY, "Where its data lives."},
     OPREG_TENSOR_FIELDS(OPREG_MEMBER){nullptr, 0, 0, 0, nullptr},
 };
 
+PyObject* get_device(PyObject* self, void*) {
+  auto* tensor = reinterpret_cast<TensorObject*>(self);
+  if (!tensor->device) return PyErr_Format(PyExc_AttributeError, "device");
+  const bool is_traced = tensor->owner != Py_None && tensor->device == config.cpu;
+  if (is_traced && !runs_opreg()) return support("apparent_device", "(O)", self);
+  return Py_NewRef(tensor->device);
+}
+
 PyGetSetDef properties[] = {
+    {"device", get_device, nullptr, "Where its data lives.", nullptr},
     {"shape", get_shape, refuse_setting, "Its sizes: ints, or symbolic ones if it has no data.",
      const_cast<char*>("shape")},
     {"dtype", get_dtype, refuse_setting, "The type of its elements.", const_cast<char*>("dtype")},

@@ -23,6 +23,7 @@ from opreg._core.call_errors import (
 from opreg._core.contiguous import run_contiguous
 from opreg._core.device import CPU, Device, device_of_buffer
 from opreg._core.execute import as_opreg_error
+from opreg._core.origins import plain_class
 from opreg._core.values import sources_of
 from opreg._errors import CallError, DeviceError, UnsupportedError
 from opreg._schema import Type, call_default
@@ -140,3 +141,8 @@ def unshared(op: Op, key: str, result: Any, others: tuple[Any, ...]) -> Any:
             f"{op.name}: a fresh result of the {key} kernel shares memory with an argument, so "
             f"{error}"
         ) from None
+
+
+def apparent_device(tensor: Any) -> Device | str:
+    """Of a traced Tensor on the CPU. NumPy's arrays have the text "cpu" for their device."""
+    return "cpu" if tensor._origin and plain_class(tensor) else CPU

@@ -41,6 +41,10 @@ class Transform:
     asked_types = False
     # An array has given out its array namespace, which untraced would be NumPy's.
     gave_namespace = False
+    # A line that got a new object where the plain function may have an old one, or else "".
+    new_object_at = ""
+    # Its function failed after NumPy's factories took symbolic sizes; they must pin those instead.
+    made_symbolic = pins_sizes = False
 
     def has_only_arrays(self) -> bool:
         """Whether even the results of `opreg.numpy` stand for bare arrays: see "Origins"."""

@@ -13,7 +13,7 @@ import numpy as np
 from opreg._core import Tensor
 from opreg._core.roles import leaves as leaves_in
 from opreg._core.state import baked, grad_enabled, setting
-from opreg._errors import CallError, CaptureError, GuardError
+from opreg._errors import CallError, CaptureError, GuardError, OpregError
 from opreg._functional.eager import is_array
 from opreg._functional.tracing import Traced, changed_arguments, finish, run_traced, tracing
 from opreg._functional.trees import Tree, flatten, leaf_names, unflatten
@@ -80,9 +80,11 @@ class Capture:
     is_live = False
 
     def __init__(self, fn: Callable[..., Any], dynamic: bool) -> None:
-        self.fn = fn
+        self.fn, self.dynamic = fn, dynamic
+        self._begin()
+
+    def _begin(self) -> None:
         self.env = ShapeEnv(current_env.get())
-        self.dynamic = dynamic
         self.recorder = Recorder(self.env)
         self._outer_sizes: dict[Any, Any] = {}
 
@@ -215,10 +217,20 @@ class WatchedCapture(Capture):
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
         try:
             return super().run(args, kwargs)
-        except BaseException:
+        except BaseException as error:
             if hasattr(self, "effects"):
                 self.effects.watch.undo()
-            raise
+            if not self._needs_real_arrays(error):
+                raise
+        self._begin()
+        self.recorder.pins_sizes = True
+        return self.run(args, kwargs)
+
+    def _needs_real_arrays(self, error: BaseException) -> bool:
+        """Whether a library may have failed on `np.ones(n)`, which is a Tensor for a symbolic n."""
+        is_foreign = isinstance(error, Exception) and not isinstance(error, OpregError)
+        is_symbolic = self.recorder.made_symbolic and not self.recorder.pins_sizes
+        return is_foreign and is_symbolic and self.effects.watch.can_run_again
 
     def _trace(self, call: Any, tree: Tree | None, leaves: list[Leaf]) -> Traced:
         effects = self.effects = SideEffects(self.fn, self.recorder, call, leaves, self.is_live)
@@ -227,6 +239,8 @@ class WatchedCapture(Capture):
                 try:
                     result = effects.run(*unflatten(tree, (leaf.inner for leaf in leaves)))
                 except Exception as error:
+                    if self._needs_real_arrays(error):
+                        raise
                     self._refuse_obstacle(error)  # It may be what the error comes of.
                     self._failed(error)
                     result = None
@@ -240,7 +254,7 @@ class WatchedCapture(Capture):
         raise NotImplementedError
 
     def _attribute_names(self) -> frozenset[str]:
-        return frozenset(self.effects.watch.reach.loose)
+        return self.effects.watch.reach.attributes
 
     def _failed(self, error: Exception) -> None:
         """For an exception from the function."""

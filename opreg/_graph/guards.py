@@ -111,15 +111,16 @@ def check_call(signature: Signature, leaves: Sequence[Any], call: Any) -> None:
             )
 
 
-def added_names(array: Any) -> set[str]:
-    """The attributes that an array of a user's subclass has beside those of any array."""
+def added_names(array: Any, read: frozenset[str]) -> list[str]:
+    """The attributes that may be `read`, of those that only an array of a user's subclass has."""
     if type(array) is np.memmap or not isinstance(array, np.ndarray):
-        return set()
-    return {name for name in dir(array) if name[:2] != "__" and not hasattr(np.ndarray, name)}
+        return []
+    added = [name for name in dir(array) if name[:2] != "__" and not hasattr(np.ndarray, name)]
+    return [name for name in added if name in read or "__dict__" in read]
 
 
 def _check_attributes(name: str, leaf: Any, names: frozenset[str]) -> None:
-    for each in sorted(added_names(leaf) & names):
+    for each in added_names(leaf, names):
         raise GuardError(
             f"the function may read {name}.{each}, which a graph does not see. Pass "
             f"np.asarray({name}), or use opreg.compile."

@@ -87,8 +87,8 @@ class LiveCapture(WatchedCapture):
     is_live = True
     error: Exception | None = None  # The function's own, which is raised when the graph has run.
 
-    def __init__(self, fn: Callable[..., Any], dynamic: bool) -> None:
-        super().__init__(fn, dynamic)
+    def _begin(self) -> None:
+        super()._begin()
         self._kernels = KernelState()
         self.recorder.on_custom_call = self._kernels.note
 

@@ -24,6 +24,7 @@ from opreg._pystate.places import Change
 from opreg._pystate.stores import Substitution
 from opreg._pystate.watch import Watch
 from opreg._symbolic import Sym, simplify, symbols_of
+from opreg.numpy._ordinary.factories import Factory
 
 
 class Leaf(NamedTuple):
@@ -148,6 +149,8 @@ class SideEffects:
         def note(value: Any) -> Any:
             if id(value) in self.originals:
                 return value
+            if type(value) is Factory:
+                return value.numpys
             value = self.recorder.tensor_for(value)
             if not self.is_traced(value):
                 return ABSENT

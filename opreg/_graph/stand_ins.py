@@ -7,6 +7,7 @@ It has a traced Tensor for an array, and a copy for each container among its arg
 from __future__ import annotations
 
 import abc
+import operator
 import types
 import typing
 from collections.abc import Iterator
@@ -18,8 +19,9 @@ from opreg._core import Tensor
 from opreg._core.origins import plain_class
 from opreg._graph.guards import added_names
 from opreg._graph.recapture import CHANGE, Obstacle
-from opreg._pystate.native import is_installed
-from opreg._symbolic import Sym
+from opreg._pystate.native import is_installed, namespace_of
+from opreg._pystate.stores import holds
+from opreg._symbolic import Sym, SymBool
 from opreg._symbolic.values import NUMBER_TYPES
 from opreg.numpy._ordinary.memory import OpenArray, TracedArray
 
@@ -36,10 +38,17 @@ class StandIns:
     def __init__(self, effects: SideEffects, is_live: bool) -> None:
         self._effects, self._is_live = effects, is_live
         self._ids: list[str] = []  # The lines that have taken the `id` of one.
+        self._bools: list[str] = []  # Those that may have asked `is True` of one.
         self._types: list[str] = []  # Those that were given another type than its own.
 
     def answer(self, where: str, function: Any, value: Any, classes: Any = None) -> Any:
-        """For a call of `type`, `isinstance` or `id`. None leaves the answer to Python."""
+        """As `Watch` asks for it. None leaves the answer to Python."""
+        if function is operator.is_:
+            known = self._effects.watch.known
+            parts = namespace_of(value) if id(value) in known else None  # Such as `self`.
+            if holds((value, *(parts or {}).values()), lambda item: type(item) is SymBool, known):
+                self._bools.append(where)
+            return None
         cls = self._plain_type(value)
         if function is id:
             if cls is not None or id(value) in self._effects.originals:
@@ -96,6 +105,9 @@ class StandIns:
             if not is_installed(where):
                 problem = f"tests for one of NumPy's booleans with `is` at {where}"
                 yield Obstacle(f"{problem}, which no traced value passes", "Choose with np.where.")
+        for where in filter(self._counts, self._bools):
+            problem = f"may ask `is True` or `is False` of a symbolic bool at {where}"
+            yield Obstacle(problem, "Test its truth alone, or convert it with bool().")
         for where in filter(self._counts, self._ids):
             problem = f"calls id() on a traced value at {where}, which tells it from the real one"
             yield Obstacle(problem, "Key by position or name.")
@@ -127,7 +139,7 @@ class StandIns:
                 bases = [c for c in type(given).__mro__ if c not in np.ndarray.__mro__]
                 is_asked = any(id(base) in reach.escaped for base in bases)
                 is_asked |= self._is_live and any(not is_installed(at) for at in self._types)
-                read = sorted(added_names(given) & reach.loose.keys())
+                read = added_names(given, reach.attributes)
                 if read or is_asked:
                     what = f"{name}.{read[0]}" if read else f"the class of {name}"
                     yield Obstacle(
@@ -137,6 +149,9 @@ class StandIns:
 
     def _of_twins(self) -> Iterator[Obstacle]:
         escaped = self._effects.watch.reach.escaped
+        if self.uses_is and (where := self._effects.recorder.new_object_at):
+            problem = f"uses `is`, and gets another object at {where} than it would untraced"
+            yield Obstacle(problem, "Always copy an array, and compare functions with ==.")
         first: dict[int, Any] = {}
         for name, given, inner in self.arrays.values() if self.uses_is else ():
             if isinstance(given, np.generic):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
@@ -42,8 +43,9 @@ class Summary(NamedTuple):
     accesses: tuple[Access, ...]
     # By a call's offset, its arguments. None for one that is no constant or variable.
     calls: dict[int, tuple[Operand | None, ...]]
-    # For each `is` with no constant, its right operand if that is a global's path.
+    # For each `is` with no constant, its right operand if that is the path of a global or a cell.
     identity_tests: tuple[Access | None, ...]
+    bool_tests: frozenset[str]  # The variables on the left of an `is True` or an `is False`.
     reflects: bool  # It can read attributes that neither it nor a watched call names.
 
 
@@ -63,7 +65,7 @@ def _summary(code: CodeType, file: str) -> Summary:
     for i, instruction in enumerate(instructions):
         if instruction.opname == "IS_OP" and not _is_constant(instructions[i - 1]):
             right = ends.get(i)
-            identity_tests.append(right if right and right.scope == "global" else None)
+            identity_tests.append(right if right and right.scope in ("global", "cell") else None)
     # A function that this code makes is not there to be found, so its cells count as this code's.
     for inner in code.co_consts:
         if type(inner) is CodeType and code.co_freevars:
@@ -74,6 +76,7 @@ def _summary(code: CodeType, file: str) -> Summary:
         tuple({access[:3]: access for access in reversed(accesses)}.values())[::-1],
         calls,
         tuple(identity_tests),
+        frozenset(_tested_as_bools(instructions)),
         any(map(_reflects, instructions)),
     )
 
@@ -99,6 +102,16 @@ def _instructions(code: CodeType) -> list[_Instruction]:
             found.append(_Instruction(name, each.argval, each.offset, line, is_target, is_called))
             is_target = False
     return found
+
+
+def _tested_as_bools(instructions: list[_Instruction]) -> Iterator[str]:
+    """The last variable that is loaded before each test, which is the root of most operands."""
+    variable = None
+    for each, following in itertools.pairwise(instructions):
+        if "LOAD_FAST" in each.opname or each.opname == "LOAD_DEREF":
+            variable = each.value[-1] if type(each.value) is tuple else each.value
+        elif variable and following.opname == "IS_OP" and type(each.value) is bool:
+            yield variable
 
 
 def _reflects(instruction: _Instruction) -> bool:
@@ -196,7 +209,7 @@ def _calls(instructions: list[_Instruction]) -> Iterator[tuple[int, tuple[Operan
     for name, value, offset, _, is_target, _ in instructions:
         if is_target:
             top = []
-        if name in _CONSTANTS:
+        if name in _CONSTANTS or name == "LOAD_COMMON_CONSTANT":
             top.append(Operand(False, value))
         elif name.startswith("LOAD_FAST") or name == "LOAD_DEREF":
             top += [Operand(True, each) for each in (value if type(value) is tuple else [value])]

@@ -34,7 +34,7 @@ _STATEFUL = {
     *("_hashlib", "_blake2", "zlib", "_bz2", "_lzma", "_csv", "resource", "_asyncio"),
 }
 _CLOSED = UNWATCHED | OUTPUT | IMPORTS | CONCURRENT
-_PURE = {*UNWATCHED, "scipy"}
+_PURE = {*UNWATCHED, "scipy", "uarray"}  # The last is inside scipy.fft.
 
 _OF_GLOBAL_GENERATOR = ("seed", "sample", "ranf", "get_bit_generator", "set_bit_generator")
 
@@ -130,7 +130,7 @@ def maker_of(value: Any) -> str:
     cls = type(value)
     if issubclass(cls, types.BuiltinFunctionType):
         holder = value.__self__
-        if holder is None or type(holder) is types.ModuleType:
+        if holder is None or type(holder) is types.ModuleType or value.__module__:
             return package_of(value.__module__ or getattr(holder, "__name__", ""))
         cls = holder if issubclass(type(holder), type) else type(holder)
     elif cls.__name__.endswith("cython_function_or_method") or _CYTHON.match(repr(cls)[8:]):

@@ -42,7 +42,7 @@ def parts_of(reach: Reach, value: Any, name: str, where: str) -> Iterator[tuple[
         reach.place((id(value), "elements"), lambda: Elements(value, name, before)).note(use)
         if before.dtype == object:
             yield from _named(name, enumerate(before.flat))
-        if cls is not np.ndarray:  # A mask, or the like.
+        if cls not in (np.ndarray, np.memmap):  # A mask, or the like.
             yield name, namespace_of(value)
     elif (contents := reach.contents(value, name)) is not None:
         contents.note(use)
@@ -105,7 +105,8 @@ def _of_other(reach: Reach, value: Any, name: str, where: str) -> Iterable[Any]:
         field = reach.place(id(value), lambda: Field(value, CELL, name))
         return [field.take(None, Use(where, True))[0]]
     if issubclass(cls, types.BuiltinFunctionType):
-        return () if is_module(value.__self__) else [value.__self__]
+        is_method = value.__module__ is None  # Else pybind11 may have a record of its own there.
+        return [value.__self__] if is_method and not is_module(value.__self__) else ()
     if cls in (operator.attrgetter, operator.methodcaller) or (
         base is functools.partial and any(value.func is each for each in (getattr, setattr, vars))
     ):

@@ -112,6 +112,11 @@ class Reach:
                 self._open(function)
         self._work()
 
+    @property
+    def attributes(self) -> frozenset[str]:
+        """The names that the code may read of any object. "__dict__" stands for all."""
+        return frozenset({*self.loose, *["__dict__"] * (self._reflection is not None)})
+
     def knows(self, code: types.CodeType) -> bool:
         return id(code) in self._functions
 

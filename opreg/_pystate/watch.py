@@ -7,6 +7,7 @@ import collections
 import enum
 import gc
 import io
+import operator
 import random
 import re
 import sys
@@ -48,7 +49,8 @@ class Watch:
     """One run of a function. One inside another hides its code from that, and hands over guards.
 
     `copy_array` keeps the elements of a bare array. `answer(where, function, *args)` may give the
-    result of a call of `type`, `isinstance` or `id`. Nothing under the code in `muted` is watched.
+    result of a call of `type`, `isinstance` or `id`. With `operator.is_` it gets each variable that
+    is asked `is True`. Nothing under the code in `muted` is watched.
     """
 
     def __init__(
@@ -151,6 +153,7 @@ class Watch:
                 return Interest.IDLE
         self._enter(frame)
         is_followed = id(code) in self.reach.memoized or code is _SEED
+        is_followed |= bool(summary_of(code).bool_tests) and not native.is_pure(package)
         return Interest.FRAMES if is_followed else Interest.CALLS
 
     def _is_users(self, frame: types.FrameType) -> bool:
@@ -188,7 +191,7 @@ class Watch:
             value = UNKNOWN if test is None else _value_of(test, frame)
             if test is not None and type(value) is np.bool_:
                 self.boolean_tests.append(test.where)
-            if value is UNKNOWN or _may_be_argument(value):
+            if value is UNKNOWN or _may_have_stand_in(value):
                 self.identity_tests.append(code.co_filename)
 
     def _on_frame(self, frame: types.FrameType, result: Any) -> None:
@@ -206,6 +209,8 @@ class Watch:
             # From now on it outlives the call.
             self.memoized.append((self.reach.memoized[id(code)], result))
             self.reach.escape(result, f"{code.co_name}()", _where(frame))
+        for name in summary_of(code).bool_tests:
+            self._on_question(frame, operator.is_, frame.f_locals.get(name))
 
     def _on_question(self, frame: types.FrameType, *question: Any) -> Any:
         package = _package(frame)
@@ -264,21 +269,27 @@ class Watch:
 
 
 def _value_of(path: Access, frame: types.FrameType) -> Any:
-    """Of a global, or of what a module has."""
-    value: Any = frame.f_globals.get(str(path.steps[0]))
+    """Of a global or a cell, or of what a module has."""
+    name = str(path.steps[0])
+    value = frame.f_locals.get(name, UNKNOWN) if path.scope == "cell" else frame.f_globals.get(name)
     for step in path.steps[1:]:
+        if isinstance(value, enum.EnumType):
+            return None
         if not is_module(value):
             return UNKNOWN
         value = vars(value).get(str(step))
     return value
 
 
-def _may_be_argument(value: Any) -> bool:
-    """Whether a traced function would get a stand-in for it: an array, or a container."""
+def _may_have_stand_in(value: Any) -> bool:
+    """Whether it is an array, a container or a function of NumPy's, which a trace may replace."""
     cls = type(value)
-    is_record = hasattr(cls, "__dataclass_fields__") or cls is types.SimpleNamespace
-    is_array = hasattr(cls, "__array__") and not issubclass(cls, type)
-    return is_array or is_record or issubclass(cls, (list, tuple, dict, collections.deque))
+    if issubclass(cls, (type, np.ufunc)):
+        return False
+    if issubclass(cls, (list, tuple, dict, collections.deque, types.SimpleNamespace)):
+        return True
+    is_numpys = callable(value) and getattr(value, "__module__", "") == "numpy"
+    return is_numpys or hasattr(cls, "__array__") or hasattr(cls, "__dataclass_fields__")
 
 
 def _ask(query: Callable[[], Any]) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Sequence
 from itertools import combinations
@@ -117,10 +116,7 @@ def _contract(left: Term, right: Term, needed: str, sizes: dict[str, Size]) -> T
 
 
 def _result_dtype(operands: Sequence[Tensor]) -> DType:
-    dtypes = [x.dtype for x in operands]
-    if any(is_narrow(dtype) and dtype != np.float16 for dtype in dtypes):
-        return functools.reduce(lambda a, b: probe(np.multiply, a, b), dtypes)  # NumPy has no loop.
-    return probe(_any_einsum, *dtypes)
+    return probe(_any_einsum, *(x.dtype for x in operands))
 
 
 def _any_einsum(*vectors: Any) -> Any:

@@ -16,6 +16,7 @@ from opreg._prims.pointwise import kind
 from opreg._prims.writes import ASSIGN, assign
 from opreg._symbolic import example, expect, same
 from opreg.numpy._direct import is_open, plain
+from opreg.numpy._dtypes import NUMBERS
 from opreg.numpy._index_keys import Key, read_key
 from opreg.numpy._index_ops import COPYTO, INDEX, index_put
 from opreg.numpy._mask_ops import MASK_PUT, MASK_SELECT
@@ -27,8 +28,9 @@ from opreg.numpy._operands import (
     translated,
     write_bare,
 )
+from opreg.numpy._pointwise import COMPARISONS, loop_of
 from opreg.numpy._protocols import unsupported
-from opreg.numpy._releases import BEFORE_2_4
+from opreg.numpy._releases import BEFORE_2_4, at_takes_weak_numbers
 from opreg.numpy._scalar_casts import checked
 from opreg.numpy._ufunc_at import UFUNC_AT
 
@@ -193,7 +195,7 @@ def ufunc_at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
     view, arrays = found.view, found.integer_indices()
     if not arrays:
         view, arrays = views.getitem(view, (None,)), [beside(a, np.zeros((), INT64))]
-    value = None if b is None else _operand(a, b)
+    value = None if b is None else _operand(ufunc, a, b)
     if value is not None and value.ndim > (ndim := _selected_ndim(found)):
         raise ShapeError(f"A value of shape {value.shape} does not fit into {ndim} axes.")
     if value is not None and (needs_grad(a) or needs_grad(value)):
@@ -202,8 +204,12 @@ def ufunc_at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
     return None
 
 
-def _operand(a: Tensor, b: Any) -> Tensor:
-    """Here NumPy makes a Python int an int64. One that fits `a` gives the same in its dtype."""
+def _operand(ufunc: np.ufunc, a: Tensor, b: Any) -> Tensor:
+    if type(b) in NUMBERS and at_takes_weak_numbers():
+        loop = loop_of((ufunc, a.dtype, NUMBERS[type(b)]))
+        if ufunc not in COMPARISONS or loop[0].kind not in "iu":  # These take any integer.
+            return stored(a, b, loop[1])
+    # Before, a Python int was an int64. One that fits `a` gives the same in its dtype.
     if type(b) is int and kind(a.dtype) in "iu" and a.dtype != np.uint64:
         info = np.iinfo(a.dtype)
         if info.min <= b <= info.max:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Tensor, default_device
+from opreg._core import Tensor, default_device, root_of
 from opreg._core.device import CPU, Device
 from opreg._core.layout import tensors_overlap
 from opreg._errors import ShapeError
@@ -44,22 +44,27 @@ def _memory(x: Any) -> Any:
     return np.asarray(x.detach()) if type(x) is Tensor else x
 
 
-def _on_device(*values: Any) -> bool:
-    return any(type(x) is Tensor and x._buffer is not None and x.device is not CPU for x in values)
+def _overlap(numpys: Any, a: Any, b: Any, max_work: Any) -> bool:
+    if any(type(x) is Tensor and x._buffer is not None and x.device is not CPU for x in (a, b)):
+        return tensors_overlap(tensor_of(a), tensor_of(b))
+    if type(a) is type(b) is Tensor and a._owner is b._owner is not None and not a._scalar:
+        # Libraries ask this of an array and its conversion, to learn whether that is a copy.
+        if a is b:
+            return bool(a.size != 0)
+        roots = root_of(a), root_of(b)
+        if roots[0] is not roots[1] and any(root._ties is None for root in roots):
+            return False
+    return bool(numpys(_memory(a), _memory(b), max_work))
 
 
 @implements(np.shares_memory)
 def _shares_memory(a: Any, b: Any, /, max_work: Any = -1) -> bool:
-    if _on_device(a, b):
-        return tensors_overlap(tensor_of(a), tensor_of(b))
-    return bool(np.shares_memory(_memory(a), _memory(b), max_work))
+    return _overlap(np.shares_memory, a, b, max_work)
 
 
 @implements(np.may_share_memory)
 def _may_share_memory(a: Any, b: Any, /, max_work: Any = 0) -> bool:
-    if _on_device(a, b):
-        return tensors_overlap(tensor_of(a), tensor_of(b))
-    return bool(np.may_share_memory(_memory(a), _memory(b), max_work))
+    return _overlap(np.may_share_memory, a, b, max_work)
 
 
 def check_api_version(version: str | None) -> None:

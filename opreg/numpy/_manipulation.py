@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor, as_scalar
+from opreg._core.describe import user_line
 from opreg._core.layout import phantom
 from opreg._errors import ShapeError
 from opreg._prims import basics, shapes, strided, views
@@ -113,7 +114,10 @@ def copy(a: Any, order: Any = "K", subok: bool = False) -> Tensor:
 
 @implements(np.ascontiguousarray)
 def ascontiguousarray(a: Any, dtype: Any = None) -> Tensor:
-    return views.contiguous(atleast_1d(asarray(a, dtype)))
+    x = atleast_1d(asarray(a, dtype))
+    if x._owner is not None:
+        x._owner.new_object_at = user_line()
+    return views.contiguous(x)
 
 
 @implements(np.transpose)
@@ -181,6 +185,8 @@ def squeeze(a: Any, axis: Any = None) -> Tensor:
             x.shape[k] == 1,
             lambda: ShapeError(f"squeeze needs size 1 at axis {axis}, but got shape {x.shape}."),
         )
+    if not axes and type(a) is Tensor and x._origin:
+        return x  # As NumPy does, which `is` can tell.
     return keep_scalar(views.getitem(x, tuple(0 if k in axes else _ALL for k in range(x.ndim))), a)
 
 

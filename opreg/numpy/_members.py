@@ -12,7 +12,7 @@ from opreg._core import CPU, Tensor, as_scalar, hooks
 from opreg._core.device import dlpack_code
 from opreg._core.layout import is_contiguous
 from opreg._core.methods import NoSuchMember
-from opreg._core.origins import IfPlainHasIt
+from opreg._core.origins import IfPlainHasIt, mark
 from opreg._errors import CallError, ShapeError
 from opreg._prims import basics, views
 from opreg._prims.shapes import normalize_axis
@@ -166,10 +166,11 @@ class Flat:
         return int(self._x.size)
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (self._x[at] for at in np.ndindex(tuple(map(int, self._x.shape))))
+        places = np.ndindex(tuple(map(int, self._x.shape)))
+        return (mark(self._x[at], self._x._origin) for at in places)
 
     def __getitem__(self, key: Any) -> Tensor:
-        return copy(xp.ravel(self._x)[key])
+        return mark(copy(xp.ravel(self._x)[key]), self._x._origin)  # type: ignore[no-any-return]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         places = count_up(self._x, self._x.size)[key]

@@ -44,3 +44,13 @@ def is_own_conjugate(dtype: np.dtype[Any]) -> bool:
 def half_keeps_its_zero() -> bool:
     """Whether `nextafter(0.0, -0.0)` is 0.0 in float16, as until 2.5, unlike in other dtypes."""
     return not np.signbit(np.nextafter(np.float16(0.0), np.float16(-0.0)))
+
+
+@cache
+def at_takes_weak_numbers() -> bool:
+    """Whether a Python number in `ufunc.at` takes the dtype of the array, as from 2.6."""
+    try:
+        np.add.at(np.zeros(1, np.int8), 0, 300)
+    except OverflowError:
+        return True
+    return False

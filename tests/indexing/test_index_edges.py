@@ -59,6 +59,10 @@ i[i % 3] = i + 1
 b[b[::-1]] = False
 np.add.at(i, [0, 0], 100)
 np.add.at(i, [0], 300)
+np.less.at(i, [0], 300)
+np.true_divide.at(i, [0], 300)
+np.add.at(i.view(np.uint8), [0], -1)
+h = x.astype(np.float16); np.floor_divide.at(h, 0, 0.1); x[...] = h
 np.add.at(i, [0, 0], 1.5)
 np.add.at(x, [0], np.ones((1, 1, 3)))
 np.add.at(x, (0, 0), 1)

@@ -125,3 +125,15 @@ def test_a_log_in_a_defaultdict_keeps_the_graph():
     for scale in range(8):
         fn(X * scale)
     assert logs == {"loss": [2 * scale for scale in range(8)]}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("mode", ["r", "r+"])
+def test_weights_in_a_mapped_file_keep_the_graph(mode, tmp_path):
+    np.save(tmp_path / "weights.npy", X * 2)
+    weights = np.load(tmp_path / "weights.npy", mmap_mode=mode)
+    fn = opreg.compile(lambda x: x * weights)
+    assert [fn(X)[0] for _ in range(6)] == [2] * 6
+    if mode == "r+":
+        weights += 1
+        assert fn(X)[0] == 3

@@ -2,7 +2,10 @@
 
 import collections
 import dataclasses
+import enum
 import io
+import pickle
+import types
 import weakref
 
 import numpy as np
@@ -104,6 +107,7 @@ def the_class_of_an_array(wrap):
         lambda x: isinstance(x + 1, Scaled),
         lambda x: type(x) is np.ndarray,
         lambda x: getattr(x, "scale", 1.0),
+        lambda x: getattr(x, "SCALE".lower(), 1.0),
     ):
         fn = wrap(question)
         yield [fn(x) for x in (X, X, X.view(Scaled), X)]
@@ -136,7 +140,74 @@ def which_factory_it_is(wrap):
     yield wrap(lambda x: (init is np.zeros, np.ones == init, init in (np.zeros,), names[np.sum]))(X)
 
 
+def a_factory_that_is_passed_on(wrap):
+    gains, owner = {np.ones: 3.0}, types.SimpleNamespace()
+
+    def gain(init):
+        owner.init = init
+        return gains.get(init, 5.0)
+
+    yield wrap(lambda x: x * gain(np.ones))(X), owner.init is np.ones
+    yield wrap(lambda x: x * (lambda init: 1 + (init is np.ones))(np.ones))(X)
+    yield pickle.loads(wrap(lambda x: pickle.dumps(np.zeros))(X)) is np.zeros
+
+
+def a_conversion_that_may_give_its_operand(wrap):
+    def doubled(convert, x):
+        y = convert(x)
+        y = y.copy() if y is x else y
+        y *= 2
+        return y
+
+    def by_memory(x):
+        y, z = np.asarray(x), np.asarray(x, np.float32)
+        return np.may_share_memory(x, y), np.shares_memory(x, z), np.shares_memory(x[1:], x + 1)
+
+    for convert in (
+        lambda x: np.ascontiguousarray(x),
+        lambda x: np.asfortranarray(x),
+        lambda x: np.asarray(x, order="C"),
+        lambda x: x.astype(float, order="C", copy=False),
+        lambda x: np.array(x, copy=np._CopyMode.IF_NEEDED),
+        lambda x: x.squeeze(),
+    ):
+        for x in (X.copy(), np.arange(6.0)[::2]):
+            yield wrap(doubled)(convert, x), x
+    yield wrap(by_memory)(X)
+
+
+def a_bool_that_is_passed_on(wrap):
+    def centered(x, center):
+        return x - x.mean() if center is True else x
+
+    def reported(x):
+        report = {"ok": x.shape[0] > 1}
+        return x + (report["ok"] is True)
+
+    yield wrap(lambda x: centered(x, x.shape[0] > 1))(X), wrap(reported)(X)
+    yield wrap(lambda x: centered(x, np.allclose(x, x)))(X)
+
+    def stored(x, owner=Settings()):  # noqa: B008
+        owner.ok = np.allclose(x, x)
+        return x + (lambda owner: owner.ok is True)(owner)
+
+    yield wrap(stored)(X)
+
+
+def the_device_and_the_elements_of_an_array(wrap):
+    def fn(x):
+        elements = x.flat[0], next(iter(x.flat))
+        return x.device == "cpu", [type(each).__name__ for each in elements]
+
+    fn = wrap(fn)
+    yield [fn(x) for x in (X, opreg.tensor(X), X)]
+
+
 PROGRAMS = [
+    a_factory_that_is_passed_on,
+    a_conversion_that_may_give_its_operand,
+    a_bool_that_is_passed_on,
+    the_device_and_the_elements_of_an_array,
     a_record_as_a_key,
     state_for_each_record,
     the_id_of_a_container,
@@ -188,6 +259,17 @@ def test_a_snapshot_refuses_what_would_tell_a_stand_in():
         opreg.capture(scaled)(X.view(Scaled))
     with pytest.raises(opreg.GuardError, match=r"may read x\.scale.*np\.asarray"):
         opreg.capture(scaled)(X)(X.view(Scaled))
+
+
+def test_a_test_of_an_enum_or_of_a_plain_flag_tells_nothing():
+    Act, shared = enum.Enum("Act", "TANH RELU"), Settings()
+
+    def fn(x, first, second, act, flag):
+        opreg.require(x.shape[0] > 1)
+        return x * first.scale if act is Act.TANH and flag is True else x
+
+    arguments = X, shared, shared, Act.TANH, True
+    assert opreg.capture(fn, dynamic=True)(*arguments)(*arguments).tolist() == (X * 2).tolist()
 
 
 def test_a_traced_key_is_refused_with_a_cure():

@@ -61,3 +61,16 @@ def test_the_gradient_of_logsumexp_is_softmax():
     x = opreg.tensor(data((3, 4)), requires_grad=True)
     scipy.special.logsumexp(x, axis=1).sum().backward()
     assert_agrees(x.grad.numpy(), scipy.special.softmax(data((3, 4)), axis=1))
+
+
+def test_helpers_of_scikit_learn():
+    import sklearn
+    from sklearn.metrics.pairwise import linear_kernel
+    from sklearn.preprocessing import StandardScaler, normalize
+
+    x = np.array([[3.0, 4.0], [1.0, 2.0]])
+    scaler = StandardScaler().fit(np.eye(2))
+    with sklearn.config_context(array_api_dispatch=True, assume_finite=True):
+        for helper in (linear_kernel, normalize, scaler.transform):
+            graph = opreg.capture(lambda x, helper=helper: helper(x))(x)
+            np.testing.assert_allclose(graph(x + 1), helper(x + 1))

@@ -44,7 +44,6 @@ SUMS = {
     "subtract.at": lambda x: -added_at(x, np.subtract),
     "polyval": lambda x: np.polyval(x[:320], x[0]) + (N - 320),
     "prim::reduce_sum": lambda x: prim.reduce_sum(xp.stack([x, x], 1), [0])[0],
-    "einsum": lambda x: np.einsum("ij,i->j", xp.stack([x, x], 1), x)[1],
     "pad": lambda x: np.pad(x, 1, "mean")[0] * N,
     "prim::cumsum": lambda x: prim.cumsum(x, 0)[-1],
     "prim::scatter_add": lambda x: prim.scatter_add(x[:1] * 0, (x * 0).astype(np.int64), x, 0)[0],

@@ -90,3 +90,19 @@ def test_memory_is_shared_with_torch_through_dlpack():
     ours += 1
     torch.from_dlpack(ours)[0] = 5
     assert theirs.tolist() == ours.tolist() == [5, 1, 1]
+
+
+@pytest.mark.filterwarnings("error")
+def test_scipy_takes_a_factory_array_of_symbolic_size_and_keeps_the_graph():
+    import scipy.fft
+    import scipy.sparse
+    import scipy.spatial
+
+    def fn(x):
+        ones = np.ones(x.shape[0])
+        distances = scipy.spatial.distance.cdist(np.eye(2), np.eye(2))
+        return x @ scipy.sparse.diags(ones).toarray() + scipy.fft.fft(ones).real + distances[0, 1]
+
+    compiled = opreg.compile(fn, dynamic=True)
+    for size in (3, 3, 4, 4, 3, 3):
+        np.testing.assert_allclose(compiled(np.ones(size)), fn(np.ones(size)))

@@ -91,7 +91,7 @@ class _IndexedFlat:
 
     def __getitem__(self, key: Any) -> Any:
         if memory.is_traced((self._array, key)):
-            return np.ravel(self._array)[key].copy()
+            return mark(xp.asarray(self._array).flat[key], ARRAY)
         return on_numpy(lambda array, key: array.flat[key], (self._array, key), {})
 
     def __setitem__(self, key: Any, value: Any) -> None:

@@ -26,6 +26,8 @@ def run(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     try:
         return _run_in(scope, fn, args, kwargs)
     except Exception:
+        if transform is not None and not scope.is_abstract:
+            transform.made_symbolic |= scope.made_symbolic
         if not (scope.is_abstract and scope.made_symbolic):
             raise
     # No nodes tell what is in an abstract array. The function has no effects, so it can run again.

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -45,9 +47,9 @@ _ITERATORS = ("broadcast", "nditer", "nested_iters")
 _OF_LISTS = (
     *("all", "amax", "amin", "any", "argmax", "argmin", "argsort", "average", "cumprod", "cumsum"),
     *("diff", "dot", "max", "mean", "median", "min", "nanmax", "nanmean", "nanmin", "nansum"),
-    *("prod", "sort", "std", "sum", "var"),
+    *("percentile", "prod", "quantile", "sort", "std", "sum", "var"),
 )
-_SCALARS = ("float16", "float32", "float64", "complex64", "complex128")
+_SCALARS = ("float16", "float32", "float64", "complex64", "complex128", "single", "double")
 # These stay themselves for `isinstance`, `is` and every other use but a call.
 _ONLY_CALLED = (*_ITERATORS, *_OF_LISTS, *_SCALARS, "ndarray")
 _FIRST = ("a", "object")  # The names of a conversion's first parameter.
@@ -107,6 +109,8 @@ def _converted(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> An
         return _numpys(scope, name, args, kwargs)
     args = (*[kwargs[key] for key in _FIRST if key in kwargs], *args)
     options = {key: value for key, value in kwargs.items() if key not in (*_FIRST, "subok")}
+    if isinstance(mode := options.get("copy"), enum.Enum):  # `np._CopyMode`, as libraries pass it.
+        options["copy"] = {"ALWAYS": True, "NEVER": False}.get(mode.name)
     inner = with_tensors(args)
     result = _ours(scope, name, inner, options)
     return args[0] if result is inner[0] else result
@@ -134,15 +138,30 @@ def _scalar(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     return array if array.shape else mark(array[()], ARRAY)
 
 
-def _stand_in(name: str, make: _Maker) -> Callable[..., Any]:
-    """Called after its scope or in a kernel, it is NumPy's function."""
+class Factory:
+    """Called after its scope or in a kernel, it is NumPy's function, which it also equals."""
 
-    @functools.wraps(_NUMPYS[name], updated=())
-    def function(*args: Any, **kwargs: Any) -> Any:
-        scope = scope_of(sys._getframe(1))
-        return _NUMPYS[name](*args, **kwargs) if scope is None else make(scope, name, args, kwargs)
+    def __init__(self, name: str, make: _Maker) -> None:
+        self._make = make
+        functools.update_wrapper(self, _NUMPYS[name], updated=())
+        self.__name__, self.numpys = name, _NUMPYS[name]
 
-    return function
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (scope := scope_of(sys._getframe(1))) is None:
+            return self.numpys(*args, **kwargs)
+        return self._make(scope, self.__name__, args, kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.numpys
+
+    def __hash__(self) -> int:
+        return hash(self.numpys)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.numpys,), 0)
+
+    def __repr__(self) -> str:
+        return repr(self.numpys)
 
 
 class _Grid:
@@ -178,24 +197,31 @@ def _property(name: str, ours: Any) -> property:
 
     def read(module: Any) -> Any:
         found = names[name]
-        if found is not numpys or not is_users(frame := sys._getframe(1)) or not scope_of(frame):
+        is_ours = found is numpys and is_users(frame := sys._getframe(1))
+        if not is_ours or (scope := scope_of(frame)) is None:
             return found
         at = frame.f_code, frame.f_lasti
-        is_wanted = is_called(*at) if name in _ONLY_CALLED else not is_compared(*at)
-        return ours if is_wanted and loads(*at, name) else found
+        if not loads(*at, name):
+            return found
+        if not is_called(*at) and type(ours) is Factory:
+            if name in _ONLY_CALLED or is_compared(*at):
+                return found
+            if scope.transform is not None:
+                scope.transform.new_object_at = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        return ours
 
     get = functools.partial(for_others, numpys, read)
     return property(get, lambda _, new: names.update({name: new}), lambda _: names.pop(name))
 
 
 _STAND_INS = {
-    **{name: _stand_in(name, _sized) for name in _SIZED},
-    **{name: _stand_in(name, _converted) for name in _CONVERSIONS},
-    **{name: _stand_in(name, _numpys) for name in (*_OTHERS, *_ITERATORS)},
-    **{name: _stand_in(name, _of_lists) for name in _OF_LISTS},
-    **{name: _stand_in(name, _scalar) for name in _SCALARS},
+    **{name: Factory(name, _sized) for name in _SIZED},
+    **{name: Factory(name, _converted) for name in _CONVERSIONS},
+    **{name: Factory(name, _numpys) for name in (*_OTHERS, *_ITERATORS)},
+    **{name: Factory(name, _of_lists) for name in _OF_LISTS},
+    **{name: Factory(name, _scalar) for name in _SCALARS},
     **{name: _Grid(vars(np)[name]) for name in ("mgrid", "ogrid", "r_", "c_")},
-    "ndarray": _stand_in("ndarray", _constructed),
+    "ndarray": Factory("ndarray", _constructed),
 }
 NumPyInScope = type(
     "module",

@@ -30,7 +30,7 @@ class Scope:
     def __init__(self, transform: Transform | None, pins_sizes: bool = False) -> None:
         self.transform = transform
         self.is_abstract = isinstance(transform, AbstractScope)
-        self.pins_sizes = pins_sizes or transform is None
+        self.pins_sizes = pins_sizes or transform is None or transform.pins_sizes
         self.kernels = kernels_running()
         self.thread = threading.get_ident()
         self.arrays: dict[int, Any] = {}  # A weak reference to each that it has opened, by id.
