@@ -24,7 +24,7 @@ from opreg._pystate.places import Change
 from opreg._pystate.stores import Substitution
 from opreg._pystate.watch import Watch
 from opreg._symbolic import Sym, simplify, symbols_of
-from opreg.numpy._ordinary.factories import Factory
+from opreg.numpy._ordinary.numpy_module import Factory
 
 
 class Leaf(NamedTuple):
@@ -46,7 +46,7 @@ class SideEffects:
         leaves: Sequence[Leaf],
         is_live: bool,
     ) -> None:
-        self._fn, self.recorder, self._call, self.leaves = fn, recorder, call, leaves
+        self._fn, self.recorder, self.call, self.leaves = fn, recorder, call, leaves
         modes = (state.modes if (state := interpreter.get()) else ()) or ()
         # The caller's modes see the calls, but are no part of the function.
         muted = {getattr(entry.mode.dispatch, "__code__", None) for entry in modes}
@@ -67,7 +67,7 @@ class SideEffects:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls the function. Whatever becomes of it, no traced value is left in the state."""
         watch = self.watch
-        pairs = list(container_pairs(self._call, (args, kwargs)))
+        pairs = list(container_pairs(self.call, (args, kwargs)))
         self.originals = {id(copy): original for original, copy in pairs}
         before = [contents_of(copy) for _, copy in pairs]
         for name, given, inner in self.leaves:

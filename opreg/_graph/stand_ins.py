@@ -92,10 +92,11 @@ class StandIns:
 
     def containers_with_identity(self) -> list[Any]:
         """The containers among the arguments that the function may tell from equal ones."""
-        uses_is = self.uses_is
+        uses_is, (_, keywords) = self.uses_is, self._effects.call
+        given = [each for each in self._effects.originals.values() if each is not keywords]
         return [
             each
-            for each in self._effects.originals.values()
+            for each in given
             if type(each) is not tuple and (uses_is or _hashes_by_identity(type(each)))
         ]
 

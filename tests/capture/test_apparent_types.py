@@ -150,6 +150,7 @@ def test_other_threads_and_later_code_get_the_real_type():
     [
         lambda same, x: (same, same + same, same & same, same ^ True, -same),
         lambda same, x: np.where(same, 1.0, 2.0),
+        lambda same, x: (np.bool_(same), np.float32(same), np.all([same, True]), np.bool_(x)),
         lambda same, x: np.where(same, x, np.zeros(2)) * same,
         lambda same, x: np.stack([same, x.sum() > 1, x.shape[0] > 1]),
         lambda same, x: np.stack([same, x.shape[0] > 1]),

@@ -10,8 +10,8 @@ from opreg._core import CPU, default_device
 from opreg._core.state import current_transform, grad_enabled
 from opreg._pystate import current_watch
 from opreg._symbolic.callers import user_scope
-from opreg.numpy._ordinary.factories import NumPyInScope
 from opreg.numpy._ordinary.memory import release_all, with_tensors
+from opreg.numpy._ordinary.numpy_module import NumPyInScope
 from opreg.numpy._ordinary.scopes import Scope
 
 

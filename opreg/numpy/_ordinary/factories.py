@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
-import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,15 +10,15 @@ from typing import Any
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._C import for_others, leaves, map_leaves
+from opreg._C import leaves, map_leaves
 from opreg._core import Tensor
 from opreg._core.origins import ARRAY, SIZED, mark
 from opreg._errors import OpregError
 from opreg._symbolic import Sym, example, simplify
-from opreg._symbolic.callers import is_called, is_compared, is_users, loads
+from opreg._symbolic.callers import is_users
 from opreg.numpy._ordinary.arrays import on_numpy
 from opreg.numpy._ordinary.memory import OpenArray, is_traced, with_tensors
-from opreg.numpy._ordinary.scopes import MODULE_CLASS, Scope, scope_of
+from opreg.numpy._ordinary.scopes import Scope
 from opreg.numpy._protocols import FUNCTIONS
 
 _SIZED = (
@@ -49,16 +47,19 @@ _OF_LISTS = (
     *("diff", "dot", "max", "mean", "median", "min", "nanmax", "nanmean", "nanmin", "nansum"),
     *("percentile", "prod", "quantile", "sort", "std", "sum", "var"),
 )
-_SCALARS = ("float16", "float32", "float64", "complex64", "complex128", "single", "double")
+_SCALARS = (
+    *("bool", "bool_", "complex64", "complex128", "double"),
+    *("float16", "float32", "float64", "single"),
+)
 # These stay themselves for `isinstance`, `is` and every other use but a call.
-_ONLY_CALLED = (*_ITERATORS, *_OF_LISTS, *_SCALARS, "ndarray")
+ONLY_CALLED = (*_ITERATORS, *_OF_LISTS, *_SCALARS, "ndarray")
 _FIRST = ("a", "object")  # The names of a conversion's first parameter.
 _KEEP_NO_ARRAY = (np.ndarray, np.generic, list, tuple, range, int, float, complex, Sym)
 
-_NUMPYS = {name: vars(np)[name] for name in (*_SIZED, *_CONVERSIONS, *_OTHERS, *_ONLY_CALLED)}
+_NUMPYS = {name: vars(np)[name] for name in (*_SIZED, *_CONVERSIONS, *_OTHERS, *ONLY_CALLED)}
 _R, _C = np.r_, np.c_
 _NUMBERS = (bool, int, float, complex)
-_Maker = Callable[[Scope, str, Any, dict[str, Any]], Any]
+Maker = Callable[[Scope, str, Any, dict[str, Any]], Any]
 
 
 def _numpys(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -101,9 +102,12 @@ def _needs_memory() -> bool:
     return not _NEED_MEMORY.isdisjoint(frame.f_code.co_names)
 
 
+def _lacks_data(nest: Any) -> bool:
+    return is_traced(nest) or any(example(number) is None for number in leaves(nest, Sym))
+
+
 def _converted(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    has_no_value = any(example(number) is None for number in leaves((args, kwargs), Sym))
-    if not (is_traced((args, kwargs)) or has_no_value) or "like" in kwargs:
+    if not _lacks_data((args, kwargs)) or "like" in kwargs:
         if name != "array" and args and not isinstance(args[0], _KEEP_NO_ARRAY):
             return _NUMPYS[name](*args, **kwargs)  # It may be an array that the argument keeps.
         return _numpys(scope, name, args, kwargs)
@@ -124,7 +128,7 @@ def _constructed(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> 
 
 def _of_lists(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     def joined(value: Any) -> Any:
-        is_list = type(value) in (list, tuple) and is_traced(value)
+        is_list = type(value) in (list, tuple) and _lacks_data(value)
         return _converted(scope, "asarray", (value,), {}) if is_list else value
 
     count = 2 if name == "dot" else 1
@@ -132,36 +136,10 @@ def _of_lists(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any
 
 
 def _scalar(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    if len(args) != 1 or kwargs or not is_traced(args):
+    if len(args) != 1 or kwargs or not _lacks_data(args):
         return _NUMPYS[name](*args, **kwargs)
     array = _converted(scope, "asarray", (args[0], _NUMPYS[name]), {})
     return array if array.shape else mark(array[()], ARRAY)
-
-
-class Factory:
-    """Called after its scope or in a kernel, it is NumPy's function, which it also equals."""
-
-    def __init__(self, name: str, make: _Maker) -> None:
-        self._make = make
-        functools.update_wrapper(self, _NUMPYS[name], updated=())
-        self.__name__, self.numpys = name, _NUMPYS[name]
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (scope := scope_of(sys._getframe(1))) is None:
-            return self.numpys(*args, **kwargs)
-        return self._make(scope, self.__name__, args, kwargs)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self.numpys
-
-    def __hash__(self) -> int:
-        return hash(self.numpys)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ((self.numpys,), 0)
-
-    def __repr__(self) -> str:
-        return repr(self.numpys)
 
 
 class _Grid:
@@ -192,44 +170,12 @@ class _Grid:
         return mark(result, ARRAY)  # type: ignore[no-any-return]
 
 
-def _property(name: str, ours: Any) -> property:
-    names, numpys = vars(np), vars(np)[name]
-
-    def read(module: Any) -> Any:
-        found = names[name]
-        is_ours = found is numpys and is_users(frame := sys._getframe(1))
-        if not is_ours or (scope := scope_of(frame)) is None:
-            return found
-        at = frame.f_code, frame.f_lasti
-        if not loads(*at, name):
-            return found
-        if not is_called(*at) and type(ours) is Factory:
-            if name in _ONLY_CALLED or is_compared(*at):
-                return found
-            if scope.transform is not None:
-                scope.transform.new_object_at = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        return ours
-
-    get = functools.partial(for_others, numpys, read)
-    return property(get, lambda _, new: names.update({name: new}), lambda _: names.pop(name))
-
-
-_STAND_INS = {
-    **{name: Factory(name, _sized) for name in _SIZED},
-    **{name: Factory(name, _converted) for name in _CONVERSIONS},
-    **{name: Factory(name, _numpys) for name in (*_OTHERS, *_ITERATORS)},
-    **{name: Factory(name, _of_lists) for name in _OF_LISTS},
-    **{name: Factory(name, _scalar) for name in _SCALARS},
-    **{name: _Grid(vars(np)[name]) for name in ("mgrid", "ogrid", "r_", "c_")},
-    "ndarray": Factory("ndarray", _constructed),
+MAKERS: dict[str, Maker] = {
+    **dict.fromkeys(_SIZED, _sized),
+    **dict.fromkeys(_CONVERSIONS, _converted),
+    **dict.fromkeys((*_OTHERS, *_ITERATORS), _numpys),
+    **dict.fromkeys(_OF_LISTS, _of_lists),
+    **dict.fromkeys(_SCALARS, _scalar),
+    "ndarray": _constructed,
 }
-NumPyInScope = type(
-    "module",
-    (MODULE_CLASS,),
-    {
-        **{name: _property(name, ours) for name, ours in _STAND_INS.items()},
-        # From Python 3.14, warm code reads the dict of any object with a module's own look-up.
-        "__getattribute__": object.__getattribute__,
-        "__getattr__": MODULE_CLASS.__getattribute__,
-    },
-)
+GRIDS = {name: _Grid(vars(np)[name]) for name in ("mgrid", "ogrid", "r_", "c_")}
