@@ -24,7 +24,8 @@ from opreg.numpy._protocols import refuse_options
 from opreg.numpy._releases import is_own_conjugate
 from opreg.numpy._scalar_casts import checked
 
-for _name in ("backward", "detach", "grad", "numpy", "requires_grad", "to", "__len__", "__iter__"):
+_TENSORS_OWN = ("backward", "detach", "grad", "numpy", "requires_grad", "to")
+for _name in (*_TENSORS_OWN, "__index__", "__iter__", "__len__"):
     _member = next(vars(cls)[_name] for cls in Tensor.__mro__ if _name in vars(cls))
     setattr(Tensor, _name, IfPlainHasIt(_name, _member))
 

@@ -69,6 +69,7 @@ QUESTIONS = [
     *(lambda v, cls=cls: isinstance(v, cls) for cls in (float, int, bool, numbers.Real)),
     *(lambda v, name=name: hasattr(v, name) for name in ("detach", "grad", "__len__", "shape")),
     lambda v: getattr(v, "requires_grad", None) is None,
+    lambda v: hasattr(v, "__index__"),
     lambda v: np.isscalar(v),
     lambda v: dispatched(v),
     lambda v: _matches_float(v),
