@@ -115,7 +115,8 @@ def changed_since_forward(op: Op, what: str) -> GradientError:
 
 def closed_over(op: Op, roles: Roles, values: list[Any], device: Device) -> list[Tensor]:
     """The Tensors that need a gradient, and reach the results of this call through the closure."""
-    opaque = opaque_arguments(op, values)
+    # A Generator holds no Tensor, and a survey on each call is dear.
+    opaque = [v for v in opaque_arguments(op, values) if type(v) is not np.random.Generator]
     reachable = survey(op, given=opaque) if opaque else reachable_from(op)
     candidates = [t for t in reachable.tensors if t._owner is None and needs_grad(t)]
     if not candidates:

@@ -27,6 +27,7 @@ from opreg._core.origins import plain_class
 from opreg._core.values import sources_of
 from opreg._errors import CallError, DeviceError, UnsupportedError
 from opreg._schema import Type, call_default
+from opreg._symbolic.callers import is_traced_code
 
 if TYPE_CHECKING:
     from opreg._core.op import Op
@@ -145,4 +146,5 @@ def unshared(op: Op, key: str, result: Any, others: tuple[Any, ...]) -> Any:
 
 def apparent_device(tensor: Any) -> Device | str:
     """Of a traced Tensor on the CPU. NumPy's arrays have the text "cpu" for their device."""
-    return "cpu" if tensor._origin and plain_class(tensor) else CPU
+    is_array = tensor._origin and is_traced_code(sys._getframe(1)) and plain_class(tensor)
+    return "cpu" if is_array else CPU

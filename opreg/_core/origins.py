@@ -24,7 +24,13 @@ from opreg._C import TensorBase, leaves, map_leaves, unwatched
 from opreg._core.state import current_transform
 from opreg._errors import CaptureError, OpregError
 from opreg._symbolic import example
-from opreg._symbolic.callers import asks_class_for_user, is_probe, is_users, makes_text, use_of_text
+from opreg._symbolic.callers import (
+    asks_class_for_user,
+    is_probe,
+    is_traced_code,
+    is_users,
+    use_of_text,
+)
 
 TENSOR, ARRAY, SIZED = range(3)
 
@@ -106,7 +112,7 @@ def text_of(tensor: Any) -> str:
     while frame.f_back and frame.f_globals.get("__name__") in ("opreg._core.tensor", *_RELAYS):
         frame = frame.f_back
     is_current = tensor._owner is current_transform()
-    if not (is_current and makes_text(frame)):
+    if not (is_current and is_traced_code(frame)):
         return repr(tensor)
     real = tensor._real()
     array = tensor._owner.decided(tensor) if real is None else real._buffer

@@ -28,7 +28,7 @@ from opreg._errors import (
 )
 from opreg._symbolic.callers import (
     asker_of_text,
-    makes_text,
+    is_traced_code,
     tests_identity,
     use_of_text,
 )
@@ -262,7 +262,7 @@ class Tensor(TensorBase, ArrayMethods):
     def __repr__(self) -> str:
         if self._buffer is None:
             kind = "abstract" if self._owner is None else "traced"
-            if self._owner is not None and makes_text(frame := asker_of_text(sys._getframe(1))):
+            if self._owner is not None and is_traced_code(frame := asker_of_text(sys._getframe(1))):
                 self._owner.texts = {*self._owner.texts, (user_line(), use_of_text(frame))}
             sizes = ", ".join(map(str, self._shape))
             return f"Tensor({kind} {self._dtype}[{sizes}] {self._device})"

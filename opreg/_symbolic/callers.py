@@ -138,8 +138,8 @@ def _variable(step: _Instruction, which: int) -> object:
     return step.argument[which] if type(step.argument) is tuple and step.argument else step.argument
 
 
-def makes_text(frame: FrameType) -> bool:
-    """Whether `frame` is the user's traced code, which may use the text that it makes as a key."""
+def is_traced_code(frame: FrameType) -> bool:
+    """Whether `frame` is of the user's traced function, and not of a mode that watches it."""
     return user_scope.get() is not None and is_users(frame) and not _is_in_mode(frame)
 
 

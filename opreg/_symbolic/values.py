@@ -14,8 +14,8 @@ import numpy as np
 from .._errors import CallError
 from .callers import (
     asks_class_for_user,
+    is_traced_code,
     is_users,
-    makes_text,
     tests_identity,
     use_of_text,
     user_scope,
@@ -181,7 +181,7 @@ def _restore(steps: list[Step]) -> Any:
 
 def _text(node: Node, frame: FrameType) -> str:
     """In traced code it is that of the number, which it pins."""
-    if current_env.get() is None or not makes_text(frame):
+    if current_env.get() is None or not is_traced_code(frame):
         return show(node)
     if example_of(current_facts().simplify(node)) is None and use_of_text(frame) != "kept":
         return show(node)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from opreg._errors import ShapeError
 from opreg._prims import basics, shapes, strided, views
 from opreg._prims.shapes import as_shape, as_size, normalize_axis
 from opreg._symbolic import Size, expect, same_shape
+from opreg._symbolic.callers import is_users
 from opreg.numpy._conversion import as_order, asarray, tensor_of
 from opreg.numpy._operands import as_axes, keep_scalar
 from opreg.numpy._protocols import implements
@@ -185,8 +187,9 @@ def squeeze(a: Any, axis: Any = None) -> Tensor:
             x.shape[k] == 1,
             lambda: ShapeError(f"squeeze needs size 1 at axis {axis}, but got shape {x.shape}."),
         )
-    if not axes and type(a) is Tensor and x._origin:
-        return x  # As NumPy does, which `is` can tell.
+    # NumPy gives the array itself, which `is` can tell. A call of opreg.numpy gives a Tensor.
+    if not axes and type(a) is Tensor and x._origin and not is_users(sys._getframe(1)):
+        return x
     return keep_scalar(views.getitem(x, tuple(0 if k in axes else _ALL for k in range(x.ndim))), a)
 
 

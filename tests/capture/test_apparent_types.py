@@ -51,6 +51,8 @@ VALUES = {
     "Tensor first": lambda x: np.add(WEIGHT, x).sum(),
     "opreg.numpy": lambda x: xp.sinc(x),
     "opreg.numpy.asarray": lambda x: xp.asarray(x) + 1,
+    "opreg.numpy.squeeze": lambda x: xp.squeeze(x),
+    "squeeze": lambda x: np.squeeze(x),
     "namespace": lambda x: x.__array_namespace__().exp(x),
     "asarray": lambda x: np.asarray(x),
     "filled": _filled,
@@ -242,3 +244,15 @@ def test_a_mode_that_prints_pins_nothing():
     with Log():
         graph = opreg.capture(np.exp, dynamic=True)(np.zeros(2))
     assert len(lines) == 1 and graph(np.zeros(3)).shape == (3,)
+
+
+def test_a_mode_gets_the_device_of_a_traced_array():
+    class Log(opreg.Mode):
+        def dispatch(self, op, args, kwargs):
+            devices.append(args[0].device)
+            return op(*args, **kwargs)
+
+    devices = []
+    with Log():
+        opreg.capture(lambda x: np.exp(x))(np.zeros(2))
+    assert devices == [opreg.Device("cpu")]
