@@ -98,7 +98,7 @@ PyMemberDef members[] = {
 };
 
 PyObject* get_device(PyObject* self, void*) {
-  auto* tensor = reinterpret_cast<TensorObject*>(self);
+  TensorObject* tensor = cast(self);
   if (!tensor->device) return PyErr_Format(PyExc_AttributeError, "device");
   const bool is_traced = tensor->owner != Py_None && tensor->device == config.cpu;
   if (is_traced && !runs_opreg()) return support("apparent_device", "(O)", self);

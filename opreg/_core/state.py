@@ -43,8 +43,8 @@ class Transform:
     gave_namespace = False
     # A line that got a new object where the plain function may have an old one, or else "".
     new_object_at = ""
-    # Its function failed after NumPy's factories took symbolic sizes; they must pin those instead.
-    made_symbolic = pins_sizes = False
+    made_symbolic = False  # Its function failed after NumPy's factories had taken symbolic sizes.
+    pins_sizes = False  # Those factories pin the sizes, and make real arrays.
 
     def has_only_arrays(self) -> bool:
         """Whether even the results of `opreg.numpy` stand for bare arrays: see "Origins"."""

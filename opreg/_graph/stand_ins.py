@@ -102,7 +102,7 @@ class StandIns:
 
     def obstacles(self, error: Exception | None) -> Iterator[Obstacle]:
         """`error` is what the function has raised."""
-        for where in self._effects.watch.boolean_tests:
+        for where in self._effects.watch.numpy_bool_tests:
             if not is_installed(where):
                 problem = f"tests for one of NumPy's booleans with `is` at {where}"
                 yield Obstacle(f"{problem}, which no traced value passes", "Choose with np.where.")

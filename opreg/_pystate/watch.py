@@ -65,7 +65,7 @@ class Watch:
         self.effects: list[Effect] = []
         self.inner_guards: list[Guard] = []  # Of the watches inside this one.
         self.identity_tests: list[str] = []  # The files in which `is` may have met a stand-in.
-        self.boolean_tests: list[str] = []  # The lines that ask `is np.True_` or `is np.False_`.
+        self.numpy_bool_tests: list[str] = []  # The lines that ask `is np.True_` or `is np.False_`.
         self.memoized: list[tuple[Any, Any]] = []  # Each `lru_cache` that filled, and its result.
         self.appends: collections.Counter[int] = collections.Counter()  # By the id of a list.
         self._answer = answer
@@ -190,7 +190,7 @@ class Watch:
         for test in () if native.is_standard(_package(frame)) else summary.identity_tests:
             value = UNKNOWN if test is None else _value_of(test, frame)
             if test is not None and type(value) is np.bool_:
-                self.boolean_tests.append(test.where)
+                self.numpy_bool_tests.append(test.where)
             if value is UNKNOWN or _may_have_stand_in(value):
                 self.identity_tests.append(code.co_filename)
 

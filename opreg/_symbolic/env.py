@@ -228,15 +228,16 @@ def expect(condition: Any, error: Callable[[], Exception]) -> None:
     if node is True:
         return
     env = current_env.get()
-    is_open = env is not None and not env.closed
+    if env is not None and env.closed:
+        env = None
     if example_of(node) is False:
         failure = error()
         # The user's code may catch it, and other sizes may not fail.
-        if is_open and isinstance(node, Node) and user_scope.get() is not None:
+        if env is not None and isinstance(node, Node) and user_scope.get() is not None:
             for symbol in oldest_first(node):
                 decide(symbol)
         raise failure
-    if env is not None and is_open:
+    if env is not None:
         refuse_leaks(node, env)
         env._record(node)
 

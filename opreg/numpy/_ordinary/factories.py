@@ -16,6 +16,7 @@ from opreg._core.origins import ARRAY, SIZED, mark
 from opreg._errors import OpregError
 from opreg._symbolic import Sym, example, simplify
 from opreg._symbolic.callers import is_users
+from opreg.numpy._dtypes import NUMBERS
 from opreg.numpy._ordinary.arrays import on_numpy
 from opreg.numpy._ordinary.memory import OpenArray, is_traced, with_tensors
 from opreg.numpy._ordinary.scopes import Scope
@@ -58,7 +59,6 @@ _KEEP_NO_ARRAY = (np.ndarray, np.generic, list, tuple, range, int, float, comple
 
 _NUMPYS = {name: vars(np)[name] for name in (*_SIZED, *_CONVERSIONS, *_OTHERS, *ONLY_CALLED)}
 _R, _C = np.r_, np.c_
-_NUMBERS = (bool, int, float, complex)
 Maker = Callable[[Scope, str, Any, dict[str, Any]], Any]
 
 
@@ -160,7 +160,7 @@ class _Grid:
         items = tuple(_R[item] if type(item) is slice else item for item in items)
         parts = [xp.asarray(item) for item in items]
         pairs = zip(items, parts, strict=True)
-        dtype = np.result_type(*[x if type(x) in _NUMBERS else part.dtype for x, part in pairs])
+        dtype = np.result_type(*[x if type(x) in NUMBERS else part.dtype for x, part in pairs])
         is_rows = self._numpys is _R
         parts = [
             xp.atleast_1d(part) if is_rows or part.ndim > 1 else part.reshape(-1, 1)
