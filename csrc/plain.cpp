@@ -22,7 +22,7 @@ bool is_plain(PyObject* value, bool nested = false) {
   return true;
 }
 
-bool is_simple(const Plan& plan, Py_ssize_t count) {
+bool returns_one_fresh(const Plan& plan, Py_ssize_t count) {
   return plan.count == count && plan.positional == count && !plan.varret &&
          plan.returns.size() == 1 && plan.returns[0].type.kind == Kind::Tensor &&
          plan.returns[0].role == Role::Fresh;
@@ -65,23 +65,23 @@ PyObject* py_run_plain(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return run_unwrapped(args[0], PySequence_Fast_ITEMS(args[1]), PyTuple_GET_SIZE(args[1]));
 }
 
-struct Kept {
+struct SavedTensor {
   PyObject ob_base;
   PyObject *shape, *dtype, *tensor, *watch;
 };
 
-PyTypeObject* kept_type;
+PyTypeObject* saved_type;
 
-Kept* as_kept(PyObject* object) { return reinterpret_cast<Kept*>(object); }
+SavedTensor* as_saved(PyObject* object) { return reinterpret_cast<SavedTensor*>(object); }
 
-// Kept(like, saved=None, watch=None)
-PyObject* make_kept(PyObject*, PyObject* const* args, size_t nargsf, PyObject* kwnames) {
+// SavedTensor(like, saved=None, watch=None)
+PyObject* make_saved(PyObject*, PyObject* const* args, size_t nargsf, PyObject* kwnames) {
   const Py_ssize_t count = PyVectorcall_NARGS(nargsf);
   TensorObject* like = count == 1 || count == 3 ? as_tensor(args[0]) : nullptr;
-  if (!like || kwnames) return PyErr_Format(PyExc_TypeError, "Kept(like[, saved, watch])");
-  Ref self(kept_type->tp_alloc(kept_type, 0));
+  if (!like || kwnames) return PyErr_Format(PyExc_TypeError, "SavedTensor(like[, saved, watch])");
+  Ref self(saved_type->tp_alloc(saved_type, 0));
   if (!self) return nullptr;
-  Kept* kept = as_kept(self.get());
+  SavedTensor* kept = as_saved(self.get());
   kept->tensor = Py_NewRef(count == 3 ? args[1] : Py_None);
   kept->watch = Py_NewRef(count == 3 ? args[2] : Py_None);
   if (count == 1) PyObject_GC_UnTrack(kept);  // With no Tensor it is in no cycle.
@@ -107,8 +107,8 @@ PyObject* watch_of(TensorObject* tensor, PyObject* make) {
   return root->watch;
 }
 
-// `[Kept(result)]`. Its saved data is a read-only snapshot with no edge, as `keep_output` has it.
-// None of this can be part of a cycle, and a long tape should not slow the collector down.
+// `[SavedTensor(result)]`. Its saved data is a read-only snapshot with no edge, as `keep_output`
+// has it. None of this can be part of a cycle, and a long tape should not slow the collector down.
 PyObject* keep_result(TensorObject* result, bool saved, PyObject* make_watch) {
   Ref watch = Ref::borrow(saved ? watch_of(result, make_watch) : Py_None);
   Ref snapshot(!watch ? nullptr : saved ? wrap_array(result->buffer) : Py_NewRef(Py_None));
@@ -119,7 +119,7 @@ PyObject* keep_result(TensorObject* result, bool saved, PyObject* make_watch) {
     PyObject_GC_UnTrack(tensor);
   }
   PyObject* fields[] = {&result->ob_base, snapshot.get(), watch.get()};
-  Ref kept(make_kept(nullptr, fields, 3, nullptr));
+  Ref kept(make_saved(nullptr, fields, 3, nullptr));
   PyObject* outputs = kept ? PyList_New(1) : nullptr;
   if (!outputs) return nullptr;
   PyObject_GC_UnTrack(kept.get());
@@ -128,8 +128,9 @@ PyObject* keep_result(TensorObject* result, bool saved, PyObject* make_watch) {
   return outputs;
 }
 
-// keep_plain(values, saved, Watch, edge_of, result) gives the values with a Kept for each Tensor,
-// their edges, and the outputs. `saved` says for each value, then for the result, if it is kept.
+// keep_plain(values, saved, Watch, edge_of, result) gives the values with a SavedTensor for each
+// Tensor, their edges, and the outputs. `saved` says for each value, then for the result, if it is
+// kept.
 PyObject* keep_plain(PyObject*, PyObject* const* args, Py_ssize_t count) {
   TensorObject* result = count == 5 ? as_tensor(args[4]) : nullptr;
   if (!result || !is_real(result) || !PyTuple_Check(args[0]) || !PyTuple_Check(args[1]) ||
@@ -149,7 +150,7 @@ PyObject* keep_plain(PyObject*, PyObject* const* args, Py_ssize_t count) {
     holds_tensor = holds_tensor || saved;
     Ref watch = Ref::borrow(saved ? watch_of(tensor, args[2]) : Py_None);
     PyObject* fields[] = {value, value, watch.get()};
-    PyObject* kept = watch ? make_kept(nullptr, fields, saved ? 3 : 1, nullptr) : nullptr;
+    PyObject* kept = watch ? make_saved(nullptr, fields, saved ? 3 : 1, nullptr) : nullptr;
     if (!kept || PyList_SetItem(values.get(), i, kept) < 0) return nullptr;
   }
   if (!values || !edges) return nullptr;
@@ -159,37 +160,38 @@ PyObject* keep_plain(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return outputs ? PyTuple_Pack(3, values.get(), edges.get(), outputs.get()) : nullptr;
 }
 
-int traverse_kept(PyObject* self, visitproc visit, void* arg) {
+int traverse_saved(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
-  Py_VISIT(as_kept(self)->tensor);
-  Py_VISIT(as_kept(self)->watch);
+  Py_VISIT(as_saved(self)->tensor);
+  Py_VISIT(as_saved(self)->watch);
   return 0;
 }
 
-void destroy_kept(PyObject* self) {
+void destroy_saved(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
   PyObject_GC_UnTrack(self);
-  Kept* kept = as_kept(self);
+  SavedTensor* kept = as_saved(self);
   for (PyObject* field : {kept->shape, kept->dtype, kept->tensor, kept->watch}) Py_XDECREF(field);
   type->tp_free(self);
   Py_DECREF(type);
 }
 
-bool is_like(PyObject* gradient, Kept* kept) {
+bool is_like(PyObject* gradient, SavedTensor* kept) {
   TensorObject* tensor = as_tensor(gradient);
   return tensor && is_real(tensor) && has_form(as_array(tensor->buffer), kept->shape, kept->dtype);
 }
 
-// all_fit(gradients, values): one for each Kept, and each None or a real Tensor just like it.
+// all_fit(gradients, values): one for each SavedTensor, and each None or a real Tensor just like
+// it.
 PyObject* all_fit(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (count != 2 || !PyTuple_Check(args[0]) || !PyList_Check(args[1])) Py_RETURN_FALSE;
   Py_ssize_t next = 0;
   for (Py_ssize_t i = 0; i < PyList_GET_SIZE(args[1]); ++i) {
     PyObject* value = PyList_GET_ITEM(args[1], i);
-    if (Py_TYPE(value) != kept_type) continue;
+    if (Py_TYPE(value) != saved_type) continue;
     if (next == PyTuple_GET_SIZE(args[0])) Py_RETURN_FALSE;
     PyObject* gradient = PyTuple_GET_ITEM(args[0], next++);
-    if (gradient != Py_None && !is_like(gradient, as_kept(value))) Py_RETURN_FALSE;
+    if (gradient != Py_None && !is_like(gradient, as_saved(value))) Py_RETURN_FALSE;
   }
   return PyBool_FromLong(next == PyTuple_GET_SIZE(args[0]));
 }
@@ -210,25 +212,25 @@ PyObject* neighbours(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return found.release();
 }
 
-PyMemberDef kept_members[] = {
-    {"shape", T_OBJECT_EX, offsetof(Kept, shape), READONLY, nullptr},
-    {"dtype", T_OBJECT_EX, offsetof(Kept, dtype), READONLY, nullptr},
-    {"tensor", T_OBJECT_EX, offsetof(Kept, tensor), READONLY, nullptr},
-    {"watch", T_OBJECT_EX, offsetof(Kept, watch), READONLY, nullptr},
+PyMemberDef saved_members[] = {
+    {"shape", T_OBJECT_EX, offsetof(SavedTensor, shape), READONLY, nullptr},
+    {"dtype", T_OBJECT_EX, offsetof(SavedTensor, dtype), READONLY, nullptr},
+    {"tensor", T_OBJECT_EX, offsetof(SavedTensor, tensor), READONLY, nullptr},
+    {"watch", T_OBJECT_EX, offsetof(SavedTensor, watch), READONLY, nullptr},
     {nullptr, 0, 0, 0, nullptr},
 };
 
-PyType_Slot kept_slots[] = {
-    {Py_tp_dealloc, reinterpret_cast<void*>(destroy_kept)},
-    {Py_tp_traverse, reinterpret_cast<void*>(traverse_kept)},
-    {Py_tp_members, kept_members},
+PyType_Slot saved_slots[] = {
+    {Py_tp_dealloc, reinterpret_cast<void*>(destroy_saved)},
+    {Py_tp_traverse, reinterpret_cast<void*>(traverse_saved)},
+    {Py_tp_members, saved_members},
     {0, nullptr},
 };
 
-PyType_Spec kept_spec = {"opreg._C.Kept", sizeof(Kept), 0,
-                         Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_IMMUTABLETYPE |
-                             Py_TPFLAGS_DISALLOW_INSTANTIATION,
-                         kept_slots};
+PyType_Spec saved_spec = {"opreg._C.SavedTensor", sizeof(SavedTensor), 0,
+                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_IMMUTABLETYPE |
+                              Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                          saved_slots};
 
 PyMethodDef functions[] = {
     {"call_plain", as_method(py_call_plain), METH_FASTCALL, nullptr},
@@ -246,7 +248,7 @@ PyObject* call_plain(PyObject* op, PyObject* const* values, Py_ssize_t count) {
     Py_RETURN_NOTIMPLEMENTED;
   const Plan* plan = plan_for(op);
   if (!plan) return nullptr;
-  if (!is_simple(*plan, count)) Py_RETURN_NOTIMPLEMENTED;
+  if (!returns_one_fresh(*plan, count)) Py_RETURN_NOTIMPLEMENTED;
   bool has_tensor = false, has_edge = false;
   for (Py_ssize_t i = 0; i < count; ++i) {
     const Argument& argument = plan->arguments[i];
@@ -267,10 +269,10 @@ PyObject* call_plain(PyObject* op, PyObject* const* values, Py_ssize_t count) {
 }
 
 bool add_plain_calls(PyObject* module) {
-  kept_type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&kept_spec));
-  if (!kept_type) return false;
-  kept_type->tp_vectorcall = make_kept;
-  return PyModule_AddType(module, kept_type) == 0 && PyModule_AddFunctions(module, functions) == 0;
+  saved_type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&saved_spec));
+  if (!saved_type) return false;
+  saved_type->tp_vectorcall = make_saved;
+  return PyModule_AddType(module, saved_type) == 0 && PyModule_AddFunctions(module, functions) == 0;
 }
 
 }  // namespace opreg

@@ -55,9 +55,9 @@ PyObject* wrap(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return result.release();
 }
 
-PyObject* blank(PyObject*, PyObject* const* args, Py_ssize_t count) {
+PyObject* abstract_tensor(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (count < 2 || count > 3)
-    return PyErr_Format(PyExc_TypeError, "blank(shape, dtype, device=CPU)");
+    return PyErr_Format(PyExc_TypeError, "abstract_tensor(shape, dtype, device=CPU)");
   Ref shape(PySequence_Tuple(args[0]));
   TensorObject* tensor = shape ? allocate() : nullptr;
   if (!tensor) return nullptr;
@@ -129,7 +129,7 @@ PyType_Spec spec = {"opreg._C.TensorBase", sizeof(TensorObject), 0,
 
 PyMethodDef functions[] = {
     {"wrap", as_method(wrap), METH_FASTCALL, "A new root Tensor over a buffer of a device."},
-    {"blank", as_method(blank), METH_FASTCALL, "A new abstract Tensor."},
+    {"abstract_tensor", as_method(abstract_tensor), METH_FASTCALL, "A new abstract Tensor."},
     {nullptr, nullptr, 0, nullptr},
 };
 

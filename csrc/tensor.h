@@ -27,7 +27,7 @@ namespace opreg {
   X(value, Py_None)            \
   X(stamp, zero)               \
   X(source, Py_None)           \
-  X(ties, Py_None)             \
+  X(aliasing, Py_None)         \
   X(origin, zero)              \
   X(edge, Py_None)             \
   X(edge_stamp, zero)          \

@@ -9,9 +9,9 @@ import numpy as np
 from typing_extensions import ParamSpec, TypeVar
 
 from opreg._core.device import Device
-from opreg._core.state import Transform
+from opreg._core.memory.views import View, Watch
+from opreg._core.stack import Transform
 from opreg._core.tensor import Tensor
-from opreg._core.views import View, Watch
 
 _P = ParamSpec("_P", default=...)
 _T = TypeVar("_T")
@@ -67,7 +67,7 @@ class TensorBase:
     _value: Any
     _stamp: int
     _source: str | None
-    _ties: Any
+    _aliasing: Any
     _origin: int  # What the untraced function has in its place: see `_core/origins.py`.
 
     # Its place on the tape, as of version `_edge_stamp`.
@@ -85,7 +85,7 @@ class TensorBase:
 def wrap(buffer: Any, device: Device = ..., /) -> Tensor:
     """A new root Tensor over a buffer of `device`, by default the CPU."""
 
-def blank(shape: Any, dtype: Any, device: Device = ..., /) -> Tensor:
+def abstract_tensor(shape: Any, dtype: Any, device: Device = ..., /) -> Tensor:
     """A new abstract Tensor. `dtype` is an `np.dtype`."""
 
 def call_plain(op: Any, values: tuple[Any, ...], /) -> Any:
@@ -97,7 +97,7 @@ def call_plain(op: Any, values: tuple[Any, ...], /) -> Any:
 def run_plain(op: Any, values: tuple[Any, ...], /) -> Tensor:
     """Runs the CPU kernel of a call that `call_plain` has accepted."""
 
-class Kept:
+class SavedTensor:
     """What a backward knows of one Tensor: its shape and dtype, and its data if that was saved."""
 
     shape: Final[tuple[Any, ...]]
@@ -158,7 +158,7 @@ def check_result(shape: Any, dtype: Any, check: Any, result: Any, bindings: Any,
     """Calls `check(result, bindings)`, unless `result` is an ndarray of this shape and dtype."""
 
 def all_fit(gradients: Any, values: list[Any], /) -> bool:
-    """Whether a tuple has, for each `Kept` in `values`, None or a real CPU Tensor just like it."""
+    """Whether a tuple has None or a like real CPU Tensor for each `SavedTensor` in `values`."""
 
 def map_leaves(fn: Callable[[Any], Any], value: Any, kind: Any, /) -> Any:
     """`value` with `fn` applied to each instance of `kind` in its lists, tuples, dicts, slices."""

@@ -4,11 +4,9 @@ import importlib as _importlib
 import typing as _typing
 
 from opreg import numpy
-from opreg._autograd import grad, no_grad
 from opreg._backends import Backend, get_backend, register_backend
-from opreg._backends.native import from_tvm_ffi, get_include, load_inline, load_plugin
 from opreg._core import Device, Op, Tensor
-from opreg._core.abstract import abstract, dynamic_size
+from opreg._core.abstract_eval import abstract, dynamic_size
 from opreg._core.decorators import custom_op, define, impl, impl_abstract
 from opreg._core.library import Library
 from opreg._core.modes import Mode
@@ -48,15 +46,16 @@ from opreg._errors import (
     UnknownOpError,
     UnsupportedError,
 )
-from opreg._functional import forms as _forms  # noqa: F401
-from opreg._prims.basics import require
-from opreg._prims.creation import tensor
+from opreg._native import from_tvm_ffi, get_include, load_inline, load_plugin
+from opreg._ops import functional_forms as _forms  # noqa: F401
+from opreg._ops.basics import require
 from opreg._schema import Schema, parse_schema
 from opreg._symbolic import Dim
+from opreg._transforms.autograd import grad, no_grad
+from opreg.numpy._tensor import tensor
 
 if _typing.TYPE_CHECKING:
-    from opreg._functional.eager import functionalize
-    from opreg._graph import (
+    from opreg._compile import (
         Graph,
         Node,
         Value,
@@ -70,7 +69,8 @@ if _typing.TYPE_CHECKING:
         replace_nodes,
         rewrite,
     )
-    from opreg._graph.capture import capture
+    from opreg._compile.capture import capture
+    from opreg._transforms.functionalize.eager import functionalize
     from opreg.testing import checked, opcheck
     from opreg.testing._profile import profile
 
@@ -78,11 +78,11 @@ __version__ = "0.1.0"
 
 # These load on first use, so that a package which only defines ops does not pay for them.
 _SUBMODULES = ("jax", "onnx", "testing", "torch")
-# Any other name is one of `_graph`.
+# Any other name is one of `_compile`.
 _HOMES = {
     "profile": "testing._profile",
     "checked": "testing",
-    "functionalize": "_functional.eager",
+    "functionalize": "_transforms.functionalize.eager",
     "opcheck": "testing",
 }
 
@@ -93,7 +93,7 @@ if not _typing.TYPE_CHECKING:  # Or any misspelt name would pass the type check.
             return _importlib.import_module(f"opreg.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'opreg' has no attribute {name!r}")
-        home = _importlib.import_module(f"opreg.{_HOMES.get(name, '_graph')}")
+        home = _importlib.import_module(f"opreg.{_HOMES.get(name, '_compile')}")
         return globals().setdefault(name, getattr(home, name))
 
     def __dir__():

@@ -32,7 +32,7 @@ def _private_build_cache(tmp_path_factory):
 @pytest.fixture
 def captures(monkeypatch):
     """The arguments of each capture that `compile` makes. A function cannot count them itself."""
-    from opreg._graph.live import LiveCapture
+    from opreg._compile.live import LiveCapture
 
     seen, run = [], LiveCapture.run
     monkeypatch.setattr(

@@ -14,49 +14,49 @@ from opreg._backends.backend import Backend
 from opreg._backends.fallback import falls_back, missing, run_on_host
 from opreg._backends.kernels import check_results, detached_roots, needs_float32, unheld_dtype
 from opreg._core import Device, Op
-from opreg._core.abstract import infer
+from opreg._core.abstract_eval import infer
 from opreg._core.accumulation import FLOAT32_FORMS
-from opreg._core.execute import run_composite
-from opreg._core.roles import Roles
-from opreg._core.state import grad_enabled, interpreter, setting
+from opreg._core.eval import run_composite
+from opreg._core.schema_info import SchemaInfo
+from opreg._core.stack import grad_enabled, interpreter, setting
 from opreg._errors import MissingKernelError
 
 # True inside a built-in op. Nothing there depends on a layout, or on whether a reshape aliases.
 expanding: ContextVar[bool] = ContextVar("opreg.expanding", default=False)
 
-Runner = Callable[[Backend, Op, Roles, list[Any], Device], Any]
+Runner = Callable[[Backend, Op, SchemaInfo, list[Any], Device], Any]
 
 
 def run_builtin(
-    backend: Backend, op: Op, roles: Roles, values: list[Any], device: Device, by_kernel: Runner
+    backend: Backend, op: Op, info: SchemaInfo, values: list[Any], device: Device, by_kernel: Runner
 ) -> Any:
     """`by_kernel` gives NotImplemented if the device has no kernel for the call."""
     if expanding.get():
-        return _on_device(backend, op, roles, values, device, by_kernel)
+        return _on_device(backend, op, info, values, device, by_kernel)
     try:
         with setting(expanding, True), setting(interpreter, None), setting(grad_enabled, None):
-            return detached_roots(_on_device(backend, op, roles, values, device, by_kernel))
+            return detached_roots(_on_device(backend, op, info, values, device, by_kernel))
     except MissingKernelError as error:
         if not falls_back(backend, op):
             if str(error).startswith((f"{op.name} ", f"{op.name}:")):
                 raise
             raise MissingKernelError(f"{op.name} cannot run on {device.type}: {error}") from None
-    return run_on_host(backend, op, roles, values, device)
+    return run_on_host(backend, op, info, values, device)
 
 
 def _on_device(
-    backend: Backend, op: Op, roles: Roles, values: list[Any], device: Device, by_kernel: Runner
+    backend: Backend, op: Op, info: SchemaInfo, values: list[Any], device: Device, by_kernel: Runner
 ) -> Any:
     # A vendor's kernel sees only calls that are sound, and users get NumPy's errors.
-    likes = infer(op, roles, values, device)[0]
+    likes = infer(op, info, values, device)[0]
     if unheld_dtype(backend, [values, likes]) is None:
         if needs_float32(backend, op, likes):
             return FLOAT32_FORMS[op](*values)
-        result = by_kernel(backend, op, roles, values, device)
+        result = by_kernel(backend, op, info, values, device)
         if result is not NotImplemented:
             check_results(op, device, result, likes)
             return result
-    result = run_composite(op, roles, values, device)
+    result = run_composite(op, info, values, device)
     if result is NotImplemented:
-        raise missing(op, roles, [*values, likes], device)
+        raise missing(op, info, [*values, likes], device)
     return result

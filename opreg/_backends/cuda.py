@@ -12,7 +12,7 @@ import numpy as np
 from opreg._backends.backend import Backend
 from opreg._backends.cuda_kernels import Kernels
 from opreg._core import Array, Device, Op, Tensor
-from opreg._core.roles import roles_of
+from opreg._core.schema_info import info_of
 from opreg._errors import BackendError
 
 
@@ -69,7 +69,7 @@ class Cuda(Backend):
         return self._cupy.cuda.Device(device.index)  # type: ignore[no-any-return]
 
     def _kernel(self, op: Op, values: Sequence[Any]) -> Callable[..., Any] | None:
-        given = [values[i] for i in roles_of(op).tensor_at]
+        given = [values[i] for i in info_of(op).tensor_at]
         arrays = [a for v in given for a in (v if type(v) is list else [v]) if a is not None]
         if not all(isinstance(a, (self._cupy.ndarray, Tensor)) for a in arrays):
             return None  # Another library's arrays have only the kernels that were registered.

@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from opreg._backends.layouts import span_of
 from opreg._core import Op
 from opreg._core.accumulation import as_dtype, widened, working_dtype
-from opreg._core.layout import overlaps_itself, phantom
+from opreg._core.memory.layout import overlaps_itself, phantom
+from opreg._core.memory.order import span_of
+from opreg._core.memory.views import MAY_COPY, Path
 from opreg._core.registry import lookup
-from opreg._core.views import MAY_COPY, Path
 from opreg._errors import IndexingError, LinAlgError
 
 Kernel = Callable[..., Any]

@@ -14,14 +14,14 @@ from typing import Any
 from opreg._backends.backend import Backend
 from opreg._backends.copying import OpaqueBuffers
 from opreg._core import CPU, Device
-from opreg._core.abstract import as_dtype
+from opreg._core.abstract_eval import as_dtype
 from opreg._core.buffers import set_buffer_ops
 from opreg._core.call_errors import suggestion
 from opreg._core.device import register_buffer_type, unregister_buffer_type
 from opreg._core.impls import Impl
 from opreg._core.registry import all_impls, changes, lock, remove_impl
 from opreg._core.sites import Site, caller_site
-from opreg._core.state import call_device, interpreter, setting
+from opreg._core.stack import call_device, interpreter, setting
 from opreg._errors import (
     BackendError,
     DeviceError,

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from opreg._core import Device
 from opreg._core.modes import Entry
-from opreg._core.state import interpreter, setting
+from opreg._core.stack import interpreter, setting
 
 
 class Event(NamedTuple):

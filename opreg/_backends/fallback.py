@@ -11,33 +11,33 @@ from opreg._backends.backend import Backend
 from opreg._backends.discovery import find_backend, usable_backend
 from opreg._backends.events import Event, report
 from opreg._backends.kernels import check_storable, unheld_dtype
-from opreg._backends.layouts import span_of
 from opreg._backends.transfers import download, unheld, upload
 from opreg._core import CPU, PURE_FORMS, Array, Device, Op, Tensor, hooks, wrap
 from opreg._core.call_errors import missing_kernel_error
 from opreg._core.describe import user_line
-from opreg._core.execute import run_kernel
-from opreg._core.layout import path_overlaps_itself, tensors_overlap
+from opreg._core.eval import run_kernel
+from opreg._core.memory.layout import path_overlaps_itself, tensors_overlap
+from opreg._core.memory.order import span_of
+from opreg._core.memory.views import path_of, root_of
 from opreg._core.registry import lock
-from opreg._core.roles import Roles, map_arguments, map_tensors, tensors_at
-from opreg._core.state import call_device, grad_enabled, interpreter, setting
-from opreg._core.views import path_of, root_of
+from opreg._core.schema_info import SchemaInfo, map_arguments, map_tensors, tensors_at
+from opreg._core.stack import call_device, grad_enabled, interpreter, setting
 from opreg._errors import BackendError, MissingKernelError, UnsupportedError
 
 
-def run_without_kernel(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+def run_without_kernel(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
     backend = None if device is CPU else usable_backend(device)
-    if backend is None or not falls_back(backend, op) or roles.has_views:
-        raise missing(op, roles, values, device)
-    refuse_overlap(op, roles, values, device)
-    return run_on_host(backend, op, roles, values, device)
+    if backend is None or not falls_back(backend, op) or info.has_views:
+        raise missing(op, info, values, device)
+    refuse_overlap(op, info, values, device)
+    return run_on_host(backend, op, info, values, device)
 
 
 def falls_back(backend: Backend, op: Op) -> bool:
     return backend.cpu_fallback and op._impl("CPU") is not None
 
 
-def missing(op: Op, roles: Roles, values: list[Any], device: Device) -> MissingKernelError:
+def missing(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> MissingKernelError:
     error = missing_kernel_error(op, device._key)
     try:
         backend = None if device is CPU else find_backend(device.type)
@@ -53,11 +53,11 @@ def missing(op: Op, roles: Roles, values: list[Any], device: Device) -> MissingK
     return error
 
 
-def refuse_overlap(op: Op, roles: Roles, values: list[Any], device: Device) -> None:
+def refuse_overlap(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> None:
     """For a custom op that gets copies of its arguments, which would hide an overlap from it."""
-    given = [(roles.names[i], i, t) for i in roles.tensor_at for t in tensors_at(values, (i,))]
+    given = [(info.names[i], i, t) for i in info.tensor_at for t in tensors_at(values, (i,))]
     for at, (name, i, tensor) in enumerate(given):
-        if i not in roles.written_at or not tensor.size:
+        if i not in info.written_at or not tensor.size:
             continue
         others = [n for k, (n, _, t) in enumerate(given) if k != at and _overlap(tensor, t)]
         if others or (tensor._base is not None and path_overlaps_itself(path_of(tensor))):
@@ -73,9 +73,11 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
     return bool(b.size) and tensors_overlap(a, b)
 
 
-def run_on_host(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+def run_on_host(
+    backend: Backend, op: Op, info: SchemaInfo, values: list[Any], device: Device
+) -> Any:
     """The CPU kernel on downloaded arguments, with its results and writes brought back."""
-    check_storable(backend, tensors_at(values, roles.written_at))
+    check_storable(backend, tensors_at(values, info.written_at))
     _count(backend, op, device)
     if op in PURE_FORMS:  # An assignment is how a view is stored, so it must go to the root.
         values = [root_of(values[0]), values[1], path_of(values[0]) + tuple(values[2])]
@@ -85,7 +87,7 @@ def run_on_host(backend: Backend, op: Op, roles: Roles, values: list[Any], devic
 
         def down(tensor: Tensor) -> Tensor:
             # A built-in write reads its other arguments first, so those need copies of their own.
-            if id(tensor) not in on_host or roles.written_at:
+            if id(tensor) not in on_host or info.written_at:
                 on_host[id(tensor)] = wrap(_as_on_cpu(tensor))
                 originals[id(on_host[id(tensor)])] = tensor
             return on_host[id(tensor)]
@@ -94,15 +96,15 @@ def run_on_host(backend: Backend, op: Op, roles: Roles, values: list[Any], devic
             original = originals.get(id(tensor))
             return upload(tensor._buffer, device) if original is None else original
 
-        staged = map_arguments(down, roles, values)
-        for i in roles.device_at if op._builtin else ():
+        staged = map_arguments(down, info, values)
+        for i in info.device_at if op._builtin else ():
             staged[i] = CPU
-        result = run_kernel(op, roles, staged, CPU)
+        result = run_kernel(op, info, staged, CPU)
         if result is NotImplemented:
             raise missing_kernel_error(op, "CPU")
         # All is uploaded before anything is stored, so that a failure changes nothing.
         result = map_tensors(up, result)
-        written = tensors_at(staged, roles.written_at)
+        written = tensors_at(staged, info.written_at)
         news = [upload(tensor._buffer, device) for tensor in written]
         for tensor, new in zip(written, news, strict=True):
             hooks.store(originals[id(tensor)], new, op.name)

@@ -11,8 +11,8 @@ from opreg._backends.backend import Backend
 from opreg._core import Device, Op, Tensor, hooks, root_of, wrap
 from opreg._core.accumulation import FLOAT32, FLOAT32_FORMS, is_narrow
 from opreg._core.describe import describe
-from opreg._core.execute import run_kernel
-from opreg._core.roles import Roles, leaves, map_arguments, map_tensors, tensors_in
+from opreg._core.eval import run_kernel
+from opreg._core.schema_info import SchemaInfo, leaves, map_arguments, map_tensors, tensors_in
 from opreg._errors import ResultError, UnsupportedError
 
 
@@ -31,11 +31,11 @@ def needs_float32(backend: Backend, op: Op, results: Any) -> bool:
     return any(is_narrow(result.dtype) for result in results)
 
 
-def run_pure(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+def run_pure(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
     """The registered kernel of an op that writes nothing. NotImplemented if none takes the call."""
     if device._key not in op._impls:
         return NotImplemented
-    return run_kernel(op, roles, map_arguments(as_root, roles, values), device)
+    return run_kernel(op, info, map_arguments(as_root, info, values), device)
 
 
 def as_root(tensor: Tensor) -> Tensor:

@@ -15,15 +15,15 @@ from opreg._backends.backend import Backend
 from opreg._backends.builtin_calls import expanding, run_builtin
 from opreg._backends.discovery import get_backend
 from opreg._backends.kernels import run_pure, unheld_dtype
-from opreg._backends.layouts import dense_strides, keeps_strides, result_orders
 from opreg._backends.writes import run_assign, run_writing_kernel
 from opreg._core import PURE_FORMS, Device, Op, Tensor, wrap
-from opreg._core.abstract import infer
+from opreg._core.abstract_eval import infer
 from opreg._core.buffers import buffer_ops
-from opreg._core.execute import as_opreg_error, run_on_buffers
-from opreg._core.layout import follow, phantom
-from opreg._core.roles import Roles, roles_of, tensors_in
-from opreg._core.views import DETACHES, MAY_COPY, Step, link_step, root_of, stale_views
+from opreg._core.eval import as_opreg_error, run_on_buffers
+from opreg._core.memory.layout import follow, phantom
+from opreg._core.memory.order import dense_strides, keeps_strides, result_orders
+from opreg._core.memory.views import DETACHES, MAY_COPY, Step, link_step, root_of, stale_views
+from opreg._core.schema_info import SchemaInfo, info_of, tensors_in
 from opreg._errors import UnsupportedError
 
 
@@ -31,15 +31,15 @@ class _InValue:
     """The `_buffer` of a view. It marks the Tensor as real, and is no buffer."""
 
 
-def run(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
-    if roles.is_step:
-        return _view(op, roles, values, device)
+def run(backend: Backend, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
+    if info.is_view_step:
+        return _view(op, info, values, device)
     if op._builtin:
-        result = run_builtin(backend, op, roles, values, device, by_kernel)
+        result = run_builtin(backend, op, info, values, device, by_kernel)
         if not expanding.get():
             _lay_out(op, values, tensors_in(result))
         return result
-    if roles.has_views:
+    if info.has_views:
         if op._impl("Composite") is None:
             raise UnsupportedError(
                 f"{op.name} returns a view, but the buffers of {device.type} have no views. Give "
@@ -48,20 +48,20 @@ def run(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Devic
         return NotImplemented
     if unheld_dtype(backend, values) is not None:
         return NotImplemented
-    return by_kernel(backend, op, roles, values, device)
+    return by_kernel(backend, op, info, values, device)
 
 
-def by_kernel(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+def by_kernel(backend: Backend, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
     if op in PURE_FORMS:
         return run_assign(backend, op, *values)
-    if roles.written_at:
-        return run_writing_kernel(op, roles, values, device)
-    if roles.is_step:
+    if info.written_at:
+        return run_writing_kernel(op, info, values, device)
+    if info.is_view_step:
         if device._key not in op._impls:
             return NotImplemented
-        buffer = run_on_buffers(op, roles, [buffer_of(values[0]), *values[1:]], device._key)
+        buffer = run_on_buffers(op, info, [buffer_of(values[0]), *values[1:]], device._key)
         return buffer if buffer is NotImplemented else wrap(buffer, device)
-    result = run_pure(op, roles, values, device)
+    result = run_pure(op, info, values, device)
     if result is NotImplemented and op.name == "opreg::empty" and backend._overrides("empty"):
         return wrap(backend.empty(tuple(values[0]), values[1], device.index), device)
     return result
@@ -79,9 +79,9 @@ def _lay_out(op: Op, values: list[Any], results: list[Tensor]) -> None:
         result._strides = order and dense_strides(result.shape, result.dtype.itemsize, order)
 
 
-def _view(op: Op, roles: Roles, values: list[Any], device: Device) -> Tensor:
+def _view(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Tensor:
     parent, step = values[0], Step(op, tuple(values[1:]))
-    child: Tensor = infer(op, roles, values, device)[0][0]
+    child: Tensor = infer(op, info, values, device)[0][0]
     if not expanding.get():
         try:
             child._strides = _strides_after(parent, step)
@@ -126,4 +126,4 @@ def _take_step(buffer: Any, step: Step, like: Tensor) -> Any:
     if op.name == "opreg::view_dtype" and np.dtype(buffer.dtype) == like.dtype:
         return buffer
     values = [wrap(buffer, device), *step.args]
-    return buffer_of(run_builtin(get_backend(device), op, roles_of(op), values, device, by_kernel))
+    return buffer_of(run_builtin(get_backend(device), op, info_of(op), values, device, by_kernel))

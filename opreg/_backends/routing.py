@@ -11,30 +11,30 @@ from opreg._backends.discovery import check_index, usable_backend
 from opreg._backends.fallback import falls_back
 from opreg._backends.kernels import needs_float32, unheld_dtype
 from opreg._core import CPU, HANDLE_RULES, Device, Op, Tensor, hooks
-from opreg._core.execute import run_kernel
+from opreg._core.eval import run_kernel
 from opreg._core.explain import Route
+from opreg._core.memory.views import bump_version
 from opreg._core.results import wrap_bare, wrap_typed
-from opreg._core.roles import Roles, leaves, roles_of
-from opreg._core.views import touch
+from opreg._core.schema_info import SchemaInfo, info_of, leaves
 from opreg._symbolic import Sym
 
 
-def run_on_device(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+def run_on_device(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
     backend = usable_backend(device)
     if backend is None:
-        return run_kernel(op, roles, values, device)
-    if op._original is not None or (op in HANDLE_RULES and not roles.is_step):
+        return run_kernel(op, info, values, device)
+    if op._original is not None or (op in HANDLE_RULES and not info.is_view_step):
         return NotImplemented
-    if roles.device_at:
+    if info.device_at:
         check_index(backend, device)
-    return (strided if backend._has_views else opaque).run(backend, op, roles, values, device)
+    return (strided if backend._has_views else opaque).run(backend, op, info, values, device)
 
 
 def run_own_kernel(backend: Backend, op: Op, values: list[Any], device: Device) -> Any:
     """A primitive by the device's kernel alone. NotImplemented if none takes the call."""
     with backend._on(device):
         kind = strided if backend._has_views else opaque
-        return kind.by_kernel(backend, op, roles_of(op), values, device)
+        return kind.by_kernel(backend, op, info_of(op), values, device)
 
 
 def _is_opaque(device: Device) -> bool:
@@ -52,23 +52,23 @@ def store(tensor: Tensor, new: Tensor, by: str) -> None:
     if _is_opaque(tensor._device):
         writes.store(tensor, new, by)
     else:
-        touch(tensor, by)
+        bump_version(tensor, by)
         hooks.assign(tensor, new)
 
 
 def has_kernel(op: Op, values: Sequence[Any], results: Any, device: Device) -> bool:
     """Whether a call, given by abstract Tensors, is one that the device runs with no Composite."""
     op, backend = op.original, None if device is CPU else usable_backend(device)
-    roles = roles_of(op)
+    info = info_of(op)
     if backend is not None and unheld_dtype(backend, [list(values), results]) is not None:
         return False
     if backend is not None and needs_float32(backend, op, results):
         return False
     if op in HANDLE_RULES:
         return True
-    if backend is not None and roles.has_views and not op._builtin and not backend._has_views:
+    if backend is not None and info.has_views and not op._builtin and not backend._has_views:
         return False
-    args, kwargs = roles.split(values)
+    args, kwargs = info.split(values)
     # A `when` that looks at a symbolic size may answer otherwise in another run.
     static = not leaves([list(values), [t.shape for t in leaves(list(values), Tensor)]], Sym)
     for impl in op._impls.get(device._key, ()):
@@ -81,14 +81,14 @@ def route_of(op: Op, device: Device, args: tuple[Any, ...], kwargs: dict[str, An
     backend = usable_backend(device)
     if backend is None:
         return Route()
-    roles = roles_of(op)
-    values = roles.join(args, kwargs)
-    for i in roles.tensor_at:
-        values[i] = wrap_typed(values[i], roles.types[i], wrap_bare)
+    info = info_of(op)
+    values = info.join(args, kwargs)
+    for i in info.tensor_at:
+        values[i] = wrap_typed(values[i], info.types[i], wrap_bare)
     barred = None
     if (dtype := unheld_dtype(backend, values)) is not None:
         barred = f"the {backend.name} backend has no {dtype}"
-    elif roles.has_views and not op._builtin and not backend._has_views:
+    elif info.has_views and not op._builtin and not backend._has_views:
         return Route(f"the buffers of {backend.name} have no views")
     return Route(barred, _own_kernel(backend, op, values), falls_back(backend, op))
 

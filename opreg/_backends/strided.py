@@ -8,43 +8,43 @@ import numpy as np
 
 from opreg._backends.backend import Backend
 from opreg._backends.builtin_calls import expanding, run_builtin
-from opreg._backends.layouts import inverse, keeps_strides, order_of, result_orders
 from opreg._core import Device, Op, Tensor, wrap
-from opreg._core.abstract import infer
-from opreg._core.execute import as_opreg_error, run_kernel
-from opreg._core.roles import Roles, map_arguments, map_leaves, tensors_at, tensors_in
-from opreg._core.views import MAY_COPY, Step, link_step, touch
+from opreg._core.abstract_eval import infer
+from opreg._core.eval import as_opreg_error, run_kernel
+from opreg._core.memory.order import inverse, keeps_strides, order_of, result_orders
+from opreg._core.memory.views import MAY_COPY, Step, bump_version, link_step
+from opreg._core.schema_info import SchemaInfo, map_arguments, map_leaves, tensors_at, tensors_in
 
 
-def run(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+def run(backend: Backend, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
     with backend._on(device):
         if not op._builtin:
-            return run_kernel(op, roles, values, device)
-        if roles.is_step:
-            infer(op, roles, values, device)  # For NumPy's errors, which CuPy words otherwise.
-            return by_kernel(backend, op, roles, values, device)
-        result = run_builtin(backend, op, roles, values, device, by_kernel)
+            return run_kernel(op, info, values, device)
+        if info.is_view_step:
+            infer(op, info, values, device)  # For NumPy's errors, which CuPy words otherwise.
+            return by_kernel(backend, op, info, values, device)
+        result = run_builtin(backend, op, info, values, device, by_kernel)
         if not expanding.get() and not keeps_strides(op, values):
             _lay_out(op, values, tensors_in(result))
         return result
 
 
-def by_kernel(backend: Backend, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+def by_kernel(backend: Backend, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
     if device._key in op._impls:
-        result = run_kernel(op, roles, values, device)
+        result = run_kernel(op, info, values, device)
         if result is not NotImplemented:
             return result
-    buffers = map_arguments(lambda tensor: tensor._buffer, roles, values)
+    buffers = map_arguments(lambda tensor: tensor._buffer, info, values)
     kernel = backend._kernel(op, buffers)
     if kernel is None:
         return NotImplemented
-    for tensor in tensors_at(values, roles.written_at):
-        touch(tensor, op.name)
+    for tensor in tensors_at(values, info.written_at):
+        bump_version(tensor, op.name)
     try:
         result = kernel(*buffers)
     except (ValueError, IndexError, TypeError) as error:
         raise as_opreg_error(op, error) from error.__cause__
-    if not roles.is_step:
+    if not info.is_view_step:
         return map_leaves(lambda buffer: wrap(buffer, device), result, backend.buffer_type)
     child = wrap(result, device)
     if op in MAY_COPY and result.size and not np.may_share_memory(result, buffers[0]):

@@ -9,11 +9,11 @@ import numpy as np
 from opreg._backends.backend import Backend
 from opreg._backends.discovery import check_index, get_backend
 from opreg._backends.events import Event, report
-from opreg._backends.layouts import dense_strides, empty_in, inverse, order_of
 from opreg._core import CPU, Array, Device, Tensor, hooks, wrap
 from opreg._core.describe import describe
+from opreg._core.memory.order import dense_strides, empty_in, inverse, order_of
 from opreg._core.results import native, summarize
-from opreg._core.state import interpreter, setting
+from opreg._core.stack import interpreter, setting
 from opreg._errors import MissingKernelError, ResultError
 
 

@@ -15,12 +15,12 @@ from opreg._backends.fallback import refuse_overlap
 from opreg._backends.kernels import as_root, check_storable, is_borrowed
 from opreg._core import PURE_FORMS, Device, Op, Tensor, call, hooks, wrap
 from opreg._core.buffers import buffer_ops
-from opreg._core.execute import run_kernel
-from opreg._core.indices import expand_key
+from opreg._core.eval import run_kernel
+from opreg._core.memory.indices import expand_key
+from opreg._core.memory.views import Path, Step, bump_version, follow_tensor, path_of, root_of
 from opreg._core.registry import lookup
-from opreg._core.roles import Roles, map_arguments, map_tensors, tensors_at
-from opreg._core.state import grad_enabled, interpreter, setting
-from opreg._core.views import Path, Step, follow_tensor, path_of, root_of, touch
+from opreg._core.schema_info import SchemaInfo, map_arguments, map_tensors, tensors_at
+from opreg._core.stack import grad_enabled, interpreter, setting
 
 
 def run_assign(backend: Backend, op: Op, x: Tensor, value: Tensor, path: Path) -> None:
@@ -29,7 +29,7 @@ def run_assign(backend: Backend, op: Op, x: Tensor, value: Tensor, path: Path) -
     sizes = [len(span) for span in box]
     starts, steps = [span.start if span else 0 for span in box], [span.step for span in box]
     if 0 in sizes:
-        touch(root, "an assignment")
+        bump_version(root, "an assignment")
         return
     is_whole = sizes == list(root.shape) and all(step == 1 for step in steps)
     part = () if is_whole else (Step(lookup("prim::slice"), (starts, sizes, steps)),)
@@ -38,7 +38,7 @@ def run_assign(backend: Backend, op: Op, x: Tensor, value: Tensor, path: Path) -
         store(root, PURE_FORMS[op](root, value, (*part, *shown)), "an assignment")
         return
     update = PURE_FORMS[op](follow_tensor(root, part), value, shown)._buffer
-    touch(root, "an assignment")
+    bump_version(root, "an assignment")
     backend.write_slice(root._buffer, update, starts, steps)
 
 
@@ -75,7 +75,7 @@ def store(tensor: Tensor, new: Tensor, by: str) -> None:
     """Gives `tensor` the data of a root that nothing else holds."""
     backend = get_backend(tensor._device)
     check_storable(backend, [tensor])
-    touch(tensor, by)
+    bump_version(tensor, by)
     if tensor._base is not None:
         with setting(interpreter, None), setting(grad_enabled, None):
             call(lookup("opreg::assign"), tensor, new, ())
@@ -85,13 +85,13 @@ def store(tensor: Tensor, new: Tensor, by: str) -> None:
         tensor._buffer = new._buffer
 
 
-def run_writing_kernel(op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+def run_writing_kernel(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
     """The vendor's kernel for an op that writes. NotImplemented if none takes the call."""
     if device._key not in op._impls:
         return NotImplemented
     if not op._builtin:
-        refuse_overlap(op, roles, values, device)
-    written = tensors_at(values, roles.written_at)
+        refuse_overlap(op, info, values, device)
+    written = tensors_at(values, info.written_at)
     check_storable(get_backend(device), [tensor for tensor in written if tensor._base is not None])
     roots = {id(root_of(tensor)) for tensor in written if tensor._base is None}
     originals: dict[int, Tensor] = {}
@@ -102,15 +102,15 @@ def run_writing_kernel(op: Op, roles: Roles, values: list[Any], device: Device) 
         return copy
 
     staged = list(values)
-    for i in roles.tensor_at:
-        if i in roles.written_at:
+    for i in info.tensor_at:
+        if i in info.written_at:
             staged[i] = map_tensors(lambda t: t if t._base is None else own(t), values[i])
         else:  # A built-in write must act as if it had read these first.
             staged[i] = map_tensors(lambda t: own(t) if id(root_of(t)) in roots else t, values[i])
-    result = run_kernel(op, roles, map_arguments(as_root, roles, staged), device)
+    result = run_kernel(op, info, map_arguments(as_root, info, staged), device)
     if result is NotImplemented:
         return result
-    for copy in tensors_at(staged, roles.written_at):
+    for copy in tensors_at(staged, info.written_at):
         if id(copy) in originals:
             store(originals[id(copy)], copy, op.name)
     return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)

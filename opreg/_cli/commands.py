@@ -14,11 +14,11 @@ from argparse import Namespace
 from typing import Any
 
 from opreg._backends import backend_names, get_backend
+from opreg._compile import Graph
 from opreg._core import Op, registry
 from opreg._errors import BackendError, CallError, GraphFileError
-from opreg._graph import Graph
-from opreg._graph.files import as_path
-from opreg._graph.files.container import write_atomically
+from opreg._serialize import as_path
+from opreg._serialize.container import write_atomically
 from opreg.testing._tables import format_table
 
 _USUAL_KEYS = ("CPU", "CUDA", "Abstract", "Autograd", "Composite")

@@ -1,28 +1,29 @@
 """Ops, the registry, Tensors and dispatch. The names here are what the layers above use most."""
 
-from opreg._C import configure
-from opreg._core import hooks, reachable  # noqa: F401
+from opreg._C import configure, connect
+from opreg._core import call_support, hooks
+from opreg._core.definitions import define_builtin
 from opreg._core.device import CPU, Device
 from opreg._core.dispatch import call, constant, default_device, number_of
 from opreg._core.dispatch import dispatch as _dispatch
-from opreg._core.execute import HANDLE_RULES, PURE_FORMS, SHAPE_ONLY
+from opreg._core.eval import HANDLE_RULES, PURE_FORMS, SHAPE_ONLY
+from opreg._core.memory.views import bump_version, memo, root_of
 from opreg._core.op import Op
-from opreg._core.registry import define_builtin
-from opreg._core.state import interpreter
+from opreg._core.stack import interpreter
 from opreg._core.tensor import (
     Array,
     Shape,
     Tensor,
+    abstract_like,
+    abstract_tensor,
     as_scalar,
-    blank,
-    blank_like,
     is_floating,
     needs_grad,
     wrap,
 )
-from opreg._core.views import memo, root_of, touch
 from opreg._symbolic import SymBool, SymFloat, SymInt
 
+connect(call_support, Device, CPU)
 configure(
     tensor_type=Tensor,
     sym_int=SymInt,
@@ -43,9 +44,10 @@ __all__ = [
     "Op",
     "Shape",
     "Tensor",
+    "abstract_like",
+    "abstract_tensor",
     "as_scalar",
-    "blank",
-    "blank_like",
+    "bump_version",
     "call",
     "constant",
     "default_device",
@@ -56,6 +58,5 @@ __all__ = [
     "memo",
     "needs_grad",
     "root_of",
-    "touch",
     "wrap",
 ]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opreg._core.abstract import as_dtype
+from opreg._core.abstract_eval import as_dtype
 from opreg._core.buffers import buffer_ops
 from opreg._core.call_errors import (
     argument_error,
@@ -22,7 +22,7 @@ from opreg._core.call_errors import (
 )
 from opreg._core.contiguous import run_contiguous
 from opreg._core.device import CPU, Device, device_of_buffer
-from opreg._core.execute import as_opreg_error
+from opreg._core.eval import as_opreg_error
 from opreg._core.origins import plain_class
 from opreg._core.values import sources_of
 from opreg._errors import CallError, DeviceError, UnsupportedError

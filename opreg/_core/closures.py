@@ -6,14 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from opreg._core.abstract import AbstractScope
+from opreg._core.abstract_eval import AbstractScope
 from opreg._core.device import Device
-from opreg._core.execute import SHAPE_ONLY, run_composite
+from opreg._core.eval import SHAPE_ONLY, run_composite
+from opreg._core.memory.views import DETACHES, root_of
 from opreg._core.reachable import reachable_from
-from opreg._core.roles import Roles, map_arguments, roles_of, tensors_at
-from opreg._core.state import State, baked, grad_enabled, interpreter, setting
-from opreg._core.tensor import Tensor, blank_like
-from opreg._core.views import DETACHES, root_of
+from opreg._core.schema_info import SchemaInfo, info_of, map_arguments, tensors_at
+from opreg._core.stack import State, grad_enabled, impl_dependencies, interpreter, setting
+from opreg._core.tensor import Tensor, abstract_like
 from opreg._errors import OpregError
 from opreg._symbolic import ShapeEnv, current_env
 
@@ -39,9 +39,9 @@ def try_out(op: Op, run: Callable[[], object]) -> bool:
 class Closure(AbstractScope):
     """One call of an op that has a Composite. That runs, with no data, only if someone asks."""
 
-    def __init__(self, op: Op, roles: Roles, values: list[Any], device: Device) -> None:
+    def __init__(self, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> None:
         self.op, self.device = op, device
-        self._values = map_arguments(blank_like, roles, values)
+        self._values = map_arguments(abstract_like, info, values)
         self._found: list[tuple[Tensor, bool]] | None = None
         self._open_ops: set[Op] = set()
         # These two are known once `tensors` has been called.
@@ -54,7 +54,7 @@ class Closure(AbstractScope):
             self._found = []
             with (
                 setting(interpreter, State((), self), grad_enabled, None),
-                setting(baked, None, current_env, ShapeEnv(current_env.get())),
+                setting(impl_dependencies, None, current_env, ShapeEnv(current_env.get())),
             ):
                 has_run = try_out(self.op, partial(self._open, self.op, self._values, self.device))
             if not has_run:
@@ -73,7 +73,7 @@ class Closure(AbstractScope):
         self._open_ops.add(op)
         # One that needs data is seen as far as it gets.
         try:
-            run_composite(op, roles_of(op), list(values), device)
+            run_composite(op, info_of(op), list(values), device)
         except OpregError:
             self.is_complete = False
         self._open_ops.remove(op)
@@ -86,12 +86,12 @@ class Closure(AbstractScope):
         self._note(tensor, False)
         return tensor
 
-    def call(self, op: Op, roles: Roles, values: list[Any], device: Device) -> Any:
+    def call(self, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
         passes = grad_enabled.get() is not False and op not in DETACHES and op not in SHAPE_ONLY
-        for tensor in tensors_at(values, roles.tensor_at):
+        for tensor in tensors_at(values, info.tensor_at):
             self._note(tensor, passes)
-        for tensor in tensors_at(values, roles.written_at):
+        for tensor in tensors_at(values, info.written_at):
             if (root := root_of(tensor))._buffer is not None and not root._bare:
                 self.written.append(root)
         self._open(op, values, device)
-        return super().call(op, roles, values, device)
+        return super().call(op, info, values, device)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, Protocol, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
-from opreg._core import registry
+from opreg._core.definitions import add_definition
 from opreg._core.impls import Impl
-from opreg._core.keys import ROLE_KEYS, canonical_key
 from opreg._core.op import Op
+from opreg._core.registration import F, check_callable, checked_key, registrar
 from opreg._core.signatures import does_nothing
 from opreg._core.sites import caller_site
 from opreg._core.values import describe
@@ -18,13 +18,6 @@ from opreg._schema import Schema, infer_schema, judge, parse_schema
 
 P = ParamSpec("P")
 R = TypeVar("R")
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-class Scope(Protocol):
-    """What a Library is to a registration."""
-
-    def _add_impl(self, target: Op | str, impl: Impl) -> None: ...
 
 
 def custom_op(
@@ -46,18 +39,18 @@ def custom_op(
     inferred = isinstance(schema, str) and "(" not in schema
     written = None if inferred else judge(parse_schema(schema))
     name = written.full_name if written else schema
-    key = _key(name, key)
+    key = checked_key(name, key)
     if written and mutates_args:
         _check_mutates_args(written, mutates_args)
 
     def decorate(fn: Callable[P, R]) -> Op[P, R]:
-        _check_callable(name, "the body", fn)
+        check_callable(name, "the body", fn)
         site = caller_site()
         body = None
         if not does_nothing(fn):
             body = Impl(key, fn)
             body.site, body.override, body.is_body = site, bool(override), True
-        op = registry.add_definition(
+        op = add_definition(
             written or infer_schema(schema, fn, mutates_args),
             site,
             effectful=effectful,
@@ -72,7 +65,7 @@ def custom_op(
 
 def define(schema: str, *, effectful: bool = False, override: bool = False) -> Op:
     """Declares an op with no kernels yet, and returns it."""
-    return registry.add_definition(
+    return add_definition(
         judge(parse_schema(schema)), caller_site(), effectful=effectful, override=override
     )
 
@@ -103,69 +96,6 @@ def target_of(op: object) -> Op | str:
     raise RegistrationError(
         f'expected an op or its name, such as "mylib::foo", but got {describe(op)}'
     )
-
-
-def registrar(
-    target: Op | str,
-    key: str,
-    scope: Scope | None,
-    override: bool,
-    when: Callable[..., Any] | None,
-    contiguous: bool,
-    saves: Iterable[str | int] | None,
-) -> Callable[[F], F]:
-    """The decorator behind every `impl`. What does not depend on the schema is checked here."""
-    name = target if isinstance(target, str) else target.name
-    key = _key(name, key)
-    if key in ROLE_KEYS and (when is not None or contiguous):
-        option = "contiguous" if contiguous else "when"
-        raise RegistrationError(f"{name}: `{option}` is for a device's kernel, not for {key}.")
-    if when is not None:
-        _check_callable(name, "`when`", when)
-    saved = None if saves is None else _saves(name, key, saves)
-
-    def register(fn: F) -> F:
-        _check_callable(name, f"the {key} impl", fn)
-        entry = Impl(key, fn, saved)
-        entry.when, entry.contiguous, entry.override = when, bool(contiguous), bool(override)
-        entry.site, entry.scope, entry.by_name = caller_site(), scope, isinstance(target, str)
-        if scope is None:
-            registry.add_impl(target, entry)
-        else:
-            scope._add_impl(target, entry)
-        return fn
-
-    return register
-
-
-def _key(name: str, key: str) -> str:
-    if callable(key):
-        raise RegistrationError(
-            f'{name}: expected a key, but got a function. impl is a decorator: @op.impl("CPU").'
-        )
-    try:
-        return canonical_key(key)
-    except RegistrationError as error:
-        raise RegistrationError(f"{name}: {error}") from None
-
-
-def _check_callable(name: str, what: str, fn: object) -> None:
-    if not callable(fn):
-        raise RegistrationError(f"{name}: {what} must be callable, but got {describe(fn)}.")
-
-
-def _saves(name: str, key: str, saves: Iterable[str | int]) -> tuple[str | int, ...]:
-    if key != "Autograd":
-        raise RegistrationError(f"{name}: `saves` is for an Autograd impl, not for {key}.")
-    listed = not isinstance(saves, str) and isinstance(saves, Iterable)
-    entries = tuple(saves) if listed else ()
-    wrong = [e for e in entries if not isinstance(e, str | int) or isinstance(e, bool)]
-    if wrong or not listed:
-        raise RegistrationError(
-            f'{name}: `saves` lists argument names and output positions, as in ["x", 0], but got '
-            f"{describe(wrong[0] if wrong else saves)}."
-        )
-    return entries
 
 
 def _check_mutates_args(schema: Schema, mutates_args: Iterable[str]) -> None:

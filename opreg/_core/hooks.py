@@ -11,18 +11,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from opreg._core.device import Device
     from opreg._core.op import Op
-    from opreg._core.roles import Roles
+    from opreg._core.schema_info import SchemaInfo
     from opreg._core.tensor import Tensor
 
-# opreg._core.reachable, which needs the registry
-may_hide_gradient: Callable[[Op], bool]
-
 # opreg.numpy
-xp: Any
-# By ufunc: its call with only inputs, its operator, and its in-place operator.
-ufuncs: dict[Any, Callable[..., Any]] = {}
-operators: dict[Any, Callable[[Any, Any], Any]] = {}
-in_place: dict[Any, Callable[[Any, Any], Any]] = {}
+run_user_code: Callable[[Callable[..., Any], Any, dict[str, Any]], Any]
+tensor_behind: Callable[[Any], Tensor]
 
 # opreg._prims
 assign: Callable[[Tensor, Tensor], None]
@@ -35,14 +29,14 @@ to_device: Callable[[Tensor, Device], Tensor]
 buffer_of: Callable[[Tensor], Any]
 load_vendor_of: Callable[[object], bool]
 route_of: Callable[[Op, Device, tuple[Any, ...], dict[str, Any]], Any]
-run_on_device: Callable[[Op, Roles, list[Any], Device], Any]
-run_without_kernel: Callable[[Op, Roles, list[Any], Device], Any]
+run_on_device: Callable[[Op, SchemaInfo, list[Any], Device], Any]
+run_without_kernel: Callable[[Op, SchemaInfo, list[Any], Device], Any]
 store: Callable[[Tensor, Tensor, str], None]
 strides_on_device: Callable[[Tensor], tuple[int, ...]]
 transfer: Callable[[Tensor, Device], Tensor]
 
 # opreg._autograd
-record: Callable[[Op, Roles, list[Any], list[Tensor], Device, Any], Any]
+record: Callable[[Op, SchemaInfo, list[Any], list[Tensor], Device, Any], Any]
 edge_of: Callable[[Tensor], Any]
 is_leaf: Callable[[Tensor], bool]
 is_view_of_leaf: Callable[[Tensor], bool]

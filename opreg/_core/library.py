@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from opreg._core import registry
-from opreg._core.blocks import watched_exit, when_abandoned
-from opreg._core.decorators import F, registrar, target_of
+from opreg._core.decorators import target_of
+from opreg._core.definitions import add_definition
 from opreg._core.impls import Impl
 from opreg._core.op import Op
+from opreg._core.registration import F, registrar
 from opreg._core.sites import caller_site
 from opreg._core.values import describe
+from opreg._core.with_blocks import watched_exit, when_abandoned
 from opreg._errors import RegistrationError
 from opreg._schema import judge, parse_in_namespace
 
@@ -39,9 +41,7 @@ class Library:
         site = caller_site()
         with registry.lock:
             self._check_open(parsed.full_name)
-            op = registry.add_definition(
-                parsed, site, effectful=effectful, override=override, scope=self
-            )
+            op = add_definition(parsed, site, effectful=effectful, override=override, scope=self)
             self._defined.append(op.name)
         return op
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Self
 
-from opreg._core.blocks import watched_exit, when_abandoned
-from opreg._core.state import State, interpreter
+from opreg._core.stack import State, interpreter
+from opreg._core.with_blocks import watched_exit, when_abandoned
 from opreg._errors import CallError
 
 if TYPE_CHECKING:

@@ -2,27 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Final, NoReturn
+from typing import TYPE_CHECKING, Any, Final, NoReturn
 
 from opreg._core import registry
-from opreg._core.op import Op
+from opreg._core.registry import overload_of, overloads_of
 from opreg._core.values import describe
 from opreg._errors import CallError, UnknownOpError
 
-
-def _overloads(name: str) -> list[str]:
-    return sorted(op.schema.overload for op in registry.all_ops() if op.schema.name == name)
-
-
-def overload_of(name: str, overload: str) -> Op:
-    """`default` is the overload with no name, as in PyTorch."""
-    if op := registry.find(f"{name}.{overload}"):
-        return op
-    if overload == "default" and (op := registry.find(name)):
-        return op
-    others = ", ".join(filter(None, _overloads(name))) if registry.has_overloads(name) else ""
-    known = f"Its overloads are: {others}." if others else "It has no overloads."
-    raise UnknownOpError(f"{name} has no attribute or overload {overload!r}. {known}")
+if TYPE_CHECKING:
+    from opreg._core.op import Op
 
 
 def _refuse_dunder(name: str) -> None:
@@ -46,7 +34,7 @@ class Overloads:
         raise CallError(f"{self.__name}: a call never chooses an overload. Call one of {choices}.")
 
     def __dir__(self) -> list[str]:
-        return _overloads(self.__name)
+        return overloads_of(self.__name)
 
     def __repr__(self) -> str:
         return f"<overloads of {self.__name}: {', '.join(dir(self))}>"

@@ -8,13 +8,15 @@ import keyword
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from opreg._C import OpBase, connect
-from opreg._core import call_support, hooks
+from opreg._C import OpBase
+from opreg._core import hooks
 from opreg._core.call_errors import missing_kernel_error
-from opreg._core.device import CPU, Device
 from opreg._core.explain import explain
 from opreg._core.impls import Impl, Record, table_of
 from opreg._core.keys import ROLE_KEYS, canonical_key
+from opreg._core.reachable import may_hide_gradient
+from opreg._core.registration import registrar
+from opreg._core.registry import find, overload_of
 from opreg._core.sites import Site
 from opreg._errors import UnknownOpError, UnsupportedError
 from opreg._schema import Schema, Type, call_default
@@ -27,8 +29,6 @@ if TYPE_CHECKING:
     F = TypeVar("F", bound=Callable[..., Any])
 else:
     P = R_co = Any  # typing_extensions is slow to import.
-
-connect(call_support, Device, CPU)
 
 
 class _Signature:
@@ -87,8 +87,6 @@ class Op(OpBase[P, R_co]):
         `contiguous` only C-ordered arrays. `saves` lists the arguments and the positions of the
         outputs whose data an Autograd impl reads.
         """
-        from opreg._core.decorators import registrar
-
         return registrar(self, key, None, override, when, contiguous, saves)
 
     def impl_abstract(self, fn: F) -> F:
@@ -147,7 +145,7 @@ class Op(OpBase[P, R_co]):
             if key not in ROLE_KEYS
         }
         # The tape must see a call whose Composite holds a gradient, whatever the arguments are.
-        diverts = hooks.may_hide_gradient if self._has_closure and kernels else None
+        diverts = may_hide_gradient if self._has_closure and kernels else None
         self._set_kernels(kernels, bool(self._retired), diverts)
         self._cache.clear()
         for follower in list(self._followers):
@@ -160,8 +158,6 @@ class Op(OpBase[P, R_co]):
                 raise AttributeError(f"'Op' object has no attribute {name!r}")
             if hasattr(Op, name):  # A property failed: show its own error.
                 return object.__getattribute__(self, name)
-            from opreg._core.namespaces import overload_of
-
             return overload_of(self.schema.name, name)
 
     def __repr__(self) -> str:
@@ -174,8 +170,6 @@ class Op(OpBase[P, R_co]):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from opreg._core.registry import find
-
         if self._original is not None:
             return getattr, (self._original, "functional")
         if find(self.name) is not self:
@@ -186,8 +180,6 @@ class Op(OpBase[P, R_co]):
 
 def unpickle(name: str, module: str | None, schema: str) -> Op:
     """Finds a pickled op, importing the module that defined it if need be."""
-    from opreg._core.registry import find
-
     missing = f"cannot unpickle the op {name}"
     if find(name) is None and module not in (None, "__main__"):
         try:

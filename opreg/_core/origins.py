@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from opreg._C import TensorBase, leaves, map_leaves, unwatched
-from opreg._core.state import current_transform
+from opreg._core.stack import current_transform
 from opreg._errors import CaptureError, OpregError
 from opreg._symbolic import example
 from opreg._symbolic.callers import (

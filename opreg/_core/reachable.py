@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
-from opreg._core import hooks, registry
+from opreg._C import OpBase
+from opreg._core import registry
 from opreg._core.namespaces import Namespace, Ops, Overloads
-from opreg._core.op import Op
-from opreg._core.state import grad_enabled
+from opreg._core.stack import grad_enabled
 from opreg._core.tensor import Tensor, needs_grad
 
 if TYPE_CHECKING:
+    from opreg._core.op import Op
     from opreg._pystate.survey import Survey
 
 
@@ -21,15 +22,19 @@ def survey(op: Op, key: str = "Composite", given: Sequence[Any] = ()) -> Survey:
     from opreg._pystate.survey import Survey
 
     found = Survey([op.original._python_of(key), *given], _inside)
-    found.is_pure &= not any(isinstance(v, Op) and v.effectful for v in (op, *found.objects))
+    found.is_pure &= not any(_is_op(v) and v.effectful for v in (op, *found.objects))
     if op._leaf and key == "Composite":  # Its body gets its Tensors from the node.
         found.tensors = []
         found.guards = Guards(g for g in found.guards if type(g.value) is not Tensor)
     return found
 
 
+def _is_op(value: Any) -> TypeGuard[Op]:
+    return isinstance(value, OpBase)  # An op asks this module, which so cannot import its class.
+
+
 def _inside(value: Any, names: Collection[str]) -> list[Any]:
-    if isinstance(value, Op):
+    if _is_op(value):
         return [] if value._builtin else [value.original._python_of("Composite")]
     if type(value) in (Ops, Namespace, Overloads) or value is registry.lookup:
         ops = (op for op in registry.all_ops() if not op._builtin)
@@ -54,6 +59,3 @@ def may_hide_gradient(op: Op) -> bool:
         return False
     tensors = reachable_from(op).tensors
     return any(map(needs_grad, tensors)) if tensors else False
-
-
-hooks.may_hide_gradient = may_hide_gradient

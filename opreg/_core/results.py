@@ -9,7 +9,7 @@ import numpy as np
 from opreg._core import hooks
 from opreg._core.describe import describe
 from opreg._core.device import device_of_buffer
-from opreg._core.roles import Roles
+from opreg._core.schema_info import SchemaInfo
 from opreg._core.tensor import Tensor, wrap
 from opreg._core.values import wrap_typed as wrap_typed
 from opreg._errors import CallError, ResultError
@@ -47,7 +47,7 @@ _HARMLESS = frozenset(
 )
 
 
-def means_more(value: Any) -> bool:
+def overrides_ndarray(value: Any) -> bool:
     """Whether it is of a subclass of ndarray that changes how arrays compute, as a mask does."""
     if not isinstance(value, np.ndarray) or type(value).__module__ == "opreg":
         return False
@@ -59,8 +59,8 @@ def means_more(value: Any) -> bool:
     )
 
 
-def unplain(who: str, value: Any) -> str:
-    """The refusal of an array that `means_more`."""
+def subclass_refusal(who: str, value: Any) -> str:
+    """The refusal of an array that `overrides_ndarray`."""
     return (
         f"{who} is a {type(value).__name__}, which does not behave as a plain array, and a Tensor "
         "would lose that. If the elements are all that is wanted, pass np.asarray(x)."
@@ -82,7 +82,7 @@ def wrap_bare(value: Any) -> Tensor:
         tensor = wrap(np.asarray(value))
         tensor._scalar = isinstance(value, np.generic)
     elif isinstance(value, Tensor):
-        return hooks.xp._ordinary.memory.tensor_behind(value)  # type: ignore[no-any-return]
+        return hooks.tensor_behind(value)
     elif (device := device_of_buffer(value)) is not None:
         tensor = wrap(value, device)
     else:
@@ -95,7 +95,7 @@ class _Misfit(Exception):
     pass
 
 
-def conform(op: Op, roles: Roles, key: str, result: Any) -> list[Any]:
+def conform(op: Op, info: SchemaInfo, key: str, result: Any) -> list[Any]:
     """What the impl for `key` returned, checked against the schema: one entry for each return."""
     schema = op.schema
     if schema.is_varret:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, NoReturn, final
 import numpy as np
 
 from opreg._C import TensorBase
-from opreg._C import blank as blank
+from opreg._C import abstract_tensor as abstract_tensor
 from opreg._C import wrap as wrap
 from opreg._core import hooks
 from opreg._core.describe import describe, user_line
 from opreg._core.device import CPU, Device
-from opreg._core.methods import ArrayMethods
-from opreg._core.state import current_transform, grad_enabled, setting
+from opreg._core.origins import apparent_class
+from opreg._core.stack import current_transform, grad_enabled, setting
 from opreg._errors import (
     CallError,
     CaptureError,
@@ -29,12 +29,14 @@ from opreg._errors import (
 from opreg._symbolic.callers import (
     asker_of_text,
     is_traced_code,
-    tests_identity,
     use_of_text,
 )
 
 if TYPE_CHECKING:
-    from opreg._core.views import Path, View
+    from opreg._core.memory.views import Path, View
+    from opreg.numpy._methods import ArrayMethods
+else:
+    ArrayMethods = object  # `opreg.numpy` installs its members.
 
 Array = np.ndarray[Any, np.dtype[Any]]
 Shape = tuple[Any, ...]  # Of ints and symbolic sizes.
@@ -59,8 +61,17 @@ class Tensor(TensorBase, ArrayMethods):
 
     __slots__ = ()  # Its fields are in C++, and `opreg/_C.pyi` says what they mean.
 
+    # As for ndarray. A scalar that hashed by identity would silently miss in a dict.
+    __hash__ = None  # type: ignore[assignment]
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Tensor:
         raise CallError("opreg.Tensor is not called: use opreg.tensor(data) or opreg.abstract(...)")
+
+    if not TYPE_CHECKING:
+
+        @property
+        def __class__(self):
+            return apparent_class(self, sys._getframe(1))
 
     @property
     def ndim(self) -> int:
@@ -69,17 +80,6 @@ class Tensor(TensorBase, ArrayMethods):
     @property
     def size(self) -> Any:
         return math.prod(self.shape)
-
-    @property
-    def strides(self) -> tuple[int, ...]:
-        """The strides in bytes. Under capture, asking for them guards the inputs' layouts."""
-        from opreg._core.layout import strides_of
-
-        return strides_of(self)
-
-    @strides.setter
-    def strides(self, value: Any) -> None:
-        self._refuse_setting("strides")
 
     @property
     def requires_grad(self) -> bool:
@@ -104,47 +104,9 @@ class Tensor(TensorBase, ArrayMethods):
         """Adds this Tensor's gradient to the `grad` of each leaf that it depends on."""
         hooks.backward(self, gradient, create_graph)
 
-    def detach(self) -> Tensor:
-        """A view of the same data, through which no gradient flows."""
-        return hooks.detach(self)
-
-    def to(self, device: Device | str) -> Tensor:
-        """This Tensor if it is on `device`, else a copy there."""
-        return hooks.to_device(self, device if isinstance(device, Device) else Device(device))
-
     def numpy(self) -> Array:
         """The data as a NumPy array: shared on the CPU, a copy from any other device."""
         return self._to_array(allow_transfer=True)
-
-    def item(self, *index: Any) -> Any:
-        """One element as a Python number. It is symbolic if the Tensor has no data yet."""
-        if len(index) == 1 and not isinstance(index[0], tuple):
-            return hooks.xp.reshape(self, -1)[index[0]].item()
-        if index:
-            return hooks.xp.asarray(self)[index if len(index) > 1 else index[0]].item()
-        real = self._real()
-        if real is None:
-            is_tested = self.dtype.kind == "b" and tests_identity(sys._getframe(1))
-            return bool(self) if is_tested else hooks.item(self)
-        if real.size != 1:
-            raise ShapeError(f"item() needs exactly one element, but this is {describe(self)}")
-        return _host(real).item()
-
-    def tolist(self) -> Any:
-        """The elements as nested lists of Python numbers, symbolic if there is no data yet.
-
-        Elements that need a gradient stay scalar Tensors, since a number cannot carry one.
-        """
-        real = self._real()
-        if is_taped(self) and self.shape:
-            return TapedList(self if self.ndim == 1 else (row.tolist() for row in self))
-        if is_taped(self):
-            return self[()]
-        if real is not None:
-            return _host(real).tolist()
-        if not self.shape:
-            return self.item()
-        return [hooks.xp.asarray(self)[i].tolist() for i in range(len(self))]
 
     def _real(self) -> Tensor | None:
         """A Tensor that holds this one's data, if the running program may depend on that."""
@@ -184,7 +146,7 @@ class Tensor(TensorBase, ArrayMethods):
             raise ConversionError(
                 f"NumPy cannot read a Tensor on {real._device}: call numpy() or to('cpu')"
             )
-        array = _host(real)
+        array = host_array(real)
         if self._scalar:
             return array.copy()
         if self._readonly or self._owner is not None:
@@ -203,13 +165,13 @@ class Tensor(TensorBase, ArrayMethods):
             if (real := self._real()) is None:
                 shape = [size if type(size) is int else 1 for size in self.shape]
                 return np.full(shape, _Unknown(), object)
-            array = _host(real)
+            array = host_array(real)
         return np.array(array, dtype=dtype, copy=copy)
 
     def _number(self, action: str, cure: str) -> Any:
         real = self._real()
         if real is not None:
-            return _host(real)
+            return host_array(real)
         transform = current_transform()
         value = None if transform is None else transform.decided(self)
         if value is None:
@@ -266,7 +228,7 @@ class Tensor(TensorBase, ArrayMethods):
                 self._owner.texts = {*self._owner.texts, (user_line(), use_of_text(frame))}
             sizes = ", ".join(map(str, self._shape))
             return f"Tensor({kind} {self._dtype}[{sizes}] {self._device})"
-        text = np.array2string(_host(self), separator=", ", prefix="Tensor(")
+        text = np.array2string(host_array(self), separator=", ", prefix="Tensor(")
         device = "" if self._device is CPU else f", device='{self._device}'"
         grad = ", requires_grad=True" if needs_grad(self) else ""
         return f"Tensor({text}, dtype={self.dtype}{device}{grad})"
@@ -292,7 +254,7 @@ class Tensor(TensorBase, ArrayMethods):
             self._refuse("pickle a Tensor", "Use its copy() method.")
         if (link := self._history()) is not None:
             return _view_again, (link.parent, link.steps)
-        data = None if self._buffer is None else _host(self)
+        data = None if self._buffer is None else host_array(self)
         state = (data, self.shape, self.dtype, self._device, needs_grad(self), self._scalar)
         return _rebuild, state
 
@@ -305,23 +267,6 @@ class Tensor(TensorBase, ArrayMethods):
         cure = f"{_DETACH} copy() keeps the gradient."
         self._keep_gradient("pickle or deep-copy a computed Tensor", cure)
         return None
-
-
-class TapedList(list[Any]):
-    """What `tolist` gives where a gradient is needed. It prints and compares as its numbers do."""
-
-    def _numbers(self) -> list[Any]:
-        with setting(grad_enabled, False):
-            return [item.tolist() if type(item) is Tensor else item for item in self]
-
-    def __repr__(self) -> str:
-        return repr(self._numbers())
-
-    def __eq__(self, other: object) -> bool:
-        return self._numbers() == other
-
-    def __ne__(self, other: object) -> bool:
-        return self._numbers() != other
 
 
 class _Unknown:
@@ -344,8 +289,8 @@ def borrow(buffer: Any, device: Device) -> Tensor:
     return tensor
 
 
-def blank_like(x: Any) -> Tensor:
-    return blank(x.shape, x.dtype, x.device)
+def abstract_like(x: Any) -> Tensor:
+    return abstract_tensor(x.shape, x.dtype, x.device)
 
 
 def as_scalar(tensor: Tensor) -> Tensor:
@@ -402,7 +347,7 @@ def compares(instruction: tuple[CodeType, int]) -> bool:
     return any(instruction[0] is function.__wrapped__.__code__ for function in functions)
 
 
-def _host(tensor: Tensor) -> Array:
+def host_array(tensor: Tensor) -> Array:
     real = tensor if tensor._device is CPU else hooks.transfer(tensor, CPU)
     return real._buffer  # type: ignore[no-any-return]
 
@@ -417,7 +362,7 @@ def _view_again(parent: Tensor, steps: Path) -> Tensor:
 def _rebuild(
     data: Array | None, shape: Shape, dtype: Any, device: Device, grad: bool, scalar: bool
 ) -> Tensor:
-    tensor = blank(shape, dtype, device) if data is None else wrap(data)
+    tensor = abstract_tensor(shape, dtype, device) if data is None else wrap(data)
     if tensor._device != device:
         tensor = hooks.transfer(tensor, device)
     tensor._scalar = scalar

@@ -9,8 +9,8 @@ import numpy as np
 
 from opreg._core import Tensor
 from opreg._nn.defining import held, layer
-from opreg._prims import erf as bare
-from opreg._prims.shapes import normalize_axis
+from opreg._ops import erf as bare
+from opreg._ops.shapes import normalize_axis
 from opreg.numpy._transcendental import erf
 
 

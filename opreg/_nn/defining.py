@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Op, Tensor, blank, define_builtin, is_floating
+from opreg._core import Op, Tensor, abstract_tensor, define_builtin, is_floating
 from opreg._core.accumulation import as_dtype, working_dtype
 from opreg._errors import CallError, ShapeError
-from opreg._prims.shapes import show
+from opreg._ops.shapes import show
 from opreg._symbolic import expect
 
 Function = Callable[..., Any]
@@ -84,7 +84,7 @@ def layer(
         op = define_builtin(
             f"opreg::{schema} -> Tensor",
             cpu=lambda *values: run(kernel or fn, *values),
-            abstract=lambda x, *rest: blank(check(x, *rest), x.dtype, x.device),
+            abstract=lambda x, *rest: abstract_tensor(check(x, *rest), x.dtype, x.device),
             composite=lambda *values: run(fn, *values),
         )
         op.__doc__ = inspect.getdoc(fn)

@@ -12,8 +12,8 @@ import opreg.numpy as xp
 from opreg._core import Tensor
 from opreg._nn.activations import largest
 from opreg._nn.defining import layer, need, need_shape
-from opreg._prims.basics import require
-from opreg._prims.shapes import broadcast_shapes, check_broadcast
+from opreg._ops.basics import require
+from opreg._ops.shapes import broadcast_shapes, check_broadcast
 
 
 def _linear_shape(x: Any, weight: Any, bias: Any) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 import opreg.numpy as xp
 from opreg._core import Tensor
 from opreg._nn.defining import need
-from opreg._prims import gather, views
+from opreg._ops import gather, views
 from opreg._symbolic import same, sym_max, sym_min
 
 

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from opreg._autograd.tape import functional_outputs
-from opreg._core import CPU, Device, Op, Tensor, blank
-from opreg._core.abstract import infer
+from opreg._core import CPU, Device, Op, Tensor, abstract_tensor
+from opreg._core.abstract_eval import infer
 from opreg._core.describe import describe
 from opreg._core.results import wrap_typed
-from opreg._core.roles import leaves, map_leaves, roles_of
+from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._errors import CallError, UnsupportedError
 from opreg._symbolic import Sym, SymBool, SymFloat
+from opreg._transforms.autograd.tape import functional_outputs
 from opreg.jax._numbers import narrowed
 
 _NUMBERS = (Sym, bool, int, float, complex)
@@ -38,16 +38,16 @@ class Call:
     def __init__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if op.schema.is_varret:
             raise UnsupportedError(f"{op.name} returns `...`: spell out its returns for JAX")
-        self.op, self.roles = op, roles_of(op)
+        self.op, self.info = op, info_of(op)
         self.device = Device("cuda") if jax.default_backend() in ("gpu", "cuda") else CPU
         self.operands: list[Any] = []
         self.stand_ins = self._bind(args, kwargs)
-        results, _ = infer(op, self.roles, self.stand_ins, self.device)
-        outputs = functional_outputs(self.roles, self.stand_ins, self.roles.pack(results))
+        results, _ = infer(op, self.info, self.stand_ins, self.device)
+        outputs = functional_outputs(self.info, self.stand_ins, self.info.pack(results))
         self.outputs = map_leaves(self._result, outputs, (Tensor, *_NUMBERS))
         self.results = leaves(self.outputs, jax.ShapeDtypeStruct)
         self.is_number = [not leaves(output, Tensor) for output in outputs]
-        written = leaves([self.values[i] for i in self.roles.written_at], Operand)
+        written = leaves([self.values[i] for i in self.info.written_at], Operand)
         first = len(self.results) - len(written)
         # For each written operand, the result that is its new value.
         self.aliases = {operand.index: first + i for i, operand in enumerate(written)}
@@ -67,7 +67,7 @@ class Call:
                     f"{self.op.name}: a {array.dtype} array is not a tensor. "
                     "Pass jax.random.key_data(key)."
                 )
-            tensor = blank(array.shape, array.dtype, self.device)
+            tensor = abstract_tensor(array.shape, array.dtype, self.device)
             alive.append(tensor)
             arrays[id(tensor)] = array
             if not array.shape and tensor.dtype.kind != "c":
@@ -77,11 +77,11 @@ class Call:
         if leaves((args, kwargs), Tensor):
             raise CallError(f"{self.op.name}: under JAX, pass JAX arrays and not opreg Tensors")
         args, kwargs = map_leaves(stand_in, (args, kwargs), jax.Array)
-        values = self.roles.join(*self.op._bind(*args, **kwargs))
-        for i in self.roles.tensor_at:
+        values = self.info.join(*self.op._bind(*args, **kwargs))
+        for i in self.info.tensor_at:
             values[i] = wrap_typed(
                 values[i],
-                self.roles.types[i],
+                self.info.types[i],
                 lambda x: (
                     x if type(x) is Tensor else stand_in(jnp.asarray(narrowed(self.op.name, x)))
                 ),

@@ -11,23 +11,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from opreg._autograd.engine import propagate
-from opreg._autograd.nodes import Call as TapeCall
-from opreg._autograd.nodes import Junction, Kept
-from opreg._autograd.recompute import (
+from opreg._core import Op, Tensor, abstract_tensor, is_floating, wrap
+from opreg._core.device import device_of_buffer
+from opreg._core.schema_info import leaves, map_leaves
+from opreg._core.stack import grad_enabled, setting
+from opreg._errors import GradientError
+from opreg._ops.basics import full
+from opreg._transforms.autograd.engine import propagate
+from opreg._transforms.autograd.nodes import Call as TapeCall
+from opreg._transforms.autograd.nodes import Junction, SavedTensor
+from opreg._transforms.autograd.recompute import (
     changed_since_forward,
     recomputes,
     refuse_closed_over,
     seen_now,
 )
-from opreg._autograd.saved import keep_input, snapshot
-from opreg._autograd.tape import _saves, edge_of
-from opreg._core import Op, Tensor, blank, is_floating, wrap
-from opreg._core.device import device_of_buffer
-from opreg._core.roles import leaves, map_leaves
-from opreg._core.state import grad_enabled, setting
-from opreg._errors import GradientError
-from opreg._prims.basics import full
+from opreg._transforms.autograd.saved import keep_input, snapshot
+from opreg._transforms.autograd.tape import _saves, edge_of
 from opreg.jax._callbacks import Results, call_host
 from opreg.jax._calls import Call, Operand
 from opreg.jax._shards import varying_like
@@ -71,12 +71,12 @@ def with_gradient(call: Call, forward: Callable[..., Any]) -> Callable[..., Any]
 
     It takes the call's operands and, if the op is effectful and so has run already, its results.
     """
-    op, roles = call.op, call.roles
+    op, info = call.op, call.info
     impl = op._impl("Autograd")
-    saves = _saves(op, roles, impl)
+    saves = _saves(op, info, impl)
     places = leaves(call.values, Operand)
     named = leaves(
-        [v for name, v in zip(roles.names, call.values, strict=False) if name in saves], Operand
+        [v for name, v in zip(info.names, call.values, strict=False) if name in saves], Operand
     )
     inputs = [p.index for p in places if p.is_number or p in named]
     positions = call.shaped(range(len(call.results)))
@@ -139,7 +139,8 @@ def _check_differentiable(call: Call, impl: Any) -> None:
 
 def _with_blanks(likes: Results, saved: dict[int, Tensor], device: Any) -> list[Tensor]:
     return [
-        saved[i] if i in saved else blank(x.shape, x.dtype, device) for i, x in enumerate(likes)
+        saved[i] if i in saved else abstract_tensor(x.shape, x.dtype, device)
+        for i, x in enumerate(likes)
     ]
 
 
@@ -157,8 +158,8 @@ def _run_backward(
     device = next(iter(seeds.values())).device
 
     # A saved output keeps its own edge too: JAX knows how that depends on the inputs.
-    def kept(tensor: Tensor) -> Kept:
-        return Kept(tensor) if tensor._buffer is None else keep_input(tensor)
+    def kept(tensor: Tensor) -> SavedTensor:
+        return SavedTensor(tensor) if tensor._buffer is None else keep_input(tensor)
 
     def number(tensor: Tensor) -> Any:
         return None if tensor._buffer is None else tensor.item()
@@ -166,7 +167,7 @@ def _run_backward(
     given = call.filled(xs)
     refuse_closed_over(call.op, given, device, "JAX")
     values = map_leaves(kept, given, Tensor)
-    node = TapeCall(call.op, call.roles, impl, values, [edges.get(i) for i in places], device)
+    node = TapeCall(call.op, call.info, impl, values, [edges.get(i) for i in places], device)
     outputs = call.shaped(ys)
     flat: dict[int, int] = {}
     for output, is_number in zip(outputs, call.is_number, strict=True):

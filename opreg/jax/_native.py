@@ -18,12 +18,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from opreg._backends.native import abi, get_include
-from opreg._backends.native.building import build
 from opreg._C import KernelBase
 from opreg._core import CPU, Device
-from opreg._core.roles import leaves
+from opreg._core.schema_info import leaves
 from opreg._errors import BuildError
+from opreg._native import abi, get_include
+from opreg._native.building import build
 from opreg.jax._calls import Call, Operand
 
 TARGET = "opreg_native_v1"
@@ -67,7 +67,7 @@ def function_for(call: Call) -> Callable[..., Any] | None:
 
 def plan_of(call: Call) -> np.ndarray[Any, Any] | None:
     kernel = _kernel_of(call)
-    fresh = call.outputs[: len(call.outputs) - len(call.roles.written_at)]
+    fresh = call.outputs[: len(call.outputs) - len(call.info.written_at)]
     if not isinstance(kernel, KernelBase) or leaves(
         [output for output, is_number in zip(fresh, call.is_number, strict=False) if is_number],
         jax.ShapeDtypeStruct,
@@ -86,7 +86,7 @@ def plan_of(call: Call) -> np.ndarray[Any, Any] | None:
 
 
 def _kernel_of(call: Call) -> Any:
-    args, kwargs = call.roles.split(call.stand_ins)
+    args, kwargs = call.info.split(call.stand_ins)
     is_traced = any(operand.is_number for operand in leaves(call.values, Operand))
     for impl in call.op._impls.get(call.device._key, ()):
         if impl.when is not None and is_traced:
@@ -140,7 +140,7 @@ class _Writer:
             return [_OPERAND, operand.index, _dtype(dtype)]
         # The handler reads such a number on the host, and gives it the tag that the schema says.
         at = next(i for i, value in enumerate(call.values) if operand in leaves(value, Operand))
-        name = str(call.roles.types[at])
+        name = str(call.info.types[at])
         if call.device is not CPU or dtype not in _READABLE or "complex" in name or "(" in name:
             raise _Unfit
         tag = (

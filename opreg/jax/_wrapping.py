@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from opreg._autograd.tape import functional_outputs
 from opreg._core import Op
 from opreg._core.results import summarize
-from opreg._core.roles import map_leaves
-from opreg._core.state import grad_enabled, setting
+from opreg._core.schema_info import map_leaves
+from opreg._core.stack import grad_enabled, setting
 from opreg._errors import CallError, ResultError
+from opreg._transforms.autograd.tape import functional_outputs
 from opreg.jax import _native
 from opreg.jax._callbacks import call_host, call_in_order, is_eager
 from opreg.jax._calls import Call
@@ -70,9 +70,9 @@ def _forward(call: Call, *operands: Any) -> list[Any]:
 
 def _host(call: Call, arrays: list[Any]) -> list[Any]:
     values = call.filled(arrays)
-    args, kwargs = call.roles.split(values)
+    args, kwargs = call.info.split(values)
     with setting(grad_enabled, None):  # JAX takes the gradients.
-        outputs = functional_outputs(call.roles, values, call.op(*args, **kwargs))
+        outputs = functional_outputs(call.info, values, call.op(*args, **kwargs))
     found: list[Any] = []
     for i, (like, output) in enumerate(zip(call.outputs, outputs, strict=True)):
         if call.is_number[i]:

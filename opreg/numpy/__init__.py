@@ -5,7 +5,6 @@ Each takes Tensors, bare arrays, scalars and nested lists, and gives Tensors.
 
 # ruff: noqa: F403
 
-import sys as _sys
 import typing as _typing
 
 from numpy import bool as bool
@@ -28,8 +27,7 @@ from numpy import uint16 as uint16
 from numpy import uint32 as uint32
 from numpy import uint64 as uint64
 
-from opreg._core import hooks as _hooks
-from opreg.numpy import _indexing, _inspection, _members, _operators, _ufunc_methods  # noqa: F401
+from opreg.numpy import _inspection, _methods  # noqa: F401
 from opreg.numpy import fft as fft
 from opreg.numpy import linalg as linalg
 from opreg.numpy._arithmetic import *
@@ -46,7 +44,7 @@ from opreg.numpy._logic import *
 from opreg.numpy._manipulation import *
 from opreg.numpy._nans import *
 from opreg.numpy._numerics import *
-from opreg.numpy._ordinary import calls as _user_calls  # noqa: F401
+from opreg.numpy._ordinary import calls as _calls  # noqa: F401
 from opreg.numpy._padding import *
 from opreg.numpy._products import *
 from opreg.numpy._quantiles import *
@@ -62,8 +60,6 @@ from opreg.numpy._ufuncs import *
 
 __array_api_version__ = _inspection.API_VERSIONS[-1]
 __array_namespace_info__ = _inspection.Info
-
-_hooks.xp = _sys.modules[__name__]
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
-from opreg._prims import pointwise as p
-from opreg._prims.pointwise import flat, kind
+from opreg._ops import pointwise as p
+from opreg._ops.pointwise import flat, kind
+from opreg._ops.protocol import np_protocol
+from opreg.numpy._elementwise import where
 from opreg.numpy._pointwise import pointwise, primitive, run
 
 __all__ = [
@@ -71,14 +72,14 @@ def negative(x: Any) -> Any:
     return x * -1 if kind(x.dtype) == "f" else 0 - x
 
 
-@pointwise(np.absolute, lambda g, x: g * xp.sign(x), widen=False)
+@pointwise(np.absolute, lambda g, x: g * sign(x), widen=False)
 def absolute(x: Any) -> Any:
     if kind(x.dtype) == "f":
-        return xp.where(x == 0, 0, xp.maximum(x, -x))
-    return xp.maximum(x, -x) if kind(x.dtype) == "i" else x
+        return where(x == 0, 0, maximum(x, -x))
+    return maximum(x, -x) if kind(x.dtype) == "i" else x
 
 
-@pointwise(np.fabs, lambda g, x: g * xp.sign(x), widen=False)
+@pointwise(np.fabs, lambda g, x: g * sign(x), widen=False)
 def fabs(x: Any) -> Any:
     return abs(x)
 
@@ -86,17 +87,17 @@ def fabs(x: Any) -> Any:
 @pointwise(np.sign, flat, widen=False)
 def sign(x: Any) -> Any:
     if kind(x.dtype) == "u":
-        return xp.minimum(x, 1)
+        return minimum(x, 1)
     if kind(x.dtype) == "i":
-        return xp.maximum(xp.minimum(x, 1), -1)
+        return maximum(minimum(x, 1), -1)
     # NumPy's own dtypes give 0.0 for -0.0, and those of ml_dtypes keep it.
-    rest = xp.where(x == 0, 0, x) if issubclass(x.dtype.type, np.floating) else xp.floor(x)
-    return xp.where(x > 0, 1, xp.where(x < 0, -1, rest))
+    rest = where(x == 0, 0, x) if issubclass(x.dtype.type, np.floating) else floor(x)
+    return where(x > 0, 1, where(x < 0, -1, rest))
 
 
-@pointwise(np.heaviside, flat, lambda g, x: xp.where(x == 0, g, 0))
+@pointwise(np.heaviside, flat, lambda g, x: where(x == 0, g, 0))
 def heaviside(x: Any, y: Any) -> Any:
-    return xp.where(x == 0, y, xp.maximum(xp.sign(x), 0))
+    return where(x == 0, y, maximum(sign(x), 0))
 
 
 @pointwise(np.square, lambda g, x: g * (2 * x), widen=False)
@@ -110,7 +111,7 @@ def reciprocal(x: Any) -> Any:
         return 1 / x
     with np.errstate(all="ignore"):  # NumPy casts inf to an integer, which the platform decides.
         of_zero = np.reciprocal(np.zeros((), x.dtype))
-    return xp.where(x == 0, of_zero, xp.where(abs(x) == 1, x, 0))
+    return where(x == 0, of_zero, where(abs(x) == 1, x, 0))
 
 
 @pointwise(np.floor, flat, widen=False)
@@ -120,21 +121,21 @@ def floor(x: Any) -> Any:
 
 @pointwise(np.ceil, flat, widen=False)
 def ceil(x: Any) -> Any:
-    return -xp.floor(-x) if kind(x.dtype) == "f" else x
+    return -floor(-x) if kind(x.dtype) == "f" else x
 
 
 @pointwise(np.trunc, flat, widen=False)
 def trunc(x: Any) -> Any:
-    return xp.where(x < 0, xp.ceil(x), xp.floor(x)) if kind(x.dtype) == "f" else x
+    return where(x < 0, ceil(x), floor(x)) if kind(x.dtype) == "f" else x
 
 
 @pointwise(np.modf, backward=lambda ctx, fraction, whole: fraction)
 def modf(x: Any) -> Any:
-    return xp.where(xp.isinf(x), xp.sign(x) * 0, xp.fmod(x, 1)), xp.trunc(x)
+    return where(np_protocol.isinf(x), sign(x) * 0, fmod(x, 1)), trunc(x)
 
 
 def _unless_nan(g: Any, mine: Any, other: Any, loses: Any) -> Any:
-    return xp.where(loses | xp.isnan(mine), 0, xp.where(mine == other, g * 0.5, g))
+    return where(loses | np_protocol.isnan(mine), 0, where(mine == other, g * 0.5, g))
 
 
 @pointwise(
@@ -144,7 +145,7 @@ def _unless_nan(g: Any, mine: Any, other: Any, loses: Any) -> Any:
     widen=False,
 )
 def fmax(x: Any, y: Any) -> Any:
-    return xp.maximum(*_without_lone_nans(x, y))
+    return maximum(*_without_lone_nans(x, y))
 
 
 @pointwise(
@@ -154,18 +155,18 @@ def fmax(x: Any, y: Any) -> Any:
     widen=False,
 )
 def fmin(x: Any, y: Any) -> Any:
-    return xp.minimum(*_without_lone_nans(x, y))
+    return minimum(*_without_lone_nans(x, y))
 
 
 def _without_lone_nans(x: Any, y: Any) -> tuple[Any, Any]:
     if kind(x.dtype) != "f":
         return x, y
-    return xp.where(x == x, x, y), xp.where(y == y, y, x)
+    return where(x == x, x, y), where(y == y, y, x)
 
 
 def _safe_divisor(y: Any) -> Any:
     """1 in place of the integers that trap in hardware: 0, and -1 under the lowest value."""
-    return xp.where((y == 0) | (y == -1) if kind(y.dtype) == "i" else y == 0, 1, y)
+    return where((y == 0) | (y == -1) if kind(y.dtype) == "i" else y == 0, 1, y)
 
 
 @pointwise(np.fmod, *p.FMOD.rules, widen=False)
@@ -180,30 +181,30 @@ def _rounded_up(rest: Any, y: Any) -> Any:
 
 @pointwise(np.remainder, lambda g: g, lambda g, x, y: -g * (x // y))
 def remainder(x: Any, y: Any) -> Any:
-    rest = xp.fmod(x, y)
+    rest = fmod(x, y)
     if kind(x.dtype) == "u":
         return rest
-    result = xp.where(_rounded_up(rest, y), rest + y, rest)
+    result = where(_rounded_up(rest, y), rest + y, rest)
     if kind(x.dtype) == "i":
         return result
     # A zero takes the sign of y. Written so, it keeps its slope of 1.
-    return xp.where(rest == 0, xp.where(y < 0, -(0 - rest), 0 - -rest), result)
+    return where(rest == 0, where(y < 0, -(0 - rest), 0 - -rest), result)
 
 
 @pointwise(np.floor_divide, flat, flat)
 def floor_divide(x: Any, y: Any) -> Any:
-    rest = xp.fmod(x, y)
+    rest = fmod(x, y)
     if kind(x.dtype) == "f":
         quotient = (x - rest) / y
-        quotient = xp.where(_rounded_up(rest, y), quotient - 1, quotient)
-        whole = xp.floor(quotient)  # The division may have rounded to just below a whole number.
-        whole = xp.where(quotient - whole > 0.5, whole + 1, whole)
-        plain = xp.floor(x / y)
-        return xp.where(y == 0, plain, xp.where(quotient == 0, plain * 0, whole))
+        quotient = where(_rounded_up(rest, y), quotient - 1, quotient)
+        whole = floor(quotient)  # The division may have rounded to just below a whole number.
+        whole = where(quotient - whole > 0.5, whole + 1, whole)
+        plain = floor(x / y)
+        return where(y == 0, plain, where(quotient == 0, plain * 0, whole))
     quotient = run(p.DIVIDE, x, _safe_divisor(y))
     if kind(x.dtype) == "i":
-        quotient = xp.where(y == -1, -x, quotient - _rounded_up(rest, y))
-    return xp.where(y == 0, 0, quotient)
+        quotient = where(y == -1, -x, quotient - _rounded_up(rest, y))
+    return where(y == 0, 0, quotient)
 
 
 def _divmod_backward(ctx: Any, quotient: Any, rest: Any) -> tuple[Any, Any]:
@@ -219,10 +220,10 @@ def divmod(x: Any, y: Any) -> Any:
 def gcd(x: Any, y: Any) -> Any:
     # Euclid's algorithm is slowest on Fibonacci numbers, which gain 0.69 bits a step.
     for _ in range(math.ceil(8 * x.dtype.itemsize / 0.69) + 1):
-        x, y = xp.where(y == 0, x, y), xp.fmod(x, y)
+        x, y = where(y == 0, x, y), fmod(x, y)
     return abs(x)
 
 
 @pointwise(np.lcm)
 def lcm(x: Any, y: Any) -> Any:
-    return abs(x // xp.gcd(x, y)) * abs(y)
+    return abs(x // gcd(x, y)) * abs(y)

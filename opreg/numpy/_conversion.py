@@ -8,23 +8,32 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
-from opreg._core import Tensor, as_scalar, blank, constant
+from opreg._core import Tensor, abstract_tensor, as_scalar, constant
+from opreg._core.describe import user_line
 from opreg._core.device import CPU, Device, device_of_buffer
-from opreg._core.results import means_more, unplain, wrap_bare
-from opreg._core.state import current_transform
+from opreg._core.results import overrides_ndarray, subclass_refusal, wrap_bare
+from opreg._core.stack import current_transform
 from opreg._core.tensor import borrow
 from opreg._errors import CallError, OpregError, RangeError, ShapeError, UnsupportedError
-from opreg._prims import basics, views
+from opreg._ops import basics, views
+from opreg._ops.protocol import np_protocol
 from opreg._symbolic import Sym, SymBool, SymFloat, SymInt
 from opreg._symbolic.callers import is_users
-from opreg.numpy._dtypes import NUMBERS, as_device, as_dtype, cast, device_among, result_type
+from opreg.numpy._dtypes import (
+    NUMBERS,
+    as_device,
+    as_dtype,
+    cast,
+    device_among,
+    result_type,
+    weak_scalar,
+)
 from opreg.numpy._ordinary.memory import OpenArray, TracedArray, with_tensors
 from opreg.numpy._placement import is_abstract
 from opreg.numpy._protocols import implements, unsupported
 from opreg.numpy._scalar_casts import checked
 
-__all__ = ["array", "asarray", "from_dlpack"]
+__all__ = ["array", "asarray", "astype", "from_dlpack"]
 
 _DEFAULT_DTYPES = {SymInt: np.int64, SymFloat: np.float64, SymBool: np.bool_}
 _OPERANDS = (Tensor, np.ndarray, np.generic, Sym, int, float, complex, list, tuple, range)
@@ -59,7 +68,9 @@ def operand_of(value: Any, others: Iterable[Any]) -> Tensor:
     if not array.ndim:
         return wrap_bare(array[()] if type(value) in NUMBERS else array)
     return (
-        blank(array.shape, array.dtype, device) if is_abstract(others) else constant(array, device)
+        abstract_tensor(array.shape, array.dtype, device)
+        if is_abstract(others)
+        else constant(array, device)
     )
 
 
@@ -74,8 +85,8 @@ def _holds_tensors(value: Any, kinds: Any = (Tensor, Sym), depth: int = 0) -> bo
 
 
 def _to_numpy(value: Any, dtype: Any, order: Any, copy: bool | None) -> Any:
-    if means_more(value):
-        raise UnsupportedError(unplain("This operand", value))
+    if overrides_ndarray(value):
+        raise UnsupportedError(subclass_refusal("This operand", value))
     try:
         array = np.array(value, dtype, order=order, copy=copy)
     except OpregError:
@@ -103,9 +114,9 @@ def converted(x: Tensor, dtype: Any, order: str, copy: bool | None, device: Any)
     if (copy and result is x) or (result is x and x._bare):
         result = basics.copy(x, order)
     elif order == "C" and result.ndim:
-        result = xp.ascontiguousarray(result) if copy is not False else _unmoved(result, False)
+        result = contiguous(result) if copy is not False else _unmoved(result, False)
     elif order == "F" and result.ndim:
-        result = xp.ascontiguousarray(result.T).T if copy is not False else _unmoved(result, True)
+        result = contiguous(result.T).T if copy is not False else _unmoved(result, True)
     if copy is False and result is not x:
         raise ShapeError("copy=False, but the dtype or the device has to change.")
     return result
@@ -185,9 +196,11 @@ def _assemble(value: Any, dtype: np.dtype[Any], device: Device, abstract: bool) 
         return basics.scalar(value, dtype, device)
     if not _holds_tensors(value):
         array = _to_numpy(value, dtype, "C", True)
-        return blank(array.shape, dtype, device) if abstract else _adopt(array, device, True)
+        return (
+            abstract_tensor(array.shape, dtype, device) if abstract else _adopt(array, device, True)
+        )
     items = [_assemble(item, dtype, device, abstract) for item in value]
-    return xp.ascontiguousarray(xp.stack(items))
+    return contiguous(np_protocol.stack(items))
 
 
 @implements(np.array)
@@ -221,3 +234,25 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
     elif type(x) is not Tensor and not hasattr(x, "__array_function__"):
         raise unsupported(f"DLPack import from {device_of_buffer(x)}")
     return asarray(x, device=device, copy=copy)
+
+
+def promote(*values: Any) -> list[Tensor]:
+    """The values as Tensors of their common dtype, which Python's numbers do not widen."""
+    held = [value if type(value) in NUMBERS else operand_of(value, values) for value in values]
+    dtype = result_type(*held)
+    return [cast(x, dtype) if type(x) is Tensor else weak_scalar(x, dtype, held) for x in held]
+
+
+@implements(np.astype)
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
+    """`x` in another dtype. With `copy=False` it is `x` itself if nothing has to change."""
+    x = tensor_of(x)
+    result = converted(x, as_dtype(dtype), "K", copy or None, device)
+    return as_scalar(result) if x._scalar else result
+
+
+def contiguous(x: Tensor) -> Tensor:
+    """`x` in C order. Untraced that may be `x` itself, which `is` can tell from this view."""
+    if x._owner is not None:
+        x._owner.new_object_at = user_line()
+    return views.contiguous(x)

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
 from opreg._core import Device, Tensor
 from opreg._errors import CallError, ShapeError
-from opreg._prims import basics
-from opreg._prims.shapes import as_shape, as_size, check_sizes
-from opreg._prims.writes import assign
+from opreg._ops import basics
+from opreg._ops.protocol import np_protocol
+from opreg._ops.shapes import as_shape, as_size, check_sizes
+from opreg._ops.writes import assign
 from opreg._symbolic import Sym, SymFloat, expect, same, sym_max
-from opreg.numpy._conversion import as_order, asarray, operand_of, tensor_of
+from opreg.numpy._conversion import as_order, asarray, operand_of, promote, tensor_of
 from opreg.numpy._dtypes import (
     NUMBERS,
     as_device,
@@ -23,9 +23,9 @@ from opreg.numpy._dtypes import (
     device_among,
     kind,
     number,
-    promote,
     result_type,
 )
+from opreg.numpy._manipulation import broadcast_arrays, broadcast_to, moveaxis
 from opreg.numpy._placement import beside
 from opreg.numpy._protocols import implements, unsupported
 
@@ -61,7 +61,7 @@ def _filled(shape: Any, value: Any, dtype: Any, order: Any, device: Any) -> Tens
     place, sizes = as_device(device), as_shape(shape)
     if value is not _UNSET and not _is_number(value, dtype):
         values = asarray(value, dtype, device=place)
-        return basics.copy(xp.broadcast_to(values, sizes), order)
+        return basics.copy(broadcast_to(values, sizes), order)
     sizes = sizes if order == "C" else sizes[::-1]
     if value is _UNSET:
         result = basics.empty(sizes, dtype, place)
@@ -249,10 +249,12 @@ def linspace(
         index = basics.iota(num, _INT64, place).reshape(num, *(1,) * step.ndim)
     result = cast(index, step.dtype) * step + start
     if endpoint:
-        result = xp.where(index == gaps, stop, result)
-    result = xp.moveaxis(result, 0, axis) if axis != 0 else result
+        result = np_protocol.where(index == gaps, stop, result)
+    result = moveaxis(result, 0, axis) if axis != 0 else result
     if dtype is not None:
-        result = cast(xp.floor(result) if as_dtype(dtype).kind in "iu" else result, as_dtype(dtype))
+        result = cast(
+            np_protocol.floor(result) if as_dtype(dtype).kind in "iu" else result, as_dtype(dtype)
+        )
     if not retstep:
         return result
     return result, step if num > endpoint else math.nan
@@ -271,7 +273,7 @@ def logspace(
     """`base` to the powers that `linspace` gives."""
     if type(base) not in NUMBERS and tensor_of(base).ndim:
         raise unsupported("logspace with an array as its `base`")
-    result: Tensor = xp.power(base, linspace(start, stop, num, endpoint, axis=axis))
+    result: Tensor = np_protocol.power(base, linspace(start, stop, num, endpoint, axis=axis))
     return result if dtype is None else cast(result, as_dtype(dtype))
 
 
@@ -322,7 +324,7 @@ def meshgrid(
             x = asarray(array)
         grids.append(x.reshape([x.size if each == axis else 1 for each in range(len(axes))]))
     if not sparse:
-        grids = list(xp.broadcast_arrays(*grids))
+        grids = list(broadcast_arrays(*grids))
     return tuple(grid.copy() if copy else grid for grid in grids)
 
 
@@ -347,5 +349,5 @@ def ix_(*args: Any) -> tuple[Tensor, ...]:
             x = asarray(arg, _INT64 if is_empty_list else None)
         if x.ndim != 1:
             raise ShapeError(f"ix_ takes 1-d indices, but got shape {x.shape}.")
-        vectors.append(xp.flatnonzero(x) if x.dtype.kind == "b" else x)
+        vectors.append(np_protocol.flatnonzero(x) if x.dtype.kind == "b" else x)
     return meshgrid(*vectors, copy=False, sparse=True, indexing="ij")

@@ -8,19 +8,25 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
-from opreg._core import Tensor, blank, call, define_builtin
+from opreg._core import Tensor, abstract_tensor, call, define_builtin
 from opreg._core.accumulation import as_dtype, in_float32, widened, working_dtype
 from opreg._errors import CallError, ShapeError
-from opreg._prims import reductions as prims
-from opreg._prims.gather import along, take, with_size
-from opreg._prims.marks import WITH_GRADIENT
-from opreg._prims.scaling import balanced, normalized, power_of_two, scaled, unscaled
-from opreg._prims.shapes import normalize_axis
+from opreg._ops import reductions as prims
+from opreg._ops.gather import along, take, with_size
+from opreg._ops.marks import WITH_GRADIENT
+from opreg._ops.scaling import balanced, normalized, power_of_two, scaled, unscaled
+from opreg._ops.shapes import normalize_axis
 from opreg._symbolic import bounds, expect
 from opreg.numpy import _ufuncs
+from opreg.numpy._arithmetic import subtract
 from opreg.numpy._conversion import operand_of, tensor_of
+from opreg.numpy._creation import arange, full_like, ones_like, zeros_like
 from opreg.numpy._dtypes import cast, kind
+from opreg.numpy._elementwise import where
+from opreg.numpy._floats import isinf
+from opreg.numpy._joining import concat
+from opreg.numpy._logic import not_equal
+from opreg.numpy._manipulation import copy, flip, reshape
 from opreg.numpy._protocols import implements
 from opreg.numpy._reducing import (
     BOOL,
@@ -79,30 +85,30 @@ def _doublings(x: Tensor, axis: int) -> Iterator[tuple[Tensor, Tensor]]:
     if longest is None or longest > _LONGEST:
         longest = _LONGEST
         expect(size <= longest, lambda: ShapeError(f"An axis of {size} is too long to scan."))
-    places = xp.arange(size, dtype=INDEX, device=x.device)
+    places = arange(size, dtype=INDEX, device=x.device)
     for bit in range(max(longest - 1, 0).bit_length()):
         exists = places >= 2**bit
-        back = xp.where(exists, places - 2**bit, places)
-        yield back, xp.reshape(exists, with_size((1,) * x.ndim, axis, size))
+        back = where(exists, places - 2**bit, places)
+        yield back, reshape(exists, with_size((1,) * x.ndim, axis, size))
 
 
 def scan(ufunc: np.ufunc, x: Tensor, axis: int) -> Tensor:
     """`ufunc.accumulate` by elementwise calls. One that is not associative pins the length."""
     if ufunc in ASSOCIATIVE:
-        x = xp.copy(x)
+        x = copy(x)
         for back, exists in _doublings(x, axis):
-            x = xp.where(exists, _ufuncs.apply(ufunc, (take(x, back, axis), x)), x)
+            x = where(exists, _ufuncs.apply(ufunc, (take(x, back, axis), x)), x)
         return x
     steps = [x[along(axis, slice(0, 1))]]
     for i in range(1, operator.index(x.shape[axis])):
         step = _ufuncs.apply(ufunc, (steps[-1], x[along(axis, slice(i, i + 1))]))
         steps.append(cast(step, x.dtype))
-    return xp.concat(steps, axis)
+    return concat(steps, axis)
 
 
 def _running_abstract(x: Tensor, axis: int, dtype: DType) -> Tensor:
     prims.check_axes("A cumulative op", x, (axis,))
-    return blank(x.shape, dtype, x.device)
+    return abstract_tensor(x.shape, dtype, x.device)
 
 
 def _cumsum_composite(x: Tensor, axis: int, dtype: DType) -> Tensor:
@@ -126,13 +132,13 @@ def _cumprod_composite(x: Tensor, axis: int, dtype: DType) -> Tensor:
         return scan(np.multiply, cast(x, dtype), axis)
     factors, exponents = balanced(cast(x.detach(), working_dtype(dtype)), axis)
     running = scan(np.multiply, factors, axis)
-    products = scaled(running, xp.cumsum(exponents, axis))
+    products = scaled(running, cumsum(exponents, axis))
     # NumPy's running product never comes back from 0 or infinity, so the first of those decides.
-    is_infinite = xp.isinf(products)
-    ends = xp.cumsum(is_infinite | (products == 0), axis)
-    overflowed = xp.cumsum(is_infinite & (ends == 1), axis) > 0
-    limit = xp.where(overflowed, np.inf, xp.zeros_like(running))
-    result = cast(xp.where(ends == 0, products, running * limit), dtype)
+    is_infinite = isinf(products)
+    ends = cumsum(is_infinite | (products == 0), axis)
+    overflowed = cumsum(is_infinite & (ends == 1), axis) > 0
+    limit = where(overflowed, np.inf, zeros_like(running))
+    result = cast(where(ends == 0, products, running * limit), dtype)
     # The gradient of these steps would overflow, so the result takes that of the op.
     marked: Tensor = call(WITH_GRADIENT, [result], [x], (CUMPROD.name, [0, axis, dtype], [0]))[0]
     return marked
@@ -150,21 +156,21 @@ def _cumprod_backward(ctx: Any, grad: Tensor) -> Tensor:
     if (result := unscaled(lambda x, grad: _cumprod_gradient(x, grad, axis), x, grad)) is not None:
         return result
     x, exponents = balanced(x, axis)
-    one = xp.ones_like(x, shape=with_size(x.shape, axis, 1))
+    one = ones_like(x, shape=with_size(x.shape, axis, 1))
 
     def shifted(values: Tensor) -> Tensor:
-        return xp.concat([one, values], axis)[along(axis, slice(0, -1))]
+        return concat([one, values], axis)[along(axis, slice(0, -1))]
 
-    tail, scale = normalized(xp.flip(grad, axis))
-    scale = scale + xp.flip(xp.cumsum(exponents, axis), axis)
-    factor = shifted(xp.flip(x, axis))
+    tail, scale = normalized(flip(grad, axis))
+    scale = scale + flip(cumsum(exponents, axis), axis)
+    factor = shifted(flip(x, axis))
     for back, exists in _doublings(x, axis):
-        factor = xp.where(exists, factor, 0)
+        factor = where(exists, factor, 0)
         further = factor * take(tail, back, axis), take(scale, back, axis)
         tail, scale = _scaled_sum(tail, scale, *further)
         factor = factor * take(factor, back, axis)
     before = shifted(call(CUMPROD, x, axis, x.dtype))
-    return scaled(before * xp.flip(tail, axis), xp.flip(scale, axis) - exponents)
+    return scaled(before * flip(tail, axis), flip(scale, axis) - exponents)
 
 
 def _cumprod_gradient(x: Any, grad: Any, axis: int) -> Any:
@@ -180,7 +186,7 @@ def _cumprod_gradient(x: Any, grad: Any, axis: int) -> Any:
 
 def _scaled_sum(x: Tensor, i: Tensor, y: Tensor, j: Tensor) -> tuple[Tensor, Tensor]:
     """x * 2 ** i + y * 2 ** j, as a value and an exponent."""
-    top = xp.where((y == 0) | ((i > j) & (x != 0)), i, j)
+    top = where((y == 0) | ((i > j) & (x != 0)), i, j)
     return x * power_of_two(i - top, x) + y * power_of_two(j - top, x), top
 
 
@@ -240,8 +246,8 @@ def _cumulative(
     if not include_initial:
         return accumulate(ufunc, x, axis, dtype, out)
     result = accumulate(ufunc, x, axis, loop_dtype(ufunc, x, dtype, out), None)
-    first = xp.full_like(result, ufunc.identity, shape=with_size(x.shape, axis, 1))
-    return finish(xp.concat([first, result], axis), out)
+    first = full_like(result, ufunc.identity, shape=with_size(x.shape, axis, 1))
+    return finish(concat([first, result], axis), out)
 
 
 @implements(np.cumulative_sum)
@@ -286,8 +292,8 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
         return [part if part.ndim else filled_like(x, part, shape, part.dtype)]
 
     if prepend is not None or append is not None:
-        x = xp.concat([*edge(prepend), x, *edge(append)], axis)
-    step: Callable[..., Tensor] = xp.not_equal if kind(x.dtype) == "b" else xp.subtract
+        x = concat([*edge(prepend), x, *edge(append)], axis)
+    step: Callable[..., Tensor] = not_equal if kind(x.dtype) == "b" else subtract
     for _ in range(n):
         x = step(x[along(axis, slice(1, None))], x[along(axis, slice(None, -1))])
     return x

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Tensor, call, hooks
+from opreg._core import Tensor, call
 from opreg._errors import ShapeError
-from opreg._prims import basics, gather, views
-from opreg._prims.shapes import as_shape, as_size, normalize_axis
-from opreg._prims.strided import restride
+from opreg._ops import basics, gather, views
+from opreg._ops.shapes import as_shape, as_size, normalize_axis
+from opreg._ops.strided import restride
 from opreg._symbolic import expect, sym_max, sym_min
 from opreg.numpy._conversion import tensor_of
+from opreg.numpy._elementwise import where
 from opreg.numpy._index_ops import INDEX_PUT
 from opreg.numpy._manipulation import ravel
 from opreg.numpy._operands import as_axes, beside, check_target, count_up, stored, write_bare
@@ -96,7 +97,7 @@ def _triangle(m: Any, k: Any, *, lower: bool) -> Tensor:
     # NumPy takes a 1-d array as each row of a square.
     rows, columns = count_up(x, x.shape[-2:][0])[:, None] + k, count_up(x, x.shape[-1])
     inside = rows >= columns if lower else rows <= columns
-    result: Tensor = hooks.xp.where(inside, x, np.zeros((), x.dtype))
+    result: Tensor = where(inside, x, np.zeros((), x.dtype))
     return result
 
 

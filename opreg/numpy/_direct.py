@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opreg._core import CPU, Op, Tensor, root_of, touch, wrap
-from opreg._core.state import interpreter
+from opreg._core import CPU, Op, Tensor, bump_version, root_of, wrap
+from opreg._core.stack import interpreter
 from opreg._errors import ShapeError
 
 Function: TypeAlias = Callable[..., Any]
@@ -106,7 +106,7 @@ def in_place(ufunc: np.ufunc, op: Op, otherwise: Function) -> Function:
                 except BaseException as error:
                     _failed(ufunc, x, error)
                 else:
-                    touch(x)
+                    bump_version(x)
                     return x
         return otherwise(x, y)
 
@@ -129,7 +129,7 @@ def write(ufunc: np.ufunc, op: Op, inputs: Any, out: Any, options: dict[str, Any
     except BaseException as error:
         _failed(ufunc, out, error)
         return False
-    touch(out)
+    bump_version(out)
     return True
 
 
@@ -139,7 +139,7 @@ def _failed(ufunc: np.ufunc, out: Tensor, error: BaseException) -> None:
         return
     if type(error) is ValueError and ufunc is not np.power:  # That one checks as it goes.
         return
-    touch(out)
+    bump_version(out)
     if type(error) is ValueError:
         raise ShapeError(f"{ufunc.__name__}: {error}") from None
     raise error

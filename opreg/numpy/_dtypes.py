@@ -6,20 +6,19 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
-from opreg._core import Tensor, as_scalar, default_device
-from opreg._core.abstract import as_dtype as any_dtype
+from opreg._core import Tensor, default_device
+from opreg._core.abstract_eval import as_dtype as any_dtype
 from opreg._core.device import Device
 from opreg._core.results import wrap_bare
 from opreg._errors import CallError, RangeError, ShapeError, UnsupportedError
-from opreg._prims.basics import convert, scalar
-from opreg._prims.pointwise import kind as kind
+from opreg._ops.basics import convert, scalar
+from opreg._ops.pointwise import kind as kind
 from opreg._symbolic import Sym, SymBool, SymFloat, SymInt
 from opreg.numpy._placement import beside
 from opreg.numpy._placement import device_among as device_among
 from opreg.numpy._protocols import implements
 
-__all__ = ["astype", "can_cast", "finfo", "iinfo", "isdtype", "result_type"]
+__all__ = ["can_cast", "finfo", "iinfo", "isdtype", "result_type"]
 
 BOOL = np.dtype(np.bool_)
 # The numbers that take the dtype of the array beside them (NEP 50), and the kind that each has.
@@ -62,17 +61,7 @@ def number(value: Any, dtype: np.dtype[Any]) -> Tensor:
     return wrap_bare(array)
 
 
-def promote(*values: Any) -> list[Tensor]:
-    """The values as Tensors of their common dtype, which Python's numbers do not widen."""
-    held = [
-        value if type(value) in NUMBERS else xp._conversion.operand_of(value, values)
-        for value in values
-    ]
-    dtype = result_type(*held)
-    return [cast(x, dtype) if type(x) is Tensor else _scalar(x, dtype, held) for x in held]
-
-
-def _scalar(value: Any, dtype: np.dtype[Any], others: list[Any]) -> Tensor:
+def weak_scalar(value: Any, dtype: np.dtype[Any], others: list[Any]) -> Tensor:
     if not isinstance(value, Sym):
         number(value, dtype)  # Refuses an integer out of range now, and not when a graph runs.
     with beside(others):
@@ -167,11 +156,3 @@ def _is_of(dtype: np.dtype[Any], wanted: Any) -> bool:
     if wanted not in _KINDS:
         raise ShapeError(f"{wanted!r} is not a kind of dtype. The kinds are: {', '.join(_KINDS)}.")
     return kind(dtype) in _KINDS[wanted]
-
-
-@implements(np.astype)
-def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
-    """`x` in another dtype. With `copy=False` it is `x` itself if nothing has to change."""
-    x = xp._conversion.tensor_of(x)
-    result = xp._conversion.converted(x, as_dtype(dtype), "K", copy or None, device)
-    return as_scalar(result) if x._scalar else result

@@ -9,15 +9,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-import opreg.numpy as xp
-from opreg._core import Tensor, as_scalar, blank, call
+from opreg._core import Tensor, abstract_tensor, as_scalar, call
 from opreg._core.accumulation import in_float32, is_narrow
-from opreg._core.views import is_writeable
+from opreg._core.memory.views import is_writeable
 from opreg._errors import ShapeError
-from opreg._prims.strided import restride
+from opreg._ops.strided import restride
 from opreg._symbolic import Size, broadcast_size, expect, same_shape, sym_prod
+from opreg.numpy import _reductions
 from opreg.numpy._conversion import operand_of
-from opreg.numpy._dtypes import cast, check_cast
+from opreg.numpy._dtypes import cast, check_cast, result_type
+from opreg.numpy._manipulation import broadcast_to, copy, reshape, transpose
 from opreg.numpy._outputs import write_out
 from opreg.numpy._protocols import implements, unsupported
 from opreg.numpy._reducing import DType, define_accumulating, optional_dtype, probe
@@ -84,7 +85,7 @@ def _sizes(operands: Sequence[Tensor], terms: Sequence[str]) -> dict[str, Size]:
 def _view(x: Tensor, letters: str, wanted: str) -> Tensor:
     """x with its axes in the order of `wanted`. A repeated letter takes a diagonal."""
     if len(wanted) == len(letters):
-        return xp.transpose(x, tuple(map(letters.index, wanted)))
+        return transpose(x, tuple(map(letters.index, wanted)))
     sizes = _own_sizes(x, letters)
     moves = [[int(letter == each) for letter in letters] for each in wanted]
     return restride(x, [sizes[each] for each in wanted], moves, None, is_writeable(x))
@@ -94,7 +95,7 @@ def _summed(term: Term, needed: str) -> Term:
     x, letters = term
     axes = tuple(axis for axis, letter in enumerate(letters) if letter not in needed)
     kept = "".join(letter for letter in letters if letter in needed)
-    return (xp.sum(x, axes, x.dtype) if axes else x), kept
+    return (_reductions.sum(x, axes, x.dtype) if axes else x), kept
 
 
 def _contract(left: Term, right: Term, needed: str, sizes: dict[str, Size]) -> Term:
@@ -107,12 +108,12 @@ def _contract(left: Term, right: Term, needed: str, sizes: dict[str, Size]) -> T
 
     def grouped(z: Tensor, letters: str, *groups: str) -> Tensor:
         shape = tuple(sym_prod(sizes[letter] for letter in group) for group in groups)
-        return xp.reshape(_view(z, letters, "".join(groups)), shape)
+        return reshape(_view(z, letters, "".join(groups)), shape)
 
     x, y = grouped(x, a, batch, rows, inner), grouped(y, b, batch, inner, columns)
     letters = batch + rows + columns
     product = cast(x @ y, x.dtype) if inner else x * y
-    return xp.reshape(product, tuple(sizes[letter] for letter in letters)), letters
+    return reshape(product, tuple(sizes[letter] for letter in letters)), letters
 
 
 def _result_dtype(operands: Sequence[Tensor]) -> DType:
@@ -127,7 +128,7 @@ def _abstract(subscripts: str, operands: Sequence[Tensor], optimize: str | None)
     terms, output = _parse(subscripts, operands)
     sizes = _sizes(operands, terms)
     shape = tuple(sizes[letter] for letter in output)
-    return blank(shape, _result_dtype(operands), operands[0].device)
+    return abstract_tensor(shape, _result_dtype(operands), operands[0].device)
 
 
 def _composite(subscripts: str, operands: Sequence[Tensor], optimize: str | None) -> Tensor:
@@ -138,7 +139,7 @@ def _composite(subscripts: str, operands: Sequence[Tensor], optimize: str | None
         distinct = "".join(dict.fromkeys(letters))
         x = cast(x if distinct == letters else _view(x, letters, distinct), dtype)
         shape = tuple(sizes[letter] for letter in distinct)
-        terms.append((x if same_shape(x.shape, shape) else xp.broadcast_to(x, shape), distinct))
+        terms.append((x if same_shape(x.shape, shape) else broadcast_to(x, shape), distinct))
 
     def needed(chosen: tuple[int, int]) -> str:
         others = output + "".join(t[1] for i, t in enumerate(terms) if i not in chosen)
@@ -209,9 +210,9 @@ def einsum(
     terms, output = _parse(subscripts, tensors)
     if len(tensors) == 1 and set(terms[0]) == set(output) and out is None:
         view = _view(tensors[0], terms[0], output)
-        return view if output else as_scalar(xp.copy(view))
+        return view if output else as_scalar(copy(view))
     if dtype is None and out is not None:
-        dtype = xp.result_type(*tensors, out)
+        dtype = result_type(*tensors, out)
     if (dtype := optional_dtype(dtype)) is not None:
         for x in tensors:
             check_cast(x.dtype, dtype, casting)

@@ -9,22 +9,24 @@ from typing import Any, overload
 import numpy as np
 from numpy._core.umath import clip as clip_ufunc  # type: ignore[attr-defined]
 
-import opreg.numpy as xp
-from opreg._core import Tensor, as_scalar, blank, call, define_builtin, wrap
+from opreg._core import Tensor, abstract_tensor, as_scalar, call, define_builtin, wrap
 from opreg._core.accumulation import is_narrow, widened
 from opreg._core.results import wrap_bare
 from opreg._errors import CallError, RangeError, ShapeError
-from opreg._prims import pointwise as p
-from opreg._prims.basics import copy
-from opreg._prims.pointwise import autograd_options, flat, kind
-from opreg._prims.writes import assign
+from opreg._ops import pointwise as p
+from opreg._ops.basics import copy
+from opreg._ops.pointwise import autograd_options, flat, kind
+from opreg._ops.protocol import np_protocol
+from opreg._ops.writes import assign
 from opreg._symbolic import SymInt, sym_max, sym_min
-from opreg.numpy._conversion import operand_of, tensor_of
+from opreg.numpy._conversion import asarray, operand_of, tensor_of
+from opreg.numpy._creation import full, zeros_like
 from opreg.numpy._direct import is_open, plain
 from opreg.numpy._dtypes import BOOL, NUMBERS, cast, result_type
+from opreg.numpy._manipulation import imag
 from opreg.numpy._outputs import write_out
 from opreg.numpy._placement import gathered
-from opreg.numpy._pointwise import common_shape, constants, pointwise, run
+from opreg.numpy._pointwise import FUNCTIONS, common_shape, constants, pointwise, run
 from opreg.numpy._protocols import implements
 from opreg.numpy._releases import BEFORE_2_4
 
@@ -49,7 +51,7 @@ _MISSING: Any = object()
 
 def _where_abstract(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     dtype = x.dtype if x.dtype == y.dtype and x.dtype.isnative else result_type(x, y)
-    return blank(common_shape((condition, x, y)), dtype, condition.device)
+    return abstract_tensor(common_shape((condition, x, y)), dtype, condition.device)
 
 
 def _where_composite(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -74,7 +76,7 @@ def where(condition: Any, x: Any, y: Any, /) -> Tensor: ...
 def where(condition: Any, x: Any = _MISSING, y: Any = _MISSING, /) -> Any:
     """`x` where `condition` holds and `y` elsewhere. With neither, it is `nonzero(condition)`."""
     if x is _MISSING:
-        return xp.nonzero(condition)
+        return np_protocol.nonzero(tensor_of(condition))
     if y is _MISSING:
         raise ShapeError("where takes both of x and y, or neither.")
     if is_open(WHERE, np.where):
@@ -113,7 +115,7 @@ def _wrapping(value: Any, dtype: np.dtype[Any], others: list[Any]) -> Tensor:
     names=("x", "min", "max"),
 )
 def _clip(x: Any, min: Any, max: Any) -> Any:
-    held = xp.minimum(xp.maximum(x, min), max)
+    held = np_protocol.minimum(np_protocol.maximum(x, min), max)
     # On a tie, the extrema would share the gradient that one operand gets whole.
     chosen = where((x > max) | (min > max), max, where(x < min, min, x))
     return where(held == chosen, chosen, held)
@@ -143,8 +145,14 @@ def clip(
     if out is not None:
         options["out"] = out
     if low is None:
-        return xp.positive(x, **options) if high is None else xp.minimum(x, high, **options)
-    return xp.maximum(x, low, **options) if high is None else _clip(x, low, high, **options)
+        return (
+            np_protocol.positive(x, **options)
+            if high is None
+            else np_protocol.minimum(x, high, **options)
+        )
+    return (
+        np_protocol.maximum(x, low, **options) if high is None else _clip(x, low, high, **options)
+    )
 
 
 def _round_composite(x: Tensor, decimals: int) -> Any:
@@ -154,14 +162,17 @@ def _round_composite(x: Tensor, decimals: int) -> Any:
         return copy(x, "K")
     scale = float(f"1e{abs(decimals)}")
     return cast(
-        xp.rint(x * scale) / scale if decimals >= 0 else xp.rint(x / scale) * scale, x.dtype
+        np_protocol.rint(x * scale) / scale
+        if decimals >= 0
+        else np_protocol.rint(x / scale) * scale,
+        x.dtype,
     )
 
 
 ROUND = define_builtin(
     "opreg::round(Tensor x, int decimals) -> Tensor",
     cpu=np.round,
-    abstract=lambda x, decimals: blank(x.shape, x.dtype, x.device),
+    abstract=lambda x, decimals: abstract_tensor(x.shape, x.dtype, x.device),
     composite=_round_composite,
     autograd=lambda ctx, grad: flat(grad),
     saves=(),
@@ -174,10 +185,10 @@ def round(x: Any, /, decimals: int = 0, out: Any = None) -> Any:
     given, x, decimals = x, tensor_of(x), operator.index(decimals)
     if x.dtype.kind in "iu" and decimals >= 0:
         if BEFORE_2_4 and out is None and x.ndim:
-            return xp.asarray(given)
+            return asarray(given)
         return write_out(copy(x, "K") if out is not None else as_scalar(copy(x, "K")), out)
     if decimals == 0 and x.dtype.kind != "c":  # NumPy rounds a complex copy, in its byte order.
-        return xp.rint(x) if out is None else xp.rint(x, out)
+        return np_protocol.rint(x) if out is None else np_protocol.rint(x, out)
     if x.dtype.kind == "b":
         raise CallError("round cannot give decimals of a bool. Convert it with astype() first.")
     return write_out(as_scalar(call(ROUND, x, decimals)), out)
@@ -185,14 +196,14 @@ def round(x: Any, /, decimals: int = 0, out: Any = None) -> Any:
 
 @implements(np.fix)
 def _fix(x: Any, out: Any = None) -> Any:
-    return xp.trunc(x, out=out)
+    return np_protocol.trunc(tensor_of(x), out=out)
 
 
 def _is_infinity(name: str, x: Any, infinity: float, out: Any) -> Any:
     x = tensor_of(x)
     if x.dtype.kind == "c":
         raise CallError(f"{name} cannot take {x.dtype}, whose infinities have no one sign.")
-    return write_out(xp.isinf(x) & (x > 0 if infinity > 0 else x < 0), out)
+    return write_out(np_protocol.isinf(x) & (x > 0 if infinity > 0 else x < 0), out)
 
 
 @implements(np.isposinf)
@@ -213,13 +224,13 @@ def nan_to_num(
 ) -> Tensor:
     """`x` with NaN replaced by `nan`, and infinities by the largest finite values."""
     x = tensor_of(x)
-    result = xp.asarray(x, copy=bool(copy or x._scalar) or None)
+    result = asarray(x, copy=bool(copy or x._scalar) or None)
     if issubclass(x.dtype.type, np.inexact):  # NumPy leaves the floats of ml_dtypes as they are.
         info = np.finfo(x.dtype)
         for part in (result.real, result.imag) if x.dtype.kind == "c" else (result,):
             value = part
             for found, instead in (
-                (xp.isnan(part), nan),
+                (np_protocol.isnan(part), nan),
                 (part == math.inf, info.max if posinf is None else posinf),
                 (part == -math.inf, info.min if neginf is None else neginf),
             ):
@@ -236,9 +247,11 @@ def isclose(
     given = (a, b, rtol, atol)
     a, b, rtol, atol = (x if type(x) in NUMBERS else operand_of(x, given) for x in given)
     b = cast(b, result_type(b, 1.0)) if type(b) is Tensor else b * 1.0
-    finite = xp.isfinite(b) if type(b) is Tensor else abs(b) < math.inf
+    finite = np_protocol.isfinite(b) if type(b) is Tensor else abs(b) < math.inf
     with np.errstate(invalid="ignore"):
-        close: Tensor = xp.less_equal(abs(a - b), atol + rtol * abs(b)) & finite | (a == b)
+        close: Tensor = FUNCTIONS[np.less_equal](abs(a - b), atol + rtol * abs(b)) & finite | (
+            a == b
+        )
     return close | ((a != a) & (b != b)) if equal_nan else close
 
 
@@ -247,7 +260,7 @@ def allclose(
     a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bool = False
 ) -> Tensor:
     """Whether `isclose` holds everywhere. Unlike NumPy's, the answer is a scalar Tensor."""
-    return xp.all(isclose(a, b, rtol, atol, equal_nan))
+    return np_protocol.all(isclose(a, b, rtol, atol, equal_nan))
 
 
 @implements(np.array_equal)
@@ -255,8 +268,10 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Tensor:
     """Whether the shapes and all elements agree. Unlike NumPy's, the answer is a scalar Tensor."""
     a, b = operand_of(a1, (a2,)), operand_of(a2, (a1,))
     if a.shape != b.shape:
-        return as_scalar(xp.full((), False, device=a.device))
-    return xp.all((a == b) | (xp.isnan(a) & xp.isnan(b)) if equal_nan else a == b)
+        return as_scalar(full((), False, device=a.device))
+    return np_protocol.all(
+        (a == b) | (np_protocol.isnan(a) & np_protocol.isnan(b)) if equal_nan else a == b
+    )
 
 
 @implements(np.select)
@@ -273,7 +288,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
     *choices, result = (cast(_wrapping(x, dtype, conditions), dtype) for x in values)
     for condition, choice in zip(reversed(conditions), reversed(choices), strict=True):
         result = where(condition, choice, result)
-    return xp.asarray(result, order="C")
+    return asarray(result, order="C")
 
 
 @implements(np.sinc)
@@ -284,26 +299,28 @@ def sinc(x: Any) -> Tensor:
     safe = where(at_zero, 1, angle)
     # The series has the right value at 0, and the right first two derivatives.
     small = where(at_zero, angle, 0)
-    return as_scalar(where(at_zero, 1 - small * small / 6, xp.sin(safe) / safe))
+    return as_scalar(where(at_zero, 1 - small * small / 6, np_protocol.sin(safe) / safe))
 
 
 @implements(np.angle)
 def angle(z: Any, deg: bool = False) -> Tensor:
     """The argument of a complex number."""
     z = tensor_of(z)
-    result: Tensor = xp.arctan2(z.imag, z.real) if kind(z.dtype) == "c" else xp.arctan2(0, z)
+    result: Tensor = (
+        np_protocol.arctan2(z.imag, z.real) if kind(z.dtype) == "c" else np_protocol.arctan2(0, z)
+    )
     return result * (180 / math.pi) if deg else result
 
 
-implements(np.isreal)(lambda x: xp.imag(x) == 0)
-implements(np.iscomplex)(lambda x: xp.imag(x) != 0)
+implements(np.isreal)(lambda x: imag(x) == 0)
+implements(np.iscomplex)(lambda x: imag(x) != 0)
 
 
 @implements(np.polyval)
 def polyval(p: Any, x: Any) -> Tensor:
     """The polynomial whose coefficients are `p`, highest power first, at `x`."""
     coefficients, x = operand_of(p, (x,)), operand_of(x, (p,))
-    result = xp.zeros_like(x)
+    result = zeros_like(x)
     if not len(coefficients):
         return result
     dtype = np.add.resolve_dtypes((x.dtype, coefficients.dtype, None))[-1]

@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
-from opreg._prims.basics import bitcast, convert
-from opreg._prims.pointwise import flat, kind
+from opreg._ops.basics import bitcast, convert
+from opreg._ops.pointwise import flat, kind
+from opreg.numpy._arithmetic import floor, sign
+from opreg.numpy._dtypes import finfo
+from opreg.numpy._elementwise import clip, where
 from opreg.numpy._pointwise import pointwise
 from opreg.numpy._releases import half_keeps_its_zero
+from opreg.numpy._transcendental import exp2, log2
 
 __all__ = [
     "copysign",
@@ -51,10 +54,10 @@ def signbit(x: Any) -> Any:
     return _bits(convert(x, np.dtype(np.float64)) if x.dtype.itemsize > 8 else x) < 0
 
 
-@pointwise(np.copysign, lambda g, x, out: g * xp.sign(x) * xp.sign(out), flat)
+@pointwise(np.copysign, lambda g, x, out: g * sign(x) * sign(out), flat)
 def copysign(x: Any, y: Any) -> Any:
     size = abs(x)
-    return xp.where(xp.signbit(y), -size, size)
+    return where(signbit(y), -size, size)
 
 
 @pointwise(np.nextafter, lambda g: g, flat, widen=False)
@@ -62,14 +65,14 @@ def nextafter(x: Any, y: Any) -> Any:
     if x.dtype.itemsize > 8:
         return NotImplemented
     # Floats of one sign are ordered as their bits are.
-    bits, least = _bits(x), xp.finfo(x.dtype).smallest_subnormal
-    moved = bitcast(xp.where((x < y) == (x > 0), bits + 1, bits - 1), x.dtype)
-    moved = xp.where(x == 0, xp.where(y < 0, -least, least), moved)
+    bits, least = _bits(x), finfo(x.dtype).smallest_subnormal
+    moved = bitcast(where((x < y) == (x > 0), bits + 1, bits - 1), x.dtype)
+    moved = where(x == 0, where(y < 0, -least, least), moved)
     if not np.signbit(np.array(-0.0, x.dtype)):  # The bits of -0.0 mean NaN in this dtype.
-        moved = xp.where((x == -least) & (x < y), 0, moved)
+        moved = where((x == -least) & (x < y), 0, moved)
     arrived = x if x.dtype == np.float16 and half_keeps_its_zero() else y
-    result = xp.where(x == y, arrived, xp.where(xp.isnan(x) | xp.isnan(y), math.nan, moved))
-    finite = xp.where(xp.isfinite(x), x, 0)
+    result = where(x == y, arrived, where(isnan(x) | isnan(y), math.nan, moved))
+    finite = where(isfinite(x), x, 0)
     # Bits have no slope, so a zero brings in that of x.
     return result.detach() - (finite.detach() - finite)
 
@@ -78,14 +81,14 @@ def nextafter(x: Any, y: Any) -> Any:
 def spacing(x: Any) -> Any:
     # NumPy steps away from zero, except in float16, where it steps up.
     if x.dtype == np.float16:
-        return xp.where(xp.isinf(x), math.nan, xp.nextafter(x, math.inf) - x)
-    below = x < 0 if issubclass(x.dtype.type, np.floating) else xp.signbit(x)
+        return where(isinf(x), math.nan, nextafter(x, math.inf) - x)
+    below = x < 0 if issubclass(x.dtype.type, np.floating) else signbit(x)
     far = np.array(math.inf).astype(x.dtype)
-    far = xp.finfo(x.dtype).max if np.isnan(far) else far  # Some dtypes have no infinity.
-    return xp.where(abs(x) == far, math.nan, xp.nextafter(x, xp.where(below, -far, far)) - x)
+    far = finfo(x.dtype).max if np.isnan(far) else far  # Some dtypes have no infinity.
+    return where(abs(x) == far, math.nan, nextafter(x, where(below, -far, far)) - x)
 
 
-@pointwise(np.ldexp, lambda g, exponent: xp.ldexp(g, exponent), None, names=("x", "exponent"))
+@pointwise(np.ldexp, lambda g, exponent: ldexp(g, exponent), None, names=("x", "exponent"))
 def ldexp(x: Any, exponent: Any) -> Any:
     info = np.finfo(x.dtype)
     # 2 ** exponent may not fit where the result does, so up to two steps go first. Those down stop
@@ -93,19 +96,19 @@ def ldexp(x: Any, exponent: Any) -> Any:
     up, down = info.maxexp - 1, info.minexp + info.nmant + 1
     rest = convert(exponent, x.dtype)
     for _ in range(2):
-        step = xp.where(rest > up, up, xp.where(rest < info.minexp, down, x.dtype.type(0)))
-        x, rest = x * xp.exp2(step), rest - step
-    return x * xp.exp2(xp.clip(rest, info.minexp, up))
+        step = where(rest > up, up, where(rest < info.minexp, down, x.dtype.type(0)))
+        x, rest = x * exp2(step), rest - step
+    return x * exp2(clip(rest, info.minexp, up))
 
 
 def _frexp_backward(ctx: Any, fraction: Any, exponent: None) -> Any:
-    return xp.ldexp(fraction, -ctx.outputs[1])
+    return ldexp(fraction, -ctx.outputs[1])
 
 
 @pointwise(np.frexp, backward=_frexp_backward, saves=[1])
 def frexp(x: Any) -> Any:
-    ordinary = xp.isfinite(x) & (x != 0)
-    guess = convert(xp.floor(xp.log2(xp.where(ordinary, abs(x), 0.5))), np.dtype(np.intc)) + 1
-    size = abs(xp.ldexp(x, -guess))  # The logarithm may have rounded across a whole number.
-    exponent = xp.where(ordinary, guess + (size >= 1) - (size < 0.5), 0)
-    return xp.ldexp(x, -exponent), exponent
+    ordinary = isfinite(x) & (x != 0)
+    guess = convert(floor(log2(where(ordinary, abs(x), 0.5))), np.dtype(np.intc)) + 1
+    size = abs(ldexp(x, -guess))  # The logarithm may have rounded across a whole number.
+    exponent = where(ordinary, guess + (size >= 1) - (size < 0.5), 0)
+    return ldexp(x, -exponent), exponent

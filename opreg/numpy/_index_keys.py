@@ -8,8 +8,8 @@ import numpy as np
 
 from opreg._core import Tensor
 from opreg._errors import IndexingError
-from opreg._prims import views
-from opreg._prims.shapes import as_size
+from opreg._ops import views
+from opreg._ops.shapes import as_size
 from opreg._symbolic import SymBool, SymInt, expect, same
 from opreg.numpy._conversion import tensor_of
 from opreg.numpy._dtypes import cast

@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import SHAPE_ONLY, Tensor, blank, call, define_builtin, hooks
-from opreg._core.state import grad_enabled
+from opreg._core import SHAPE_ONLY, Tensor, abstract_tensor, call, define_builtin
+from opreg._core.stack import grad_enabled
 from opreg._core.tensor import is_taped
 from opreg._errors import IndexingError, ShapeError
-from opreg._prims import basics, gather, views
-from opreg._prims.shapes import broadcast_shapes, check_broadcast
-from opreg._prims.writes import assign
+from opreg._ops import basics, gather, views
+from opreg._ops.shapes import broadcast_shapes, check_broadcast
+from opreg._ops.writes import assign
 from opreg._symbolic import Size, known, sym_max, sym_prod
+from opreg.numpy import _creation, _elementwise
 from opreg.numpy._dtypes import cast
 from opreg.numpy._operands import INT64, count_up
 
@@ -46,7 +47,7 @@ class Selection:
 
     def positions(self) -> Tensor:
         """Each pick's place on the merged axis: past its end if an index is out of bounds."""
-        where = hooks.xp.where
+        where = _elementwise.where
         place: Any = None
         for index, size in zip(self.indices, self.sizes, strict=True):
             index = cast(index, INT64)
@@ -96,7 +97,7 @@ def _index_cpu(x: Any, indices: Sequence[Any], axis: int) -> Any:
 
 
 def index_abstract(x: Tensor, indices: Sequence[Tensor], axis: int) -> Tensor:
-    return blank(Selection(x.shape, indices, axis).shape, x.dtype, x.device)
+    return abstract_tensor(Selection(x.shape, indices, axis).shape, x.dtype, x.device)
 
 
 def index_composite(x: Tensor, indices: Sequence[Tensor], axis: int) -> Tensor:
@@ -107,7 +108,7 @@ def index_composite(x: Tensor, indices: Sequence[Tensor], axis: int) -> Tensor:
 
 def index_gradient(x: Tensor, indices: Sequence[Tensor], axis: int, grad: Tensor) -> Tensor:
     picked = Selection(x.shape, indices, axis)
-    zeros = hooks.xp.zeros(picked.merged, dtype=grad.dtype, device=grad.device)
+    zeros = _creation.zeros(picked.merged, dtype=grad.dtype, device=grad.device)
     total = gather.scatter_add(zeros, picked.positions(), picked.updates(grad), axis)
     return views.reshape(total, x.shape)
 
@@ -166,7 +167,7 @@ def _index_put_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
     if ctx.needs_grad.value:
         won = gather.is_last(picked.positions(), picked.merged[axis])
         won = views.reshape(won, (*picked.picks, *(1,) * len(picked.after)))
-        grads["value"] = hooks.xp.where(won, call(INDEX, grad, indices, axis), zero)
+        grads["value"] = _elementwise.where(won, call(INDEX, grad, indices, axis), zero)
     return grads
 
 
@@ -191,11 +192,11 @@ def _copyto_abstract(x: Tensor, value: Tensor, mask: Tensor) -> None:
 
 
 def _copyto_composite(x: Tensor, value: Tensor, mask: Tensor) -> None:
-    assign(x, hooks.xp.where(mask, cast(value, x.dtype), x))
+    assign(x, _elementwise.where(mask, cast(value, x.dtype), x))
 
 
 def _copyto_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
-    where, zero = hooks.xp.where, np.zeros((), grad.dtype)
+    where, zero = _elementwise.where, np.zeros((), grad.dtype)
     grads = {}
     if ctx.needs_grad.x:
         grads["x"] = where(ctx.inputs.mask, zero, grad)
@@ -223,7 +224,7 @@ def _flatnonzero_composite(x: Tensor) -> Tensor:
 FLATNONZERO = define_builtin(
     "opreg::flatnonzero(Tensor x) -> Tensor",
     cpu=lambda x: np.flatnonzero(x),
-    abstract=lambda x: blank((gather.count_true(x),), INT64, x.device),
+    abstract=lambda x: abstract_tensor((gather.count_true(x),), INT64, x.device),
     composite=_flatnonzero_composite,
 )
 SHAPE_ONLY.add(FLATNONZERO)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor, as_scalar, call, needs_grad, wrap
+from opreg._core.memory.views import Step, bump_version, is_writeable, link_step
 from opreg._core.results import native
-from opreg._core.views import Step, is_writeable, link_step, touch
 from opreg._errors import CallError, ShapeError
-from opreg._prims import basics, views
-from opreg._prims.pointwise import kind
-from opreg._prims.writes import ASSIGN, assign
+from opreg._ops import basics, views
+from opreg._ops.pointwise import kind
+from opreg._ops.writes import ASSIGN, assign
 from opreg._symbolic import example, expect, same
 from opreg.numpy._direct import is_open, plain
 from opreg.numpy._dtypes import NUMBERS
@@ -110,7 +110,7 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
         # With arrays in the key, it takes the op to read all of them before the write.
         new = _bare_data(value) if type(value) is Tensor else value
         if is_basic and type(new) in (np.ndarray, float, int, bool):
-            touch(x, "an assignment")
+            bump_version(x, "an assignment")
             _assign(data, bare, new)
             return
     _setitem(x, items, value)

@@ -8,9 +8,9 @@ import numpy as np
 
 from opreg._core import Tensor, default_device, root_of
 from opreg._core.device import CPU, Device
-from opreg._core.layout import tensors_overlap
+from opreg._core.memory.layout import tensors_overlap
 from opreg._errors import ShapeError
-from opreg._prims.shapes import normalize_axis
+from opreg._ops.shapes import normalize_axis
 from opreg._symbolic import sym_prod
 from opreg.numpy._conversion import tensor_of
 from opreg.numpy._dtypes import isdtype
@@ -52,7 +52,7 @@ def _overlap(numpys: Any, a: Any, b: Any, max_work: Any) -> bool:
         if a is b:
             return bool(a.size != 0)
         roots = root_of(a), root_of(b)
-        if roots[0] is not roots[1] and any(root._ties is None for root in roots):
+        if roots[0] is not roots[1] and any(root._aliasing is None for root in roots):
             return False
     return bool(numpys(_memory(a), _memory(b), max_work))
 

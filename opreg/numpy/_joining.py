@@ -8,14 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Tensor, blank, hooks
+from opreg._core import Tensor, abstract_tensor
 from opreg._errors import CallError, ShapeError
-from opreg._prims import gather, views
-from opreg._prims.shapes import as_shape, as_size, normalize_axis
+from opreg._ops import gather, views
+from opreg._ops.shapes import as_shape, as_size, normalize_axis
 from opreg._symbolic import Size, Sym, expect, sym_min
 from opreg.numpy._conversion import tensor_of
-from opreg.numpy._dtypes import as_dtype, cast, check_cast
-from opreg.numpy._manipulation import atleast_1d, atleast_2d, atleast_3d, expand_dims, ravel
+from opreg.numpy._creation import zeros_like
+from opreg.numpy._dtypes import as_dtype, cast, check_cast, result_type
+from opreg.numpy._manipulation import (
+    atleast_1d,
+    atleast_2d,
+    atleast_3d,
+    expand_dims,
+    moveaxis,
+    ravel,
+)
 from opreg.numpy._operands import as_arrays, beside, is_sequence, stored
 from opreg.numpy._outputs import check_fits, write_out
 from opreg.numpy._protocols import implements
@@ -68,7 +76,7 @@ def concatenate(
     if axis is None:
         if any(map(_is_weak, arrays)):
             pairs = list(zip(arrays, parts, strict=True))
-            common = hooks.xp.result_type(*(a if _is_weak(a) else part for a, part in pairs))
+            common = result_type(*(a if _is_weak(a) else part for a, part in pairs))
             parts = [stored(part, a, common) if _is_weak(a) else part for a, part in pairs]
         parts, axis = [ravel(part) for part in parts], 0
     if parts[0].ndim == 0:
@@ -76,7 +84,7 @@ def concatenate(
     if out is not None:
         dtype = out.dtype
     dtypes = list(dict.fromkeys(part.dtype for part in parts))
-    dtype = hooks.xp.result_type(*dtypes) if dtype is None else as_dtype(dtype)
+    dtype = result_type(*dtypes) if dtype is None else as_dtype(dtype)
     for source in dtypes:
         check_cast(source, dtype, casting)
     axis = normalize_axis(axis, parts[0].ndim)
@@ -89,7 +97,7 @@ def concatenate(
 
 def _join_into(out: Tensor, parts: list[Tensor], axis: int) -> Tensor:
     """Part by part, as NumPy does: one that overlaps `out` shows the writes before its own."""
-    likes = [blank(part.shape, out.dtype, part.device) for part in parts]
+    likes = [abstract_tensor(part.shape, out.dtype, part.device) for part in parts]
     check_fits(gather.CONCATENATE.kernel("Abstract")(likes, axis).shape, out, broadcast=False)
     start = 0
     for part in parts:
@@ -231,9 +239,9 @@ def dsplit(ary: Any, indices_or_sections: Any) -> list[Tensor]:
 @implements(np.apply_along_axis)
 def apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any, **kwargs: Any) -> Tensor:
     """`func1d` of each vector along `axis`. It is a loop, so it pins the other sizes."""
-    xp, x = hooks.xp, tensor_of(arr)
+    x = tensor_of(arr)
     axis = normalize_axis(axis, x.ndim)
-    x = xp.moveaxis(x, axis, -1)
+    x = moveaxis(x, axis, -1)
     outer = tuple(map(int, x.shape[:-1]))
     if 0 in outer:
         raise ShapeError(f"apply_along_axis finds no vector in the shape {arr.shape}.")
@@ -241,7 +249,7 @@ def apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any, **kwargs: Any
     for at in np.ndindex(outer):
         part = beside(x, func1d(x[at], *args, **kwargs))
         if result is None:
-            result = xp.zeros_like(x, part.dtype, "C", shape=(*outer, *part.shape))
+            result = zeros_like(x, part.dtype, "C", shape=(*outer, *part.shape))
         result[at] = part
     inner = range(len(outer), part.ndim + len(outer))
-    return xp.moveaxis(result, inner, range(axis, axis + part.ndim))  # type: ignore[no-any-return]
+    return moveaxis(result, inner, range(axis, axis + part.ndim))  # type: ignore[no-any-return]

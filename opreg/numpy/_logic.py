@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
-from opreg._prims import pointwise as p
-from opreg._prims.basics import convert
-from opreg._prims.pointwise import kind
+from opreg._ops import pointwise as p
+from opreg._ops.basics import convert
+from opreg._ops.pointwise import kind
+from opreg.numpy._elementwise import where
 from opreg.numpy._pointwise import pointwise, primitive, run
 
 __all__ = [
@@ -41,8 +41,8 @@ bitwise_xor = primitive(np.bitwise_xor, p.XOR)
 def _mixed_signs(compare: Callable[[Any, Any], Any], x: Any, y: Any) -> Any:
     """Compares an int64 with a uint64, which no dtype holds both of."""
     if kind(x.dtype) == "i":
-        return xp.where(x < 0, compare(-1, 0), compare(convert(x, y.dtype), y))
-    return xp.where(y < 0, compare(0, -1), compare(x, convert(y, x.dtype)))
+        return where(x < 0, compare(-1, 0), compare(convert(x, y.dtype), y))
+    return where(y < 0, compare(0, -1), compare(x, convert(y, x.dtype)))
 
 
 @pointwise(np.equal, widen=False)
@@ -111,7 +111,7 @@ def invert(x: Any) -> Any:
 def _shift(shift: p.Pointwise, x: Any, count: Any, emptied: Any) -> Any:
     """Shifts as NumPy does, where any count outside the width moves every bit out."""
     inside = count & (8 * x.dtype.itemsize - 1)
-    return xp.where(inside == count, run(shift, x, inside), emptied)
+    return where(inside == count, run(shift, x, inside), emptied)
 
 
 @pointwise(np.left_shift)

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor, as_scalar
-from opreg._core.describe import user_line
-from opreg._core.layout import phantom
+from opreg._core.memory.layout import phantom
 from opreg._errors import ShapeError
-from opreg._prims import basics, shapes, strided, views
-from opreg._prims.shapes import as_shape, as_size, normalize_axis
+from opreg._ops import basics, shapes, strided, views
+from opreg._ops.shapes import as_shape, as_size, normalize_axis
 from opreg._symbolic import Size, expect, same_shape
 from opreg._symbolic.callers import is_users
-from opreg.numpy._conversion import as_order, asarray, tensor_of
+from opreg.numpy._conversion import as_order, asarray, contiguous, tensor_of
 from opreg.numpy._operands import as_axes, keep_scalar
 from opreg.numpy._protocols import implements
 
@@ -116,10 +115,7 @@ def copy(a: Any, order: Any = "K", subok: bool = False) -> Tensor:
 
 @implements(np.ascontiguousarray)
 def ascontiguousarray(a: Any, dtype: Any = None) -> Tensor:
-    x = atleast_1d(asarray(a, dtype))
-    if x._owner is not None:
-        x._owner.new_object_at = user_line()
-    return views.contiguous(x)
+    return contiguous(atleast_1d(asarray(a, dtype)))
 
 
 @implements(np.transpose)

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Tensor, blank, call, define_builtin, hooks
-from opreg._prims import basics, gather, views
-from opreg._prims.shapes import check_broadcast
+from opreg._core import Tensor, abstract_tensor, call, define_builtin
+from opreg._ops import basics, gather, views
+from opreg._ops.shapes import check_broadcast
+from opreg.numpy._creation import zeros
 from opreg.numpy._dtypes import cast
 from opreg.numpy._index_ops import INDEX, INDEX_PUT, apart_from, flat_indices, mask_indices
 
@@ -22,7 +23,7 @@ def _key(mask: Any, axis: int) -> tuple[Any, ...]:
 
 def _select_abstract(x: Tensor, mask: Tensor, axis: int) -> Tensor:
     shape = (*x.shape[:axis], gather.count_true(mask), *x.shape[axis + mask.ndim :])
-    return blank(shape, x.dtype, x.device)
+    return abstract_tensor(shape, x.dtype, x.device)
 
 
 def _select_composite(x: Tensor, mask: Tensor, axis: int) -> Tensor:
@@ -34,7 +35,7 @@ def _select_composite(x: Tensor, mask: Tensor, axis: int) -> Tensor:
 
 
 def _select_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
-    total = hooks.xp.zeros(ctx.inputs.x.shape, dtype=grad.dtype, device=grad.device)
+    total = zeros(ctx.inputs.x.shape, dtype=grad.dtype, device=grad.device)
     call(MASK_PUT, total, ctx.inputs.mask, ctx.inputs.axis, grad)
     return {"x": total}
 

@@ -7,27 +7,24 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
 from opreg._core import CPU, Tensor, as_scalar, hooks
 from opreg._core.device import dlpack_code
-from opreg._core.layout import is_contiguous
-from opreg._core.methods import NoSuchMember
-from opreg._core.origins import IfPlainHasIt, mark
-from opreg._errors import CallError, ShapeError
-from opreg._prims import basics, views
-from opreg._prims.shapes import normalize_axis
-from opreg._prims.writes import assign
+from opreg._core.memory.layout import is_contiguous
+from opreg._core.origins import mark
+from opreg._errors import CallError, ShapeError, UnsupportedError
+from opreg._ops import basics, views
+from opreg._ops.shapes import normalize_axis
+from opreg._ops.writes import assign
+from opreg.numpy import _arithmetic, _elementwise, _manipulation, _selection, _sorting
 from opreg.numpy._conversion import as_order, converted
 from opreg.numpy._dtypes import as_dtype, check_cast
+from opreg.numpy._manipulation import ravel
 from opreg.numpy._operands import count_up
 from opreg.numpy._protocols import refuse_options
 from opreg.numpy._releases import is_own_conjugate
 from opreg.numpy._scalar_casts import checked
-
-_TENSORS_OWN = ("backward", "detach", "grad", "numpy", "requires_grad", "to")
-for _name in (*_TENSORS_OWN, "__index__", "__iter__", "__len__"):
-    _member = next(vars(cls)[_name] for cls in Tensor.__mro__ if _name in vars(cls))
-    setattr(Tensor, _name, IfPlainHasIt(_name, _member))
+from opreg.numpy._selection import put
+from opreg.numpy._sorting import numpy_argsort
 
 
 def _like(x: Tensor, fresh: Tensor) -> Tensor:
@@ -54,16 +51,16 @@ def astype(
 
 
 def clip(x: Tensor, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:
-    return xp.clip(x, min, max, out, **options)
+    return _elementwise.clip(x, min, max, out, **options)
 
 
 def compress(x: Tensor, condition: Any, *args: Any, **kwargs: Any) -> Any:
-    return xp.compress(condition, x, *args, **kwargs)
+    return _selection.compress(condition, x, *args, **kwargs)
 
 
 def conjugate(x: Tensor) -> Any:
     # Unlike the ufunc, the method gives a real array itself.
-    return x if is_own_conjugate(x.dtype) else xp.conjugate(x)
+    return x if is_own_conjugate(x.dtype) else _arithmetic.conjugate(x)
 
 
 def copy(x: Tensor, order: Any = "C") -> Tensor:
@@ -79,29 +76,29 @@ def fill(x: Tensor, value: Any) -> None:
 def flatten(x: Tensor, order: Any = "C") -> Tensor:
     if as_order(order, "C") == "C":
         return views.reshape(basics.copy(x), [x.size])
-    return basics.copy(xp.ravel(x, order))
+    return basics.copy(ravel(x, order))
 
 
 def partition(x: Tensor, kth: Any, axis: int = -1, *args: Any, **kwargs: Any) -> None:
-    assign(x, xp.partition(_kept(x), kth, normalize_axis(axis, x.ndim), *args, **kwargs))
+    assign(x, _sorting.partition(_kept(x), kth, normalize_axis(axis, x.ndim), *args, **kwargs))
 
 
 def reshape(x: Tensor, *shape: Any, **options: Any) -> Any:
     if not shape:
         raise CallError("reshape needs a shape.")
-    return xp.reshape(x, shape[0] if len(shape) == 1 else shape, **options)
+    return _manipulation.reshape(x, shape[0] if len(shape) == 1 else shape, **options)
 
 
 def argsort(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return xp._sorting.numpy_argsort(x, *args, **kwargs)
+    return numpy_argsort(x, *args, **kwargs)
 
 
 def sort(x: Tensor, axis: int = -1, *args: Any, **kwargs: Any) -> None:
-    assign(x, xp.sort(_kept(x), normalize_axis(axis, x.ndim), *args, **kwargs))
+    assign(x, _sorting.sort(_kept(x), normalize_axis(axis, x.ndim), *args, **kwargs))
 
 
 def transpose(x: Tensor, *axes: Any) -> Any:
-    return xp.transpose(x, (axes[0] if len(axes) == 1 else axes) if axes else None)
+    return _manipulation.transpose(x, (axes[0] if len(axes) == 1 else axes) if axes else None)
 
 
 def view(x: Tensor, dtype: Any = None) -> Tensor:
@@ -171,11 +168,11 @@ class Flat:
         return (mark(self._x[at], self._x._origin) for at in places)
 
     def __getitem__(self, key: Any) -> Tensor:
-        return mark(copy(xp.ravel(self._x)[key]), self._x._origin)  # type: ignore[no-any-return]
+        return mark(copy(ravel(self._x)[key]), self._x._origin)  # type: ignore[no-any-return]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         places = count_up(self._x, self._x.size)[key]
-        xp.put(self._x, places, value if places.ndim else checked(value, self._x.dtype))
+        put(self._x, places, value if places.ndim else checked(value, self._x.dtype))
 
     def __eq__(self, other: object) -> Any:
         return self[:] == other
@@ -185,3 +182,7 @@ class Flat:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return self[:].__array__(dtype)
+
+
+class NoSuchMember(UnsupportedError, AttributeError):
+    """An AttributeError too, so that `hasattr` gives False."""

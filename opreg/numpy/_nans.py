@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
 from opreg._core import Tensor
 from opreg._core.accumulation import in_float32, widened
 from opreg._errors import CallError, ShapeError
+from opreg.numpy import _elementwise, _reductions, _statistics
 from opreg.numpy._conversion import tensor_of
+from opreg.numpy._cumulative import cumprod, cumsum
 from opreg.numpy._dtypes import cast
+from opreg.numpy._floats import isnan
 from opreg.numpy._protocols import implements
 from opreg.numpy._reducing import (
     INDEX,
@@ -25,8 +27,8 @@ from opreg.numpy._reducing import (
     mask_for,
     optional_dtype,
 )
-from opreg.numpy._reductions import reduce
-from opreg.numpy._statistics import degrees_lost, level_root, squared_length
+from opreg.numpy._reductions import argmax, argmin, prod, reduce
+from opreg.numpy._statistics import degrees_lost, level_root, squared_length, std, var
 
 __all__ = ["nanargmax", "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean", "nanmin"]
 __all__ += ["nanprod", "nanstd", "nansum", "nanvar"]
@@ -34,7 +36,7 @@ __all__ += ["nanprod", "nanstd", "nansum", "nanvar"]
 
 def _filled(a: Any, value: float) -> Tensor:
     x = tensor_of(a)
-    return xp.where(xp.isnan(x), value, x) if has_nans(x) else x
+    return _elementwise.where(isnan(x), value, x) if has_nans(x) else x
 
 
 @implements(np.nansum)
@@ -47,7 +49,7 @@ def nansum(
     initial: Any = None,
     where: Any = True,
 ) -> Tensor:
-    return xp.sum(_filled(a, 0), axis, dtype, out, keepdims, initial, where)
+    return _reductions.sum(_filled(a, 0), axis, dtype, out, keepdims, initial, where)
 
 
 @implements(np.nanprod)
@@ -60,17 +62,17 @@ def nanprod(
     initial: Any = None,
     where: Any = True,
 ) -> Tensor:
-    return xp.prod(_filled(a, 1), axis, dtype, out, keepdims, initial, where)
+    return prod(_filled(a, 1), axis, dtype, out, keepdims, initial, where)
 
 
 @implements(np.nancumsum)
 def nancumsum(a: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
-    return xp.cumsum(_filled(a, 0), axis, dtype, out)
+    return cumsum(_filled(a, 0), axis, dtype, out)
 
 
 @implements(np.nancumprod)
 def nancumprod(a: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
-    return xp.cumprod(_filled(a, 1), axis, dtype, out)
+    return cumprod(_filled(a, 1), axis, dtype, out)
 
 
 @implements(np.nanmax)
@@ -100,7 +102,7 @@ def nanmin(
 def _searchable(a: Any, axis: int | None, worst: float) -> Tensor:
     x = tensor_of(a)
     if has_nans(x):
-        hopeless = xp.all(xp.isnan(x), axis)
+        hopeless = _reductions.all(isnan(x), axis)
         insist(~hopeless, lambda: ShapeError("A slice holds nothing but NaN, so has no extreme."))
     return _filled(x, worst)
 
@@ -109,27 +111,27 @@ def _searchable(a: Any, axis: int | None, worst: float) -> Tensor:
 def nanargmax(
     a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False
 ) -> Tensor:
-    return xp.argmax(_searchable(a, axis, -np.inf), axis, out, keepdims=keepdims)
+    return argmax(_searchable(a, axis, -np.inf), axis, out, keepdims=keepdims)
 
 
 @implements(np.nanargmin)
 def nanargmin(
     a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False
 ) -> Tensor:
-    return xp.argmin(_searchable(a, axis, np.inf), axis, out, keepdims=keepdims)
+    return argmin(_searchable(a, axis, np.inf), axis, out, keepdims=keepdims)
 
 
 def _counted(x: Tensor, where: Any, dtype: DType | None) -> Tensor:
     """The mask of the elements that count."""
     if dtype is not None and not issubclass(dtype.type, np.inexact):
         raise CallError(f"The result for {x.dtype} may be NaN, which dtype={dtype} cannot hold.")
-    numbers: Tensor = ~xp.isnan(x)
+    numbers: Tensor = ~isnan(x)
     return numbers if where is True else numbers & mask_for(where, x)
 
 
 def _mean_of(x: Tensor, counted: Tensor, axis: Axes, dtype: Any, keepdims: bool) -> Tensor:
-    total = xp.sum(x, axis, dtype, keepdims=keepdims, where=counted)
-    return divided(total, xp.sum(counted, axis, INDEX, keepdims=keepdims))
+    total = _reductions.sum(x, axis, dtype, keepdims=keepdims, where=counted)
+    return divided(total, _reductions.sum(counted, axis, INDEX, keepdims=keepdims))
 
 
 @implements(np.nanmean)
@@ -144,7 +146,7 @@ def nanmean(
 ) -> Tensor:
     x = tensor_of(a)
     if not has_nans(x):
-        return xp.mean(x, axis, dtype, out, keepdims, where=where)
+        return _statistics.mean(x, axis, dtype, out, keepdims, where=where)
     counted = _counted(x, where, dtype := optional_dtype(dtype))
     wanted = x.dtype if dtype is None else dtype
     return finish(in_float32(wanted, _mean_of, x, counted, axis, dtype, keepdims), out)
@@ -156,11 +158,13 @@ def _var_of(
     x = widened(x)
     if mean is None:
         mean = _mean_of(x, counted, axis, dtype, True)
-    deviations = xp.where(counted, cast(x - mean, x.dtype), 0)
-    total = xp.sum(squared_length(deviations), axis, dtype, keepdims=keepdims)
-    freedom = xp.sum(counted, axis, INDEX, keepdims=keepdims) - ddof
+    deviations = _elementwise.where(counted, cast(x - mean, x.dtype), 0)
+    total = _reductions.sum(squared_length(deviations), axis, dtype, keepdims=keepdims)
+    freedom = _reductions.sum(counted, axis, INDEX, keepdims=keepdims) - ddof
     defined = freedom > 0
-    return xp.where(defined, divided(total, xp.where(defined, freedom, 1)), np.nan)
+    return _elementwise.where(
+        defined, divided(total, _elementwise.where(defined, freedom, 1)), np.nan
+    )
 
 
 def _std_of(*arguments: Any) -> Tensor:
@@ -191,7 +195,7 @@ def nanvar(
 ) -> Tensor:
     x, ddof = tensor_of(a), degrees_lost(ddof, correction)
     if not has_nans(x):
-        return xp.var(x, axis, dtype, out, ddof, keepdims, where=where, mean=mean)
+        return var(x, axis, dtype, out, ddof, keepdims, where=where, mean=mean)
     return finish(_spread(_var_of, x, where, axis, dtype, keepdims, ddof, mean), out)
 
 
@@ -210,5 +214,5 @@ def nanstd(
 ) -> Tensor:
     x, ddof = tensor_of(a), degrees_lost(ddof, correction)
     if not has_nans(x):
-        return xp.std(x, axis, dtype, out, ddof, keepdims, where=where, mean=mean)
+        return std(x, axis, dtype, out, ddof, keepdims, where=where, mean=mean)
     return finish(_spread(_std_of, x, where, axis, dtype, keepdims, ddof, mean), out)

@@ -8,14 +8,18 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
 from opreg._core import Tensor, call
 from opreg._core.accumulation import in_float32, widened
 from opreg._errors import ShapeError
-from opreg._prims.reductions import reduced_shape
-from opreg._prims.shapes import normalize_axis
+from opreg._ops.protocol import np_protocol
+from opreg._ops.reductions import reduced_shape
+from opreg._ops.shapes import normalize_axis
+from opreg.numpy import _reductions, _ufuncs
+from opreg.numpy._arithmetic import sign
 from opreg.numpy._conversion import tensor_of
 from opreg.numpy._dtypes import cast
+from opreg.numpy._elementwise import where
+from opreg.numpy._manipulation import moveaxis, reshape
 from opreg.numpy._protocols import implements
 from opreg.numpy._reducing import Axes, axes_of, define_accumulating, finish, keep_axes, reduced
 from opreg.numpy._statistics import level_root, squared_length
@@ -40,27 +44,27 @@ def _abstract(x: Tensor, axes: Sequence[int], keepdims: bool, ord: float) -> Ten
 def _composite(x: Tensor, axes: Sequence[int], keepdims: bool, ord: float) -> Tensor:
     x = _inexact(x)
     if ord == 2:
-        return level_root(xp.sum(squared_length(x), axes, keepdims=keepdims))
-    total = xp.sum(_level_power(xp.abs(x), ord), axes, keepdims=keepdims)
+        return level_root(_reductions.sum(squared_length(x), axes, keepdims=keepdims))
+    total = _reductions.sum(_level_power(_ufuncs.abs(x), ord), axes, keepdims=keepdims)
     return _level_power(total, 1 / ord)
 
 
 def _level_power(x: Tensor, exponent: float) -> Tensor:
     """`x ** exponent`, with no slope at zero, as in `_backward`."""
     zero = x == 0
-    return xp.where(zero, 0 if exponent > 0 else inf, xp.where(zero, 1, x) ** exponent)
+    return where(zero, 0 if exponent > 0 else inf, where(zero, 1, x) ** exponent)
 
 
 def _backward(ctx: Any, grad: Tensor) -> Tensor:
     """Zero where the norm or an element is zero, which is a subgradient, in place of NaN."""
     x, ord, grad = widened(ctx.inputs.x), ctx.inputs.ord, widened(grad)
     shape = reduced_shape(x.shape, ctx.inputs.axes, True)
-    length, grad = xp.reshape(widened(ctx.outputs[0]), shape), xp.reshape(grad, shape)
-    share: Tensor = x / xp.where(length == 0, 1, length)
+    length, grad = reshape(widened(ctx.outputs[0]), shape), reshape(grad, shape)
+    share: Tensor = x / where(length == 0, 1, length)
     if ord == 2:
         return grad * share
-    slope: Tensor = xp.sign(share) * abs(xp.where(share == 0, 1, share)) ** (ord - 1)
-    return grad * xp.where(length == 0, 0, slope)
+    slope: Tensor = sign(share) * abs(where(share == 0, 1, share)) ** (ord - 1)
+    return grad * where(length == 0, 0, slope)
 
 
 def _accumulating(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,13 +92,13 @@ def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: An
         raise ShapeError(f"ord={ord!r} is no norm of a vector.")
     ord = 2 if ord is None else float(ord)  # It chooses the ops, so it cannot stay traced.
     if ord == inf:
-        return xp.max(xp.abs(x), axes, keepdims=keepdims, initial=0)
+        return _reductions.max(_ufuncs.abs(x), axes, keepdims=keepdims, initial=0)
     if ord == -inf:
-        return xp.min(xp.abs(x), axes, keepdims=keepdims)
+        return _reductions.min(_ufuncs.abs(x), axes, keepdims=keepdims)
     if ord == 0:
-        return xp.sum(x != 0, axes, np.finfo(x.dtype).dtype, keepdims=keepdims)
+        return _reductions.sum(x != 0, axes, np.finfo(x.dtype).dtype, keepdims=keepdims)
     if ord == 1:
-        return xp.sum(xp.abs(x), axes, keepdims=keepdims)
+        return _reductions.sum(_ufuncs.abs(x), axes, keepdims=keepdims)
     return finish(call(NORM, x, axes, bool(keepdims), float(ord)))
 
 
@@ -105,15 +109,15 @@ def _matrix_norm(x: Tensor, rows: int, columns: int, ord: Any, keepdims: bool) -
         return vector_norm(x, axis=axes, keepdims=keepdims)
     if ord not in (1, -1, 2, -2, inf, -inf, "nuc"):
         raise ShapeError(f"ord={ord!r} is no norm of a matrix.")
-    stack = xp.moveaxis(x, (rows, columns), (-2, -1))
+    stack = moveaxis(x, (rows, columns), (-2, -1))
     if ord in (2, -2, "nuc"):
-        parts = xp.linalg.svdvals(stack)
+        parts = np_protocol.linalg.svdvals(stack)
     else:
-        parts = xp.sum(xp.abs(widened(stack)), -2 if ord in (1, -1) else -1)
+        parts = _reductions.sum(_ufuncs.abs(widened(stack)), -2 if ord in (1, -1) else -1)
     if ord == "nuc":
-        result = xp.sum(parts, -1)
+        result = _reductions.sum(parts, -1)
     else:
-        result = xp.max(parts, -1, initial=0) if ord > 0 else xp.min(parts, -1)
+        result = _reductions.max(parts, -1, initial=0) if ord > 0 else _reductions.min(parts, -1)
     result = finish(cast(result, np.finfo(x.dtype).dtype))
     return keep_axes(result, x, axes, keepdims)
 

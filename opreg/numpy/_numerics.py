@@ -7,18 +7,28 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
 from opreg._core import Tensor, as_scalar
 from opreg._core.accumulation import in_float32
 from opreg._errors import CallError, ShapeError
-from opreg._prims.gather import along
-from opreg._prims.shapes import as_size, normalize_axis
+from opreg._ops.gather import along
+from opreg._ops.shapes import as_size, normalize_axis
 from opreg._symbolic import expect
+from opreg.numpy import _reductions
+from opreg.numpy._arithmetic import maximum, minimum
 from opreg.numpy._conversion import tensor_of
+from opreg.numpy._creation import empty_like
+from opreg.numpy._cumulative import cumprod, diff
+from opreg.numpy._diagonals import sliding_window_view
 from opreg.numpy._dtypes import NUMBERS, cast, check_cast, kind, result_type
+from opreg.numpy._elementwise import where
+from opreg.numpy._floats import isfinite, isnan
+from opreg.numpy._manipulation import atleast_1d
 from opreg.numpy._operands import as_arrays, as_axes, beside, count_up
+from opreg.numpy._padding import pad
 from opreg.numpy._protocols import implements, unsupported
 from opreg.numpy._releases import interpolates_nothing
+from opreg.numpy._selection import take
+from opreg.numpy._sorting import searchsorted
 
 __all__ = ["convolve", "correlate", "gradient", "interp", "kron", "trapezoid", "vander"]
 
@@ -30,7 +40,7 @@ def _need(condition: Any, problem: str) -> None:
 
 
 def _signals(name: str, a: Any, v: Any) -> list[Tensor]:
-    signals = [xp.atleast_1d(each) for each in as_arrays([a, v])]
+    signals = [atleast_1d(each) for each in as_arrays([a, v])]
     for each in signals:
         _need(each.ndim == 1 and each.size > 0, f"{name} needs two vectors that are not empty.")
     return [cast(each, result_type(*signals)) for each in signals]
@@ -45,9 +55,9 @@ def _slide(signal: Tensor, weights: Tensor, mode: str) -> Tensor:
     if pads[mode] is not None:
         if kind(weights.dtype) in "fc":  # Times the padding, it would spoil sums at the ends.
             what = f"A convolution in mode {mode!r} whose shorter signal is not finite"
-            expect(xp.all(xp.isfinite(weights)).item(), lambda: unsupported(what))
-        signal = xp.pad(signal, pads[mode])
-    return cast(xp.sliding_window_view(signal, m) @ weights, signal.dtype)
+            expect(_reductions.all(isfinite(weights)).item(), lambda: unsupported(what))
+        signal = pad(signal, pads[mode])
+    return cast(sliding_window_view(signal, m) @ weights, signal.dtype)
 
 
 @implements(np.convolve)
@@ -79,21 +89,21 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Ten
 
 def _interpolate(x: Any, knots: Any, values: Any, *ends: Any) -> Tensor:
     last = knots.size - 1
-    after = xp.searchsorted(knots, x, "right")
-    low, high = xp.maximum(after - 1, 0), xp.minimum(after, last)
-    x0, x1, y0, y1 = (xp.take(each, i) for each in (knots, values) for i in (low, high))
+    after = searchsorted(knots, x, "right")
+    low, high = maximum(after - 1, 0), minimum(after, last)
+    x0, x1, y0, y1 = (take(each, i) for each in (knots, values) for i in (low, high))
     between = low != high
-    slope = (y1 - y0) / xp.where(between, x1 - x0, 1)
+    slope = (y1 - y0) / where(between, x1 - x0, 1)
     with np.errstate(invalid="ignore"):
-        line = slope * xp.where(between, x - x0, 0) + y0
+        line = slope * where(between, x - x0, 0) + y0
         # An infinite value spoils the line from one side only, and never its own knot.
-        other = xp.where(x == x0, y0, slope * xp.where(between, x - x1, 0) + y1)
-    line = xp.where(xp.isnan(line), xp.where(xp.isnan(other) & (y0 == y1), y0, other), line)
-    result = xp.where(between, line, y0)
+        other = where(x == x0, y0, slope * where(between, x - x1, 0) + y1)
+    line = where(isnan(line), where(isnan(other) & (y0 == y1), y0, other), line)
+    result = where(between, line, y0)
     for end, outside in zip(ends, (x < x0, ~between & (x > x0)), strict=True):
         if end is not None:
-            result = xp.where(outside, cast(beside(x, end), _FLOAT64), result)
-    return as_scalar(xp.where(xp.isnan(x) & (knots.size > 1), x, result))
+            result = where(outside, cast(beside(x, end), _FLOAT64), result)
+    return as_scalar(where(isnan(x) & (knots.size > 1), x, result))
 
 
 @implements(np.gradient)
@@ -118,7 +128,7 @@ def _slopes(x: Tensor, axis: int, step: Any, edge_order: int) -> Tensor:
         return x[along(axis, key)]
 
     _need(x.shape[axis] > edge_order, "gradient needs more elements than edge_order on each axis.")
-    result = xp.empty_like(x, dtype=x.dtype if x.dtype.kind in "fc" else _FLOAT64)
+    result = empty_like(x, dtype=x.dtype if x.dtype.kind in "fc" else _FLOAT64)
     result[along(axis, slice(1, -1))] = (at(slice(2, None)) - at(slice(-2))) / (2.0 * step)
     if edge_order == 1:
         first, last = (at(1) - at(0)) / step, (at(-1) - at(-2)) / step
@@ -143,11 +153,11 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
 def _trapezoid(values: Tensor, x: Tensor | None, dx: Any, axis: int) -> Tensor:
     at = normalize_axis(axis, values.ndim)
     if x is not None and x.ndim == 1:
-        dx = xp.diff(x)[(slice(None), *[None] * (values.ndim - 1 - at))]
+        dx = diff(x)[(slice(None), *[None] * (values.ndim - 1 - at))]
     elif x is not None:
-        dx = xp.diff(x, axis=axis)
+        dx = diff(x, axis=axis)
     pairs = values[along(at, slice(1, None))] + values[along(at, slice(-1))]
-    return xp.sum(dx * pairs / 2.0, axis)
+    return _reductions.sum(dx * pairs / 2.0, axis)
 
 
 @implements(np.kron)
@@ -168,5 +178,5 @@ def vander(x: Any, N: Any = None, increasing: bool = False) -> Tensor:
     count = x.size if N is None else as_size(N)
     _need(count >= 0, "vander needs a count of columns that is not negative.")
     x = cast(x, result_type(x.dtype, np.int64))
-    powers = xp.cumprod(xp.where(count_up(x, count) == 0, 1, x[:, None]), 1)
+    powers = cumprod(where(count_up(x, count) == 0, 1, x[:, None]), 1)
     return powers if increasing else powers[:, ::-1].copy()

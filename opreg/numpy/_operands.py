@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Tensor, as_scalar, blank, constant
+from opreg._core import Tensor, abstract_tensor, as_scalar, constant
 from opreg._core.device import CPU, device_of_buffer
 from opreg._errors import CallError, IndexingError, OpregError, RangeError, ShapeError
-from opreg._prims import basics
-from opreg._prims.shapes import as_shape, normalize_axis
+from opreg._ops import basics
+from opreg._ops.shapes import as_shape, normalize_axis
 from opreg._symbolic import Size, Sym
 from opreg.numpy._conversion import asarray, operand_of, tensor_of
 from opreg.numpy._dtypes import cast
@@ -65,7 +65,7 @@ def beside(x: Tensor, value: Any) -> Tensor:
         return operand_of(value, (x,))
     array = translated(np.asarray)(value)
     if is_abstract([x]):
-        return blank(array.shape, array.dtype, x.device)
+        return abstract_tensor(array.shape, array.dtype, x.device)
     return constant(array, x.device)
 
 
@@ -97,7 +97,11 @@ def _constant(value: Any, dtype: Any) -> Any:
 
 def count_up(x: Tensor, n: Size) -> Tensor:
     """0, 1, ..., n - 1 as int64, on the device of `x`."""
-    return blank((n,), INT64, x.device) if is_abstract([x]) else basics.iota(n, INT64, x.device)
+    return (
+        abstract_tensor((n,), INT64, x.device)
+        if is_abstract([x])
+        else basics.iota(n, INT64, x.device)
+    )
 
 
 def is_sequence(value: Any) -> bool:

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
-from opreg._core import Tensor, as_scalar, hooks
+from opreg._core import Tensor, as_scalar
 from opreg.numpy import _arithmetic, _direct, _logic  # noqa: F401  They fill the tables.
-from opreg.numpy._conversion import is_operand
+from opreg.numpy._arithmetic import power
+from opreg.numpy._conversion import asarray, is_operand
+from opreg.numpy._creation import full_like
 from opreg.numpy._outputs import write_out
-from opreg.numpy._pointwise import OPS, Function
+from opreg.numpy._pointwise import LEAN_UFUNCS, OPS, Function
+from opreg.numpy._products import matmul
 from opreg.numpy._ufunc_calls import call_with_options
 
 _IN_PLACE = (
@@ -24,7 +26,7 @@ _REPEATED = {list, tuple, str}
 def _equality(function: Function, answer: bool) -> Function:
     def operator(x: Tensor, y: Any) -> Any:
         if y is None or type(y) is str:  # NumPy compares each element with these.
-            return as_scalar(xp.full_like(x, answer, dtype=np.bool_))
+            return as_scalar(full_like(x, answer, dtype=np.bool_))
         return function(x, y)
 
     return operator
@@ -43,7 +45,7 @@ def _shortcut(x: Any, exponent: Any) -> np.ufunc | None:
 
 def _power(x: Any, y: Any) -> Any:
     ufunc = _shortcut(x, y)
-    return hooks.ufuncs[np.power](x, y) if ufunc is None else hooks.ufuncs[ufunc](x)
+    return LEAN_UFUNCS[np.power](x, y) if ufunc is None else LEAN_UFUNCS[ufunc](x)
 
 
 def _times(multiply: Function) -> Function:
@@ -69,26 +71,26 @@ def _power_in_place(x: Tensor, y: Any) -> Any:
     if not is_operand(y):
         return NotImplemented
     ufunc = _shortcut(x, y)
-    return xp.power(x, y, x) if ufunc is None else call_with_options(ufunc, (x, x), {})
+    return power(x, y, x) if ufunc is None else call_with_options(ufunc, (x, x), {})
 
 
 def _matmul(x: Any, y: Any) -> Any:
-    return xp.matmul(x, y) if is_operand(x) and is_operand(y) else NotImplemented
+    return matmul(x, y) if is_operand(x) and is_operand(y) else NotImplemented
 
 
 def _matmul_in_place(x: Tensor, y: Any) -> Any:
     if not is_operand(y):
         return NotImplemented
     # A backward pass must still find both factors, and `y` may be a view of `x`.
-    return write_out(xp.matmul(x.copy("K"), xp.asarray(y, copy=True)), x)
+    return write_out(matmul(x.copy("K"), asarray(y, copy=True)), x)
 
 
-hooks.operators.update(hooks.ufuncs)
-hooks.operators[np.multiply] = _times(hooks.ufuncs[np.multiply])
-hooks.operators[np.power] = _power
-hooks.operators[np.matmul] = _matmul
-hooks.operators[np.equal] = _equality(hooks.ufuncs[np.equal], False)
-hooks.operators[np.not_equal] = _equality(hooks.ufuncs[np.not_equal], True)
-hooks.in_place.update({ufunc: _in_place(ufunc) for ufunc in _IN_PLACE})
-hooks.in_place[np.power] = _power_in_place
-hooks.in_place[np.matmul] = _matmul_in_place
+OPERATORS = dict(LEAN_UFUNCS)
+OPERATORS[np.multiply] = _times(LEAN_UFUNCS[np.multiply])
+OPERATORS[np.power] = _power
+OPERATORS[np.matmul] = _matmul
+OPERATORS[np.equal] = _equality(LEAN_UFUNCS[np.equal], False)
+OPERATORS[np.not_equal] = _equality(LEAN_UFUNCS[np.not_equal], True)
+IN_PLACE = {ufunc: _in_place(ufunc) for ufunc in _IN_PLACE}
+IN_PLACE[np.power] = _power_in_place
+IN_PLACE[np.matmul] = _matmul_in_place

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor
-from opreg._core.state import current_transform
+from opreg._core.stack import current_transform
 from opreg._errors import CallError, ShapeError
-from opreg._prims.writes import assign
+from opreg._ops.writes import assign
 from opreg._symbolic import example, expect, same
 from opreg.numpy._dtypes import check_cast
 from opreg.numpy._ordinary.memory import ready

@@ -7,16 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Tensor, blank, call, define_builtin, hooks
+from opreg._core import Tensor, abstract_tensor, call, define_builtin
 from opreg._core.accumulation import in_float32
 from opreg._core.results import native
 from opreg._errors import ShapeError
-from opreg._prims import gather, views
-from opreg._prims.pointwise import kind
-from opreg._prims.shapes import as_size, normalize_axis
+from opreg._ops import gather, views
+from opreg._ops.pointwise import kind
+from opreg._ops.protocol import np_protocol
+from opreg._ops.shapes import as_size, normalize_axis
 from opreg._symbolic import Size, expect, same, sym_max, sym_min, sym_or
+from opreg.numpy import _reductions
+from opreg.numpy._arithmetic import floor, maximum, minimum, rint
 from opreg.numpy._conversion import tensor_of
-from opreg.numpy._dtypes import cast
+from opreg.numpy._dtypes import cast, result_type
+from opreg.numpy._elementwise import where
 from opreg.numpy._operands import beside, count_up, is_sequence, stored
 from opreg.numpy._protocols import implements, unsupported
 from opreg.numpy._scalar_casts import checked
@@ -54,7 +58,7 @@ def _cpu(x: Any, widths: Any, mode: Any, values: Any, lengths: Any, odd: bool) -
 
 def _abstract(x: Tensor, widths: Any, mode: str, values: Any, lengths: Any, odd: bool) -> Tensor:
     shape = [size + sum(pair) for size, pair in zip(x.shape, _pairs(widths), strict=True)]
-    return blank(shape, x.dtype, x.device)
+    return abstract_tensor(shape, x.dtype, x.device)
 
 
 def _edges(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
@@ -67,50 +71,49 @@ def _on_axis(row: Tensor, x: Tensor, axis: int) -> Tensor:
 
 def _repeat_inside(x: Tensor, axis: int, pair: Any, mode: str, odd: bool) -> Tensor:
     """The modes that take each new element from a place inside."""
-    xp, size = hooks.xp, x.shape[axis]
+    size = x.shape[axis]
     places = count_up(x, size + sum(pair)) - pair[0]
     if mode == "edge":
-        return gather.take(x, xp.minimum(xp.maximum(places, 0), size - 1), axis)
+        return gather.take(x, minimum(maximum(places, 0), size - 1), axis)
     if mode == "wrap":
         return gather.take(x, places % sym_max(size, 1), axis)
     # The line is cut into stretches, of which every second is mirrored. The array is stretch 0.
     span = sym_max(size - 1 if mode == "reflect" else size, 1)
-    stretch = xp.where(places == size - 1, 0, places // span)
+    stretch = where(places == size - 1, 0, places // span)
     within, mirrored = places - stretch * span, stretch % 2 == 1
-    sources = xp.minimum(xp.where(mirrored, size - 1 - within, within), size - 1)
+    sources = minimum(where(mirrored, size - 1 - within, within), size - 1)
     taken = gather.take(x, sources, axis)
     if not odd:
         return taken
     # An odd reflection is a half turn about an edge, so each one adds multiples of the edges.
-    stretch = xp.where(size == 1, 0, stretch)
+    stretch = where(size == 1, 0, stretch)
     mirrored = stretch % 2 == 1
     is_bool = kind(x.dtype) == "b"
-    result = taken if is_bool else xp.where(_on_axis(mirrored, x, axis), -taken, taken)
+    result = taken if is_bool else where(_on_axis(mirrored, x, axis), -taken, taken)
     for edge, times in zip(_edges(x, axis), (mirrored - stretch, mirrored + stretch), strict=True):
         times = _on_axis(times, x, axis)
         # NumPy goes back to bools after each turn, and on those 2 * edge - x is `edge or x`.
         turned = result | edge if is_bool else result + cast(times, x.dtype) * edge
-        result = xp.where(times == 0, result, turned)
+        result = where(times == 0, result, turned)
     return cast(result, x.dtype)
 
 
 def _ramp(x: Tensor, axis: int, width: Size, end: Tensor, edge: Tensor) -> Tensor:
     """What `linspace(end, edge, width, endpoint=False)` gives, in the dtype of `x`."""
-    xp = hooks.xp
-    work = xp.result_type(end.dtype, edge.dtype, 1.0)
+    work = result_type(end.dtype, edge.dtype, 1.0)
     end = cast(end, work)
     rise, width_or_one = cast(edge, work) - end, sym_max(width, 1)
     counter, step = _on_axis(cast(count_up(x, width), work), x, axis), rise / width_or_one
     # NumPy rounds in another order if any step is 0, which shows in the floor of an integer.
-    ramp = xp.where(xp.any(step == 0), counter / width_or_one * rise, counter * step) + end
-    return cast(xp.floor(ramp) if kind(x.dtype) in "iu" else ramp, x.dtype)
+    ramp = where(_reductions.any(step == 0), counter / width_or_one * rise, counter * step) + end
+    return cast(floor(ramp) if kind(x.dtype) in "iu" else ramp, x.dtype)
 
 
 def _statistic(x: Tensor, axis: int, mode: str, part: slice) -> Tensor:
     chunk = x[gather.along(axis, part)]
-    result = getattr(hooks.xp, _STATISTICS[mode])(chunk, axis=axis, keepdims=True)
+    result = getattr(np_protocol, _STATISTICS[mode])(chunk, axis=axis, keepdims=True)
     rounds = kind(x.dtype) in "iu" and kind(result.dtype) == "f"
-    return cast(hooks.xp.rint(result) if rounds else result, x.dtype)
+    return cast(rint(result) if rounds else result, x.dtype)
 
 
 def _border(x: Tensor, axis: int, side: int, width: Size, mode: str, option: Any) -> Tensor:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from opreg._core import CPU, Device, Tensor, as_scalar, blank, default_device
-from opreg._core.abstract import AbstractScope
-from opreg._core.state import call_device, current_transform, interpreter, setting, with_transform
+from opreg._core import CPU, Device, Tensor, abstract_tensor, as_scalar, default_device
+from opreg._core.abstract_eval import AbstractScope
+from opreg._core.stack import call_device, current_transform, interpreter, setting, with_transform
 
 
 def device_among(values: Iterable[Any]) -> Device:
@@ -45,7 +45,7 @@ def gathered(operands: Sequence[Tensor]) -> Sequence[Tensor]:
         if x._device is not CPU or not x._scalar or x._bare:
             return x
         if x._buffer is not None and not x.requires_grad and is_abstract(operands):
-            return as_scalar(blank((), x.dtype, device))
+            return as_scalar(abstract_tensor((), x.dtype, device))
         return x.to(device)
 
     return operands if device is CPU else [moved(x) for x in operands]

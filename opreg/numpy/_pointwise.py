@@ -12,22 +12,34 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-import opreg.numpy as xp
-from opreg._core import SHAPE_ONLY, Op, Tensor, as_scalar, blank, call, define_builtin, hooks
+from opreg._core import (
+    SHAPE_ONLY,
+    Op,
+    Tensor,
+    abstract_tensor,
+    as_scalar,
+    call,
+    define_builtin,
+)
 from opreg._errors import CallError, RangeError, ShapeError
-from opreg._prims.basics import scalar
-from opreg._prims.pointwise import Pointwise, Rule, autograd_options, kind
-from opreg._prims.shapes import broadcast_shapes
-from opreg._prims.views import broadcast
+from opreg._ops.basics import scalar
+from opreg._ops.pointwise import Pointwise, Rule, autograd_options, kind
+from opreg._ops.shapes import broadcast_shapes
+from opreg._ops.views import broadcast
 from opreg._symbolic import Sym, SymInt, same_shape
 from opreg.numpy import _direct
 from opreg.numpy._conversion import is_operand, operand_of
+from opreg.numpy._creation import full_like
 from opreg.numpy._dtypes import NUMBERS, as_dtype, cast, device_among, number
 from opreg.numpy._placement import gathered
 
 DType: TypeAlias = np.dtype[Any]
 Function: TypeAlias = Callable[..., Any]
 
+# Set by `_ufunc_calls`: `out=` and `where=` are made of the ops that this module defines.
+with_options: Any = None
+# For a call with only inputs, which needs none of the handling of options.
+LEAN_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {}
 OPS: dict[np.ufunc, Op] = {}
 # The function for each ufunc. It takes the ufunc's own arguments.
 FUNCTIONS: dict[np.ufunc, Function] = {}
@@ -133,7 +145,7 @@ def _compare_integers(ufunc: np.ufunc, op: Op, values: list[Any], loop: Sequence
             raise
     # All of the array is on the same side of that number as 0 is.
     answer = bool(ufunc(*[0 if type(x) is Tensor else x for x in values]))
-    result = xp.full_like(arrays[0], answer, dtype=np.bool_)
+    result = full_like(arrays[0], answer, dtype=np.bool_)
     result._scalar = not result.shape
     return result
 
@@ -145,18 +157,18 @@ def _abstract(ufunc: np.ufunc) -> Function:
         loop = loop_of((ufunc, *[x.dtype for x in operands]))
         shape, device = common_shape(operands), device_among(operands)
         if outputs == 1:
-            return blank(shape, loop[-1], device)
-        return tuple(blank(shape, dtype, device) for dtype in loop[-outputs:])
+            return abstract_tensor(shape, loop[-1], device)
+        return tuple(abstract_tensor(shape, dtype, device) for dtype in loop[-outputs:])
 
     # The two common cases are written out, as they are much of the cost of a capture.
     def unary(x: Tensor) -> Tensor:
-        return blank(x.shape, loop_of((ufunc, x.dtype))[1], x._device)
+        return abstract_tensor(x.shape, loop_of((ufunc, x.dtype))[1], x._device)
 
     def binary(x: Tensor, y: Tensor) -> Tensor:
         dtype, shape, other = loop_of((ufunc, x.dtype, y.dtype))[2], x.shape, y.shape
         if other and (len(other) != len(shape) or not all(map(is_, shape, other))):
             shape = broadcast_shapes(shape, other)
-        return blank(shape, dtype, x._device)
+        return abstract_tensor(shape, dtype, x._device)
 
     special: dict[tuple[int, int], Function] = {(1, 1): unary, (2, 1): binary}
     return special.get((ufunc.nin, outputs), abstract)
@@ -205,7 +217,7 @@ def _binary_call(ufunc: np.ufunc, op: Op) -> Function:
 
 
 def _function(ufunc: np.ufunc, op: Op) -> Function:
-    """The public function. The one for NumPy's protocol and the operators goes into `hooks`."""
+    """The public function. That for NumPy's protocol and the operators goes into `LEAN_UFUNCS`."""
 
     def general(*args: Any, **options: Any) -> Any:
         if len(options) == ufunc.nout == 1 and len(args) == ufunc.nin:
@@ -214,7 +226,7 @@ def _function(ufunc: np.ufunc, op: Op) -> Function:
             if _direct.write(ufunc, op, args, out, {}):
                 return out
         if options or len(args) != ufunc.nin:
-            return xp._ufunc_calls.call_with_options(ufunc, args, options)
+            return with_options(ufunc, args, options)
         return call_op(ufunc, op, args)
 
     def unary(x: Any, /, *out: Any, **options: Any) -> Any:
@@ -226,11 +238,11 @@ def _function(ufunc: np.ufunc, op: Op) -> Function:
 
     function: Function = general
     if (ufunc.nin, ufunc.nout) == (1, 1):
-        lean = hooks.ufuncs[ufunc] = _direct.unary(ufunc, op, lambda x: call_op(ufunc, op, (x,)))
+        lean = LEAN_UFUNCS[ufunc] = _direct.unary(ufunc, op, lambda x: call_op(ufunc, op, (x,)))
         function = unary
     elif ufunc.nin == 2:
         lean = _binary_call(ufunc, op)
-        function, hooks.ufuncs[ufunc] = binary, lean
+        function, LEAN_UFUNCS[ufunc] = binary, lean
     function.__name__ = function.__qualname__ = ufunc.__name__
     function.__module__ = "opreg.numpy"
     function.__doc__ = f"NumPy's ufunc `{ufunc.__name__}`, with its options, on Tensors."

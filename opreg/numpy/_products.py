@@ -7,15 +7,25 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
-from opreg._core import Tensor, blank, call, define_builtin
+from opreg._core import Tensor, abstract_tensor, call, define_builtin
 from opreg._errors import ShapeError
-from opreg._prims import matmul as prims
-from opreg._prims.shapes import as_shape, broadcast_shapes, normalize_axis
+from opreg._ops import matmul as prims
+from opreg._ops.protocol import np_protocol
+from opreg._ops.shapes import as_shape, broadcast_shapes, normalize_axis
 from opreg._symbolic import Size, expect, same_shape, sym_prod
+from opreg.numpy._arithmetic import multiply
 from opreg.numpy._conversion import operand_of
 from opreg.numpy._direct import plain
 from opreg.numpy._dtypes import cast, kind
+from opreg.numpy._manipulation import (
+    ascontiguousarray,
+    broadcast_to,
+    matrix_transpose,
+    moveaxis,
+    ravel,
+    reshape,
+    transpose,
+)
 from opreg.numpy._outputs import write_out
 from opreg.numpy._protocols import implements, refuse_options
 from opreg.numpy._reducing import (
@@ -54,7 +64,7 @@ def _as_matrices(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _as_rows(x: Tensor) -> Tensor:
-    return x if x.ndim == 2 else xp.reshape(x, (sym_prod(x.shape[:-1]), x.shape[-1]))
+    return x if x.ndim == 2 else reshape(x, (sym_prod(x.shape[:-1]), x.shape[-1]))
 
 
 def _matmul_composite(x: Tensor, y: Tensor) -> Tensor:
@@ -65,9 +75,9 @@ def _matmul_composite(x: Tensor, y: Tensor) -> Tensor:
         x = _as_rows(x)
     elif not same_shape(x.shape[:-2], y.shape[:-2]):
         batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])
-        x, y = (xp.broadcast_to(each, (*batch, *each.shape[-2:])) for each in (x, y))
+        x, y = (broadcast_to(each, (*batch, *each.shape[-2:])) for each in (x, y))
     result = cast(prims.matmul(x, y), dtype)
-    return result if same_shape(result.shape, shape) else xp.reshape(result, shape)
+    return result if same_shape(result.shape, shape) else reshape(result, shape)
 
 
 def _matmul_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
@@ -77,12 +87,12 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
     grad = grad[..., None, :] if x_is_vector else grad
     grads = {}
     if ctx.needs_grad.x:
-        full = matmul(grad, xp.matrix_transpose(y))
+        full = matmul(grad, matrix_transpose(y))
         grads["x"] = full[..., 0, :] if x_is_vector else full
     if ctx.needs_grad.y:
         if y.ndim == 2:  # The sum over the batch is then part of the product.
             x, grad = _as_rows(x), _as_rows(grad)
-        full = matmul(xp.matrix_transpose(x), grad)
+        full = matmul(matrix_transpose(x), grad)
         grads["y"] = full[..., 0] if y_is_vector else full
     return grads
 
@@ -91,7 +101,9 @@ MATMUL = define_builtin(
     "opreg::matmul(Tensor x, Tensor y) -> Tensor",
     # Not the ufunc itself, which the runtime would take for an elementwise one.
     cpu=lambda x, y: x @ y,
-    abstract=lambda x, y: blank(_matmul_shape(x, y), probe(np.matmul, x.dtype, y.dtype), x.device),
+    abstract=lambda x, y: abstract_tensor(
+        _matmul_shape(x, y), probe(np.matmul, x.dtype, y.dtype), x.device
+    ),
     composite=_matmul_composite,
     autograd=_matmul_backward,
     saves=["x", "y"],
@@ -127,7 +139,7 @@ def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None, **options
 
 
 def _conjugate(x: Tensor) -> Tensor:
-    return xp.conj(x) if kind(x.dtype) == "c" else x
+    return np_protocol.conj(x) if kind(x.dtype) == "c" else x
 
 
 def _expect_axes(name: str, x: Tensor, least: int) -> None:
@@ -136,7 +148,7 @@ def _expect_axes(name: str, x: Tensor, least: int) -> None:
 
 
 def _squeezed(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    return xp.reshape(x, tuple(n for i, n in enumerate(x.shape) if i - x.ndim not in axes))
+    return reshape(x, tuple(n for i, n in enumerate(x.shape) if i - x.ndim not in axes))
 
 
 def vecdot(
@@ -145,7 +157,7 @@ def vecdot(
     x, y = pair(x1, x2)
     _expect_axes("vecdot", x, 1)
     _expect_axes("vecdot", y, 1)
-    row, column = _conjugate(xp.moveaxis(x, axis, -1)), xp.moveaxis(y, axis, -1)
+    row, column = _conjugate(moveaxis(x, axis, -1)), moveaxis(y, axis, -1)
     result = _product("vecdot", row[..., None, :], column[..., None], dtype, options)
     return _into(_squeezed(result, (-2, -1)), out)
 
@@ -175,15 +187,15 @@ def _dot_abstract(x: Tensor, y: Tensor) -> Tensor:
     axis = _summed_axis(y)
     _expect_contraction("dot", x, y, x.shape[-1], y.shape[axis])
     shape = (*x.shape[:-1], *y.shape[:axis], *y.shape[axis + 1 :])
-    return blank(shape, probe(np.dot, x.dtype, y.dtype), x.device)
+    return abstract_tensor(shape, probe(np.dot, x.dtype, y.dtype), x.device)
 
 
 def _dot_composite(x: Tensor, y: Tensor) -> Tensor:
     result = _dot_abstract(x, y)
-    y = xp.moveaxis(y, _summed_axis(y), 0)
-    columns = xp.reshape(y, (y.shape[0], sym_prod(y.shape[1:])))
+    y = moveaxis(y, _summed_axis(y), 0)
+    columns = reshape(y, (y.shape[0], sym_prod(y.shape[1:])))
     product = matmul(cast(_as_rows(x), result.dtype), cast(columns, result.dtype))
-    return xp.reshape(cast(product, result.dtype), result.shape)
+    return reshape(cast(product, result.dtype), result.shape)
 
 
 def _dot_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
@@ -194,7 +206,7 @@ def _dot_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
         others = [each for each in range(y.ndim) if each != axis]
         grads["x"] = tensordot(grad, y, (list(range(len(free), grad.ndim)), others))
     if ctx.needs_grad.y:
-        grads["y"] = xp.moveaxis(tensordot(x, grad, (free, free)), 0, axis)
+        grads["y"] = moveaxis(tensordot(x, grad, (free, free)), 0, axis)
     return grads
 
 
@@ -213,7 +225,7 @@ def dot(a: Any, b: Any, out: Any = None) -> Tensor:
     x, y = pair(a, b)
     result = call(DOT, x, y) if x.ndim and y.ndim else x * y
     if sorted((x.ndim, y.ndim)) == [0, 2] and result.dtype.char in "fdFD":
-        result = xp.ascontiguousarray(result)  # NumPy scales these with BLAS, in C order.
+        result = ascontiguousarray(result)  # NumPy scales these with BLAS, in C order.
     if out is not None and out.dtype != result.dtype:
         raise ShapeError(f"dot needs an out= of dtype {result.dtype}, not {out.dtype}.")
     return finish(result, out)
@@ -222,19 +234,19 @@ def dot(a: Any, b: Any, out: Any = None) -> Tensor:
 @implements(np.inner)
 def inner(a: Any, b: Any, /) -> Tensor:
     x, y = pair(a, b)
-    return dot(x, xp.matrix_transpose(y) if x.ndim and y.ndim > 1 else y)
+    return dot(x, matrix_transpose(y) if x.ndim and y.ndim > 1 else y)
 
 
 @implements(np.vdot)
 def vdot(a: Any, b: Any, /) -> Tensor:
     x, y = pair(a, b)
-    return dot(_conjugate(xp.ravel(x)), xp.ravel(y))
+    return dot(_conjugate(ravel(x)), ravel(y))
 
 
 @implements(np.outer)
 def outer(a: Any, b: Any, out: Any = None) -> Tensor:
     x, y = pair(a, b)
-    result: Tensor = xp.multiply(xp.ravel(x)[:, None], xp.ravel(y)[None, :], out=out)
+    result: Tensor = multiply(ravel(x)[:, None], ravel(y)[None, :], out=out)
     return result
 
 
@@ -257,16 +269,16 @@ def tensordot(a: Any, b: Any, axes: int | Sequence[Any] = 2) -> Tensor:
     free_x = [axis for axis in range(x.ndim) if axis not in summed_x]
     free_y = [axis for axis in range(y.ndim) if axis not in summed_y]
     product = call(DOT, _matrix(x, free_x, summed_x), _matrix(y, summed_y, free_y))
-    return xp.reshape(product, (*(x.shape[i] for i in free_x), *(y.shape[j] for j in free_y)))
+    return reshape(product, (*(x.shape[i] for i in free_x), *(y.shape[j] for j in free_y)))
 
 
 def _matrix(x: Tensor, rows: list[int], columns: list[int]) -> Tensor:
     shape = tuple(sym_prod(x.shape[axis] for axis in axes) for axes in (rows, columns))
-    return xp.reshape(xp.transpose(x, (*rows, *columns)), shape)
+    return reshape(transpose(x, (*rows, *columns)), shape)
 
 
 @implements(np.trace)
 def trace(
     a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None
 ) -> Tensor:
-    return xp.sum(xp.diagonal(a, offset, axis1, axis2), -1, dtype, out)
+    return np_protocol.sum(np_protocol.diagonal(a, offset, axis1, axis2), -1, dtype, out)

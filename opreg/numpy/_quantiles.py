@@ -7,13 +7,19 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
 from opreg._core import Tensor, call, define_builtin
 from opreg._errors import ShapeError
-from opreg._prims.reductions import merge_last, reduced_shape
+from opreg._ops.reductions import merge_last, reduced_shape
 from opreg._symbolic import Sym
+from opreg.numpy import _arithmetic, _reductions
+from opreg.numpy._arithmetic import ceil, maximum, minimum
 from opreg.numpy._conversion import operand_of, tensor_of
+from opreg.numpy._creation import full_like, zeros_like
 from opreg.numpy._dtypes import cast, kind
+from opreg.numpy._elementwise import where
+from opreg.numpy._floats import isnan
+from opreg.numpy._joining import concat
+from opreg.numpy._manipulation import broadcast_to, copy, moveaxis, reshape
 from opreg.numpy._protocols import implements, unsupported
 from opreg.numpy._reducing import (
     INDEX,
@@ -26,6 +32,9 @@ from opreg.numpy._reducing import (
     probe,
     reduced,
 )
+from opreg.numpy._selection import take_along_axis
+from opreg.numpy._sorting import sort
+from opreg.numpy._statistics import mean
 
 __all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile"]
 
@@ -35,20 +44,20 @@ _METHODS: dict[str, Callable[[Any], Any]] = {
     "lower": np.floor,
     "higher": np.ceil,
     "nearest": np.rint,
-    "midpoint": lambda place: (xp.floor(place) + xp.ceil(place)) / 2,
+    "midpoint": lambda place: (_arithmetic.floor(place) + ceil(place)) / 2,
 }
 
 
 def _nan_if_any(rows: Tensor, result: Tensor, keepdims: bool) -> Tensor:
     if not has_nans(rows):
         return result
-    return xp.where(xp.any(xp.isnan(rows), -1, keepdims=keepdims), np.nan, result)
+    return where(_reductions.any(isnan(rows), -1, keepdims=keepdims), np.nan, result)
 
 
 def _median_composite(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
-    rows = xp.sort(merge_last(x, axes))
+    rows = sort(merge_last(x, axes))
     size = rows.shape[-1]
-    middle = xp.mean(rows[..., (size - 1) // 2 : size // 2 + 1], -1)
+    middle = mean(rows[..., (size - 1) // 2 : size // 2 + 1], -1)
     return keep_axes(_nan_if_any(rows, middle, False), x, axes, keepdims)
 
 
@@ -83,9 +92,9 @@ def median(
 def _numbers_first(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Sorted rows, and the last place in each that holds a number. With none, it reads NaN."""
     rows = merge_last(x, axes)
-    last = xp.maximum(xp.sum(~xp.isnan(rows), -1, keepdims=True) - 1, 0)
-    guard = xp.full_like(rows, np.nan, shape=(*rows.shape[:-1], 1))
-    return xp.sort(xp.concat([rows, guard], -1)), last
+    last = maximum(_reductions.sum(~isnan(rows), -1, keepdims=True) - 1, 0)
+    guard = full_like(rows, np.nan, shape=(*rows.shape[:-1], 1))
+    return sort(concat([rows, guard], -1)), last
 
 
 @implements(np.nanmedian)
@@ -101,21 +110,21 @@ def nanmedian(
         return median(x, axis, out, keepdims=keepdims)
     axes = axes_of(axis, x.ndim)
     rows, last = _numbers_first(x, axes)
-    pairs = xp.take_along_axis(rows, xp.concat([last // 2, (last + 1) // 2], -1), -1)
-    middle = xp.where(last[..., 0] % 2 == 0, pairs[..., 0], xp.mean(pairs, -1))
+    pairs = take_along_axis(rows, concat([last // 2, (last + 1) // 2], -1), -1)
+    middle = where(last[..., 0] % 2 == 0, pairs[..., 0], mean(pairs, -1))
     return finish(keep_axes(middle, x, axes, keepdims), out)
 
 
 def _read_at(rows: Tensor, places: Tensor, last: Tensor, dtype: Any, blend: bool) -> Tensor:
     """Sorted rows at fractional places, interpolated from the nearer end for accuracy."""
-    floor = xp.floor(places)
-    below = xp.broadcast_to(cast(floor, INDEX), (*rows.shape[:-1], places.shape[-1]))
-    low = xp.take_along_axis(rows, below, -1)
+    floor = _arithmetic.floor(places)
+    below = broadcast_to(cast(floor, INDEX), (*rows.shape[:-1], places.shape[-1]))
+    low = take_along_axis(rows, below, -1)
     if not blend:
         return low
-    high = xp.take_along_axis(rows, xp.minimum(below + 1, last), -1)
+    high = take_along_axis(rows, minimum(below + 1, last), -1)
     share, span = cast(places - floor, dtype), cast(high - low, dtype)
-    return xp.where(share < 0.5, low + span * share, high - span * (1 - share))
+    return where(share < 0.5, low + span * share, high - span * (1 - share))
 
 
 def _quantile(
@@ -141,15 +150,15 @@ def _quantile(
     if skips:
         rows, last = _numbers_first(x, axes)
     else:
-        rows = xp.sort(merge_last(x, axes))
-        last = xp.full_like(x, rows.shape[-1] - 1, INDEX, shape=())
+        rows = sort(merge_last(x, axes))
+        last = full_like(x, rows.shape[-1] - 1, INDEX, shape=())
     # Adding zero brings a plain number to x's device.
-    fractions = (shares + xp.zeros_like(x, bool, shape=())) / whole
-    places = _METHODS[method](xp.reshape(fractions, (shares.size,)) * last)
+    fractions = (shares + zeros_like(x, bool, shape=())) / whole
+    places = _METHODS[method](reshape(fractions, (shares.size,)) * last)
     values = _read_at(rows, places, last, dtype, method in ("linear", "midpoint"))
     values = cast(values if skips else _nan_if_any(rows, values, True), dtype)
     shape = (*shares.shape, *reduced_shape(x.shape, axes, keepdims))
-    return xp.reshape(xp.copy(xp.moveaxis(values, -1, 0), "C"), shape)
+    return reshape(copy(moveaxis(values, -1, 0), "C"), shape)
 
 
 def _quantile_function(original: Any, whole: int) -> Callable[..., Tensor]:

@@ -8,18 +8,21 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-import opreg.numpy as xp
-from opreg._core import Op, Tensor, as_scalar, blank, define_builtin, wrap
+from opreg._core import Op, Tensor, abstract_tensor, as_scalar, define_builtin, wrap
 from opreg._core.accumulation import FLOAT32_FORMS, is_narrow
 from opreg._core.quiet import quiet
 from opreg._errors import CallError, ShapeError
-from opreg._prims.basics import item, scalar
-from opreg._prims.reductions import check_axes, reduced_shape
-from opreg._prims.shapes import normalize_axis
+from opreg._ops.basics import item, scalar
+from opreg._ops.protocol import np_protocol
+from opreg._ops.reductions import check_axes, reduced_shape
+from opreg._ops.shapes import normalize_axis
 from opreg._symbolic import Size, Sym, expect
+from opreg.numpy import _elementwise
 from opreg.numpy._conversion import operand_of
+from opreg.numpy._creation import full_like, zeros_like
 from opreg.numpy._direct import is_open, plain
 from opreg.numpy._dtypes import as_dtype, cast, kind, number
+from opreg.numpy._manipulation import broadcast_to, reshape
 from opreg.numpy._outputs import check_out, write_out
 from opreg.numpy._protocols import unsupported
 
@@ -44,18 +47,18 @@ def axes_of(axis: Axes, ndim: int) -> list[int]:
 def one_axis(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
     """For the functions that take `axis=None`, or a 0-d array, to mean the flattened array."""
     if axis is None or x.ndim == 0:
-        x = xp.reshape(x, (x.size,))
+        x = reshape(x, (x.size,))
     return x, normalize_axis(0 if axis is None else axis, x.ndim)
 
 
 def keep_axes(result: Tensor, x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
-    return xp.reshape(result, reduced_shape(x.shape, axes, True)) if keepdims else result
+    return reshape(result, reduced_shape(x.shape, axes, True)) if keepdims else result
 
 
 def reduced(name: str, x: Tensor, axes: Sequence[int], keepdims: bool, dtype: DType) -> Tensor:
     """The abstract result of a reduction."""
     check_axes(name, x, axes)
-    return blank(reduced_shape(x.shape, axes, keepdims), dtype, x.device)
+    return abstract_tensor(reduced_shape(x.shape, axes, keepdims), dtype, x.device)
 
 
 def expect_elements(name: str, x: Tensor, axes: Sequence[int]) -> None:
@@ -72,7 +75,7 @@ def expect_elements(name: str, x: Tensor, axes: Sequence[int]) -> None:
 
 def insist(condition: Tensor, error: Callable[[], Exception]) -> None:
     """Make sure of a fact about data: now if there is data, else on each run of the graph."""
-    expect(item(xp.all(condition)), error)
+    expect(item(np_protocol.all(condition)), error)
 
 
 def optional_dtype(dtype: Any) -> DType | None:
@@ -105,9 +108,9 @@ def constant_like(value: Any, x: Tensor, dtype: DType | None = None) -> Tensor:
 def filled_like(x: Tensor, value: Any, shape: Sequence[Size], dtype: DType | None = None) -> Tensor:
     """A new array on x's device, by default in x's dtype, to which `value` broadcasts."""
     if not isinstance(value, Tensor):
-        return xp.full_like(x, value, dtype, shape=shape)
-    zeros = xp.zeros_like(x, dtype, shape=shape)
-    return xp.where(True, cast(value, zeros.dtype), zeros)
+        return full_like(x, value, dtype, shape=shape)
+    zeros = zeros_like(x, dtype, shape=shape)
+    return _elementwise.where(True, cast(value, zeros.dtype), zeros)
 
 
 def define_accumulating(schema: str, composite: Callable[..., Tensor], **impls: Any) -> Op:
@@ -147,7 +150,7 @@ def mask_for(where: Any, x: Tensor) -> Tensor:
         raise CallError(f"where= must be a mask of dtype bool, not {mask.dtype}.")
     if mask.ndim == 0:
         return filled_like(x, mask, x.shape, BOOL)
-    return xp.broadcast_to(cast(mask, BOOL), x.shape)
+    return broadcast_to(cast(mask, BOOL), x.shape)
 
 
 def divided(total: Tensor, count: Tensor | Size | float) -> Tensor:

@@ -8,16 +8,20 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
 from opreg._core import SHAPE_ONLY, Tensor, call, define_builtin
 from opreg._core.accumulation import FLOAT32, as_dtype, is_narrow, working_dtype
 from opreg._errors import ShapeError
-from opreg._prims import reductions as prims
-from opreg._prims.gather import with_size
-from opreg._prims.reductions import lowest, merge_last
+from opreg._ops import reductions as prims
+from opreg._ops.gather import with_size
+from opreg._ops.reductions import lowest, merge_last
+from opreg.numpy import _elementwise
 from opreg.numpy._conversion import tensor_of
+from opreg.numpy._creation import arange
 from opreg.numpy._cumulative import ACCUMULATING, ASSOCIATIVE, binary_ufunc, loop_dtype, scan
 from opreg.numpy._dtypes import cast, kind
+from opreg.numpy._floats import isnan
+from opreg.numpy._joining import concat
+from opreg.numpy._manipulation import copy, reshape
 from opreg.numpy._protocols import implements, unsupported
 from opreg.numpy._reducing import (
     BOOL,
@@ -76,9 +80,9 @@ def _least(x: Tensor, axes: Sequence[int]) -> Tensor:
 def _greatest_number(x: Tensor, axes: Sequence[int]) -> Tensor:
     if kind(x.dtype) in "biu":
         return prims.reduce_max(x, axes)
-    nan = xp.isnan(x)
-    best = prims.reduce_max(xp.where(nan, lowest(x.dtype), x), axes)
-    return xp.where(prims.reduce_max(~nan, axes), best, x.dtype.type(np.nan))
+    nan = isnan(x)
+    best = prims.reduce_max(_elementwise.where(nan, lowest(x.dtype), x), axes)
+    return _elementwise.where(prims.reduce_max(~nan, axes), best, x.dtype.type(np.nan))
 
 
 def _least_number(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -143,7 +147,7 @@ def _identity(ufunc: np.ufunc, dtype: DType) -> Any:
 
 
 def _led_by(first: Any, x: Tensor) -> Tensor:
-    return xp.concat([filled_like(x, first, (*x.shape[:-1], 1)), x], -1)
+    return concat([filled_like(x, first, (*x.shape[:-1], 1)), x], -1)
 
 
 def _fold(x: Tensor, axes: Sequence[int], keepdims: bool, ufunc: np.ufunc) -> Tensor:
@@ -152,7 +156,7 @@ def _fold(x: Tensor, axes: Sequence[int], keepdims: bool, ufunc: np.ufunc) -> Te
         expect_elements(f"{ufunc.__name__}.reduce", x, axes)
     else:
         terms = _led_by(_identity(ufunc, x.dtype), terms)
-    return keep_axes(xp.copy(scan(ufunc, terms, terms.ndim - 1)[..., -1]), x, axes, keepdims)
+    return keep_axes(copy(scan(ufunc, terms, terms.ndim - 1)[..., -1]), x, axes, keepdims)
 
 
 def _reduce_abstract(x: Tensor, axes: Sequence[int], keepdims: bool, ufunc: str) -> Tensor:
@@ -237,7 +241,7 @@ def reduce(
         if ufunc.identity is None and ufunc not in _EXTREMES:
             raise unsupported(f"The option `where` of {ufunc.__name__}.reduce")
         neutral = first if ufunc.identity is None else _identity(ufunc, dtype)
-        x = xp.where(mask_for(where, x), cast(x, dtype), neutral)
+        x = _elementwise.where(mask_for(where, x), cast(x, dtype), neutral)
     if first is None:
         return finish(_reduce(ufunc, x, axes, bool(keepdims), dtype), out)
     return finish(_reduce_from(first, ufunc, x, axes, bool(keepdims)), out)
@@ -327,10 +331,10 @@ def _place(name: str, extreme: Callable[..., Tensor]) -> Any:
 
     def composite(x: Tensor, axis: int, keepdims: bool) -> Tensor:
         size = x.shape[axis]
-        found = (x == extreme(x, axis, keepdims=True)) | xp.isnan(x)
-        places = xp.arange(size, dtype=INDEX, device=x.device)
-        places = xp.reshape(places, with_size((1,) * x.ndim, axis, size))
-        return min(xp.where(found, places, size), axis, keepdims=keepdims)
+        found = (x == extreme(x, axis, keepdims=True)) | isnan(x)
+        places = arange(size, dtype=INDEX, device=x.device)
+        places = reshape(places, with_size((1,) * x.ndim, axis, size))
+        return min(_elementwise.where(found, places, size), axis, keepdims=keepdims)
 
     return define_builtin(
         f"opreg::{name}(Tensor x, int axis, bool keepdims) -> Tensor",

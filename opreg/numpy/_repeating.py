@@ -7,16 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Tensor, blank, call, define_builtin, hooks, memo
+from opreg._core import Tensor, abstract_tensor, call, define_builtin, memo
 from opreg._errors import CallError, IndexingError, ShapeError
-from opreg._prims import basics, gather, views
-from opreg._prims.pointwise import kind
-from opreg._prims.shapes import as_shape, as_size, check_broadcast, check_sizes, normalize_axis
+from opreg._ops import basics, gather, views
+from opreg._ops.pointwise import kind
+from opreg._ops.shapes import as_shape, as_size, check_broadcast, check_sizes, normalize_axis
 from opreg._symbolic import Size, Sym, data_symbol, expect, same, sym_max, sym_prod
+from opreg.numpy import _reductions
 from opreg.numpy._conversion import tensor_of
+from opreg.numpy._creation import empty_like, ones_like, zeros
+from opreg.numpy._cumulative import cumsum
 from opreg.numpy._dtypes import cast
+from opreg.numpy._elementwise import where
 from opreg.numpy._index_keys import as_index_array
-from opreg.numpy._manipulation import expand_dims, ravel
+from opreg.numpy._joining import concat
+from opreg.numpy._manipulation import expand_dims, moveaxis, ravel
 from opreg.numpy._operands import (
     INT64,
     as_arrays,
@@ -27,6 +32,7 @@ from opreg.numpy._operands import (
     translated,
 )
 from opreg.numpy._protocols import implements, unsupported
+from opreg.numpy._sorting import argsort
 
 __all__ = ["delete", "insert", "repeat", "resize", "roll", "tile"]
 
@@ -50,7 +56,9 @@ def tile(A: Any, reps: Any) -> Tensor:
 
 
 def _repeat_abstract(x: Tensor, count: Size, axis: int) -> Tensor:
-    return blank(gather.with_size(x.shape, axis, x.shape[axis] * count), x.dtype, x.device)
+    return abstract_tensor(
+        gather.with_size(x.shape, axis, x.shape[axis] * count), x.dtype, x.device
+    )
 
 
 def _repeat_composite(x: Tensor, count: Size, axis: int) -> Tensor:
@@ -70,16 +78,15 @@ def _sources_abstract(counts: Tensor) -> Tensor:
     facts = memo(counts)
     if "total" not in facts:
         facts["total"] = data_symbol(min=0)
-    return blank((facts["total"],), INT64, counts.device)
+    return abstract_tensor((facts["total"],), INT64, counts.device)
 
 
 def _sources_composite(counts: Tensor) -> Tensor:
-    xp = hooks.xp
-    total = sym_max(xp.sum(counts).item(), 0)
+    total = sym_max(_reductions.sum(counts).item(), 0)
     # Each element's run ends at a mark. A negative count marks out of bounds, which is refused.
-    ends = xp.where(counts < 0, total + 1, xp.cumsum(counts))
-    marks = gather.scatter_add(xp.zeros(total + 1, dtype=INT64), ends, xp.ones_like(counts), 0)
-    result: Tensor = xp.cumsum(marks[:total])
+    ends = where(counts < 0, total + 1, cumsum(counts))
+    marks = gather.scatter_add(zeros(total + 1, dtype=INT64), ends, ones_like(counts), 0)
+    result: Tensor = cumsum(marks[:total])
     return result
 
 
@@ -135,7 +142,7 @@ def _roll_abstract(x: Tensor, shifts: Sequence[Size], axes: Sequence[int]) -> Te
         raise ShapeError(f"roll needs a shift for each axis, but got {shifts} for {axes}.")
     for axis in axes:
         normalize_axis(axis, x.ndim)
-    return blank(x.shape, x.dtype, x.device)
+    return abstract_tensor(x.shape, x.dtype, x.device)
 
 
 def _roll_composite(x: Tensor, shifts: Sequence[Size], axes: Sequence[int]) -> Tensor:
@@ -203,7 +210,6 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Tensor:
 @implements(np.insert)
 def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
     """`arr` with `values` put before the index `obj`, or before each of several."""
-    xp = hooks.xp
     first = next((each for each in (arr, obj, values) if isinstance(each, Tensor)), None)
     x = tensor_of(arr) if first is None else beside(first, arr)
     x, axis = (ravel(x), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
@@ -212,15 +218,15 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
     if kind(places.dtype) not in "iu" or places.ndim > 1:
         raise unsupported("numpy.insert at anything but an integer, a vector of them or a slice")
     places = cast(places, INT64)
-    inside = xp.all((-size <= places) & (places <= size)).item()
+    inside = _reductions.all((-size <= places) & (places <= size)).item()
     expect(inside, lambda: IndexingError(f"insert: an index is out of bounds for size {size}."))
-    places = xp.where(places < 0, places + size, places)
+    places = where(places < 0, places + size, places)
     if places.size == 1:  # All the values go in at this one place.
         new = expand_dims(new, tuple(range(x.ndim - new.ndim)))
-        new = new if places.ndim else xp.moveaxis(new, 0, axis)
+        new = new if places.ndim else moveaxis(new, 0, axis)
         places = views.broadcast(ravel(places), (new.shape[axis],))
-    block = xp.empty_like(x, shape=gather.with_size(x.shape, axis, places.size))
+    block = empty_like(x, shape=gather.with_size(x.shape, axis, places.size))
     block[...] = new
     # A stable sort puts each new item before the old one at its place.
-    order = xp.argsort(xp.concat([places, count_up(x, size)]), stable=True)
-    return gather.take(xp.concat([block, x], axis), order, axis)
+    order = argsort(concat([places, count_up(x, size)]), stable=True)
+    return gather.take(concat([block, x], axis), order, axis)

@@ -7,16 +7,24 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
 from opreg._core import Tensor
 from opreg._core.accumulation import FLOAT32, is_narrow, working_dtype
 from opreg._errors import CallError, ShapeError
-from opreg._prims.shapes import as_size
+from opreg._ops.shapes import as_size
 from opreg._symbolic import expect, sym_max
-from opreg.numpy._conversion import tensor_of
+from opreg.numpy import _reductions
+from opreg.numpy._conversion import asarray, tensor_of
+from opreg.numpy._creation import linspace, ones_like, zeros_like
+from opreg.numpy._cumulative import diff
+from opreg.numpy._diagonals import diagonal
 from opreg.numpy._dtypes import as_dtype, cast, kind, result_type
+from opreg.numpy._elementwise import clip, where
+from opreg.numpy._joining import concat
+from opreg.numpy._manipulation import atleast_2d, ravel, squeeze
 from opreg.numpy._operands import INT64, as_arrays, beside, is_sequence
 from opreg.numpy._protocols import implements, unsupported
+from opreg.numpy._sorting import searchsorted
+from opreg.numpy._transcendental import sqrt
 
 __all__ = ["corrcoef", "cov", "digitize", "histogram"]
 
@@ -41,14 +49,14 @@ def cov(
     if any(each.ndim > 2 for each in given):
         raise ShapeError("cov needs vectors or matrices.")
     dtype = result_type(*given, np.float64) if dtype is None else as_dtype(dtype)
-    rows = [cast(xp.atleast_2d(each), working_dtype(dtype)) for each in given]
+    rows = [cast(atleast_2d(each), working_dtype(dtype)) for each in given]
     if not rowvar:
         flips = (given[0].ndim != 1, y is not None and rows[1].shape[0] != 1)
         rows = [each.T if flip else each for each, flip in zip(rows, flips, strict=False)]
-    x = xp.concat(rows) if y is not None else rows[0]
+    x = concat(rows) if y is not None else rows[0]
     x = x - x.mean(1, keepdims=True)
     freedom = sym_max(x.shape[1] - (int(not bias) if ddof is None else as_size(ddof)), 0)
-    return xp.asarray(xp.squeeze(cast(x @ x.T.conj() / freedom, dtype)))
+    return asarray(squeeze(cast(x @ x.T.conj() / freedom, dtype)))
 
 
 @implements(np.corrcoef)
@@ -58,11 +66,11 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
     c: Tensor = cov(x, y, rowvar, dtype=dtype)
     if not c.ndim:
         return c / c
-    spread: Tensor = xp.sqrt(xp.diagonal(c).real)
+    spread: Tensor = sqrt(diagonal(c).real)
     c = c / spread[:, None] / spread
     if kind(c.dtype) != "c":
-        return xp.clip(c, -1, 1)  # type: ignore[no-any-return]
-    c.real, c.imag = xp.clip(c.real, -1, 1), xp.clip(c.imag, -1, 1)
+        return clip(c, -1, 1)  # type: ignore[no-any-return]
+    c.real, c.imag = clip(c.real, -1, 1), clip(c.imag, -1, 1)
     return c
 
 
@@ -74,10 +82,12 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Tensor:
         raise CallError("digitize needs real values.")
     if edges.ndim != 1:
         raise ShapeError(f"digitize needs a vector of bins, not shape {edges.shape}.")
-    rises, falls = (~xp.any(op(edges[1:], edges[:-1])) for op in (operator.lt, operator.gt))
+    rises, falls = (
+        ~_reductions.any(op(edges[1:], edges[:-1])) for op in (operator.lt, operator.gt)
+    )
     _check(rises | falls, "digitize needs bins that only rise or only fall.")
-    places = xp.searchsorted(xp.where(rises, edges, edges[::-1]), x, "left" if right else "right")
-    return xp.where(rises, places, edges.size - places)[()]
+    places = searchsorted(where(rises, edges, edges[::-1]), x, "left" if right else "right")
+    return where(rises, places, edges.size - places)[()]
 
 
 def _even_edges(x: Tensor, count: Any, limits: Any) -> Tensor:
@@ -88,8 +98,11 @@ def _even_edges(x: Tensor, count: Any, limits: Any) -> Tensor:
     # NumPy spaces them in the precision of the limits.
     low, high = (cast(beside(x, each), result_type(low, high, 1.0)) for each in (low, high))
     widen = cast(low == high, low.dtype) / 2
-    edges: Tensor = xp.linspace(low - widen, high + widen, count + 1, dtype=dtype)
-    _check(xp.all(edges[:-1] < edges[1:]), "histogram needs a finite range with room for its bins.")
+    edges: Tensor = linspace(low - widen, high + widen, count + 1, dtype=dtype)
+    _check(
+        _reductions.all(edges[:-1] < edges[1:]),
+        "histogram needs a finite range with room for its bins.",
+    )
     return edges
 
 
@@ -102,16 +115,16 @@ def histogram(
     samples = tensor_of(a) if given is None else beside(given, a)
     if isinstance(bins, str) or kind(samples.dtype) == "c":
         raise unsupported("numpy.histogram of complex values, or with a named rule for `bins`,")
-    x = xp.ravel(cast(samples, np.dtype(np.uint8)) if samples.dtype == np.bool_ else samples)
+    x = ravel(cast(samples, np.dtype(np.uint8)) if samples.dtype == np.bool_ else samples)
     if is_sequence(bins):
-        edges = xp.asarray(beside(x, bins))
+        edges = asarray(beside(x, bins))
         if edges.ndim != 1:
             raise ShapeError(f"histogram needs a vector of bins, not shape {edges.shape}.")
-        _check(~xp.any(edges[:-1] > edges[1:]), "histogram needs bins that rise.")
+        _check(~_reductions.any(edges[:-1] > edges[1:]), "histogram needs bins that rise.")
     else:
         edges = _even_edges(x, as_size(bins), range)
     if weights is None:
-        weights = xp.ones_like(x, dtype=INT64)
+        weights = ones_like(x, dtype=INT64)
     else:
         weights = beside(x, weights)
         for have, want in zip(
@@ -119,10 +132,10 @@ def histogram(
         ):
             expect(have == want, lambda: ShapeError("histogram needs a weight for each value."))
     # One more bin on each side takes what lies outside. The last bin holds its upper edge.
-    places = xp.where(x == edges[-1], edges.size - 1, xp.searchsorted(edges, x, "right"))
-    totals = xp.zeros_like(weights, shape=(edges.size + 1,))
-    np.add.at(totals, places, xp.ravel(weights))
+    places = where(x == edges[-1], edges.size - 1, searchsorted(edges, x, "right"))
+    totals = zeros_like(weights, shape=(edges.size + 1,))
+    np.add.at(totals, places, ravel(weights))
     counts = totals[1:-1].copy()
     if density:
-        counts = counts / cast(xp.diff(edges), np.dtype(np.float64)) / counts.sum()
+        counts = counts / cast(diff(edges), np.dtype(np.float64)) / counts.sum()
     return counts, edges

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Array, Tensor, as_scalar, blank, call, define_builtin, hooks
+from opreg._core import Array, Tensor, abstract_tensor, as_scalar, call, define_builtin
 from opreg._errors import RangeError, RequirementError, ShapeError
-from opreg._prims import basics
+from opreg._ops import basics
+from opreg._ops.protocol import np_protocol
 from opreg._symbolic import expect
 
 
@@ -28,7 +29,7 @@ def _checked_cast(x: Any, dtype: np.dtype[Any]) -> Array:
 def _checked_cast_composite(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
     whole, bound = x.real, 2 ** (8 * dtype.itemsize - 1)
     if whole.dtype.kind == "f":
-        whole = hooks.xp.trunc(basics.cast(whole, np.promote_types(whole.dtype, np.float32)))
+        whole = np_protocol.trunc(basics.cast(whole, np.promote_types(whole.dtype, np.float32)))
         fits = (whole >= -float(bound)) & (whole < float(bound))
     else:
         fits = (whole >= -bound) & (whole < bound)
@@ -39,7 +40,7 @@ def _checked_cast_composite(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
 CHECKED_CAST = define_builtin(
     "opreg::checked_cast(Tensor x, ScalarType dtype) -> Tensor",
     cpu=_checked_cast,
-    abstract=lambda x, dtype: blank((), dtype, x.device),
+    abstract=lambda x, dtype: abstract_tensor((), dtype, x.device),
     composite=_checked_cast_composite,
 )
 CHECKED_CAST.__doc__ = "A 0-d array in a signed integer dtype, or an error if it does not fit."

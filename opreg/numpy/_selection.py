@@ -7,15 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Tensor, as_scalar, blank, call, define_builtin, hooks
+from opreg._core import Tensor, abstract_tensor, as_scalar, call, define_builtin
 from opreg._errors import CallError, IndexingError, ShapeError
-from opreg._prims import gather, views
-from opreg._prims.pointwise import kind
-from opreg._prims.shapes import as_shape, as_size, normalize_axis
-from opreg._prims.writes import assign
+from opreg._ops import gather, views
+from opreg._ops.pointwise import kind
+from opreg._ops.shapes import as_shape, as_size, normalize_axis
+from opreg._ops.writes import assign
 from opreg._symbolic import Sym, data_symbol, expect, same, sym_max, sym_min, sym_prod
+from opreg.numpy import _elementwise, _reductions
+from opreg.numpy._arithmetic import maximum, minimum
 from opreg.numpy._conversion import tensor_of
-from opreg.numpy._dtypes import NUMBERS, cast, check_cast
+from opreg.numpy._creation import ones_like, zeros
+from opreg.numpy._dtypes import NUMBERS, cast, check_cast, result_type
+from opreg.numpy._elementwise import clip
 from opreg.numpy._index_keys import as_index_array
 from opreg.numpy._index_ops import (
     COPYTO,
@@ -97,7 +101,7 @@ def _positions(x: Tensor, indices: Any, size: Any, mode: str) -> Tensor:
     if mode == "wrap":
         places = places % sym_max(size, 1)
     elif mode == "clip":
-        places = hooks.xp.maximum(hooks.xp.minimum(places, size - 1), 0)
+        places = maximum(minimum(places, size - 1), 0)
     elif mode != "raise":
         raise ShapeError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}.")
     return places
@@ -210,7 +214,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     check_target(dst, "copyto")
     if isinstance(src, Sym) or type(src) in (bool, int, float, complex):
         # A Python number takes the dtype of `dst` if it is of that kind.
-        value = stored(dst, src, hooks.xp.result_type(dst.dtype, src))
+        value = stored(dst, src, result_type(dst.dtype, src))
     else:
         value = beside(dst, src)
     check_cast(value.dtype, dst.dtype, casting)
@@ -253,7 +257,9 @@ def _unravel_composite(places: Tensor, shape: Sequence[Any]) -> list[Tensor]:
 UNRAVEL_INDEX = define_builtin(
     "opreg::unravel_index(Tensor places, SymInt[] shape) -> Tensor[]",
     cpu=lambda places, shape: [each.copy() for each in np.unravel_index(places, shape)],
-    abstract=lambda places, shape: [blank(places.shape, INT64, places.device) for _ in shape],
+    abstract=lambda places, shape: [
+        abstract_tensor(places.shape, INT64, places.device) for _ in shape
+    ],
     composite=_unravel_composite,
 )
 
@@ -294,15 +300,16 @@ def _bincount_cpu(x: Any, weights: Any, minlength: int) -> Any:
 
 
 def _bincount_abstract(x: Tensor, weights: Tensor | None, minlength: Any) -> Tensor:
-    return blank((data_symbol(min=minlength),), INT64 if weights is None else _FLOAT64, x.device)
+    return abstract_tensor(
+        (data_symbol(min=minlength),), INT64 if weights is None else _FLOAT64, x.device
+    )
 
 
 def _bincount_composite(x: Tensor, weights: Tensor | None, minlength: Any) -> Tensor:
-    xp = hooks.xp
     # A negative value is refused by the scatter.
-    length = sym_max(xp.max(x + 1, initial=0).item(), minlength)
-    updates = xp.ones_like(x) if weights is None else weights
-    return gather.scatter_add(xp.zeros(length, dtype=updates.dtype), x, updates, 0)
+    length = sym_max(_reductions.max(x + 1, initial=0).item(), minlength)
+    updates = ones_like(x) if weights is None else weights
+    return gather.scatter_add(zeros(length, dtype=updates.dtype), x, updates, 0)
 
 
 BINCOUNT = define_builtin(
@@ -340,15 +347,14 @@ def _weights(weights: Tensor, shape: Sequence[Any]) -> Tensor:
 
 
 def _in_range(index: Tensor, size: Any, mode: str, function: str) -> Tensor:
-    xp = hooks.xp
     if kind(index.dtype) not in "biu":
         raise CallError(f"{function} needs integer indices, but got {index.dtype}.")
     index = cast(index, INT64)
     if mode in ("wrap", "clip"):
-        return index % size if mode == "wrap" else xp.clip(index, 0, size - 1)  # type: ignore[no-any-return]
+        return index % size if mode == "wrap" else clip(index, 0, size - 1)  # type: ignore[no-any-return]
     if mode != "raise":
         raise ShapeError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}.")
-    inside = xp.all((index >= 0) & (index < size)).item()
+    inside = _reductions.all((index >= 0) & (index < size)).item()
     expect(inside, lambda: ShapeError(f"{function}: an index is not in range({size})."))
     return index
 
@@ -356,17 +362,15 @@ def _in_range(index: Tensor, size: Any, mode: str, function: str) -> Tensor:
 @implements(np.choose)
 def choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Tensor:
     """At each place, the element of the choice that `a` names there."""
-    xp, given = hooks.xp, list(choices)
+    given = list(choices)
     if not given:
         raise ShapeError("choose needs at least one choice.")
     index, *held = as_arrays([a, *given])
-    dtype = xp.result_type(
-        *(c if type(c) in NUMBERS else h for c, h in zip(given, held, strict=True))
-    )
+    dtype = result_type(*(c if type(c) in NUMBERS else h for c, h in zip(given, held, strict=True)))
     index = _in_range(index, len(given), mode, "choose")
     result = stored(index, given[0], dtype)
     for i, choice in enumerate(given):
-        result = xp.where(index == i, stored(index, choice, dtype), result)
+        result = _elementwise.where(index == i, stored(index, choice, dtype), result)
     return write_out(as_scalar(result), out)  # type: ignore[no-any-return]
 
 

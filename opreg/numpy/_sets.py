@@ -7,18 +7,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import opreg.numpy as xp
-from opreg._core import SHAPE_ONLY, Tensor, blank, call, define_builtin, memo
-from opreg._prims import reductions as prims
-from opreg._prims.gather import nonzero, scatter, take, with_size
-from opreg._prims.shapes import normalize_axis
+from opreg._core import SHAPE_ONLY, Tensor, abstract_tensor, call, define_builtin, memo
+from opreg._ops import reductions as prims
+from opreg._ops.gather import nonzero, scatter, take, with_size
+from opreg._ops.shapes import normalize_axis
 from opreg._symbolic import Size, data_symbol, sym_min
-from opreg.numpy._conversion import tensor_of
+from opreg.numpy import _reductions
+from opreg.numpy._arithmetic import maximum
+from opreg.numpy._conversion import asarray, tensor_of
+from opreg.numpy._creation import arange, full
 from opreg.numpy._dtypes import cast, kind
+from opreg.numpy._floats import isnan
+from opreg.numpy._joining import concat
+from opreg.numpy._manipulation import moveaxis, ravel, reshape
 from opreg.numpy._placement import beside
 from opreg.numpy._products import pair
 from opreg.numpy._protocols import implements, unsupported
 from opreg.numpy._reducing import BOOL, INDEX, has_nans
+from opreg.numpy._sorting import lexsort, searchsorted, sort
 
 __all__ = [
     *("intersect1d", "isin", "setdiff1d", "union1d"),
@@ -48,22 +54,22 @@ def _groups(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The runs of equal items along the first axis, once they are put in a stable `order`."""
     items = take(x, order, 0)
-    places = xp.arange(x.shape[0], dtype=INDEX, device=x.device)
-    leads = (places == 0) | differ(items, take(items, xp.maximum(places - 1, 0), 0))
+    places = arange(x.shape[0], dtype=INDEX, device=x.device)
+    leads = (places == 0) | differ(items, take(items, maximum(places - 1, 0), 0))
     starts = nonzero(leads)
     group = prims.cumsum(cast(leads, INDEX), 0) - 1
-    edges = xp.concat([starts, xp.full((1,), x.shape[0], dtype=INDEX, device=x.device)])
+    edges = concat([starts, full((1,), x.shape[0], dtype=INDEX, device=x.device)])
     inverse = scatter(group, order, group, 0)
     return take(items, starts, 0), take(order, starts, 0), inverse, edges[1:] - starts
 
 
 def _unique_composite(x: Tensor, equal_nan: bool) -> Any:
     def differ(a: Tensor, b: Tensor) -> Tensor:
-        return (a != b) & ~xp.isnan(b) if equal_nan and has_nans(x) else a != b
+        return (a != b) & ~isnan(b) if equal_nan and has_nans(x) else a != b
 
-    flat = xp.reshape(x, (x.size,))
+    flat = reshape(x, (x.size,))
     values, first, inverse, counts = _groups(flat, prims.argsort(flat, 0), differ)
-    return values, first, xp.reshape(inverse, x.shape), counts
+    return values, first, reshape(inverse, x.shape), counts
 
 
 def _values_abstract(x: Tensor, equal_nan: bool) -> Tensor:
@@ -74,13 +80,13 @@ def _values_abstract(x: Tensor, equal_nan: bool) -> Tensor:
         known = isinstance(total, int) and total <= 1
         facts[key] = total if known else data_symbol(min=least, max=total)
     count: Size = facts[key]
-    return blank((count,), x.dtype, x.device)
+    return abstract_tensor((count,), x.dtype, x.device)
 
 
 def _all_abstract(x: Tensor, equal_nan: bool) -> Any:
     values = _values_abstract(x, equal_nan)
     shapes = values.shape, x.shape, values.shape
-    return values, *(blank(shape, INDEX, x.device) for shape in shapes)
+    return values, *(abstract_tensor(shape, INDEX, x.device) for shape in shapes)
 
 
 def _unique_cpu(x: Any, equal_nan: bool, sorted: bool) -> Any:
@@ -104,13 +110,13 @@ UNIQUE_ALL = define_builtin(
 
 def _unique_slices(x: Tensor, axis: int) -> tuple[Tensor, ...]:
     """It sorts by each element of a slice in turn, so it pins the size of a slice."""
-    x = xp.moveaxis(x, axis, 0)
+    x = moveaxis(x, axis, 0)
     rows = prims.merge_last(x, range(1, x.ndim))
     keys = [rows[:, column] for column in range(rows.shape[1])]
-    order = xp.lexsort(keys[::-1]) if keys else xp.arange(x.shape[0], device=x.device)
-    values, *rest = _groups(rows, order, lambda a, b: xp.any(a != b, 1))
-    values = xp.reshape(values, with_size(x.shape, 0, values.shape[0]))
-    return xp.moveaxis(values, 0, axis), *rest
+    order = lexsort(keys[::-1]) if keys else arange(x.shape[0], device=x.device)
+    values, *rest = _groups(rows, order, lambda a, b: _reductions.any(a != b, 1))
+    values = reshape(values, with_size(x.shape, 0, values.shape[0]))
+    return moveaxis(values, 0, axis), *rest
 
 
 @implements(np.unique)
@@ -163,21 +169,21 @@ def unique_values(x: Any, /) -> Tensor:
 
 
 def _isin_composite(x: Tensor, members: Tensor) -> Tensor:
-    members = xp.reshape(members, (members.size,))
+    members = reshape(members, (members.size,))
     possible = x == x
     if {kind(x.dtype), kind(members.dtype)} == {"i", "u"}:
         # Their common dtype may be a float, which would round. No negative number can match.
         possible = x >= 0
         members = cast(members[members >= 0], np.dtype(np.uint64))
         x = cast(x, members.dtype)
-    members = xp.sort(members)
-    return possible & (xp.searchsorted(members, x, "right") > xp.searchsorted(members, x))
+    members = sort(members)
+    return possible & (searchsorted(members, x, "right") > searchsorted(members, x))
 
 
 ISIN = define_builtin(
     "opreg::isin(Tensor x, Tensor members) -> Tensor",
     cpu=lambda x, members: np.isin(x, members),
-    abstract=lambda x, members: blank(x.shape, BOOL, x.device),
+    abstract=lambda x, members: abstract_tensor(x.shape, BOOL, x.device),
     composite=_isin_composite,
 )
 SHAPE_ONLY.add(ISIN)
@@ -189,22 +195,22 @@ def isin(
 ) -> Tensor:
     """`assume_unique` is a promise, of which no use is made."""
     found: Tensor = call(ISIN, *pair(element, test_elements))
-    return xp.asarray(~found) if invert else found
+    return asarray(~found) if invert else found
 
 
 @implements(np.union1d)
 def union1d(ar1: Any, ar2: Any) -> Tensor:
-    return unique(xp.concat(pair(ar1, ar2), axis=None))  # type: ignore[no-any-return]
+    return unique(concat(pair(ar1, ar2), axis=None))  # type: ignore[no-any-return]
 
 
 @implements(np.intersect1d)
 def intersect1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Tensor:
-    both = xp.sort(xp.concat([unique(each) for each in pair(ar1, ar2)]))
+    both = sort(concat([unique(each) for each in pair(ar1, ar2)]))
     return both[:-1][both[1:] == both[:-1]]
 
 
 @implements(np.setdiff1d)
 def setdiff1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Tensor:
     x, members = pair(ar1, ar2)
-    x = xp.ravel(x) if assume_unique else unique(x)
+    x = ravel(x) if assume_unique else unique(x)
     return x[isin(x, members, invert=True)]

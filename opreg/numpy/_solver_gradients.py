@@ -4,14 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-import opreg.numpy as xp
+import numpy as np
+
 from opreg._core import Tensor
 from opreg._errors import GradientError
+from opreg._ops.protocol import np_protocol
+from opreg.numpy import _diagonals
+from opreg.numpy._creation import eye, zeros_like
+from opreg.numpy._diagonals import tril, triu
+from opreg.numpy._elementwise import where
+from opreg.numpy._joining import concat
 from opreg.numpy._reducing import insist
+from opreg.numpy._reductions import prod
 
 
 def _identity(size: Any, like: Tensor) -> Tensor:
-    return xp.eye(size, dtype=like.dtype, device=like.device)
+    return eye(size, dtype=like.dtype, device=like.device)
 
 
 def _as_row(values: Tensor) -> Tensor:
@@ -20,17 +28,17 @@ def _as_row(values: Tensor) -> Tensor:
 
 def _quotient(top: Tensor, bottom: Tensor) -> Tensor:
     """0 / 0 is 0 here: a factor that has no derivative does no harm while it is not used."""
-    return top / xp.where((top == 0) & (bottom == 0), 1, bottom)
+    return top / where((top == 0) & (bottom == 0), 1, bottom)
 
 
 def _off_diagonal(top: Tensor, bottom: Tensor) -> Tensor:
-    diagonal = xp.eye(top.shape[-1], dtype=xp.bool, device=top.device)
-    return _quotient(xp.where(diagonal, 0, top), xp.where(diagonal, 1, bottom))
+    diagonal = eye(top.shape[-1], dtype=np.bool_, device=top.device)
+    return _quotient(where(diagonal, 0, top), where(diagonal, 1, bottom))
 
 
 def _onto_triangle(full: Tensor, upper: bool) -> Tensor:
     """NumPy reads one triangle of a symmetric matrix, so all of the gradient goes there."""
-    lower = xp.tril(full) + xp.tril(full.mT, -1)
+    lower = tril(full) + tril(full.mT, -1)
     return lower.mT if upper else lower
 
 
@@ -52,7 +60,7 @@ def inv(ctx: Any, grad: Tensor) -> Tensor:
 
 
 def solve(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor]:
-    for_b = xp.linalg.solve(ctx.inputs.a.mT, grad)
+    for_b = np_protocol.linalg.solve(ctx.inputs.a.mT, grad)
     return -(for_b @ ctx.outputs[0].mT) if ctx.needs_grad.a else None, for_b
 
 
@@ -60,23 +68,23 @@ def det(ctx: Any, grad: Tensor) -> Tensor:
     """The cofactors. Those of a singular matrix, which has no inverse, come from its SVD."""
     a, value = ctx.inputs.a, ctx.outputs[0][..., None, None]
     singular, identity = value == 0, _identity(a.shape[-1], grad)
-    regular = value * xp.linalg.inv(xp.where(singular, identity, a)).mT
-    u, s, vh = xp.linalg.svd(xp.where(singular, a, identity), full_matrices=False)
-    others = xp.prod(xp.where(identity == 1, 1, _as_row(s)), -1)
-    sign = xp.linalg.det((u @ vh).detach())[..., None, None]
-    return grad[..., None, None] * xp.where(singular, sign * (u * _as_row(others)) @ vh, regular)
+    regular = value * np_protocol.linalg.inv(where(singular, identity, a)).mT
+    u, s, vh = np_protocol.linalg.svd(where(singular, a, identity), full_matrices=False)
+    others = prod(where(identity == 1, 1, _as_row(s)), -1)
+    sign = np_protocol.linalg.det((u @ vh).detach())[..., None, None]
+    return grad[..., None, None] * where(singular, sign * (u * _as_row(others)) @ vh, regular)
 
 
 def slogdet(ctx: Any, for_sign: Tensor, grad: Tensor) -> Tensor:
-    return grad[..., None, None] * xp.linalg.inv(ctx.inputs.a).mT
+    return grad[..., None, None] * np_protocol.linalg.inv(ctx.inputs.a).mT
 
 
 def cholesky(ctx: Any, grad: Tensor) -> Tensor:
     factor, upper = ctx.outputs[0], ctx.inputs.upper
     factor, grad = (factor.mT, grad.mT) if upper else (factor, grad)
-    inner = factor.mT @ xp.tril(grad)
-    inner = (xp.tril(inner) + xp.tril(inner, -1)) / 2
-    full = xp.linalg.solve(factor.mT, xp.linalg.solve(factor.mT, inner).mT)
+    inner = factor.mT @ tril(grad)
+    inner = (tril(inner) + tril(inner, -1)) / 2
+    full = np_protocol.linalg.solve(factor.mT, np_protocol.linalg.solve(factor.mT, inner).mT)
     return _onto_triangle(full, upper)
 
 
@@ -90,7 +98,7 @@ def eigh(ctx: Any, for_values: Tensor, for_vectors: Tensor) -> Tensor:
 
 def eigvalsh(ctx: Any, grad: Tensor) -> Tensor:
     upper = ctx.inputs.upper
-    vectors = xp.linalg.eigh(ctx.inputs.a, "U" if upper else "L").eigenvectors
+    vectors = np_protocol.linalg.eigh(ctx.inputs.a, "U" if upper else "L").eigenvectors
     return _onto_triangle(vectors * _as_row(grad) @ vectors.mT, upper)
 
 
@@ -112,7 +120,7 @@ def svd(ctx: Any, for_u: Tensor, for_s: Tensor, for_vh: Tensor) -> Tensor:
 
 
 def _for_singular_values(a: Tensor, grad: Tensor) -> Tensor:
-    u, _, vh = xp.linalg.svd(a, full_matrices=False)
+    u, _, vh = np_protocol.linalg.svd(a, full_matrices=False)
     result: Tensor = u * _as_row(grad) @ vh
     return result
 
@@ -125,16 +133,16 @@ def qr(ctx: Any, for_q: Tensor, for_r: Tensor) -> Tensor:
     """A wide matrix is a square one beside more columns. For others those columns are empty."""
     q, r = ctx.outputs
     if ctx.inputs.complete:
-        count = xp.diagonal(r, 0, -2, -1).shape[-1]
+        count = _diagonals.diagonal(r, 0, -2, -1).shape[-1]
         q, for_q = q[..., :count], _leading("qr", for_q, count)
         r, for_r = r[..., :count, :], for_r[..., :count, :]
     count = q.shape[-1]
-    square, for_square = r[..., :count], xp.triu(for_r[..., :count])
+    square, for_square = r[..., :count], triu(for_r[..., :count])
     for_q = for_q + q @ r[..., count:] @ for_r[..., count:].mT
     mixed = square @ for_square.mT - for_q.mT @ q
-    mixed = xp.tril(mixed) + xp.tril(mixed, -1).mT
-    for_first = xp.linalg.solve(square, (for_q + q @ mixed).mT).mT
-    return xp.concat([for_first, q @ for_r[..., count:]], -1)
+    mixed = tril(mixed) + tril(mixed, -1).mT
+    for_first = np_protocol.linalg.solve(square, (for_q + q @ mixed).mT).mT
+    return concat([for_first, q @ for_r[..., count:]], -1)
 
 
 def _for_pseudo_inverse(a: Tensor, inverse: Tensor, grad: Tensor) -> Tensor:
@@ -157,9 +165,9 @@ def lstsq(
     ctx: Any, for_x: Tensor, for_residuals: Tensor, for_rank: None, for_s: Tensor
 ) -> tuple[Tensor, Tensor]:
     a, b, x = ctx.inputs.a, ctx.inputs.b, ctx.outputs[0]
-    inverse = xp.linalg.pinv(a, rtol=ctx.inputs.rcond)
+    inverse = np_protocol.linalg.pinv(a, rtol=ctx.inputs.rcond)
     # There is one residual for each column of b, or there are none.
-    padded = xp.concat([for_residuals, xp.zeros_like(for_residuals, shape=b.shape[1:])])
+    padded = concat([for_residuals, zeros_like(for_residuals, shape=b.shape[1:])])
     pull = 2 * (b - a @ x) * padded[: b.shape[1]]
     for_a = _for_pseudo_inverse(a, inverse, for_x @ b.mT) + _for_singular_values(a, for_s)
     return for_a - pull @ x.mT, inverse.mT @ for_x + pull

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Shape, Tensor, blank, define_builtin
+from opreg._core import Shape, Tensor, abstract_tensor, define_builtin
 from opreg._errors import LinAlgError, ShapeError
-from opreg._prims.shapes import broadcast_shapes
+from opreg._ops.shapes import broadcast_shapes
 from opreg._symbolic import data_symbol, expect, sym_min
 from opreg.numpy import _solver_gradients as gradients
 from opreg.numpy._reducing import DType, probe
@@ -33,11 +33,11 @@ def _working(*operands: Tensor) -> DType:
 
 
 def _like(a: Tensor, *shape: Any) -> Tensor:
-    return blank(shape, _working(a), a.device)
+    return abstract_tensor(shape, _working(a), a.device)
 
 
 def _real(a: Tensor, *shape: Any) -> Tensor:
-    return blank(shape, np.finfo(_working(a)).dtype, a.device)
+    return abstract_tensor(shape, np.finfo(_working(a)).dtype, a.device)
 
 
 def _same_square(name: str, a: Tensor) -> Tensor:
@@ -48,7 +48,9 @@ def _same_square(name: str, a: Tensor) -> Tensor:
 def _solve_abstract(a: Tensor, b: Tensor) -> Tensor:
     (stack, size), (other, rows, columns) = squares("solve", a), matrices("solve", b)
     expect(size == rows, lambda: ShapeError(f"solve: {a.shape} and {b.shape} differ in rows."))
-    return blank((*broadcast_shapes(stack, other), size, columns), _working(a, b), a.device)
+    return abstract_tensor(
+        (*broadcast_shapes(stack, other), size, columns), _working(a, b), a.device
+    )
 
 
 def _slogdet_abstract(a: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,7 +79,7 @@ def _qr_abstract(a: Tensor, complete: bool) -> tuple[Tensor, Tensor]:
 def _pinv_abstract(a: Tensor, rtol: Tensor) -> Tensor:
     stack, rows, columns = matrices("pinv", a)
     dtype = probe(np.linalg.pinv, a.dtype, ndim=2)
-    return blank((*broadcast_shapes(stack, rtol.shape), columns, rows), dtype, a.device)
+    return abstract_tensor((*broadcast_shapes(stack, rtol.shape), columns, rows), dtype, a.device)
 
 
 def _pinv_cpu(a: Any, rtol: Any) -> Any:
@@ -94,10 +96,10 @@ def _lstsq_abstract(a: Tensor, b: Tensor, rcond: Any) -> tuple[Tensor, ...]:
     dtype = _working(a, b)
     real = np.finfo(dtype).dtype
     return (
-        blank((a.shape[1], b.shape[1]), dtype, a.device),
-        blank((data_symbol(min=0, max=b.shape[1]),), real, a.device),
-        blank((), np.dtype(np.int32), a.device),
-        blank((sym_min(*a.shape),), real, a.device),
+        abstract_tensor((a.shape[1], b.shape[1]), dtype, a.device),
+        abstract_tensor((data_symbol(min=0, max=b.shape[1]),), real, a.device),
+        abstract_tensor((), np.dtype(np.int32), a.device),
+        abstract_tensor((sym_min(*a.shape),), real, a.device),
     )
 
 

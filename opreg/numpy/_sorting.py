@@ -7,40 +7,43 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
-from opreg._core import SHAPE_ONLY, Tensor, blank, call, define_builtin
+from opreg._core import SHAPE_ONLY, Tensor, abstract_tensor, call, define_builtin
 from opreg._errors import CallError, ShapeError
-from opreg._prims import reductions as prims
-from opreg._prims.gather import scatter, take
-from opreg._prims.shapes import as_shape, normalize_axis
+from opreg._ops import reductions as prims
+from opreg._ops.gather import scatter, take
+from opreg._ops.shapes import as_shape, normalize_axis
 from opreg._symbolic import Size, expect, sym_and
 from opreg.numpy._conversion import operand_of, tensor_of
-from opreg.numpy._dtypes import cast
+from opreg.numpy._creation import arange
+from opreg.numpy._dtypes import cast, result_type
+from opreg.numpy._joining import concat
+from opreg.numpy._manipulation import flip, reshape
 from opreg.numpy._products import pair
 from opreg.numpy._protocols import implements, refuse_options
 from opreg.numpy._reducing import INDEX, finish, one_axis
+from opreg.numpy._selection import take_along_axis
 
 __all__ = ["argpartition", "argsort", "lexsort", "partition", "searchsorted", "sort"]
 
 
 def _values_abstract(x: Tensor, axis: int) -> Tensor:
     prims.check_axes("A sort", x, (axis,))
-    return blank(x.shape, x.dtype, x.device)
+    return abstract_tensor(x.shape, x.dtype, x.device)
 
 
 def _indices_abstract(x: Tensor, axis: int) -> Tensor:
     prims.check_axes("A sort", x, (axis,))
-    return blank(x.shape, INDEX, x.device)
+    return abstract_tensor(x.shape, INDEX, x.device)
 
 
 def _sorted(x: Tensor, axis: int) -> Tensor:
-    return xp.take_along_axis(x, prims.argsort(x, axis), axis)
+    return take_along_axis(x, prims.argsort(x, axis), axis)
 
 
 def _sort_backward(ctx: Any, grad: Tensor) -> Tensor:
     axis = ctx.inputs.axis
     ranks = prims.argsort(prims.argsort(ctx.inputs.x, axis), axis)
-    return xp.take_along_axis(grad, ranks, axis)
+    return take_along_axis(grad, ranks, axis)
 
 
 SORT = define_builtin(
@@ -85,7 +88,7 @@ def sort(
     refuse_options("numpy.sort", order=order)
     x, axis = _along(a, axis)
     if descending:
-        return xp.flip(call(SORT, xp.flip(x, axis), axis, _algorithm(kind, stable)), axis)
+        return flip(call(SORT, flip(x, axis), axis, _algorithm(kind, stable)), axis)
     result: Tensor = call(SORT, x, axis, _algorithm(kind, stable))
     return result
 
@@ -104,9 +107,9 @@ def argsort(
     x, axis = one_axis(tensor_of(a), axis)
     # Mirrored twice for a falling order, so that equal elements still keep theirs.
     result: Tensor = call(
-        ARGSORT, xp.flip(x, axis) if descending else x, axis, _algorithm(kind, stable)
+        ARGSORT, flip(x, axis) if descending else x, axis, _algorithm(kind, stable)
     )
-    return x.shape[axis] - 1 - xp.flip(result, axis) if descending else result
+    return x.shape[axis] - 1 - flip(result, axis) if descending else result
 
 
 @implements(np.argsort)
@@ -136,8 +139,8 @@ def lexsort(keys: Any, axis: int = -1) -> Tensor:
     for key in columns[1:]:
         expect(key.ndim == order.ndim, error)
         expect(sym_and(*(a == b for a, b in zip(key.shape, order.shape, strict=True))), error)
-        step = prims.argsort(xp.take_along_axis(key, order, axis), axis)
-        order = xp.take_along_axis(order, step, axis)
+        step = prims.argsort(take_along_axis(key, order, axis), axis)
+        order = take_along_axis(order, step, axis)
     return order
 
 
@@ -156,7 +159,7 @@ def _checked(x: Tensor, kth: Sequence[Size], axis: int) -> tuple[Tensor, int]:
 def _partition_backward(ctx: Any, grad: Tensor) -> Tensor:
     """The result has the same elements as x, so sorting both pairs them up."""
     axis = ctx.inputs.axis
-    return _sort_backward(ctx, xp.take_along_axis(grad, prims.argsort(ctx.outputs[0], axis), axis))
+    return _sort_backward(ctx, take_along_axis(grad, prims.argsort(ctx.outputs[0], axis), axis))
 
 
 PARTITION = define_builtin(
@@ -192,20 +195,20 @@ def argpartition(a: Any, kth: Any, axis: int | None = -1) -> Tensor:
 def _searchsorted_abstract(x: Tensor, values: Tensor, right: bool) -> Tensor:
     if x.ndim != 1:
         raise ShapeError(f"searchsorted searches a 1-d array, not one of shape {x.shape}.")
-    return blank(values.shape, INDEX, x.device)
+    return abstract_tensor(values.shape, INDEX, x.device)
 
 
 def _searchsorted_composite(x: Tensor, values: Tensor, right: bool) -> Tensor:
     """Sorts both together, and counts the elements of x that come before each value."""
     _searchsorted_abstract(x, values, right)
-    dtype = xp.result_type(x.dtype, values.dtype)
-    x, flat = cast(x, dtype), xp.reshape(cast(values, dtype), (values.size,))
+    dtype = result_type(x.dtype, values.dtype)
+    x, flat = cast(x, dtype), reshape(cast(values, dtype), (values.size,))
     # The sort is stable, so whichever comes first here comes first among equals.
-    order = prims.argsort(xp.concat([x, flat] if right else [flat, x]), 0)
+    order = prims.argsort(concat([x, flat] if right else [flat, x]), 0)
     from_x = order < x.size if right else order >= flat.size
     counts = scatter(order, order, prims.cumsum(cast(from_x, INDEX), 0), 0)
-    places = xp.arange(flat.size, dtype=INDEX, device=x.device)
-    return xp.reshape(take(counts, places + x.size if right else places, 0), values.shape)
+    places = arange(flat.size, dtype=INDEX, device=x.device)
+    return reshape(take(counts, places + x.size if right else places, 0), values.shape)
 
 
 SEARCHSORTED = define_builtin(

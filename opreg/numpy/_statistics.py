@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
 from opreg._core import Tensor, call
 from opreg._core.accumulation import as_dtype, in_float32, is_narrow, widened, working_dtype
 from opreg._core.dispatch import number_of
 from opreg._errors import CallError, DivisionError, ShapeError
-from opreg._prims.reductions import reduced_shape, sum_backward
-from opreg._prims.shapes import as_shape, normalize_axis
+from opreg._ops.reductions import reduced_shape, sum_backward
+from opreg._ops.shapes import as_shape, normalize_axis
 from opreg._symbolic import expect, sym_max, sym_prod
+from opreg.numpy import _elementwise, _reductions
+from opreg.numpy._arithmetic import maximum
 from opreg.numpy._conversion import operand_of, tensor_of
-from opreg.numpy._dtypes import NUMBERS, cast, kind
+from opreg.numpy._dtypes import NUMBERS, cast, kind, result_type
+from opreg.numpy._manipulation import copy, imag, real, reshape, transpose
 from opreg.numpy._protocols import implements
 from opreg.numpy._reducing import (
     INDEX,
@@ -34,6 +36,7 @@ from opreg.numpy._reducing import (
     reduced,
     short_way,
 )
+from opreg.numpy._transcendental import sqrt
 
 __all__ = ["average", "mean", "std", "var"]
 
@@ -41,14 +44,14 @@ __all__ = ["average", "mean", "std", "var"]
 def _count(x: Tensor, axes: Sequence[int], keepdims: bool, where: Any = True) -> Any:
     if where is True:
         return sym_prod(x.shape[axis] for axis in axes)
-    return xp.sum(mask_for(where, x), axes, INDEX, keepdims=keepdims)
+    return _reductions.sum(mask_for(where, x), axes, INDEX, keepdims=keepdims)
 
 
 def _mean(
     x: Tensor, axes: Sequence[int], keepdims: bool, dtype: DType | None, where: Any = True
 ) -> Tensor:
     result = probe(np.mean, x.dtype, dtype=dtype)
-    total = xp.sum(x, axes, working_dtype(result), keepdims=keepdims, where=where)
+    total = _reductions.sum(x, axes, working_dtype(result), keepdims=keepdims, where=where)
     return cast(divided(total, _count(x, axes, keepdims, where)), result)
 
 
@@ -105,7 +108,7 @@ def mean(
 def squared_length(x: Tensor) -> Tensor:
     """|x| ** 2, which is real."""
     if kind(x.dtype) == "c":
-        return squared_length(xp.real(x)) + squared_length(xp.imag(x))
+        return squared_length(real(x)) + squared_length(imag(x))
     return x * x
 
 
@@ -121,25 +124,25 @@ def _var(
     if dtype is None and kind(x.dtype) in "biu":
         dtype = np.dtype(np.float64)
     if center is None:
-        total = xp.sum(x, axes, dtype, keepdims=True, where=where)
+        total = _reductions.sum(x, axes, dtype, keepdims=True, where=where)
         center = divided(total, _count(x, axes, True, where))
     deviations = x - center
     if where is not True:
         # Masked before squaring, so that a NaN that is left out stays out of the gradient.
-        deviations = xp.where(mask_for(where, deviations), deviations, 0)
-    total = xp.sum(squared_length(deviations), axes, dtype, keepdims=keepdims)
+        deviations = _elementwise.where(mask_for(where, deviations), deviations, 0)
+    total = _reductions.sum(squared_length(deviations), axes, dtype, keepdims=keepdims)
     freedom = _count(x, axes, keepdims, where) - ddof
-    return divided(total, xp.maximum(freedom, 0) if where is not True else sym_max(freedom, 0))
+    return divided(total, maximum(freedom, 0) if where is not True else sym_max(freedom, 0))
 
 
 def root(x: Tensor) -> Tensor:
-    return cast(xp.sqrt(x), x.dtype)
+    return cast(sqrt(x), x.dtype)
 
 
 def level_root(x: Tensor) -> Tensor:
     """`root`, with the gradient at zero that `opreg::std` has."""
     zero = x == 0
-    return xp.where(zero, x, root(xp.where(zero, 1, x)))
+    return _elementwise.where(zero, x, root(_elementwise.where(zero, 1, x)))
 
 
 def _std(*arguments: Any) -> Tensor:
@@ -150,14 +153,14 @@ def _var_backward(ctx: Any, grad: Tensor) -> Tensor:
     grad = widened(grad)
     x, axes = cast(ctx.inputs.x, grad.dtype), ctx.inputs.axes
     scale = divided(grad + grad, sym_max(_count(x, axes, True) - ctx.inputs.ddof, 0))
-    scale = xp.reshape(scale, reduced_shape(x.shape, axes, True))
+    scale = reshape(scale, reduced_shape(x.shape, axes, True))
     return scale * (x - mean(x, axes, keepdims=True))
 
 
 def _std_backward(ctx: Any, grad: Tensor) -> Tensor:
     """Zero where all elements are equal, which is a subgradient, in place of 0 / 0."""
     spread = widened(ctx.outputs[0])
-    return _var_backward(ctx, widened(grad) / xp.where(spread == 0, 1, spread + spread))
+    return _var_backward(ctx, widened(grad) / _elementwise.where(spread == 0, 1, spread + spread))
 
 
 def _spread_op(name: str, composite: Callable[..., Tensor], **rules: Any) -> Any:
@@ -230,7 +233,7 @@ def _spread_dtype(x: Tensor, dtype: DType | None, center: Any) -> DType:
     """That of the result, where it is a float."""
     if dtype is not None:
         return dtype
-    return x.dtype if center is None else xp.result_type(x, center)
+    return x.dtype if center is None else result_type(x, center)
 
 
 @implements(np.var)
@@ -285,8 +288,8 @@ def _aligned(weights: Tensor, x: Tensor, axis: Axes) -> Tensor:
         raise error()
     for size, other in zip(weights.shape, wanted, strict=True):
         expect(size == other, error)
-    weights = xp.transpose(weights, tuple(given.index(each) for each in sorted(given)))
-    return xp.reshape(weights, tuple(n if i in given else 1 for i, n in enumerate(x.shape)))
+    weights = transpose(weights, tuple(given.index(each) for each in sorted(given)))
+    return reshape(weights, tuple(n if i in given else 1 for i, n in enumerate(x.shape)))
 
 
 @implements(np.average)
@@ -307,11 +310,11 @@ def average(
     else:
         weights = _aligned(operand_of(weights, (x,)), x, axis)
         floor = (np.float64,) if kind(x.dtype) in "biu" else ()
-        dtype = xp.result_type(x.dtype, weights.dtype, *floor)
+        dtype = result_type(x.dtype, weights.dtype, *floor)
         x, weights = (cast(each, working_dtype(dtype)) for each in (x, weights))
-        total = xp.sum(weights, axes, keepdims=keepdims)
+        total = _reductions.sum(weights, axes, keepdims=keepdims)
         insist(total != 0, lambda: DivisionError("The weights of average sum to zero."))
-        result = finish(cast(xp.sum(x * weights, axes, keepdims=keepdims) / total, dtype))
+        result = finish(cast(_reductions.sum(x * weights, axes, keepdims=keepdims) / total, dtype))
     if not returned:
         return result
-    return result, finish(xp.copy(filled_like(result, total, result.shape), "C"))
+    return result, finish(copy(filled_like(result, total, result.shape), "C"))

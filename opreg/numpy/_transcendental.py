@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
 from opreg._core import Tensor, as_scalar, call
-from opreg._prims import pointwise as p
-from opreg._prims.basics import as_tensor, convert
+from opreg._ops import pointwise as p
+from opreg._ops.basics import as_tensor, convert
+from opreg.numpy._arithmetic import fmax, fmin, rint
+from opreg.numpy._elementwise import where
 from opreg.numpy._pointwise import pointwise, primitive
 
 __all__ = [
@@ -72,7 +73,7 @@ def erf(x: Any) -> Tensor:
 
 def _unit(x: Any) -> Any:
     """1 with the sign of x, a zero's too. `x * _unit(x)` is an `abs` that has a slope at 0."""
-    return xp.where((x < 0) | (1 / x < 0), x.dtype.type(-1), x.dtype.type(1))
+    return where((x < 0) | (1 / x < 0), x.dtype.type(-1), x.dtype.type(1))
 
 
 @pointwise(np.cbrt, lambda g, out: g / (3 * out * out))
@@ -80,21 +81,21 @@ def cbrt(x: Any) -> Any:
     size = abs(x)
     root = size ** (1 / 3)
     root = root + (size / (root * root) - root) / 3  # Newton's step, as 1/3 was rounded.
-    return xp.where((x == 0) | (size == math.inf), x, root * _unit(x))
+    return where((x == 0) | (size == math.inf), x, root * _unit(x))
 
 
 def _over(x: Any, length: Any) -> Any:
-    return x / xp.where(length == 0, 1, length)
+    return x / where(length == 0, 1, length)
 
 
 @pointwise(np.hypot, lambda g, x, out: g * _over(x, out), lambda g, y, out: g * _over(y, out))
 def hypot(x: Any, y: Any) -> Any:
     width, height = abs(x), abs(y)
     wide = width > height
-    large = xp.where(wide, width, height)
-    ratio = _over(xp.where(wide, y, x), large)
+    large = where(wide, width, height)
+    ratio = _over(where(wide, y, x), large)
     endless = (width == math.inf) | (height == math.inf)
-    return xp.where(endless, math.inf, large * xp.sqrt(1 + ratio * ratio))
+    return where(endless, math.inf, large * sqrt(1 + ratio * ratio))
 
 
 @pointwise(np.exp2, lambda g, out: g * out * _LN2)
@@ -102,31 +103,31 @@ def exp2(x: Any) -> Any:
     return 2**x
 
 
-@pointwise(np.expm1, lambda g, x: g * xp.exp(x))
+@pointwise(np.expm1, lambda g, x: g * exp(x))
 def expm1(x: Any) -> Any:
     size = abs(x)
-    small = xp.where(size < 1, x, 0)
-    half = xp.tanh(small * 0.5)
+    small = where(size < 1, x, 0)
+    half = tanh(small * 0.5)
     series = small * (1 + small * (0.5 + small / 6))  # Halving would lose a subnormal's last bit.
-    near = xp.where(size < np.finfo(x.dtype).eps, series, 2 * half / (1 - half))
-    return xp.where(size < 1, near, xp.exp(x) - 1)
+    near = where(size < np.finfo(x.dtype).eps, series, 2 * half / (1 - half))
+    return where(size < 1, near, exp(x) - 1)
 
 
 @pointwise(np.log1p, lambda g, x: g / (1 + x))
 def log1p(x: Any) -> Any:
     rounded = 1 + x
     # The second term puts back what the rounding of 1 + x lost.
-    lost = xp.where((rounded > 0) & (rounded < 2), (x - (rounded - 1)) / rounded, 0)
-    zero = xp.where(x == 0, x, 0)
+    lost = where((rounded > 0) & (rounded < 2), (x - (rounded - 1)) / rounded, 0)
+    zero = where(x == 0, x, 0)
     series = zero * (1 - zero * (0.5 - zero / 3))  # It has the sign of a zero, and the slopes.
-    return xp.where(x == 0, series, xp.log(rounded) + lost)
+    return where(x == 0, series, log(rounded) + lost)
 
 
 def _logarithm(x: Any, base: int, lowest: int, highest: int) -> Any:
     """Exact at the powers of `base`, on which the floor or ceiling of a logarithm turns."""
     scale = 1 / math.log(base)
-    whole = xp.fmin(xp.fmax(xp.rint(xp.log(x) * scale), lowest), highest)
-    return whole + xp.log(x / base**whole) * scale
+    whole = fmin(fmax(rint(log(x) * scale), lowest), highest)
+    return whole + log(x / base**whole) * scale
 
 
 @pointwise(np.log2, lambda g, x: g / (x * _LN2))
@@ -143,47 +144,47 @@ def log10(x: Any) -> Any:
 
 def _top_and_gap(x: Any, y: Any) -> tuple[Any, Any]:
     """The larger, and -|x - y|, which is 0 for equal infinities."""
-    top, other = xp.where(x > y, x, y), xp.where(x > y, y, x)
-    return top, xp.where((x == y) & (abs(x) == math.inf), 0, other - top)
+    top, other = where(x > y, x, y), where(x > y, y, x)
+    return top, where((x == y) & (abs(x) == math.inf), 0, other - top)
 
 
 @pointwise(
     np.logaddexp,
-    lambda g, x, y: g * xp.exp(-xp.logaddexp(0, y - x)),
-    lambda g, x, y: g * xp.exp(-xp.logaddexp(0, x - y)),
+    lambda g, x, y: g * exp(-logaddexp(0, y - x)),
+    lambda g, x, y: g * exp(-logaddexp(0, x - y)),
 )
 def logaddexp(x: Any, y: Any) -> Any:
     top, gap = _top_and_gap(x, y)
-    return top + xp.log1p(xp.exp(gap))
+    return top + log1p(exp(gap))
 
 
 @pointwise(
     np.logaddexp2,
-    lambda g, x, y: g * xp.exp2(-xp.logaddexp2(0, y - x)),
-    lambda g, x, y: g * xp.exp2(-xp.logaddexp2(0, x - y)),
+    lambda g, x, y: g * exp2(-logaddexp2(0, y - x)),
+    lambda g, x, y: g * exp2(-logaddexp2(0, x - y)),
 )
 def logaddexp2(x: Any, y: Any) -> Any:
     top, gap = _top_and_gap(x, y)
-    return top + xp.log1p(xp.exp2(gap)) / _LN2
+    return top + log1p(exp2(gap)) / _LN2
 
 
 @pointwise(np.tan, lambda g, out: g * (1 + out * out))
 def tan(x: Any) -> Any:
-    return xp.sin(x) / xp.cos(x)
+    return sin(x) / cos(x)
 
 
-@pointwise(np.arcsin, lambda g, x: g / xp.sqrt((1 - x) * (1 + x)))
+@pointwise(np.arcsin, lambda g, x: g / sqrt((1 - x) * (1 + x)))
 def arcsin(x: Any) -> Any:
-    return xp.arctan(x / xp.sqrt((1 - x) * (1 + x)))
+    return arctan(x / sqrt((1 - x) * (1 + x)))
 
 
-@pointwise(np.arccos, lambda g, x: -g / xp.sqrt((1 - x) * (1 + x)))
+@pointwise(np.arccos, lambda g, x: -g / sqrt((1 - x) * (1 + x)))
 def arccos(x: Any) -> Any:
-    return 2 * xp.arctan(xp.sqrt((1 - x) / (1 + x)))
+    return 2 * arctan(sqrt((1 - x) / (1 + x)))
 
 
 def _over_square(value: Any, x: Any, y: Any) -> Any:
-    length = xp.hypot(x, y)
+    length = hypot(x, y)
     return _over(_over(value, length), length)
 
 
@@ -196,59 +197,59 @@ def arctan2(x: Any, y: Any) -> Any:
     up, right = _unit(x), _unit(y)
     rise, run = x * up, y * right
     steep = rise > run
-    small, large = xp.where(steep, run, rise), xp.where(steep, rise, run)
-    ratio = xp.where((large == 0) & (small == 0), 0, _over(small, large))
-    angle = xp.arctan(xp.where((small == math.inf) & (large == math.inf), 1, ratio))
-    angle = xp.where(steep, math.pi / 2 - angle, angle)
-    return up * xp.where(right < 0, math.pi - angle, angle)
+    small, large = where(steep, run, rise), where(steep, rise, run)
+    ratio = where((large == 0) & (small == 0), 0, _over(small, large))
+    angle = arctan(where((small == math.inf) & (large == math.inf), 1, ratio))
+    angle = where(steep, math.pi / 2 - angle, angle)
+    return up * where(right < 0, math.pi - angle, angle)
 
 
 def _hyperbolic(x: Any, is_odd: bool) -> Any:
     size = abs(x)
     is_far = size > 25  # From there on, exp(-|x|) is lost in rounding.
-    near = xp.where(is_far, 0, x)
-    even = 0.5 * (xp.exp(near) + xp.exp(-near))
+    near = where(is_far, 0, x)
+    even = 0.5 * (exp(near) + exp(-near))
     # exp(|x|) overflows before its half does. Taking 1 from so large a number is exact.
-    far = xp.exp(size - 1) * (np.exp(x.dtype.type(1)) / 2)
+    far = exp(size - 1) * (np.exp(x.dtype.type(1)) / 2)
     if is_odd:
-        return xp.where(is_far, far * _unit(x), xp.tanh(near) * even)
-    return xp.where(is_far, far, even)
+        return where(is_far, far * _unit(x), tanh(near) * even)
+    return where(is_far, far, even)
 
 
-@pointwise(np.cosh, lambda g, x: g * xp.sinh(x))
+@pointwise(np.cosh, lambda g, x: g * sinh(x))
 def cosh(x: Any) -> Any:
     return _hyperbolic(x, is_odd=False)
 
 
-@pointwise(np.sinh, lambda g, x: g * xp.cosh(x))
+@pointwise(np.sinh, lambda g, x: g * cosh(x))
 def sinh(x: Any) -> Any:
     return _hyperbolic(x, is_odd=True)
 
 
 def _log_of_double(large: Any, x: Any, otherwise: Any) -> Any:
-    return xp.where(large, xp.log(xp.where(large, x, 1)) + _LN2, otherwise)
+    return where(large, log(where(large, x, 1)) + _LN2, otherwise)
 
 
-@pointwise(np.arcsinh, lambda g, x: g / xp.hypot(x, 1))
+@pointwise(np.arcsinh, lambda g, x: g / hypot(x, 1))
 def arcsinh(x: Any) -> Any:
     unit = _unit(x)
     size = x * unit
     large = size > 1 / np.finfo(x.dtype).eps
-    rest = xp.where(large, 0, size)
-    near = xp.log1p(rest + rest * rest / (1 + xp.sqrt(1 + rest * rest)))
+    rest = where(large, 0, size)
+    near = log1p(rest + rest * rest / (1 + sqrt(1 + rest * rest)))
     return unit * _log_of_double(large, size, near)
 
 
-@pointwise(np.arccosh, lambda g, x: g / (xp.sqrt(x - 1) * xp.sqrt(x + 1)))
+@pointwise(np.arccosh, lambda g, x: g / (sqrt(x - 1) * sqrt(x + 1)))
 def arccosh(x: Any) -> Any:
     large = x > 1 / np.finfo(x.dtype).eps
-    rest = xp.where(large, 1, x - 1)
-    return _log_of_double(large, x, xp.log1p(rest + xp.sqrt(rest) * xp.sqrt(rest + 2)))
+    rest = where(large, 1, x - 1)
+    return _log_of_double(large, x, log1p(rest + sqrt(rest) * sqrt(rest + 2)))
 
 
 @pointwise(np.arctanh, lambda g, x: g / ((1 - x) * (1 + x)))
 def arctanh(x: Any) -> Any:
-    return 0.5 * (xp.log1p(x) - xp.log1p(-x))
+    return 0.5 * (log1p(x) - log1p(-x))
 
 
 def _to_radians(x: Any) -> Any:

@@ -7,18 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from opreg._backends.layouts import span_of
-from opreg._core import Tensor, define_builtin, hooks
+from opreg._core import Tensor, define_builtin
 from opreg._core.accumulation import FLOAT32, as_dtype, is_narrow, widened
+from opreg._core.memory.order import span_of
 from opreg._errors import CallError
-from opreg._prims import gather, views
-from opreg._prims.pointwise import kind
-from opreg._prims.scaling import balanced, normalized, scaled
-from opreg._prims.shapes import check_broadcast
-from opreg._prims.writes import assign
+from opreg._ops import gather, views
+from opreg._ops.pointwise import kind
+from opreg._ops.protocol import np_protocol
+from opreg._ops.scaling import balanced, normalized, scaled
+from opreg._ops.shapes import check_broadcast
+from opreg._ops.writes import assign
 from opreg._symbolic import bounds, example
+from opreg.numpy._arithmetic import maximum
 from opreg.numpy._cumulative import ACCUMULATING
 from opreg.numpy._dtypes import cast
+from opreg.numpy._elementwise import where
 from opreg.numpy._index_ops import Selection, apart_from, key_of
 from opreg.numpy._operands import count_up, translated
 
@@ -92,8 +95,7 @@ def _can_combine(ufunc: str, x: Tensor, value: Tensor) -> bool:
 
 def _by_scan(ufunc: np.ufunc, x: Tensor, places: Tensor, updates: Tensor, axis: int) -> Tensor:
     """Sort by place, then double the reach of each update until the last of a run holds all."""
-    xp = hooks.xp
-    order = xp.argsort(places, stable=True)
+    order = np_protocol.argsort(places, stable=True)
     places, updates = gather.take(places, order, 0), gather.take(updates, order, axis)
     counter = count_up(x, places.shape[0])
     exponents = None
@@ -102,13 +104,13 @@ def _by_scan(ufunc: np.ufunc, x: Tensor, places: Tensor, updates: Tensor, axis: 
     most = bounds(places.shape[0])[1]
     reach = 1
     while reach < (_MOST_UPDATES if most is None else most):
-        earlier = xp.maximum(counter - reach, 0)
+        earlier = maximum(counter - reach, 0)
         in_run = (counter >= reach) & (gather.take(places, earlier, 0) == places)
         in_run = in_run[(..., *(None,) * (x.ndim - axis - 1))]
         combined = cast(ufunc(gather.take(updates, earlier, axis), updates), x.dtype)
-        updates = xp.where(in_run, combined, updates)
+        updates = where(in_run, combined, updates)
         if exponents is not None:
-            exponents = exponents + xp.where(in_run, gather.take(exponents, earlier, axis), 0)
+            exponents = exponents + where(in_run, gather.take(exponents, earlier, axis), 0)
         reach *= 2
     old = gather.take(x, places, axis)
     if exponents is None:

@@ -7,19 +7,17 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
 from opreg._core import Tensor, call, define_builtin, needs_grad
-from opreg._core.origins import ARRAY, mark
-from opreg._core.state import grad_enabled
-from opreg._core.views import root_of
+from opreg._core.memory.views import root_of
+from opreg._core.stack import grad_enabled
 from opreg._errors import CallError, ShapeError
-from opreg._prims.basics import copy
-from opreg._symbolic import set_ufunc_handler
-from opreg.numpy import _direct
-from opreg.numpy._conversion import is_operand, operand_of
+from opreg._ops.basics import copy
+from opreg.numpy import _direct, _elementwise, _pointwise, _products
+from opreg.numpy._conversion import asarray, operand_of
 from opreg.numpy._dtypes import BOOL, as_dtype, cast, check_cast
 from opreg.numpy._foreign import function_of
 from opreg.numpy._index_ops import apart_from
+from opreg.numpy._manipulation import broadcast_to
 from opreg.numpy._operands import beside
 from opreg.numpy._ordinary.memory import ready
 from opreg.numpy._outputs import check_fits, check_out, write_out
@@ -43,40 +41,8 @@ def apply(ufunc: np.ufunc, inputs: Sequence[Any], kwargs: Mapping[str, Any] | No
         options = dict(kwargs or {})
         if type(options.get("out")) is tuple:
             (options["out"],) = options["out"]
-        return getattr(xp, ufunc.__name__)(*inputs, **options)
+        return getattr(_products, ufunc.__name__)(*inputs, **options)
     return function_of(ufunc)(*inputs, **kwargs) if kwargs else function_of(ufunc)(*inputs)
-
-
-def array_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Any) -> Any:
-    """What NumPy's protocol asks for, or NotImplemented if another library's array is there."""
-    for value in inputs:
-        if (
-            type(value) is not Tensor
-            and not is_operand(value)
-            and hasattr(value, "__array_ufunc__")
-        ):
-            return NotImplemented
-    if method == "__call__":
-        return apply(ufunc, inputs, kwargs)
-    if method == "at":
-        inputs = ready(inputs[0], inputs)
-        return xp._indexing.ufunc_at(ufunc, *inputs)
-    return xp._ufunc_methods.apply(ufunc, method, inputs, kwargs)
-
-
-def _with_symbols(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: Any) -> Any:
-    """A ufunc on a symbolic number gives a Tensor, unless it must write a bare array."""
-    targets = inputs[:1] if method == "at" else kwargs.get("out", ())
-    operands = (*inputs, *kwargs.get("out", ()), kwargs.get("where"))
-    if not any(type(x) is Tensor for x in operands) and (
-        targets or not all(map(is_operand, inputs))
-    ):
-        return _decide_symbols(ufunc, method, inputs, kwargs)
-    origin = min([x._origin for x in operands if type(x) is Tensor], default=ARRAY)
-    return mark(array_ufunc(ufunc, method, inputs, kwargs), origin)
-
-
-_decide_symbols = set_ufunc_handler(_with_symbols)
 
 
 def call_with_options(ufunc: np.ufunc, args: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -102,7 +68,7 @@ def call_with_options(ufunc: np.ufunc, args: Sequence[Any], options: dict[str, A
         return outs[0]
     results = _store(ufunc, inputs, outs, options)
     if out is ...:
-        results = [xp.asarray(result) for result in results]
+        results = [asarray(result) for result in results]
     return results[0] if ufunc.nout == 1 else tuple(results)
 
 
@@ -183,14 +149,14 @@ MASKED_UFUNC = define_builtin(
 def _deliver(result: Tensor, out: Any, mask: Tensor | None, targets: list[Any], order: Any) -> Any:
     if out is not None:
         if mask is not None:
-            result = xp.where(mask, cast(result, out.dtype), out)
+            result = _elementwise.where(mask, cast(result, out.dtype), out)
         return write_out(result, out, "unsafe", broadcast=True)
     if order in ("A", "a"):
         raise unsupported("A ufunc's `order='A'`")
     if targets:  # All outputs have one shape, which a given one may enlarge.
-        result = copy(xp.broadcast_to(result, common_shape([result, *targets])), "K")
+        result = copy(broadcast_to(result, common_shape([result, *targets])), "K")
     if order not in (None, "K", "k") and result.shape:
-        result = xp.asarray(result, order=order)
+        result = asarray(result, order=order)
     result._scalar = not result.shape
     return result
 
@@ -234,6 +200,9 @@ def _in_loop(
     if not any(type(x) is Tensor for x in values):
         values = constants(values, loop)
     return [
-        xp.where(mask, x, np.array(harmless).astype(x.dtype)) if type(x) is Tensor else x
+        _elementwise.where(mask, x, np.array(harmless).astype(x.dtype)) if type(x) is Tensor else x
         for x in values
     ]
+
+
+_pointwise.with_options = call_with_options

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
 from opreg._errors import CallError, ShapeError
 from opreg.numpy import _ufuncs
 from opreg.numpy._conversion import tensor_of
 from opreg.numpy._cumulative import accumulate
+from opreg.numpy._manipulation import reshape
 from opreg.numpy._products import pair
 from opreg.numpy._protocols import unsupported
 from opreg.numpy._reducing import axes_of
@@ -27,7 +27,7 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Mapping[s
         raise ShapeError(f"{name} needs an elementwise ufunc of two arguments and one result.")
     if method == "outer":
         x, y = pair(*inputs)
-        return _ufuncs.apply(ufunc, (xp.reshape(x, (*x.shape, *(1,) * y.ndim)), y), dict(kwargs))
+        return _ufuncs.apply(ufunc, (reshape(x, (*x.shape, *(1,) * y.ndim)), y), dict(kwargs))
     # NumPy leaves `array` among the options if it was given by keyword.
     options = {key: value for key, value in kwargs.items() if key != "array"}
     if isinstance(options.get("out"), tuple):

@@ -7,16 +7,19 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
-from opreg._core import Tensor, blank, call, define_builtin
+from opreg._core import Tensor, abstract_tensor, call, define_builtin
 from opreg._errors import CallError, ShapeError
-from opreg._prims.gather import with_size
-from opreg._prims.reductions import check_axes
-from opreg._prims.shapes import as_shape, as_size, normalize_axis
+from opreg._ops.gather import with_size
+from opreg._ops.reductions import check_axes
+from opreg._ops.shapes import as_shape, as_size, normalize_axis
 from opreg._symbolic import Size, expect
-from opreg.numpy._conversion import tensor_of
+from opreg.numpy._conversion import astype, tensor_of
+from opreg.numpy._creation import arange
+from opreg.numpy._dtypes import isdtype
+from opreg.numpy._elementwise import where
 from opreg.numpy._protocols import implements
 from opreg.numpy._reducing import finish, probe
+from opreg.numpy._repeating import roll
 
 __all__ = ["fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifft2", "ifftn"]
 __all__ += ["ifftshift", "ihfft", "irfft", "irfft2", "irfftn", "rfft", "rfft2", "rfftfreq", "rfftn"]
@@ -39,7 +42,9 @@ def _along_one(name: str, *, half_in: bool = False, half_out: bool = False) -> T
             raise ShapeError(f"norm must be 'backward', 'ortho' or 'forward', not {norm!r}.")
         expect(n >= 1, lambda: ShapeError(f"{name} needs at least one point, but got n={n}."))
         dtype = probe(getattr(np.fft, name), x.dtype, n=2)
-        return blank(with_size(x.shape, axis, n // 2 + 1 if half_out else n), dtype, x.device)
+        return abstract_tensor(
+            with_size(x.shape, axis, n // 2 + 1 if half_out else n), dtype, x.device
+        )
 
     def kernel(x: Any, n: int, axis: int, norm: str) -> Any:
         if not x.shape[axis]:  # Given no points at all, NumPy's irfft reads beyond its input.
@@ -118,28 +123,28 @@ irfftn, irfft2 = _along_many("irfftn", irfft, ifft), _along_many("irfft2", irfft
 
 def _frequencies(steps: Tensor, n: Size, d: Any, dtype: Any) -> Tensor:
     expect(n >= 1, lambda: ShapeError(f"Frequencies need at least one point, but got n={n}."))
-    if dtype is not None and not xp.isdtype(dtype, "real floating"):
+    if dtype is not None and not isdtype(dtype, "real floating"):
         raise CallError(f"Frequencies need a real floating dtype, not {dtype}.")
     result = steps * (1.0 / (n * d))
-    return result if dtype is None else xp.astype(result, dtype)
+    return result if dtype is None else astype(result, dtype)
 
 
 def fftfreq(n: Any, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Tensor:
     n = as_size(n)
-    steps = xp.arange(n, device=device)
-    return _frequencies(xp.where(steps < (n + 1) // 2, steps, steps - n), n, d, dtype)
+    steps = arange(n, device=device)
+    return _frequencies(where(steps < (n + 1) // 2, steps, steps - n), n, d, dtype)
 
 
 def rfftfreq(n: Any, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Tensor:
     n = as_size(n)
-    return _frequencies(xp.arange(n // 2 + 1, device=device), n, d, dtype)
+    return _frequencies(arange(n // 2 + 1, device=device), n, d, dtype)
 
 
 def _shifted(a: Any, axes: Any, sign: int) -> Tensor:
     x = tensor_of(a)
     listed = range(x.ndim) if axes is None else as_shape(axes)
     axes = tuple(normalize_axis(axis, x.ndim) for axis in listed)
-    return xp.roll(x, tuple(sign * (x.shape[axis] // 2) for axis in axes), axes)
+    return roll(x, tuple(sign * (x.shape[axis] // 2) for axis in axes), axes)
 
 
 @implements("numpy.fft.fftshift")

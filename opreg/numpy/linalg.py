@@ -12,18 +12,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import opreg.numpy as xp
 from opreg._core import Tensor, as_scalar, call
 from opreg._core.accumulation import in_float32
 from opreg._errors import CallError, LinAlgError, ShapeError
 from opreg._symbolic import expect, sym_max
-from opreg.numpy import _solvers
-from opreg.numpy._conversion import operand_of, tensor_of
+from opreg.numpy import _diagonals, _manipulation, _products, _reductions, _solvers
+from opreg.numpy._conversion import asarray, astype, operand_of, tensor_of
+from opreg.numpy._creation import empty_like, eye
+from opreg.numpy._dtypes import result_type
+from opreg.numpy._joining import stack
+from opreg.numpy._manipulation import moveaxis
 from opreg.numpy._norms import matrix_norm, norm, vector_norm
 from opreg.numpy._placement import beside
-from opreg.numpy._products import pair
+from opreg.numpy._products import dot, pair
 from opreg.numpy._protocols import implements, refuse_options, unsupported
 from opreg.numpy._reducing import constant_like, probe
+from opreg.numpy._reductions import count_nonzero
 from opreg.numpy._releases import ranks_empty_matrices
 
 __all__ = ["cholesky", "cross", "det", "diagonal", "eigh", "eigvalsh", "inv", "lstsq", "matmul"]
@@ -163,27 +167,27 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: Any = False, *, rtol: Any = 
         raise ShapeError("Give only one of tol and rtol.")
     a = tensor_of(A)
     if a.ndim < 2:
-        return xp.astype(xp.any(a), np.int64)
+        return astype(_reductions.any(a), np.int64)
     values = svdvals(a)
     if tol is not None:
-        return xp.count_nonzero(values > _per_matrix(operand_of(tol, (a,))), -1)
+        return count_nonzero(values > _per_matrix(operand_of(tol, (a,))), -1)
     share = constant_like(_rounding(a, values.dtype) if rtol is None else rtol, values)
     start: dict[str, Any] = {"initial": 0} if ranks_empty_matrices() else {}
-    limit = xp.max(values, -1, keepdims=True, **start) * _per_matrix(share)
-    return xp.count_nonzero(values > limit, -1)
+    limit = _reductions.max(values, -1, keepdims=True, **start) * _per_matrix(share)
+    return count_nonzero(values > limit, -1)
 
 
 @implements(np.linalg.matrix_power)
 def matrix_power(a: Any, n: int) -> Tensor:
-    base = xp.asarray(a)
+    base = asarray(a)
     _, size = _solvers.squares("matrix_power", base)
     if not hasattr(n, "__index__"):
         raise CallError(f"matrix_power needs an integer exponent, not {n!r}.")
     n = operator.index(n)
     if n == 0:
-        result = xp.empty_like(base)
+        result = empty_like(base)
         with beside((base,)):
-            result[...] = xp.eye(size, dtype=base.dtype)
+            result[...] = eye(size, dtype=base.dtype)
         return result
     powers = [inv(base) if n < 0 else base]
     while len(powers) < abs(n).bit_length():
@@ -201,25 +205,25 @@ def multi_dot(arrays: Sequence[Any]) -> Tensor:
     if len(tensors) > 2 and not (ends <= {1, 2} and all(x.ndim == 2 for x in tensors[1:-1])):
         raise LinAlgError("multi_dot needs matrices, of which the ends may be vectors.")
     if tensors[-1].ndim == 1:
-        return reduce(lambda right, left: xp.dot(left, right), reversed(tensors))
-    return reduce(xp.dot, tensors)
+        return reduce(lambda right, left: dot(left, right), reversed(tensors))
+    return reduce(dot, tensors)
 
 
 @implements(np.linalg.cross)
 def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
-    x, y = (xp.moveaxis(each, axis, -1) for each in pair(x1, x2))
+    x, y = (moveaxis(each, axis, -1) for each in pair(x1, x2))
     for each in (x, y):
         expect(
             each.shape[-1] == 3,
             lambda: ShapeError(f"cross needs vectors of size 3: {x.shape[-1]} and {y.shape[-1]}."),
         )
-    result: Tensor = in_float32(xp.result_type(x, y), _cross, x, y)
-    return xp.moveaxis(result, -1, axis)
+    result: Tensor = in_float32(result_type(x, y), _cross, x, y)
+    return moveaxis(result, -1, axis)
 
 
 def _cross(x: Tensor, y: Tensor) -> Tensor:
     parts = [x[..., i] * y[..., j] - x[..., j] * y[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
-    return xp.stack(parts, -1)
+    return stack(parts, -1)
 
 
 @implements(np.cross)
@@ -232,34 +236,34 @@ def outer(x1: Any, x2: Any, /) -> Tensor:
     x, y = pair(x1, x2)
     if x.ndim != 1 or y.ndim != 1:
         raise ShapeError(f"linalg.outer needs two vectors, but got {x.shape} and {y.shape}.")
-    return xp.outer(x, y)
+    return _products.outer(x, y)
 
 
 @implements(np.linalg.diagonal)
 def diagonal(x: Any, /, *, offset: int = 0) -> Tensor:
-    return xp.diagonal(x, offset, -2, -1)
+    return _diagonals.diagonal(x, offset, -2, -1)
 
 
 @implements(np.linalg.trace)
 def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
-    return xp.trace(x, offset, -2, -1, dtype)
+    return _products.trace(x, offset, -2, -1, dtype)
 
 
 @implements(np.linalg.matmul)
 def matmul(x1: Any, x2: Any, /) -> Tensor:
-    return xp.matmul(x1, x2)
+    return _products.matmul(x1, x2)
 
 
 @implements(np.linalg.matrix_transpose)
 def matrix_transpose(x: Any, /) -> Tensor:
-    return xp.matrix_transpose(x)
+    return _manipulation.matrix_transpose(x)
 
 
 @implements(np.linalg.tensordot)
 def tensordot(x1: Any, x2: Any, /, *, axes: int | Sequence[Any] = 2) -> Tensor:
-    return xp.tensordot(x1, x2, axes)
+    return _products.tensordot(x1, x2, axes)
 
 
 @implements(np.linalg.vecdot)
 def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
-    return xp.vecdot(x1, x2, axis=axis)
+    return _products.vecdot(x1, x2, axis=axis)

@@ -8,7 +8,7 @@ import typing as _typing
 from opreg._errors import MissingExtraError as _MissingExtraError
 
 if _typing.TYPE_CHECKING:
-    from opreg._graph import Graph
+    from opreg._compile import Graph
 
 __all__ = ["export"]
 

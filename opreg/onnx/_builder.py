@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg._core import Array
-from opreg._prims.pointwise import kind
+from opreg._ops.pointwise import kind
 from opreg.onnx._dtypes import (
     BOOL,
     FLOAT32,

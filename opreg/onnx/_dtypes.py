@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from opreg._prims.pointwise import kind
+from opreg._ops.pointwise import kind
 
 # The first opset with BitCast, without which the sign of a zero or a NaN cannot be read.
 OPSET = 26

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from opreg._prims.pointwise import kind
+from opreg._ops.pointwise import kind
 from opreg.onnx._builder import SMALL, Builder, Wire
 from opreg.onnx._dtypes import BOOL, UINT8, DType, code_of
 

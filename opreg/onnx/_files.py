@@ -10,12 +10,13 @@ from typing import Any
 
 import onnx
 
+from opreg._compile.graph import Graph
 from opreg._core import Array
+from opreg._core.stack import isolated
 from opreg._errors import ExportError
-from opreg._graph.files import as_path, isolated
-from opreg._graph.files.container import write_atomically
-from opreg._graph.graph import Graph
-from opreg._graph.passes.editor import check_graph
+from opreg._passes.editor import check_graph
+from opreg._serialize import as_path
+from opreg._serialize.container import write_atomically
 from opreg.onnx._dtypes import Inexpressible
 from opreg.onnx._leaves import Leaves
 from opreg.onnx._protos import bytes_of, fill, model_proto

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Tensor, blank
-from opreg._core.roles import leaves, map_leaves, roles_of
-from opreg._core.state import setting
+from opreg._compile.capture import capture
+from opreg._core import Tensor, abstract_tensor
+from opreg._core.schema_info import info_of, leaves, map_leaves
+from opreg._core.stack import setting
 from opreg._errors import OpregError
-from opreg._graph.capture import capture
-from opreg._graph.ir import Node, Value, values_in
-from opreg._graph.leaves.holdings import Holdings
-from opreg._graph.leaves.variants import Variant
-from opreg._graph.passes.sizes import symbols_given
+from opreg._ir.nodes import Node, Value, values_in
+from opreg._ir.symbols import symbols_given
+from opreg._leaves.parameter_lifting import LiftedParameters
+from opreg._leaves.variants import Variant
 from opreg._symbolic import Sym, Symbol, current_env, example, simplify, structure_key, sym_of
 from opreg.onnx._builder import Call, Wire
 from opreg.onnx._dtypes import Inexpressible, code_of
@@ -82,13 +82,13 @@ class Leaves:
 
         def stand_in(item: Any) -> Any:
             if type(item) is Value:
-                return blank(tuple(map(own, item.shape)), item.dtype, item.device)
+                return abstract_tensor(tuple(map(own, item.shape)), item.dtype, item.device)
             return sym_of(Symbol("number", item.node.kind, example=example(item)))
 
         def body(*inputs: Any) -> list[Tensor]:
             given = iter(inputs)
             values = map_leaves(lambda _: next(given), list(node._values), (Value, Sym))
-            args, kwargs = roles_of(node.op).split(values)
+            args, kwargs = info_of(node.op).split(values)
             return leaves(node.op(*args, **kwargs), Tensor)
 
         examples = [stand_in(item) for item in leaves(node._values, (Value, Sym))]
@@ -118,7 +118,7 @@ def _attributes(node: Node) -> dict[str, Any]:
                 "Pass numbers, strings, dtypes or arrays."
             )
     assert isinstance(op, Variant)
-    for path, value in Holdings(op._leaf_body.fn).settings:
+    for path, value in LiftedParameters(op._leaf_body.fn).settings:
         is_private = any(str(key).startswith("__") for key in path)  # A function's defaults.
         if isinstance(value, (bool, int, float, str, np.generic, np.dtype)) and not is_private:
             name = re.sub(r"\W+", "_", "_".join(map(str, path)))

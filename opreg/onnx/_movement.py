@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from opreg._graph.ir import Value
-from opreg._prims.gather import with_size
+from opreg._ir.nodes import Value
+from opreg._ops.gather import with_size
 from opreg._symbolic import Sym, SymFloat, SymInt, bounds, known, same, same_shape, sym_where
 from opreg.onnx._builder import Wire
 from opreg.onnx._dtypes import INT64, UINT64, DType

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from opreg._graph.ir import Value
-from opreg._prims.pointwise import kind
+from opreg._ir.nodes import Value
+from opreg._ops.pointwise import kind
 from opreg.numpy._pointwise import loop_of
 from opreg.onnx._builder import Builder, Wire
 from opreg.onnx._dtypes import BOOL, FLOAT64

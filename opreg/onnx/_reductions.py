@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from opreg._core.accumulation import widened
-from opreg._graph.ir import Value
-from opreg._prims.gather import with_size
-from opreg._prims.pointwise import kind
-from opreg._prims.reductions import lowest
+from opreg._ir.nodes import Value
+from opreg._ops.gather import with_size
+from opreg._ops.pointwise import kind
+from opreg._ops.reductions import lowest
 from opreg._symbolic import known
 from opreg.onnx._builder import Wire
 from opreg.onnx._dtypes import BOOL, INT64, UINT8, UINT64, DType, working_dtype

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from opreg._graph.ir import Node
+from opreg._ir.nodes import Node
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from opreg._graph.passes.sizes import Substitution
+from opreg._ir.symbols import Substitution
 from opreg._symbolic import Sym, Symbol, as_symbol, fold, is_solvable, symbols_of
 from opreg.onnx._builder import Builder, Wire
 from opreg.onnx._dtypes import BOOL, FLOAT64, INT64, Inexpressible

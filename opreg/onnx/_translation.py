@@ -10,19 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg._core.roles import leaves, map_leaves
-from opreg._core.state import setting
+from opreg._compile.graph import Graph
+from opreg._core.pytree import leaf_names
+from opreg._core.schema_info import leaves, map_leaves
+from opreg._core.stack import setting
 from opreg._errors import OpregError
-from opreg._functional.trees import leaf_names
-from opreg._graph.errstate import traps
-from opreg._graph.graph import Graph
-from opreg._graph.ir import Node, Value, operands, values_in
-from opreg._graph.marks import without_marks
-from opreg._graph.passes.decomposition import decompose_for
-from opreg._graph.passes.expansion import composite_of
-from opreg._graph.passes.liveness import live_nodes
-from opreg._graph.passes.sizes import GraphEnv, symbols_given
-from opreg._prims.basics import REQUIRE
+from opreg._ir.liveness import live_nodes
+from opreg._ir.nodes import Node, Value, operands, values_in
+from opreg._ir.symbols import GraphEnv, symbols_given
+from opreg._ops.basics import REQUIRE
+from opreg._passes.decomposition import decompose_for
+from opreg._passes.expansion import composite_of
+from opreg._passes.gradient_marks import without_marks
 from opreg._symbolic import Sym, Symbol, as_symbol, current_env, same, simplify, symbols_of
 from opreg.onnx import _movement, _pointwise, _reductions  # noqa: F401  (They fill the table.)
 from opreg.onnx._builder import SMALL, Call, Wire
@@ -60,7 +59,7 @@ def translate(graph: Graph, checks: bool, write_leaf: WriteLeaf, is_body: bool =
         # One that cannot be opened stays too, so that the refusal names the very op.
         return composite_of(node.op) is None or rule_for(node) is not None
 
-    live = graph._with(live_nodes(graph.nodes, graph._finals), graph._finals)
+    live = graph._with(live_nodes(graph.nodes, graph._block.outputs), graph._block.outputs)
     lowered = decompose_for(live, stays)
     if any(node in opened and node.op.original._leaf for node in lowered.nodes):
         raise Inexpressible("has no body that can be traced.")
@@ -97,13 +96,13 @@ class _Translation:
 
     def run(self) -> Program:
         graph, b = self.graph, self.scope
-        nodes, finals = without_marks(graph.nodes, graph.outputs)
+        _, nodes, flat_outputs = without_marks(graph._block._replace(outputs=graph.outputs))
         self._arguments()
         self._parameters()
         # Named before any node is, so that none takes a name of theirs.
-        wanted = [(b.name(name), final) for name, final in self._results(finals)]
+        wanted = [(b.name(name), final) for name, final in self._results(flat_outputs)]
         self._guards()
-        for node in live_nodes(nodes, finals):
+        for node in live_nodes(nodes, flat_outputs):
             b.source = os.path.basename(node.source)
             with _blaming(f"{node.op.original.name}, called at {node.source},"):
                 self._node(node)
@@ -176,16 +175,16 @@ class _Translation:
                     "of them is written, but a model's inputs are apart. Pass their base alone."
                 )
 
-    def _results(self, finals: list[Any]) -> Iterator[tuple[str, Any]]:
-        ending, values = self.graph._ending, iter(finals)
+    def _results(self, flat_outputs: list[Any]) -> Iterator[tuple[str, Any]]:
+        output_spec, values = self.graph._output_spec, iter(flat_outputs)
         names = leaf_names(self.graph._tree, "output")
-        for name, (kind, content) in zip(names, ending.results, strict=True):
+        for name, (kind, content) in zip(names, output_spec.results, strict=True):
             if kind != "constant":
                 yield name, next(values)
             elif isinstance(content, (bool, int, float, complex, np.generic)):
                 yield name, content
-        for source, final in ending.writes:
-            yield f"{self.names[source]}.new", finals[final]
+        for source, final in output_spec.writes:
+            yield f"{self.names[source]}.new", flat_outputs[final]
 
     def _guards(self) -> None:
         b, signature = self.scope, self.graph._signature
@@ -218,7 +217,7 @@ class _Translation:
         b, results = self.scope, values_in(node.outputs)
         for value in (*operands(node), *results):
             code_of(value.dtype)
-        if traps(node):
+        if node._traps:
             raise Inexpressible(
                 'is under an np.errstate that says "raise", and a model has no floating-point '
                 "errors. Use opreg.require(np.isfinite(y).all()) in its place."

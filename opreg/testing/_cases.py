@@ -13,7 +13,7 @@ import numpy as np
 from opreg._core import CPU, Array, Op, Tensor, hooks, is_floating, needs_grad
 from opreg._core.describe import describe
 from opreg._core.results import wrap_bare, wrap_typed
-from opreg._core.roles import leaves, roles_of
+from opreg._core.schema_info import info_of, leaves
 from opreg._errors import CallError
 from opreg._schema import Type
 from opreg._symbolic import Sym
@@ -48,10 +48,8 @@ def slots_in(name: str, at: int, type: Type, value: Any) -> Iterator[Slot]:
 
 
 def argument_slots(op: Op, values: Sequence[Any]) -> list[Slot]:
-    roles = roles_of(op)
-    return [
-        s for i in roles.tensor_at for s in slots_in(roles.names[i], i, roles.types[i], values[i])
-    ]
+    info = info_of(op)
+    return [s for i in info.tensor_at for s in slots_in(info.names[i], i, info.types[i], values[i])]
 
 
 def result_name(op: Op, at: int) -> str:
@@ -71,9 +69,9 @@ def result_slots(op: Op, results: Sequence[Any]) -> list[Slot]:
 
 
 def map_slots(op: Op, values: Sequence[Any], fn: Callable[[Any], Any]) -> list[Any]:
-    roles, mapped = roles_of(op), list(values)
-    for i in roles.tensor_at:
-        mapped[i] = wrap_typed(values[i], roles.types[i], fn)
+    info, mapped = info_of(op), list(values)
+    for i in info.tensor_at:
+        mapped[i] = wrap_typed(values[i], info.types[i], fn)
     return mapped
 
 
@@ -114,14 +112,14 @@ class Case:
 
     def assign(self, at: int, value: Any, **changes: Any) -> Case:
         values = [*self.values[:at], value, *self.values[at + 1 :]]
-        return self.derive(f"{roles_of(self.op).names[at]}={show(value)}", values=values, **changes)
+        return self.derive(f"{info_of(self.op).names[at]}={show(value)}", values=values, **changes)
 
     def __str__(self) -> str:
         return f"{self.label} ({show_arguments(self.op, self.values)})"
 
 
 def show_arguments(op: Op, values: Sequence[Any]) -> str:
-    pairs = zip(roles_of(op).names, values, strict=False)
+    pairs = zip(info_of(op).names, values, strict=False)
     return ", ".join(f"{name}={show(value)}" for name, value in pairs) or "no arguments"
 
 
@@ -144,7 +142,7 @@ def example_of(op: Op, args: Any, kwargs: Any) -> tuple[Case, list[bool]]:
         raise CallError(f"opcheck: args is a tuple of arguments, as in (x,), but got {show(args)}")
     if not isinstance(kwargs, Mapping | None):
         raise CallError(f"opcheck: kwargs is a dict or None, but got {show(kwargs)}")
-    values = roles_of(op).join(*op._bind(*args, **(kwargs or {})))
+    values = info_of(op).join(*op._bind(*args, **(kwargs or {})))
     tensors = [wrap_bare(slot.value) for slot in argument_slots(op, values)]
     if leaves(values, Sym) or any(tensor._buffer is None for tensor in tensors):
         raise CallError(f"opcheck runs the kernels of {op.name}, so its example needs real data")

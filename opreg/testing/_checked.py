@@ -12,11 +12,11 @@ from opreg._C import take_alias
 from opreg._core import CPU, Array, Device, Op, Tensor, hooks, interpreter
 from opreg._core.describe import user_line
 from opreg._core.dispatch import below_modes
-from opreg._core.layout import arrays_overlap, tensors_overlap
+from opreg._core.memory.layout import arrays_overlap, tensors_overlap
 from opreg._core.modes import Mode
 from opreg._core.results import wrap_bare
-from opreg._core.roles import leaves, roles_of
-from opreg._core.state import current_transform
+from opreg._core.schema_info import info_of, leaves
+from opreg._core.stack import current_transform
 from opreg._symbolic import Sym
 from opreg.testing._cases import Slot, argument_slots, result_slots, show_arguments
 from opreg.testing._contract import Call, infer_shapes, shapes_source
@@ -40,16 +40,16 @@ class _Checked(Mode):
     def dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if current_transform() is not None or _is_ours(op):
             return op(*args, **kwargs)
-        roles = roles_of(op)
-        values = roles.join(args, kwargs)
+        info = info_of(op)
+        values = info.join(args, kwargs)
         slots = argument_slots(op, values)
         tensors = [wrap_bare(slot.value) for slot in slots]
         if leaves(values, Sym) or any(t._buffer is None or t.dtype.hasobject for t in tensors):
             return op(*args, **kwargs)
-        named = (values[i] for i in roles.device_at if values[i] is not None)
+        named = (values[i] for i in info.device_at if values[i] is not None)
         device = tensors[0].device if tensors else next(named, CPU)
-        written = [t for s, t in zip(slots, tensors, strict=True) if s.at in roles.written_at]
-        read = (k for k, slot in enumerate(slots) if slot.at not in roles.written_at)
+        written = [t for s, t in zip(slots, tensors, strict=True) if s.at in info.written_at]
+        read = (k for k, slot in enumerate(slots) if slot.at not in info.written_at)
         before = {k: _snapshot(_host(tensors[k])) for k in read}
         take_alias(op)
         result = self._run(op, device, args, kwargs)
@@ -63,7 +63,7 @@ class _Checked(Mode):
         for k, old in before.items():
             if change := _undeclared_change(old, tensors[k], written):
                 call.undeclared_write(slots[k], change)
-        self._check_results(call, op, values, roles.unpack(result), device, copied_from)
+        self._check_results(call, op, values, info.unpack(result), device, copied_from)
         found.raise_faults("broke its word under opreg.checked()")
         return result
 
@@ -76,14 +76,14 @@ class _Checked(Mode):
     def _check_results(
         self, call: Call, op: Op, values: list[Any], results: list[Any], device: Device, alias: int
     ) -> None:
-        roles = roles_of(op)
+        info = info_of(op)
         shapes = None
         if shapes_source(op) is not None:
             # An impl that refuses makes a capture fail, and never makes one wrong.
             with suppress(Exception):
                 shapes = infer_shapes(op, values, device)
         if op is not call.op:  # A functional form has other returns than those the user wrote.
-            count = len(results) - len(roles_of(call.op).written_at)
+            count = len(results) - len(info_of(call.op).written_at)
             if shapes is not None and count == len(call.op.schema.returns):
                 call.check_shapes(shapes._replace(results=shapes.results[:count]), results[:count])
             return
@@ -94,12 +94,12 @@ class _Checked(Mode):
             _on_host(argument_slots(op, values)),
             _on_host(result_slots(op, results)),
         )
-        fresh = [slot for slot in returned if roles.returns[slot.at].kind == "fresh"]
+        fresh = [slot for slot in returned if info.returns[slot.at].kind == "fresh"]
         if alias >= 0 and not op._builtin:
             source = [slot for slot in arguments if slot.at == alias]
             call.undeclared_alias(_likeliest_copy(fresh, source), source[0], False)
         for j, slot in enumerate(returned):
-            if roles.returns[slot.at].kind == "view" and slot.value.size:
+            if info.returns[slot.at].kind == "view" and slot.value.size:
                 _check_view(call, slot, arguments, shapes.views[j] if shapes and fits else ...)
         earlier = [array for ref in self._earlier.get(op.name, ()) if (array := ref()) is not None]
         for slot in fresh:
@@ -109,7 +109,7 @@ class _Checked(Mode):
 
 
 def _check_view(call: Call, result: Slot, arguments: list[Slot], view: Any) -> None:
-    sources = roles_of(call.op).returns[result.at].sources
+    sources = info_of(call.op).returns[result.at].sources
     shared = [slot for slot in arguments if arrays_overlap(slot.value, result.value)]
     if shared and not any(slot.at in sources for slot in shared):
         call.undeclared_alias(result, shared[0], False)

@@ -9,20 +9,21 @@ from typing import Any, Literal
 
 import numpy as np
 
+import opreg.numpy as xp
 from opreg._backends import Backend, get_backend
 from opreg._backends.routing import run_own_kernel
 from opreg._backends.transfers import download, upload
 from opreg._core import CPU, HANDLE_RULES, Array, Device, Op, Tensor, hooks
-from opreg._core.abstract import as_dtype
+from opreg._core.abstract_eval import as_dtype
 from opreg._core.accumulation import FLOAT32, is_narrow
 from opreg._core.describe import describe
-from opreg._core.roles import leaves, map_leaves, roles_of
-from opreg._core.state import interpreter, setting
+from opreg._core.schema_info import info_of, leaves, map_leaves
+from opreg._core.stack import interpreter, setting
 from opreg._errors import CallError, IndexingError
-from opreg._graph.passes.decomposition import primitives
-from opreg._prims.basics import REQUIRE
-from opreg._prims.pointwise import kind
-from opreg._prims.writes import UPDATE_SLICE
+from opreg._ops.basics import REQUIRE
+from opreg._ops.pointwise import kind
+from opreg._ops.writes import UPDATE_SLICE
+from opreg._passes.decomposition import primitives
 from opreg.testing._primitive_cases import Case, Cases
 
 Verdict = Literal["right", "wrong", "missing"]
@@ -158,7 +159,7 @@ class _Checker:
         name = op.name.removeprefix("prim::")
         _compare(name, download(result), want, case)
         self._unchanged(values, arrays, "it changed an argument")
-        if self.backend._overrides("write_slice") and want.size and not roles_of(op).has_views:
+        if self.backend._overrides("write_slice") and want.size and not info_of(op).has_views:
             other = upload(np.asarray(want == 0).astype(want.dtype), self.device)._buffer
             self.backend.write_slice(result._buffer, other, [0] * want.ndim, [1] * want.ndim)
             self._unchanged(values, arrays, "its result shares memory with an argument")
@@ -205,7 +206,7 @@ def _compare(name: str, got: Array, want: Array, case: Case) -> None:
 
 
 def _tolerance(name: str, want: Array, case: Case) -> Any:
-    info = hooks.xp.finfo(want.dtype)
+    info = xp.finfo(want.dtype)
     eps = float(info.eps)
     if is_narrow(want.dtype) and (name in _SUMS or name == "reduce_prod"):
         # The error of a float32 result, and then one rounding, which may fall to the other side.

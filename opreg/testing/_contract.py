@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg._core import Array, Device, Op, Tensor, blank
-from opreg._core.abstract import infer
-from opreg._core.layout import address, arrays_overlap
+from opreg._core import Array, Device, Op, Tensor, abstract_tensor
+from opreg._core.abstract_eval import infer
+from opreg._core.memory.layout import address, arrays_overlap
+from opreg._core.memory.views import Path
 from opreg._core.results import native
-from opreg._core.roles import roles_of, tensors_at
-from opreg._core.views import Path
-from opreg._functional.forms import follow_array
+from opreg._core.schema_info import info_of, tensors_at
+from opreg._ops.functional_forms import follow_array
 from opreg._symbolic import Sym, Symbol, evaluate, is_solvable, solve, symbols_of
 from opreg.testing._cases import Slot, map_slots, result_name, result_slots, show
 from opreg.testing._memory import same_elements
@@ -38,13 +38,13 @@ def shapes_source(op: Op) -> str | None:
 
 
 def infer_shapes(op: Op, values: Sequence[Any], device: Device) -> Shapes:
-    roles = roles_of(op)
-    blanks = map_slots(op, values, lambda x: blank(tuple(x.shape), x.dtype, device))
+    info = info_of(op)
+    blanks = map_slots(op, values, lambda x: abstract_tensor(tuple(x.shape), x.dtype, device))
     # In an empty context, no mode sees this and no capture learns from it.
-    results, aliases = contextvars.Context().run(infer, op, roles, list(blanks), device)
-    if roles.is_step:
+    results, aliases = contextvars.Context().run(infer, op, info, list(blanks), device)
+    if info.is_view_step:
         return Shapes(results, [(0, ((op, tuple(values[1:])),))])  # type: ignore[list-item]
-    places = {id(t): k for k, t in enumerate(tensors_at(blanks, roles.tensor_at))}
+    places = {id(t): k for k, t in enumerate(tensors_at(blanks, info.tensor_at))}
     paths = {id(t): (places[id(base)], path) for t, base, path in aliases if path is not None}
     return Shapes(results, [paths.get(id(slot.value)) for slot in result_slots(op, results)])
 
@@ -74,8 +74,8 @@ class Call:
             self.found.truth.written[argument.at] = True
 
     def undeclared_alias(self, result: Slot, argument: Slot, is_itself: bool) -> None:
-        role = roles_of(self.op).returns[result.at]
-        names = " or ".join(repr(roles_of(self.op).names[i]) for i in role.sources)
+        role = info_of(self.op).returns[result.at]
+        names = " or ".join(repr(info_of(self.op).names[i]) for i in role.sources)
         claim = f"a view of {names}" if names else "fresh"
         what = "is" if is_itself else "shares memory with"
         if self.schema_fault(
@@ -88,8 +88,8 @@ class Call:
             self.found.truth.aliases[result.at] = argument.at, is_itself
 
     def copied_alias(self, result: Slot, always: bool) -> None:
-        sources = roles_of(self.op).returns[result.at].sources
-        names = " or ".join(repr(roles_of(self.op).names[i]) for i in sources)
+        sources = info_of(self.op).returns[result.at].sources
+        names = " or ".join(repr(info_of(self.op).names[i]) for i in sources)
         claim = f"the schema says that {result.name} is a view of {names}"
         happened = f"{self.who} returned a copy{' on every input' * always}"
         cure = "return the view, or declare a fresh result and always copy."

@@ -15,7 +15,7 @@ from typing import Any, Final
 import numpy as np
 
 from opreg._core import Array
-from opreg._core.roles import leaves, map_leaves, roles_of
+from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg.testing._cases import CONTRACT, EVERYTHING, Case
 from opreg.testing._memory import LAYOUTS
 from opreg.testing._values import (
@@ -41,11 +41,11 @@ def sizes_of(case: Case) -> list[int]:
 
 def counts_at(case: Case) -> list[int]:
     """The positions of the arguments whose ints may be sizes."""
-    roles = roles_of(case.op)
+    info = info_of(case.op)
     return [
         i
-        for i, name in enumerate(roles.names)
-        if i not in roles.tensor_at and name not in _AXES and _ints_in(case.values[i])
+        for i, name in enumerate(info.names)
+        if i not in info.tensor_at and name not in _AXES and _ints_in(case.values[i])
     ]
 
 
@@ -224,7 +224,7 @@ def _falling(array: Array) -> Array:
 def flipped_flags(case: Case) -> Iterator[Case]:
     flags = [
         i
-        for i, value in enumerate(case.values[: len(roles_of(case.op).names)])
+        for i, value in enumerate(case.values[: len(info_of(case.op).names)])
         if type(value) is bool
     ]
     for i in flags[:_MOST_TRIED]:
@@ -233,7 +233,7 @@ def flipped_flags(case: Case) -> Iterator[Case]:
 
 def other_floats(case: Case) -> Iterator[Case]:
     """A factor of 1 hides where it was forgotten. Whole numbers stay whole, and bounds in order."""
-    given = enumerate(case.values[: len(roles_of(case.op).names)])
+    given = enumerate(case.values[: len(info_of(case.op).names)])
     old = {i: v for i, v in given if type(v) is float and not math.isnan(v)}
     new = {i: v * (2 if v.is_integer() else 0.75) for i, v in old.items()}
     if new != old and sorted(new, key=new.__getitem__) == sorted(old, key=old.__getitem__):
@@ -251,7 +251,7 @@ def other_axes(case: Case) -> Iterator[Case]:
     ):
         return
     (rank,) = ranks
-    for i, name in enumerate(roles_of(case.op).names):
+    for i, name in enumerate(info_of(case.op).names):
         value = case.values[i]
         if name in _AXES and type(value) is int and -rank <= value < rank:
             others = [axis for axis in range(rank) if axis != value % rank]
@@ -259,9 +259,9 @@ def other_axes(case: Case) -> Iterator[Case]:
 
 
 def without_optionals(case: Case) -> Iterator[Case]:
-    roles = roles_of(case.op)
-    for i in roles.tensor_at[:_MOST_TRIED]:
-        if roles.types[i].kind == "Optional" and case.values[i] is not None:
+    info = info_of(case.op)
+    for i in info.tensor_at[:_MOST_TRIED]:
+        if info.types[i].kind == "Optional" and case.values[i] is not None:
             changed = case.assign(i, None, judged=CONTRACT)
             kept = zip(case.slots, case.layouts, strict=True)
             yield changed.derive("", layouts=tuple(way for slot, way in kept if slot.at != i))

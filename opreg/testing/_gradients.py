@@ -14,11 +14,11 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from opreg._autograd import grad
-from opreg._autograd.tape import functional_outputs
 from opreg._core import Array, Device, hooks, is_floating, needs_grad
-from opreg._core.roles import roles_of, tensors_in
-from opreg._prims.creation import tensor
+from opreg._core.schema_info import info_of, tensors_in
+from opreg._transforms.autograd import grad
+from opreg._transforms.autograd.tape import functional_outputs
+from opreg.numpy._tensor import tensor
 from opreg.testing._agreement import coarsest
 from opreg.testing._cases import Case, private
 from opreg.testing._running import Run
@@ -40,18 +40,18 @@ class Tape:
     """One call on Tensors, ready for any number of backwards."""
 
     def __init__(self, case: Case, wanted: Sequence[int], device: Device) -> None:
-        op, roles = case.op, roles_of(case.op)
+        op, info = case.op, info_of(case.op)
         made = [
             tensor(a, device=device, requires_grad=k in wanted) for k, a in enumerate(case.arrays)
         ]
         self.leaves = {k: made[k] for k in wanted}
         pairs = zip(made, case.slots, strict=True)
-        values = case.holding([hooks.copy(t) if s.at in roles.written_at else t for t, s in pairs])
+        values = case.holding([hooks.copy(t) if s.at in info.written_at else t for t, s in pairs])
         for i, value in enumerate(values):
-            if i not in roles.tensor_at:
-                values[i] = device if i in roles.device_at and value is not None else private(value)
-        args, kwargs = roles.split(values)
-        outputs = tensors_in(functional_outputs(roles, values, op(*args, **kwargs)))
+            if i not in info.tensor_at:
+                values[i] = device if i in info.device_at and value is not None else private(value)
+        args, kwargs = info.split(values)
+        outputs = tensors_in(functional_outputs(info, values, op(*args, **kwargs)))
         self.outputs = [output for output in outputs if is_floating(output.dtype)]
         self.device = device
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Array, Device
-from opreg._core.layout import arrays_overlap
-from opreg._core.roles import roles_of
+from opreg._core.memory.layout import arrays_overlap
+from opreg._core.schema_info import info_of
 from opreg.testing._agreement import drift
 from opreg.testing._cases import Case, Slot, private
 from opreg.testing._contract import Call, Shapes, infer_shapes, shapes_source
@@ -27,12 +27,12 @@ class History:
     results: deque[Any] = field(default_factory=lambda: deque(maxlen=32))
     views: set[int] = field(default_factory=set)  # The returns that have been views.
     copies: dict[int, tuple[Slot, Case]] = field(default_factory=dict)
-    blank: tuple[str, Case] | None = None  # A run that wrote none of its results.
+    abstract_tensor: tuple[str, Case] | None = None  # A run that wrote none of its results.
 
 
 class Judge:
     def __init__(self, found: Findings) -> None:
-        self.found, self.op, self.roles = found, found.op, roles_of(found.op)
+        self.found, self.op, self.info = found, found.op, info_of(found.op)
         self.histories: dict[Runner, History] = {}
         self.written: set[int] = set()  # The arguments that some run has changed.
         self.writable: dict[int, Case] = {}  # Those that some run could have.
@@ -56,8 +56,8 @@ class Judge:
         """What the Abstract impl says of a case, or its error. None if nothing gives shapes."""
         if shapes_source(self.op) is None:
             return None
-        values = [v if i in self.roles.tensor_at else private(v) for i, v in enumerate(case.values)]
-        for i in self.roles.device_at:
+        values = [v if i in self.info.tensor_at else private(v) for i, v in enumerate(case.values)]
+        for i in self.info.device_at:
             values[i] = values[i] and device
         try:
             return infer_shapes(self.op, values, device)
@@ -89,9 +89,9 @@ class Judge:
     def _check_writes(self, run: Run, call: Call) -> None:
         case = run.case
         for k, slot in enumerate(case.slots):
-            if slot.at in self.roles.written_at and slot.value.size:
+            if slot.at in self.info.written_at and slot.value.size:
                 self.writable.setdefault(slot.at, case)
-            if k in run.changes and slot.at in self.roles.written_at:
+            if k in run.changes and slot.at in self.info.written_at:
                 self.written.add(slot.at)
             elif k in run.changes and "writes" in case.judged:
                 call.undeclared_write(slot, run.changes[k])
@@ -101,7 +101,7 @@ class Judge:
             cure = "check the bounds of its loops, and its use of strides."
             call.fault("overrun", (run.runner, where), claim, happened, cure)
         for i in run.changed_values if not self.op.effectful and "writes" in case.judged else ():
-            name = self.roles.names[i] if i < len(self.roles.names) else "..."
+            name = self.info.names[i] if i < len(self.info.names) else "..."
             self.hidden_state(call, f"{call.who} changed argument {name!r}, which is no tensor")
 
     def _check_aliases(self, run: Run, call: Call, shapes: Shapes | None) -> None:
@@ -115,7 +115,7 @@ class Judge:
         ]
         results = [slot for slot in run.returned if _has_memory(slot.value)]
         for slot in results:
-            kind, sources = self.roles.returns[slot.at]
+            kind, sources = self.info.returns[slot.at]
             shared = [a for a in arguments if _shares(runner, slot.value, a.value)]
             if kind == "written" or (kind == "fresh" and may_share):
                 continue
@@ -186,7 +186,7 @@ class Judge:
         if fresh and all(mask.all() for mask in fresh) and len(unwritten) == len(fresh):
             # This is all that an op such as `empty` ever does.
             history = self.history(first.runner)
-            history.blank = history.blank or (next(iter(unwritten)), first.case)
+            history.abstract_tensor = history.abstract_tensor or (next(iter(unwritten)), first.case)
         else:
             for name, mask in unwritten.items():
                 self._unwritten(call, first.runner, name, show_elements(mask))
@@ -232,13 +232,13 @@ class Judge:
             for at, (slot, case) in history.copies.items():
                 if at not in history.views:
                     self.call(runner, case).copied_alias(slot, always=True)
-            if history.blank is not None and self._has_filled:
-                name, case = history.blank
+            if history.abstract_tensor is not None and self._has_filled:
+                name, case = history.abstract_tensor
                 self._unwritten(self.call(runner, case), runner, name, "every element")
-            elif history.blank is not None:
+            elif history.abstract_tensor is not None:
                 self.found.note_untried(f"the values of {runner.name}: like empty, it writes none")
-        for at in self.roles.written_at:
-            name = self.roles.names[at]
+        for at in self.info.written_at:
+            name = self.info.names[at]
             if at not in self.writable:
                 self.found.note_untried(f"the write to {name!r}: the example gives it no elements")
             elif at not in self.written and Call(

@@ -14,11 +14,11 @@ from opreg._backends import find_backend
 from opreg._core import CPU, HANDLE_RULES, Device, Op, interpreter, is_floating
 from opreg._core.call_errors import missing_kernel_error
 from opreg._core.keys import ROLE_KEYS
-from opreg._core.layout import arrays_overlap
+from opreg._core.memory.layout import arrays_overlap
 from opreg._core.quiet import quiet
 from opreg._core.registry import lookup
-from opreg._core.roles import roles_of
-from opreg._core.state import call_device, current_transform, grad_enabled
+from opreg._core.schema_info import info_of
+from opreg._core.stack import call_device, current_transform, grad_enabled
 from opreg._errors import BackendError, CallError, MissingKernelError, ResultError
 from opreg.testing import _deriving as derive
 from opreg.testing._agreement import disagreement, draws_alike
@@ -85,7 +85,7 @@ def _rows(found: Findings) -> list[list[Runner]]:
                     problem = "there is no such device here"
             except BackendError as error:
                 problem = str(error)
-            if backend is not None and roles_of(op).has_views and not op._builtin:
+            if backend is not None and info_of(op).has_views and not op._builtin:
                 problem = problem if backend._has_views else "its buffers have no views"
             if problem is not None:
                 found.note_untried(f"the {key} kernel: {problem}")
@@ -103,7 +103,7 @@ def _rows(found: Findings) -> list[list[Runner]]:
 
 class _Session:
     def __init__(self, found: Findings) -> None:
-        self.found, self.op, self.roles = found, found.op, roles_of(found.op)
+        self.found, self.op, self.info = found, found.op, info_of(found.op)
         self.rows = _rows(found)
         self.runners = [runner for row in self.rows for runner in row]
         self.careful = any(runner.is_native for runner in self.runners)
@@ -149,7 +149,7 @@ class _Session:
         )
         for label, layouts in (("C-ordered copies", plain), ("separate copies", own)):
             if runs := self._trial(example.derive(label, layouts=layouts)):
-                for run in first if not (overlap and self.roles.written_at) else ():
+                for run in first if not (overlap and self.info.written_at) else ():
                     self._compare_layouts(runs, run)
                 for run in runs:
                     run.case = example.derive("", layouts=layouts)
@@ -283,7 +283,7 @@ class _Session:
         if isinstance(shapes, Shapes):
             self.found.note_tried(str(source).rstrip(","), "each input that a kernel ran on")
         elif shapes is None:
-            if any(role.kind != "written" for role in self.roles.returns):
+            if any(role.kind != "written" for role in self.info.returns):
                 self.found.note_untried("shapes: the op has no Abstract impl, so no graph takes it")
         elif self.op._impl("Abstract") is None or isinstance(shapes, NotImplementedError):
             self.found.note_untried(f"shapes: {source} raised {reason(shapes)}")

@@ -13,7 +13,7 @@ import numpy as np
 
 from opreg._core import CPU, Array
 from opreg._core.accumulation import is_narrow
-from opreg._prims.pointwise import kind
+from opreg._ops.pointwise import kind
 
 Case = list[Any]
 # More than one work group of any size, and no multiple of one. Each primitive gets such a case.

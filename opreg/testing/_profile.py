@@ -14,9 +14,9 @@ from opreg._backends.events import Event, observe_mode
 from opreg._core import CPU, Device, Op
 from opreg._core.explain import Choice, choose
 from opreg._core.modes import Mode
-from opreg._core.state import current_transform
-from opreg._graph.files import as_path
-from opreg._graph.files.container import write_atomically
+from opreg._core.stack import current_transform
+from opreg._serialize import as_path
+from opreg._serialize.container import write_atomically
 from opreg.testing._tables import format_table
 
 

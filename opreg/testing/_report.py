@@ -10,7 +10,7 @@ from typing import Final
 
 from opreg._core import Op
 from opreg._core.call_errors import suggestion
-from opreg._core.roles import roles_of
+from opreg._core.schema_info import info_of
 from opreg._errors import CallError, OpCheckError
 from opreg._schema import Argument, Schema, Type
 from opreg._schema.model import Mark
@@ -125,13 +125,13 @@ class Findings:
 
 def corrected(op: Op, truth: Truth) -> Schema:
     """The schema with all that was found mended at once, so that one edit is enough."""
-    schema, roles = op.schema, roles_of(op)
+    schema, info = op.schema, info_of(op)
     used = {letter for part in schema.arguments + schema.returns for letter in part.aliases}
     names = (f"{letter}{n or ''}" for n in range(100) for letter in string.ascii_lowercase)
     unused = (name for name in names if name not in used)
-    sources = {i: role.sources for i, role in enumerate(roles.returns) if i not in truth.aliases}
+    sources = {i: role.sources for i, role in enumerate(info.returns) if i not in truth.aliases}
     sources |= {i: (alias[0],) for i, alias in truth.aliases.items() if alias}
-    touched = {*truth.written, *(at for i in truth.aliases for at in roles.returns[i].sources)}
+    touched = {*truth.written, *(at for i in truth.aliases for at in info.returns[i].sources)}
     touched |= {alias[0] for alias in truth.aliases.values() if alias}
 
     arguments = list(schema.arguments)

@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg._backends import Backend
-from opreg._backends.native.kernel import NativeKernel, Options
 from opreg._C import count_overruns
 from opreg._core import CPU, HANDLE_RULES, Array, Device, Op, Tensor, wrap
 from opreg._core.buffers import buffer_ops
 from opreg._core.contiguous import run_contiguous
-from opreg._core.execute import run_composite
+from opreg._core.eval import run_composite
 from opreg._core.impls import Impl
 from opreg._core.results import wrap_typed
-from opreg._core.roles import map_leaves, map_tensors, roles_of
+from opreg._core.schema_info import info_of, map_leaves, map_tensors
 from opreg._core.sites import Site
 from opreg._errors import ResultError
+from opreg._native.kernel import NativeKernel, Options
 from opreg.testing._cases import Case, Slot, fingerprint, private, result_name, result_slots
 from opreg.testing._memory import FILLS, GUARD, Block, filled_allocations, padding, stage, view_in
 
@@ -93,18 +93,18 @@ class Runner:
 
     def run(self, case: Case, fill: int = FILLS[0], *, frozen: int | None = None) -> Run:
         """`frozen` is the position of an argument to make read-only."""
-        roles, run = roles_of(self.op), Run(self, case, fill)
+        info, run = info_of(self.op), Run(self, case, fill)
         is_bound = self.backend is not None and not (self.has_views and case.layouts)
         layouts = ("C",) * len(case.arrays) if is_bound else case.layouts
         blocks = stage(case.arrays, layouts)
         views = {k: view for block in blocks for k, view in block.members.items()}
-        plain = [i for i in range(len(case.values)) if i not in roles.tensor_at]
+        plain = [i for i in range(len(case.values)) if i not in info.tensor_at]
         with self.backend._on(self.device) if self.backend else nullcontext():
             with filled_allocations(fill):
                 flats = self._send(run, blocks, views, layouts)
                 values = case.holding(run.arguments)
                 for i in plain:
-                    is_device = i in roles.device_at and values[i] is not None
+                    is_device = i in info.device_at and values[i] is not None
                     values[i] = self.device if is_device else private(values[i])
                 pairs = zip(case.slots, run.arguments, strict=True)
                 self._frozen = [buffer for slot, buffer in pairs if slot.at == frozen]
@@ -148,15 +148,15 @@ class Runner:
                 views[k][...] = self.backend.download(buffer)
 
     def _call(self, run: Run, values: list[Any]) -> list[Any]:
-        roles = roles_of(self.op)
-        args, kwargs = roles.split(values)
+        info = info_of(self.op)
+        args, kwargs = info.split(values)
         if self.when is not None and not self.when(*args, **kwargs):
             raise Declined
         self._returned, self._made, self._fill = [], [], run.fill
         try:
             if self.is_composite:
                 held = _with_tensors(self.op, values)
-                result = map_tensors(_data, run_composite(self._twin, roles, held, CPU))
+                result = map_tensors(_data, run_composite(self._twin, info, held, CPU))
             else:
                 result = self._twin._run(self.key, args, kwargs)
         except ResultError as error:
@@ -166,8 +166,8 @@ class Runner:
             raise Misreturned(problem.rstrip(".")) from None
         if result is NotImplemented:
             raise Declined
-        run.returned = result_slots(self.op, roles.unpack(map_tensors(_data, self._returned[0])))
-        return roles.unpack(result)
+        run.returned = result_slots(self.op, info.unpack(map_tensors(_data, self._returned[0])))
+        return info.unpack(result)
 
     def _spy(self, /, *args: Any, **kwargs: Any) -> Any:
         impl = self.impl
@@ -178,7 +178,7 @@ class Runner:
         elif self.is_native:
             empty = None if self.backend is None else self._empty
             options = Options(empty=empty, contiguous=impl.contiguous)
-            values = roles_of(self.op).join(args, kwargs)
+            values = info_of(self.op).join(args, kwargs)
             result = impl.fn.run(self.op, self.key, values, options)  # type: ignore[attr-defined]
         elif impl.contiguous:
             result = run_contiguous(self.op, self.key, impl.fn, args, kwargs)
@@ -200,7 +200,7 @@ class Runner:
         return view_in(self._made[-1][0], pad, shape, "C")
 
     def _inspect(self, run: Run, blocks: list[Block], views: dict[int, Array]) -> None:
-        slots, written_at = run.case.slots, roles_of(self.op).written_at
+        slots, written_at = run.case.slots, info_of(self.op).written_at
         for block in blocks:
             changes, overrun = block.inspect([slot.at in written_at for slot in slots])
             run.changes |= changes
@@ -220,13 +220,13 @@ class Runner:
             run.overruns.append("a result, or another array that was allocated for the call")
 
     def _collect(self, run: Run, results: list[Any], views: dict[int, Array]) -> None:
-        op, roles = self.op, roles_of(self.op)
+        op, info = self.op, info_of(self.op)
         download = np.asarray if self.backend is None else self.backend.download
 
         def to_host(buffer: Any) -> Array:
             return np.array(download(buffer))
 
-        kinds = [role.kind for role in roles.returns]
+        kinds = [role.kind for role in info.returns]
         run.handed = [s for s in result_slots(op, results) if kinds[s.at] == "fresh"]
         if op.schema.is_varret:
             run.results = map_leaves(to_host, results, np.ndarray)
@@ -237,7 +237,7 @@ class Runner:
             if kinds[slot.at] != "written":
                 run.outputs.append(Output(slot.name, kinds[slot.at], np.asarray(slot.value)))
         for k, slot in enumerate(run.case.slots):
-            if slot.at in roles.written_at:
+            if slot.at in info.written_at:
                 run.outputs.append(Output(f"argument {slot.name!r}", "argument", views[k]))
         for i, kind in enumerate(kinds):
             if kind == "value":
@@ -245,9 +245,9 @@ class Runner:
 
 
 def _with_tensors(op: Op, values: list[Any]) -> list[Any]:
-    roles = roles_of(op)
+    info = info_of(op)
     return [
-        wrap_typed(value, roles.types[i], wrap) if i in roles.tensor_at else value
+        wrap_typed(value, info.types[i], wrap) if i in info.tensor_at else value
         for i, value in enumerate(values)
     ]
 

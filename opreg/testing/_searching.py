@@ -11,9 +11,9 @@ from typing import Any, Final
 import numpy as np
 
 from opreg._core import Array
-from opreg._core.abstract import as_dtype
+from opreg._core.abstract_eval import as_dtype
 from opreg._core.impls import Impl
-from opreg._core.roles import leaves, roles_of
+from opreg._core.schema_info import info_of, leaves
 from opreg._schema.model import without_optional
 from opreg.testing._cases import Case
 from opreg.testing._deriving import mixed_signs, resized, sizes_of
@@ -47,8 +47,8 @@ def constants_of(fn: Any) -> list[Any]:
 
 def other_scalars(case: Case, constants: Sequence[Any]) -> Iterator[Case]:
     """One argument changed at a time: a number, a flag, a string, or an optional tensor."""
-    roles = roles_of(case.op)
-    for i, declared in enumerate(roles.types):
+    info = info_of(case.op)
+    for i, declared in enumerate(info.types):
         kind, value = without_optional(declared).kind, case.values[i]
         ints = [n for c in constants if type(c) is int and abs(c) <= 4096 for n in (c, c + 1)]
         floats = [float(c) for c in constants if type(c) in (int, float)]
@@ -79,7 +79,7 @@ def write_provokers(
     case: Case, constants: Sequence[Any], rng: Rng, careful: bool
 ) -> Iterator[Case]:
     """Inputs on which a write that the others left without effect might change something."""
-    written = roles_of(case.op).written_at
+    written = info_of(case.op).written_at
     arrays = [
         _scrambled(slot.value, rng) if slot.at in written and not careful else slot.value
         for slot in case.slots
@@ -133,7 +133,7 @@ def inputs_for(
         sketch = form.holding(
             [np.zeros(s, a.dtype) for s, a in zip(shapes, form.arrays, strict=True)]
         )
-        args, kwargs = roles_of(case.op).split(sketch)
+        args, kwargs = info_of(case.op).split(sketch)
         if next((each for each in row if _holds(each.when, args, kwargs)), None) is impl:
             yield from resized(form, change, rng, careful) if change else [form]
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from opreg._core import Array, Device
-from opreg._core.abstract import as_dtype
+from opreg._core.abstract_eval import as_dtype
 from opreg._errors import UnsupportedError
 
 # NumPy's own dtypes cross as they are. Those of ml_dtypes cross as integers of their width.

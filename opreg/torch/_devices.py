@@ -14,11 +14,11 @@ import torch.utils.dlpack
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from opreg._backends import get_backend
-from opreg._backends.native.kernel import NativeKernel, Options
-from opreg._core import CPU, Device, Op, blank
+from opreg._core import CPU, Device, Op, abstract_tensor
 from opreg._core.buffers import BufferOps
-from opreg._core.roles import Roles, leaves, map_leaves
+from opreg._core.schema_info import SchemaInfo, leaves, map_leaves
 from opreg._errors import CallError, UnsupportedError
+from opreg._native.kernel import NativeKernel, Options
 from opreg.torch._arrays import (
     device_of,
     from_array,
@@ -42,7 +42,7 @@ class Host:
     def address(self, buffer: Any) -> int:
         return int(buffer.ctypes.data)
 
-    def run_native(self, op: Op, roles: Roles, values: list[Any]) -> Any:
+    def run_native(self, op: Op, info: SchemaInfo, values: list[Any]) -> Any:
         """The results of a kernel that takes the tensors as they are, or NotImplemented."""
         return NotImplemented
 
@@ -76,25 +76,25 @@ class Gpu(Host):
     def address(self, buffer: Any) -> int:
         return int(buffer.__cuda_array_interface__["data"][0])
 
-    def run_native(self, op: Op, roles: Roles, values: list[Any]) -> Any:
+    def run_native(self, op: Op, info: SchemaInfo, values: list[Any]) -> Any:
         """Needs no CuPy, and allocates from PyTorch's pool."""
         impls = op._impls.get("CUDA", ())
         if not any(isinstance(impl.fn, NativeKernel) for impl in impls):
             return NotImplemented
-        args, kwargs = roles.split(map_leaves(self._stand_in, values, torch.Tensor))
+        args, kwargs = info.split(map_leaves(self._stand_in, values, torch.Tensor))
         args, kwargs = op._bind(*args, **kwargs)
         chosen = next((i for i in impls if i.when is None or i.when(*args, **kwargs)), None)
         if chosen is None or not isinstance(chosen.fn, NativeKernel):
             return NotImplemented
-        checked = roles.join(args, kwargs)
-        for i in roles.tensor_at:
+        checked = info.join(args, kwargs)
+        for i in info.tensor_at:
             checked[i] = map_leaves(materialized, values[i], torch.Tensor)
         options = Options(self.stream, self._empty, chosen.contiguous, _TENSOR_OPS)
         with torch.no_grad(), torch.cuda.device(self.device.index):
             return chosen.fn.run(op, "CUDA", checked, options)
 
     def _stand_in(self, tensor: torch.Tensor) -> Any:
-        return blank(tensor.shape, numpy_dtype(tensor.dtype), self.device)
+        return abstract_tensor(tensor.shape, numpy_dtype(tensor.dtype), self.device)
 
     def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> torch.Tensor:
         return torch.empty(shape, dtype=torch_dtype(dtype), device=str(self.device))
@@ -148,16 +148,18 @@ def _outline(tensor: torch.Tensor) -> Any:
     return np.asarray(type("Outline", (), {"__array_interface__": interface})())
 
 
-def place_of(op: Op, roles: Roles, values: list[Any], tensors: list[torch.Tensor]) -> torch.device:
+def place_of(
+    op: Op, info: SchemaInfo, values: list[Any], tensors: list[torch.Tensor]
+) -> torch.device:
     """The device of the tensors, else of a Device argument, else the CPU."""
     if not tensors:
-        named = next((values[i] for i in roles.device_at if values[i] is not None), "cpu")
+        named = next((values[i] for i in info.device_at if values[i] is not None), "cpu")
         return torch.device(str(named))
     device = tensors[0].device
     if any(tensor.device != device for tensor in tensors):
         places = ", ".join(
-            f"{roles.names[i]!r} on {tensor.device}"
-            for i in roles.tensor_at
+            f"{info.names[i]!r} on {tensor.device}"
+            for i in info.tensor_at
             for tensor in leaves(values[i], torch.Tensor)
         )
         raise CallError(

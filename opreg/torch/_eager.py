@@ -6,10 +6,10 @@ from typing import Any, Final
 
 import torch
 
-from opreg._autograd.tape import functional_outputs
 from opreg._core import Op, Tensor
-from opreg._core.roles import Roles, leaves, map_leaves
+from opreg._core.schema_info import SchemaInfo, leaves, map_leaves
 from opreg._errors import GradientError
+from opreg._transforms.autograd.tape import functional_outputs
 from opreg.torch._devices import place_of
 from opreg.torch._gradients import differentiate, needs_tape, protected, refuse_overlap, saved_by
 from opreg.torch._kernels import bound, check_writable, run, torch_tensors
@@ -20,63 +20,63 @@ _autograd: Final = torch._C._autograd
 _ORDINARY_VIEW: Final = _autograd.CreationMeta.DEFAULT
 
 
-def call(op: Op, roles: Roles, values: list[Any], tensors: list[torch.Tensor]) -> Any:
+def call(op: Op, info: SchemaInfo, values: list[Any], tensors: list[torch.Tensor]) -> Any:
     if not needs_tape(op, tensors):
-        return run(op, roles, values)
+        return run(op, info, values)
     if runs_only_once(op):
-        return _once_on_tape(op, roles, values, tensors)
-    if roles.written_at:
-        return _write_on_tape(op, roles, values)
-    outputs = differentiate(op, values, lambda: roles.unpack(run(op, roles, values)))
-    if roles.has_views:
+        return _once_on_tape(op, info, values, tensors)
+    if info.written_at:
+        return _write_on_tape(op, info, values)
+    outputs = differentiate(op, values, lambda: info.unpack(run(op, info, values)))
+    if info.has_views:
         _allow_writes(outputs, tensors)
-    return roles.pack(outputs)
+    return info.pack(outputs)
 
 
-def _write_on_tape(op: Op, roles: Roles, values: list[Any]) -> Any:
+def _write_on_tape(op: Op, info: SchemaInfo, values: list[Any]) -> Any:
     """The kernel writes in place. Then each written tensor takes its new value's history."""
-    written = torch_tensors(values, roles.written_at)
+    written = torch_tensors(values, info.written_at)
     for tensor in written:
         _check_target(op, tensor)
     results: list[Any] = []
 
     def compute() -> list[Any]:
-        result = run(op, roles, values)
-        results.extend(roles.unpack(result))
-        outputs = functional_outputs(roles, values, result)
-        for i in range(len(outputs) - len(roles.written_at), len(outputs)):
+        result = run(op, info, values)
+        results.extend(info.unpack(result))
+        outputs = functional_outputs(info, values, result)
+        for i in range(len(outputs) - len(info.written_at), len(outputs)):
             new_value = torch.Tensor.clone if i in saved_by(op) else torch.Tensor.detach
             outputs[i] = map_leaves(new_value, outputs[i], torch.Tensor)
         return outputs
 
     outputs = differentiate(op, protected(op, values, torch.clone), compute)
-    count = len(outputs) - len(roles.written_at)
-    _allow_writes(outputs[:count], torch_tensors(values, roles.tensor_at))
+    count = len(outputs) - len(info.written_at)
+    _allow_writes(outputs[:count], torch_tensors(values, info.tensor_at))
     for tensor, new in zip(written, leaves(outputs[count:], torch.Tensor), strict=True):
         if new.requires_grad or tensor.requires_grad:
             OpregWrite.apply(tensor, new)  # type: ignore[no-untyped-call]
     own = iter(outputs)
-    pairs = zip(results, roles.returns, strict=True)
-    return roles.pack([result if role.kind == "written" else next(own) for result, role in pairs])
+    pairs = zip(results, info.returns, strict=True)
+    return info.pack([result if role.kind == "written" else next(own) for result, role in pairs])
 
 
-def _once_on_tape(op: Op, roles: Roles, values: list[Any], tensors: list[torch.Tensor]) -> Any:
+def _once_on_tape(op: Op, info: SchemaInfo, values: list[Any], tensors: list[torch.Tensor]) -> Any:
     """Runs the Composite on opreg's own tape, which the backward then follows."""
-    written = torch_tensors(values, roles.written_at)
+    written = torch_tensors(values, info.written_at)
     for tensor in written:
         _check_target(op, tensor)
-    check_writable(op, roles, values)
+    check_writable(op, info, values)
     refuse_overlap(op, values)
     recording = Recording(op, bound(op, values, torch.Tensor))
-    place = place_of(op, roles, values, tensors)
+    place = place_of(op, info, values, tensors)
     found = iter(OpregRecorded.apply(recording, place, *tensors))  # type: ignore[no-untyped-call]
     outputs = map_leaves(lambda _: next(found), recording.outputs, Tensor)
-    new = leaves(outputs[len(outputs) - len(roles.written_at) :], torch.Tensor)
+    new = leaves(outputs[len(outputs) - len(info.written_at) :], torch.Tensor)
     for tensor, value in zip(written, new, strict=True):
         tensor.copy_(value)
     own = iter(outputs)
-    return roles.pack(
-        [values[r.sources[0]] if r.kind == "written" else next(own) for r in roles.returns]
+    return info.pack(
+        [values[r.sources[0]] if r.kind == "written" else next(own) for r in info.returns]
     )
 
 

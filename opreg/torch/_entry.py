@@ -11,10 +11,10 @@ from torch.autograd import forward_ad
 
 from opreg._C import set_foreign_handler
 from opreg._core import Op, Tensor, registry
-from opreg._core.roles import leaves, map_leaves, roles_of
-from opreg._core.state import grad_enabled, interpreter, setting
+from opreg._core.schema_info import info_of, leaves, map_leaves
+from opreg._core.stack import grad_enabled, interpreter, setting
 from opreg._errors import CallError, UnsupportedError
-from opreg._functional.forms import apply_form, follow_array
+from opreg._ops.functional_forms import apply_form, follow_array
 from opreg.torch import _eager
 from opreg.torch._arrays import from_array, to_array
 from opreg.torch._fingerprints import fingerprint
@@ -55,14 +55,14 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     result = _call_plain(op, args, kwargs)
     if result is not NotImplemented:
         return result
-    roles = roles_of(op)
+    info = info_of(op)
     values = _binder(op).bind(args, kwargs)
     if values is None:
         _refuse_binding(op, args, kwargs)
-    refuse_other_arrays(op, roles, values)
+    refuse_other_arrays(op, info, values)
     if op._original is not None and values[-1] is None:
-        return roles.pack(apply_form(op._original, values[:-1], None, torch.clone, follow_array))
-    tensors = torch_tensors(values, roles.tensor_at)
+        return info.pack(apply_form(op._original, values[:-1], None, torch.clone, follow_array))
+    tensors = torch_tensors(values, info.tensor_at)
     if is_traced(tensors):
         bound(op, map_leaves(lambda value: value.node.pytype(), values, _SYMBOLIC), torch.Tensor)
         try:
@@ -71,10 +71,10 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if is_traced(tensors, by_any_mode=False):
                 raise
         else:
-            if roles.written_at and (transforms := transforms_of(tensors)):
+            if info.written_at and (transforms := transforms_of(tensors)):
                 return bridge.write_under(transforms, values)
             return bridge.call(values)
-    return _eager.call(op, roles, values, tensors)
+    return _eager.call(op, info, values, tensors)
 
 
 def _call_plain(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opreg._core import Op, Tensor
 from opreg._core.modes import Mode
-from opreg._core.roles import leaves, roles_of
+from opreg._core.schema_info import info_of, leaves
 from opreg._errors import CallError, UnsupportedError
 from opreg.torch._devices import overlap
 from opreg.torch._tracing import LIBRARY
@@ -31,8 +31,8 @@ class _Effects(Mode):
     def dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op._builtin or not op.effectful or get_proxy_mode() is None:
             return op(*args, **kwargs)
-        values = roles_of(op).join(args, kwargs)
-        gives_arrays = any(role.kind != "value" for role in roles_of(op).returns)
+        values = info_of(op).join(args, kwargs)
+        gives_arrays = any(role.kind != "value" for role in info_of(op).returns)
         if gives_arrays or leaves(values, (Tensor, np.ndarray, np.random.Generator)):
             raise UnsupportedError(
                 f"{op.name} has an effect, which the exported program would lack, since this is a "

@@ -10,9 +10,9 @@ from typing import Any, Final
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from opreg._core import Op, Tensor, blank
-from opreg._core.abstract import infer
-from opreg._core.roles import Roles, map_leaves, roles_of
+from opreg._core import Op, Tensor, abstract_tensor
+from opreg._core.abstract_eval import infer
+from opreg._core.schema_info import SchemaInfo, info_of, map_leaves
 from opreg._errors import UnsupportedError
 from opreg._symbolic import (
     ShapeEnv,
@@ -47,11 +47,11 @@ _OPERATORS: Final[dict[str, Any]] = {
 
 def abstract_results(op: Op, values: list[Any]) -> tuple[list[Any], _Sizes, torch.device]:
     """One entry for each return, with abstract Tensors."""
-    roles = roles_of(op)
-    place = place_of(op, roles, values, torch_tensors(values, roles.tensor_at))
+    info = info_of(op)
+    place = place_of(op, info, values, torch_tensors(values, info.tensor_at))
     sizes = _Sizes(op)
     # A context of its own, so that no mode or capture of opreg's sees this.
-    results = contextvars.Context().run(sizes.infer, roles, values, place)
+    results = contextvars.Context().run(sizes.infer, info, values, place)
     return results, sizes, place
 
 
@@ -68,7 +68,7 @@ def fake_results(op: Op, values: list[Any]) -> list[Any]:
         shape = [sizes.size(size) for size in tensor.shape]
         return torch.empty(shape, dtype=torch_dtype(tensor.dtype), device=place)
 
-    pairs = zip(results, roles_of(op).returns, strict=True)
+    pairs = zip(results, info_of(op).returns, strict=True)
     return [map_leaves(empty, result, Tensor) for result, role in pairs if role.kind != "written"]
 
 
@@ -81,20 +81,22 @@ class _Sizes:
         self._theirs: dict[Symbol, Any] = {}
         self._from_data: dict[Any, Any] = {}
 
-    def infer(self, roles: Roles, values: list[Any], place: torch.device) -> list[Any]:
+    def infer(self, info: SchemaInfo, values: list[Any], place: torch.device) -> list[Any]:
         current_env.set(self.env)
         device = device_of(place)
 
         def stand_in(tensor: torch.Tensor) -> Tensor:
             shape = [self._adopt(size, low=0) for size in tensor.shape]
-            return blank(shape, numpy_dtype(tensor.dtype), device)
+            return abstract_tensor(shape, numpy_dtype(tensor.dtype), device)
 
         values = map_leaves(stand_in, values, torch.Tensor)
         values = bound(self.op, map_leaves(self._adopt, values, _SYMBOLIC), Tensor)
-        results, _ = infer(self.op, roles, values, device)
+        results, _ = infer(self.op, info, values, device)
         # A size may have been found equal to a simpler one since it was computed.
         return map_leaves(  # type: ignore[no-any-return]
-            lambda t: blank([simplify(size) for size in t.shape], t.dtype), results, Tensor
+            lambda t: abstract_tensor([simplify(size) for size in t.shape], t.dtype),
+            results,
+            Tensor,
         )
 
     def _adopt(self, value: Any, low: int | None = None) -> Any:

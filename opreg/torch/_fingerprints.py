@@ -10,8 +10,8 @@ from typing import Any, Final
 
 import numpy as np
 
-from opreg._autograd.bare_writes import ignored_gradients
 from opreg._core import Op
+from opreg._transforms.autograd.bare_writes import ignored_gradients
 from opreg.torch._gradients import saved_by
 from opreg.torch._packing import digest
 

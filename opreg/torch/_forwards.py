@@ -10,14 +10,14 @@ from typing import Any, Final, NamedTuple
 
 import torch
 
-from opreg._autograd.recompute import (
+from opreg._core import Op
+from opreg._transforms.autograd.recompute import (
     Seen,
     changed_since_forward,
     opaque_arguments,
     recomputes,
     seen_now,
 )
-from opreg._core import Op
 
 _KEY: Final = "torch forwards"
 

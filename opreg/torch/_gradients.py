@@ -9,12 +9,12 @@ from typing import Any, Final
 import torch
 from torch.autograd import forward_ad
 
-from opreg._autograd.bare_writes import ignored_gradients
-from opreg._autograd.recompute import seen_now
-from opreg._autograd.tape import _saves as saves_of
 from opreg._core import Op
-from opreg._core.roles import leaves, map_leaves, roles_of
+from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._errors import GradientError
+from opreg._transforms.autograd.bare_writes import ignored_gradients
+from opreg._transforms.autograd.recompute import seen_now
+from opreg._transforms.autograd.tape import _saves as saves_of
 from opreg.torch._devices import shares_storage
 from opreg.torch._forwards import seen_by_forward
 from opreg.torch._kernels import torch_tensors, writes_overlap
@@ -43,11 +43,11 @@ def needs_tape(op: Op, tensors: list[torch.Tensor]) -> bool:
 
 
 def saved_by(op: Op) -> frozenset[str | int]:
-    return saves_of(op, roles_of(op), op._impl("Autograd"))
+    return saves_of(op, info_of(op), op._impl("Autograd"))
 
 
 def refuse_overlap(op: Op, values: list[Any]) -> None:
-    if writes_overlap(roles_of(op), values):
+    if writes_overlap(info_of(op), values):
         raise GradientError(
             f"no backward can pass through {op.name}: its written arguments overlap others. Pass "
             "copies that do not, or call it under torch.no_grad()."
@@ -56,16 +56,16 @@ def refuse_overlap(op: Op, values: list[Any]) -> None:
 
 def protected(op: Op, values: list[Any], copy: Callable[..., torch.Tensor]) -> list[Any]:
     """The values with a copy of each tensor that the backward reads and the call overwrites."""
-    roles = roles_of(op)
-    written = torch_tensors(values, roles.written_at)
+    info = info_of(op)
+    written = torch_tensors(values, info.written_at)
     refuse_overlap(op, values)
 
     def protect(tensor: torch.Tensor) -> torch.Tensor:
         return copy(tensor) if any(shares_storage(tensor, t) for t in written) else tensor
 
     saves, values = saved_by(op), list(values)
-    for i in roles.tensor_at:
-        if roles.names[i] in saves:
+    for i in info.tensor_at:
+        if info.names[i] in saves:
             values[i] = map_leaves(protect, values[i], torch.Tensor)
     return values
 
@@ -73,7 +73,7 @@ def protected(op: Op, values: list[Any], copy: Callable[..., torch.Tensor]) -> l
 def differentiate(op: Op, values: list[Any], compute: Callable[[], list[Any]]) -> list[Any]:
     """The outputs of the functional form, as `compute` gives them, with the op's backward."""
     outputs: list[Any] = []
-    tensors = torch_tensors(values, roles_of(op).tensor_at)
+    tensors = torch_tensors(values, info_of(op).tensor_at)
     attached = iter(_apply((op, values, compute, outputs), *tensors))
     return map_leaves(lambda _: next(attached), outputs, torch.Tensor)  # type: ignore[no-any-return]
 
@@ -122,14 +122,14 @@ def _outline(tensor: torch.Tensor) -> Slot:
 def _what_to_keep(op: Op) -> list[tuple[int, str]]:
     """By position among the arguments and then the outputs, which are counted from the end."""
     if "torch saves" not in op._derived:
-        roles, saves = roles_of(op), saved_by(op)
-        plan = {i: "data" * (roles.names[i] in saves) for i in roles.tensor_at}
-        count = sum(role.kind != "written" for role in roles.returns) + len(roles.written_at)
+        info, saves = info_of(op), saved_by(op)
+        plan = {i: "data" * (info.names[i] in saves) for i in info.tensor_at}
+        count = sum(role.kind != "written" for role in info.returns) + len(info.written_at)
         plan |= {i - count: "data" * (i in saves) for i in range(count)}
         # The gradient of a Composite of nothing but views does not depend on what they show.
-        only_views = not roles.written_at and all(role.kind == "view" for role in roles.returns)
+        only_views = not info.written_at and all(role.kind == "view" for role in info.returns)
         if only_views and op._impl("Autograd") is None:
-            plan |= {i: "unwatched" for role in roles.returns for i in role.sources}
+            plan |= {i: "unwatched" for role in info.returns for i in role.sources}
         op._derived["torch saves"] = list(plan.items())
     return op._derived["torch saves"]  # type: ignore[no-any-return]
 
@@ -212,7 +212,7 @@ def _restored(text: str, tensors: Any, sizes: Any) -> tuple[Pullback, Any, list[
     def slots(value: Any) -> Any:
         return map_leaves(lambda record: Slot(*record["slot"]), value, dict)
 
-    for i in roles_of(op).tensor_at:
+    for i in info_of(op).tensor_at:
         values[i] = slots(values[i])
     inputs = [slot for slot, want in zip(leaves(values, Slot), wanted, strict=True) if want]
     return Pullback(op, values, slots(outputs), wanted, None), tensors, inputs, place

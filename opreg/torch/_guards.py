@@ -15,7 +15,7 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from opreg._core.roles import leaves
+from opreg._core.schema_info import leaves
 from opreg._errors import UnsupportedError
 from opreg.torch._library import replay_of
 from opreg.torch._packing import digest

@@ -7,48 +7,48 @@ from typing import Any, Final
 import numpy as np
 import torch
 
-from opreg._core import Op, blank
+from opreg._core import Op, abstract_tensor
 from opreg._core.results import wrap_typed
-from opreg._core.roles import Roles, leaves, map_leaves, roles_of
-from opreg._core.state import current_transform, grad_enabled, setting
+from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves
+from opreg._core.stack import current_transform, grad_enabled, setting
 from opreg._core.tensor import Tensor
 from opreg._core.values import describe
 from opreg._errors import CallError, CaptureError, ReadOnlyError, UnsupportedError
 from opreg.torch._arrays import plain, torch_dtype, view_at
 from opreg.torch._devices import Host, host_of, overlap, place_of
 
-_ANY_TENSOR: Final = blank((), np.dtype(np.float32))
+_ANY_TENSOR: Final = abstract_tensor((), np.dtype(np.float32))
 
 
 def torch_tensors(values: Any, positions: tuple[int, ...]) -> list[torch.Tensor]:
     return leaves([values[i] for i in positions], torch.Tensor)
 
 
-def writes_overlap(roles: Roles, values: list[Any]) -> bool:
-    written, tensors = (torch_tensors(values, at) for at in (roles.written_at, roles.tensor_at))
+def writes_overlap(info: SchemaInfo, values: list[Any]) -> bool:
+    written, tensors = (torch_tensors(values, at) for at in (info.written_at, info.tensor_at))
     return any(sum(t is target or overlap(target, t) for t in tensors) > 1 for target in written)
 
 
-def run(op: Op, roles: Roles, values: list[Any]) -> Any:
+def run(op: Op, info: SchemaInfo, values: list[Any]) -> Any:
     """What the op returns for these values, which are in schema order and yet to be checked."""
     if current_transform() is not None:
         raise CaptureError(
             f"{op.name} got torch tensors inside one of opreg's own captures, which would take "
             "them for constants. Pass NumPy arrays, or capture with torch.compile."
         )
-    host = host_of(op, place_of(op, roles, values, torch_tensors(values, roles.tensor_at)))
+    host = host_of(op, place_of(op, info, values, torch_tensors(values, info.tensor_at)))
     values = _plain_value(values)
-    if roles.written_at:
-        check_writable(op, roles, values)
+    if info.written_at:
+        check_writable(op, info, values)
     try:
-        result = host.run_native(op, roles, values)
+        result = host.run_native(op, info, values)
         if result is NotImplemented:
             with host.current():
-                result = _run_on_buffers(op, roles, values, host)
+                result = _run_on_buffers(op, info, values, host)
     finally:
         # A kernel that fails may have written.
-        if roles.written_at:
-            torch.autograd.graph.increment_version(torch_tensors(values, roles.written_at))
+        if info.written_at:
+            torch.autograd.graph.increment_version(torch_tensors(values, info.written_at))
     return result
 
 
@@ -58,20 +58,20 @@ def _plain_value(value: Any) -> Any:
 
 def bound(op: Op, values: list[Any], kind: type) -> list[Any]:
     """The values checked, and converted as for a kernel. Tensors are of `kind`, and stay."""
-    roles = roles_of(op)
+    info = info_of(op)
     stand_ins = [
-        map_leaves(lambda _: _ANY_TENSOR, v, kind) if i in roles.tensor_at else _plain_value(v)
+        map_leaves(lambda _: _ANY_TENSOR, v, kind) if i in info.tensor_at else _plain_value(v)
         for i, v in enumerate(values)
     ]
-    args, kwargs = roles.split(stand_ins)
-    checked = roles.join(*op._bind(*args, **kwargs))
-    for i in roles.tensor_at:
-        checked[i] = wrap_typed(values[i], roles.types[i], lambda tensor: tensor)
+    args, kwargs = info.split(stand_ins)
+    checked = info.join(*op._bind(*args, **kwargs))
+    for i in info.tensor_at:
+        checked[i] = wrap_typed(values[i], info.types[i], lambda tensor: tensor)
     return checked
 
 
-def check_writable(op: Op, roles: Roles, values: list[Any]) -> None:
-    for i in roles.written_at:
+def check_writable(op: Op, info: SchemaInfo, values: list[Any]) -> None:
+    for i in info.written_at:
         for tensor in leaves(values[i], torch.Tensor):
             if tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
                 what = "is conjugated, negated or zero only by a flag"
@@ -82,7 +82,7 @@ def check_writable(op: Op, roles: Roles, values: list[Any]) -> None:
             else:
                 continue
             raise ReadOnlyError(
-                f"{op.name}: argument {roles.names[i]!r} is written, but it {what}. Write to a "
+                f"{op.name}: argument {info.names[i]!r} is written, but it {what}. Write to a "
                 "clone() of it."
             )
 
@@ -92,7 +92,7 @@ def _is_expanded(tensor: torch.Tensor) -> bool:
     return any(type(stride) is int and stride == 0 and size > 1 for size, stride in pairs)
 
 
-def _run_on_buffers(op: Op, roles: Roles, values: list[Any], host: Host) -> Any:
+def _run_on_buffers(op: Op, info: SchemaInfo, values: list[Any], host: Host) -> Any:
     lent: dict[int, Any] = {}  # A tensor that is passed twice is one buffer.
     owners: dict[int, torch.Tensor] = {}
 
@@ -103,16 +103,16 @@ def _run_on_buffers(op: Op, roles: Roles, values: list[Any], host: Host) -> Any:
         return lent[id(tensor)]
 
     buffers = list(values)
-    for i in roles.tensor_at:
+    for i in info.tensor_at:
         buffers[i] = map_leaves(lend, values[i], torch.Tensor)
-    args, kwargs = roles.split(buffers)
+    args, kwargs = info.split(buffers)
     # A Composite may hold Tensors that need a gradient on opreg's tape, which is not PyTorch's.
     with setting(grad_enabled, None):
         result = op(*args, **kwargs)
     if op.schema.is_varret:
         return map_leaves(host.from_buffer, result, type(next(iter(lent.values()), None)))
-    results = roles.unpack(result)
-    for i, (kind, sources) in enumerate(roles.returns):
+    results = info.unpack(result)
+    for i, (kind, sources) in enumerate(info.returns):
 
         def convert(buffer: Any, kind: str = kind, sources: tuple[int, ...] = sources) -> Any:
             if kind == "written":
@@ -122,7 +122,7 @@ def _run_on_buffers(op: Op, roles: Roles, values: list[Any], host: Host) -> Any:
             return host.from_buffer(buffer)
 
         results[i] = wrap_typed(results[i], op.schema.returns[i].type, convert)
-    return roles.pack(results)
+    return info.pack(results)
 
 
 def _as_view(op: Op, host: Host, buffer: Any, candidates: list[torch.Tensor]) -> torch.Tensor:
@@ -150,7 +150,7 @@ def _as_view(op: Op, host: Host, buffer: Any, candidates: list[torch.Tensor]) ->
     return host.from_buffer(buffer)
 
 
-def refuse_other_arrays(op: Op, roles: Roles, values: list[Any]) -> None:
+def refuse_other_arrays(op: Op, info: SchemaInfo, values: list[Any]) -> None:
     """PyTorch would know neither of a gradient nor of a write in another library's array."""
 
     def check(value: Any, name: str) -> None:
@@ -164,5 +164,5 @@ def refuse_other_arrays(op: Op, roles: Roles, values: list[Any]) -> None:
                 f"Pass {cure}."
             )
 
-    for i in roles.tensor_at:
-        check(values[i], roles.names[i])
+    for i in info.tensor_at:
+        check(values[i], info.names[i])

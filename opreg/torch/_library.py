@@ -19,10 +19,11 @@ from typing import Any, Final
 
 import torch
 
-from opreg._autograd.tape import functional_outputs
+import opreg.numpy as xp
 from opreg._core import Op, Tensor, hooks
-from opreg._core.roles import leaves, map_leaves, roles_of
+from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._errors import GradientError, ResultError, UnsupportedError
+from opreg._transforms.autograd.tape import functional_outputs
 from opreg.torch import _eager, _writes
 from opreg.torch._arrays import numpy_dtype, plain
 from opreg.torch._exporting import require_apart
@@ -79,7 +80,7 @@ def _no_func_gradient(op: Op) -> GradientError:
 class Bridge:
     def __init__(self, op: Op, stamp: str) -> None:
         self.signature = signature = Signature(op)
-        self._token, self._roles, self._effectful = token_of(op), roles_of(op), op.effectful
+        self._token, self._roles, self._effectful = token_of(op), info_of(op), op.effectful
         namespace, _, self._name = op.schema.name.partition("::")
         self._library = _library(f"opreg_{namespace}")
         self._overload = f"{op.schema.overload}_v{digest(self._token + stamp)}".removeprefix("_")
@@ -133,11 +134,11 @@ class Bridge:
         return list(map(convert, results, self.signature.numbers))
 
     def _run(self, values: list[Any]) -> list[Any]:
-        op, roles = op_of(self._token), self._roles
-        result = run(op, roles, values)
+        op, info = op_of(self._token), self._roles
+        result = run(op, info, values)
         note_forward(op, values)
-        self._check_dtypes(op, values, roles.unpack(result))
-        return self._outputs(functional_outputs(roles, values, result))
+        self._check_dtypes(op, values, info.unpack(result))
+        return self._outputs(functional_outputs(info, values, result))
 
     def _check_dtypes(self, op: Op, values: list[Any], results: list[Any]) -> None:
         """Compiled code reads a result as its fake's dtype. It checks only the shape by itself."""
@@ -172,20 +173,20 @@ class Bridge:
 
     @untraced
     def _autograd(self, keyset: Any, *args: Any) -> Any:
-        op, roles, values = op_of(self._token), self._roles, self.signature.decode(args)
+        op, info, values = op_of(self._token), self._roles, self.signature.decode(args)
         count = len(self.signature.returns)
 
         def below() -> Any:
             with torch._C._AutoDispatchBelowAutograd():
                 return self._pure.redispatch(keyset & torch._C._after_autograd_keyset, *args)
 
-        tensors = torch_tensors(values, roles.tensor_at)
+        tensors = torch_tensors(values, info.tensor_at)
         if not self._count or not needs_tape(op, tensors):
             return below()
         if torch._C._are_functorch_transforms_active():
             raise _no_func_gradient(op)
-        if runs_only_once(op) and not is_traced(tensors) and not roles.written_at:
-            return _pack(self._outputs(roles.unpack(_eager.call(op, roles, values, tensors))))
+        if runs_only_once(op) and not is_traced(tensors) and not info.written_at:
+            return _pack(self._outputs(info.unpack(_eager.call(op, info, values, tensors))))
         follow_forwards(op)
         numbers: dict[int, torch.Tensor] = {}  # They are no tensors to a backward.
 
@@ -194,32 +195,32 @@ class Bridge:
             for i, dtype in enumerate(self.signature.numbers):
                 if dtype is not None:
                     numbers[i], outputs[i] = outputs[i], None
-            new = iter(outputs.pop() if roles.written_at else ())
-            written = [values[i] for i in roles.written_at]
+            new = iter(outputs.pop() if info.written_at else ())
+            written = [values[i] for i in info.written_at]
             return outputs + map_leaves(lambda _: next(new), written, torch.Tensor)  # type: ignore[no-any-return]
 
         outputs = differentiate(op, values, compute)
-        new = [leaves(outputs[count:], torch.Tensor)] * bool(roles.written_at)
+        new = [leaves(outputs[count:], torch.Tensor)] * bool(info.written_at)
         return _pack([numbers.get(i, outputs[i]) for i in range(count)] + new)
 
     # The op that writes.
 
     @untraced
     def _write(self, *args: Any) -> Any:
-        op, roles, values = op_of(self._token), self._roles, self.signature.decode(args)
-        tensors = torch_tensors(values, roles.tensor_at)
+        op, info, values = op_of(self._token), self._roles, self.signature.decode(args)
+        tensors = torch_tensors(values, info.tensor_at)
         if not is_traced(tensors):  # An exported program is being run.
-            result = _eager.call(op, roles, values, tensors)
-            return _pack(self._outputs(functional_outputs(roles, values, result)))
-        check_writable(op, roles, values)
-        written = torch_tensors(values, roles.written_at)
+            result = _eager.call(op, info, values, tensors)
+            return _pack(self._outputs(functional_outputs(info, values, result)))
+        check_writable(op, info, values)
+        written = torch_tensors(values, info.written_at)
         for node in _writes.input_nodes(written) if torch.compiler.is_exporting() else ():
             require_apart(node)
         if needs_tape(op, tensors):
             return self._write_by_copies(protected(op, values, _writes.KEEP), written)
         if self._in_place is not None and not torch.compiler.is_exporting():
             return self._write_in_place(op, values, written)
-        if not writes_overlap(roles, values):
+        if not writes_overlap(info, values):
             return self._write_by_copies(values, written)
         if self._in_place is None:
             raise UnsupportedError(
@@ -230,18 +231,18 @@ class Bridge:
 
     def write_under(self, transforms: set[str], values: list[Any]) -> Any:
         """torch.func's transforms do not open a composite, and take no custom op that writes."""
-        op, roles = op_of(self._token), self._roles
+        op, info = op_of(self._token), self._roles
         if "grad or jvp" in transforms:
             raise _no_func_gradient(op)
         if "vmap" in transforms:
             raise UnsupportedError(f"torch.vmap cannot map {op.name}, which writes. Use a loop.")
-        check_writable(op, roles, values)
-        if writes_overlap(roles, values):
+        check_writable(op, info, values)
+        if writes_overlap(info, values):
             raise UnsupportedError(
                 f"{op.name}: torch.func cannot take a call whose written arguments overlap "
                 "others. Pass a clone() of what is only read."
             )
-        returned = self._write_by_copies(values, torch_tensors(values, roles.written_at))
+        returned = self._write_by_copies(values, torch_tensors(values, info.written_at))
         return self.signature.finish(returned, values)
 
     def _write_by_copies(self, values: list[Any], written: list[torch.Tensor]) -> Any:
@@ -292,6 +293,6 @@ class Bridge:
         args, kwargs = self._roles.split(map_leaves(plain, values, (torch.dtype, torch.device)))
         results = functional_outputs(self._roles, values, op_of(self._token)(*args, **kwargs))
         return [
-            result if dtype is None else hooks.xp.asarray(result, dtype=numpy_dtype(dtype))
+            result if dtype is None else xp.asarray(result, dtype=numpy_dtype(dtype))
             for result, dtype in zip(results, self.signature.numbers, strict=False)
         ]

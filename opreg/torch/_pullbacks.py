@@ -13,15 +13,15 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from opreg._autograd.engine import grad, propagate
-from opreg._autograd.nodes import Call, Edge, Junction, Kept
-from opreg._autograd.recompute import Seen, refuse_closed_over
-from opreg._autograd.tape import functional_outputs
-from opreg._core import Device, Op, Tensor, blank, hooks, is_floating, root_of, wrap
-from opreg._core.execute import fresh_result
-from opreg._core.roles import leaves, map_leaves, roles_of
-from opreg._core.state import call_device, grad_enabled, setting
-from opreg._core.views import Watch, watch
+from opreg._core import Device, Op, Tensor, abstract_tensor, hooks, is_floating, root_of, wrap
+from opreg._core.eval import fresh_result
+from opreg._core.memory.views import Watch, watch
+from opreg._core.schema_info import info_of, leaves, map_leaves
+from opreg._core.stack import call_device, grad_enabled, setting
+from opreg._transforms.autograd.engine import grad, propagate
+from opreg._transforms.autograd.nodes import Call, Edge, Junction, SavedTensor
+from opreg._transforms.autograd.recompute import Seen, refuse_closed_over
+from opreg._transforms.autograd.tape import functional_outputs
 from opreg.torch._arrays import numpy_dtype
 from opreg.torch._devices import host_of
 from opreg.torch._kernels import bound
@@ -60,33 +60,35 @@ class Pullback(NamedTuple):
     seen: Seen | None  # What the forward saw, if the backward runs the Composite again.
 
     def run(self, tensors: Tensors, device: Device) -> Tensors:
-        op, roles = self.op, roles_of(self.op)
+        op, info = self.op, info_of(self.op)
 
-        def keep(slot: Slot) -> Kept:
+        def keep(slot: Slot) -> SavedTensor:
             tensor = None if slot.index is None else tensors[slot.index]
             if tensor is not None:
-                return Kept(tensor, tensor, watch(tensor))
-            like = blank(slot.shape, numpy_dtype(slot.dtype), device)
+                return SavedTensor(tensor, tensor, watch(tensor))
+            like = abstract_tensor(slot.shape, numpy_dtype(slot.dtype), device)
             if slot.index is None:
-                return Kept(like)
+                return SavedTensor(like)
             lost = Watch()
             lost.overwritten_by = "an in-place operation of PyTorch"
-            return Kept(like, like, lost)
+            return SavedTensor(like, like, lost)
 
-        values = bound(op, map_leaves(keep, self.values, Slot), Kept)
+        values = bound(op, map_leaves(keep, self.values, Slot), SavedTensor)
         edges: list[Edge | None] = [
             (Junction([None if kept.tensor is None else kept.tensor._edge]), 0) if want else None
-            for kept, want in zip(leaves(values, Kept), self.wanted, strict=True)
+            for kept, want in zip(leaves(values, SavedTensor), self.wanted, strict=True)
         ]
-        node = Call(op, roles, op._impl("Autograd"), values, edges, device)
+        node = Call(op, info, op._impl("Autograd"), values, edges, device)
         node.seen = self.seen
         if op._has_closure:
-            likes = map_leaves(lambda kept: blank(kept.shape, kept.dtype, device), values, Kept)
+            likes = map_leaves(
+                lambda kept: abstract_tensor(kept.shape, kept.dtype, device), values, SavedTensor
+            )
             refuse_closed_over(op, likes, device, "PyTorch")
         node.outputs = map_leaves(keep, self.outputs, Slot)
         if grad_enabled.get() and node.impl is not None:
             node.impl = _with_own_outputs(node)
-        count = len(leaves(node.outputs, Kept))
+        count = len(leaves(node.outputs, SavedTensor))
         grads = enumerate(tensors[len(tensors) - count :])
         seeds = [((node, i), gradient) for i, gradient in grads if gradient is not None]
         found = propagate(list(seeds), {edge for edge in edges if edge is not None})
@@ -130,8 +132,8 @@ class Derivative(NamedTuple):
 
 def runs_only_once(op: Op) -> bool:
     """Whether its gradient is that of a Composite which a backward cannot run again."""
-    roles = roles_of(op)
-    is_plain = not roles.has_views and all(len(role.sources) < 2 for role in roles.returns)
+    info = info_of(op)
+    is_plain = not info.has_views and all(len(role.sources) < 2 for role in info.returns)
     return op.effectful and is_plain and bool(op._impl("Composite")) and not op._impl("Autograd")
 
 
@@ -146,7 +148,7 @@ class Recording:
 
     def record(self, place: torch.device) -> list[torch.Tensor]:
         """Runs on copies, as opreg's tape hears nothing of PyTorch's writes."""
-        host, roles = host_of(self.op, place), roles_of(self.op)
+        host, info = host_of(self.op, place), info_of(self.op)
 
         def lend(tensor: torch.Tensor) -> Tensor:
             leaf = hooks.copy(wrap(host.to_buffer(tensor), host.device))
@@ -157,10 +159,10 @@ class Recording:
         with host.current(), setting(grad_enabled, True):
             values, self._values = map_leaves(lend, self._values, torch.Tensor), []
             refuse_closed_over(self.op, values, host.device, "PyTorch")
-            for i in roles.written_at:
+            for i in info.written_at:
                 values[i] = map_leaves(hooks.copy, values[i], Tensor)
-            args, kwargs = roles.split(values)
-            self.outputs = functional_outputs(roles, values, self.op(*args, **kwargs))
+            args, kwargs = info.split(values)
+            self.outputs = functional_outputs(info, values, self.op(*args, **kwargs))
             return [host.from_buffer(y._buffer.copy()) for y in leaves(self.outputs, Tensor)]
 
     def run(self, tensors: Tensors, device: Device) -> Tensors:

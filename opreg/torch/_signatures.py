@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from opreg._core import Device, Op
-from opreg._core.abstract import as_dtype
-from opreg._core.roles import roles_of
+from opreg._core.abstract_eval import as_dtype
+from opreg._core.schema_info import info_of
 from opreg._errors import CallError, ConversionError, UnsupportedError
 from opreg._schema import Argument, Type, call_default
 from opreg._schema.model import without_optional
@@ -39,7 +39,7 @@ class Binder:
         self.is_vararg = op.schema.is_vararg
         self.defaults = tuple(_default(a) for a in arguments)
         self.required = tuple(not a.has_default for a in arguments)
-        self.tensor_at = roles_of(op).tensor_at
+        self.tensor_at = info_of(op).tensor_at
         self.list_at = tuple(
             i for i in self.tensor_at if without_optional(arguments[i].type).kind == "List"
         )
@@ -107,22 +107,22 @@ class Signature:
     """Raises UnsupportedError for a schema that no torch op can stand for."""
 
     def __init__(self, op: Op) -> None:
-        schema, roles = op.schema, roles_of(op)
+        schema, info = op.schema, info_of(op)
         if schema.is_vararg or schema.is_varret:
             raise _refusal(op, "its schema has `...`")
-        if roles.has_views:
+        if info.has_views:
             raise _refusal(op, "it returns a view, which PyTorch's compilers take for a copy")
         forms = [_argument_form(op, argument) for argument in schema.arguments]
         self.codecs = tuple(codec for _, codec in forms)
         self._arguments = [(type, a) for (type, _), a in zip(forms, schema.arguments, strict=True)]
         # For each return, the written argument that it is, or -1.
-        self.sources = tuple(r.sources[0] if r.kind == "written" else -1 for r in roles.returns)
+        self.sources = tuple(r.sources[0] if r.kind == "written" else -1 for r in info.returns)
         types = []
-        for declared, role in zip(schema.returns, roles.returns, strict=True):
+        for declared, role in zip(schema.returns, info.returns, strict=True):
             spelling = _spelling(declared.type)
             if role.kind != "written":
                 types.append(_NUMBERS.get(spelling, spelling))
-            elif [_spelling(roles.types[i]).rstrip("?") for i in role.sources] != [
+            elif [_spelling(info.types[i]).rstrip("?") for i in role.sources] != [
                 spelling.rstrip("?")
             ]:
                 raise _refusal(op, "its schema does not say which written tensor it returns")

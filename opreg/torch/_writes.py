@@ -20,7 +20,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opreg._core import Op
-from opreg._core.roles import Roles, leaves, map_leaves, roles_of
+from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves
 from opreg._errors import UnsupportedError
 from opreg.torch._arrays import view_at
 from opreg.torch._devices import overlap, present
@@ -75,7 +75,7 @@ def call_in_place(target: Any, op: Op, values: list[Any], after: torch.Tensor | 
     """Calls a torch op that takes `ARGUMENTS`."""
     if get_proxy_mode() is not None:
         _lower_after_readers(target)
-    text, bases, tensors, sizes = _by_base(op, roles_of(op), values)
+    text, bases, tensors, sizes = _by_base(op, info_of(op), values)
     used = [KEEP(base) if _may_have_a_false_offset(base) else base for base in bases]
     returned = target(text, used, tensors, sizes, after)
     for base, copy in zip(bases, used, strict=True):
@@ -103,9 +103,9 @@ def _lower_after_readers(target: Any) -> None:
     lowering.lowerings[target] = lower
 
 
-def _by_base(op: Op, roles: Roles, values: list[Any]) -> tuple[Any, ...]:
+def _by_base(op: Op, info: SchemaInfo, values: list[Any]) -> tuple[Any, ...]:
     """The call as `ARGUMENTS`, but for the last."""
-    written = torch_tensors(values, roles.written_at)
+    written = torch_tensors(values, info.written_at)
     bases = list({id(base): base for base in map(_base_of, written)}.values())
     places = {id(base): i for i, base in enumerate(bases)}
 
@@ -134,7 +134,7 @@ def _by_base(op: Op, roles: Roles, values: list[Any]) -> tuple[Any, ...]:
 
 
 def restored(
-    roles: Roles, text: str, bases: list[torch.Tensor], tensors: Any, sizes: Any, is_fake: bool
+    info: SchemaInfo, text: str, bases: list[torch.Tensor], tensors: Any, sizes: Any, is_fake: bool
 ) -> tuple[list[Any], list[torch.Tensor]]:
     """The values of the call, and their bases. A base that is not the one given is a copy."""
     values, strides = unpack(text, tensors, sizes)
@@ -152,7 +152,7 @@ def restored(
         dtype, shape, *_ = record["view"]
         return base.new_empty(shape, dtype=dtype) if is_fake else view_at(base, *record["view"])
 
-    for i in roles.tensor_at:
+    for i in info.tensor_at:
         values[i] = map_leaves(find, values[i], dict)
     return values, bases
 

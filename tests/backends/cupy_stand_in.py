@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from opreg._backends import unregister_backend
-from opreg._core.roles import map_leaves
+from opreg._core.schema_info import map_leaves
 from tests.native.producers import Labelled
 
 state = types.SimpleNamespace(device=0, stream=0, count=2, linalg="ignore", synchronized=[])

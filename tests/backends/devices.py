@@ -7,7 +7,7 @@ import numpy as np
 import opreg
 from opreg._backends import unregister_backend
 from opreg._backends.events import observing
-from opreg._core.roles import map_leaves
+from opreg._core.schema_info import map_leaves
 
 
 class Sealed:

@@ -5,10 +5,10 @@ import pytest
 
 import opreg
 import opreg.numpy as xp
-from opreg._core.layout import tensors_overlap
-from tests.surface.compare import assert_same, case, is_array, leaves, run_numpy
-from tests.surface.table import SIZES
-from tests.surface.test_table_eager import steps
+from opreg._core.memory.layout import tensors_overlap
+from tests.numpy.compare import assert_same, case, is_array, leaves, run_numpy
+from tests.numpy.table import SIZES
+from tests.numpy.test_table_eager import steps
 
 
 def variants(row, dtypes):

@@ -9,7 +9,7 @@ import pytest
 
 import opreg
 import opreg.numpy as xp
-from opreg._graph.placement.cut import cheapest_side
+from opreg._passes.min_cut import cheapest_side
 from tests.backends.devices import Pure, Sealed, count, events, installed
 
 X = np.linspace(-1, 1, 12).reshape(3, 4)

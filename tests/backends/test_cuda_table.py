@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tests.backends.rows import check_row
-from tests.surface.compare import each_row
-from tests.surface.table import FEW
+from tests.numpy.compare import each_row
+from tests.numpy.table import FEW
 
 DTYPES = (*FEW, np.dtype("uint8"), np.dtype("float16"), np.dtype("complex128"))
 

@@ -21,7 +21,7 @@ def test_none_is_wrong_and_few_are_refused(device):
 
 @pytest.mark.parametrize(
     ("module", "name", "fault"),
-    [(opaque, "_lay_out", lambda *args: None), (writes, "touch", lambda *args: None)],
+    [(opaque, "_lay_out", lambda *args: None), (writes, "bump_version", lambda *args: None)],
     ids=["every result is in C order", "a write leaves views stale"],
 )
 def test_a_planted_fault_is_caught(monkeypatch, module, name, fault):

@@ -4,8 +4,8 @@ import pytest
 
 from tests.backends.devices import Pure, installed
 from tests.backends.rows import check_row
-from tests.surface.compare import each_row
-from tests.surface.table import FEW
+from tests.numpy.compare import each_row
+from tests.numpy.table import FEW
 
 
 @pytest.fixture(scope="module")

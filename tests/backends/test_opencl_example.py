@@ -12,7 +12,7 @@ import opreg
 import opreg.numpy as xp
 from tests.backends.devices import count, events
 from tests.backends.rows import check_row
-from tests.surface.table import FEW, all_rows
+from tests.numpy.table import FEW, all_rows
 
 pytestmark = pytest.mark.peer
 

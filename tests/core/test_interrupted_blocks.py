@@ -8,7 +8,7 @@ import pytest
 import opreg
 import opreg.numpy as xp
 from opreg._backends.events import Event, report
-from opreg._core import CPU, state
+from opreg._core import CPU, stack
 from tests.core.interrupts import interrupted
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -40,7 +40,7 @@ def test_a_block_leaves_no_state(make):
             np.exp(X)
 
     for error in at_each_point(work):
-        assert (state.interpreter.get(), state.grad_enabled.get()) == (None, True), error
+        assert (stack.interpreter.get(), stack.grad_enabled.get()) == (None, True), error
 
 
 def test_a_profile_stops_recording():

@@ -10,7 +10,7 @@ import pytest
 import opreg
 from examples.quantize import story
 from examples.quantize.network import load_data
-from tests.onnx_export.models import session_of
+from tests.onnx.models import session_of
 
 pytestmark = pytest.mark.peer
 

@@ -17,8 +17,8 @@ import numpy as np
 
 import opreg
 import opreg.numpy as xp
-from opreg._core.roles import roles_of
-from opreg._core.views import is_writeable
+from opreg._core.memory.views import is_writeable
+from opreg._core.schema_info import info_of
 from tests.backends.cupy_stand_in import as_cupy
 from tests.backends.devices import Pure, Thrifty, installed
 from tests.fuzz.programs import Runner, Tally, campaign, check, gradients, oracle
@@ -99,7 +99,7 @@ def check_gradient_on_device(program, runner):
 
 def _layouts(outcome):
     """The kernels of view ops do not run on a device."""
-    views = {name for name, op in vars(OPS).items() if roles_of(op).has_views}
+    views = {name for name, op in vars(OPS).items() if info_of(op).has_views}
     return [(name, strides) for name, strides, _ in outcome.calls if name not in views]
 
 

@@ -23,7 +23,8 @@ import opreg
 import opreg.numpy as xp
 from opreg._core.registry import all_ops
 from tests.gpt2_models import random_gpt2
-from tests.saving import format, samples
+from tests.saving import samples
+from tests.serialize import format
 
 NUMBERS = [-1, 0, 1, 2, 3, 7, 64, -100, 10**7, 2**31, 2**62, -(2**63), 2**64, 10**30]
 ODDITIES = [

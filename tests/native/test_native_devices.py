@@ -6,8 +6,8 @@ import pytest
 
 import opreg
 from opreg._backends import unregister_backend
-from opreg._backends.native.kernel import Options
 from opreg._core.buffers import BufferOps
+from opreg._native.kernel import Options
 from tests.native.producers import EXT_DEV, Labelled, Legacy, said
 
 pytestmark = pytest.mark.peer

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opreg
-from opreg._backends.native.kernel import Options
+from opreg._native.kernel import Options
 from tests.native.producers import LAYOUTS
 
 pytestmark = pytest.mark.peer

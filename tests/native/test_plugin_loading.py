@@ -46,7 +46,7 @@ def plugin(compile_c):
 def _nothing_is_left():
     yield
     assert [op for op in registry.all_ops() if op.name.startswith("plug::")] == []
-    assert [name for name in registry._waiting if name.startswith("plug::")] == []
+    assert [name for name in registry.WAITING if name.startswith("plug::")] == []
 
 
 def test_the_frozen_files_are_as_released():

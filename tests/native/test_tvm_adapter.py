@@ -8,7 +8,7 @@ import pytest
 import tvm_ffi
 
 import opreg
-from opreg._backends.native.kernel import Options
+from opreg._native.kernel import Options
 from tests.native.producers import Labelled
 
 pytestmark = pytest.mark.peer

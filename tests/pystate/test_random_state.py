@@ -2,8 +2,8 @@
 
 import pytest
 
-from opreg._graph import live
-from opreg._graph.side_effects import SideEffects
+from opreg._compile import live
+from opreg._compile.side_effects import SideEffects
 from opreg._pystate.guards import Guards
 from opreg._pystate.watch import Watch
 from tests.fuzz import python_state

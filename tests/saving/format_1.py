@@ -8,7 +8,8 @@ from pathlib import Path
 import opreg
 import opreg._nn  # Its ops load on first use.
 from opreg._core.registry import all_ops
-from tests.saving import format, samples
+from tests.saving import samples
+from tests.serialize import format
 
 GRAPH = Path(__file__).with_name("format_1.opreg")
 DECOMPOSED = Path(__file__).with_name("format_1_decomposed.opreg")

@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
 from opreg._C import leaves, map_leaves, set_foreign_handler
 from opreg._core import Op, Tensor
-from opreg._core.methods import ArrayMethods
 from opreg._core.origins import ARRAY, apparent_class, mark, plain_class
 from opreg._core.results import wrap_bare
-from opreg._core.roles import roles_of
-from opreg._core.state import current_transform
+from opreg._core.schema_info import info_of
+from opreg._core.stack import current_transform
 from opreg._symbolic.callers import asks_class_for_user, is_indexed, is_probe, is_users
+from opreg.numpy._conversion import asarray
+from opreg.numpy._methods import ArrayMethods
 from opreg.numpy._ordinary import memory
 from opreg.numpy._ordinary.memory import OpenArray, TracedArray, tensor_behind, with_tensors
+from opreg.numpy._protocols import FUNCTIONS
 
 _IN_PLACE = [
     name
@@ -91,7 +92,7 @@ class _IndexedFlat:
 
     def __getitem__(self, key: Any) -> Any:
         if memory.is_traced((self._array, key)):
-            return mark(xp.asarray(self._array).flat[key], ARRAY)
+            return mark(asarray(self._array).flat[key], ARRAY)
         return on_numpy(lambda array, key: array.flat[key], (self._array, key), {})
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -118,7 +119,7 @@ def _array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs
 def _array_function(self: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     if not all(issubclass(cls, np.ndarray) for cls in types):
         return NotImplemented
-    if memory.is_traced((args, kwargs)) and function in xp._protocols.FUNCTIONS:
+    if memory.is_traced((args, kwargs)) and function in FUNCTIONS:
         # NumPy does not ask the Tensor in `np.take(table, t)` or `np.fill_diagonal(a, t)`.
         tensor = leaves(with_tensors((args, kwargs)), Tensor)[0]
         return tensor.__array_function__(function, types, args, kwargs)
@@ -171,7 +172,7 @@ def _traced_attribute(self: Any, name: str) -> Any:
 
 
 _OWN = ("__new__", "__class__", "__init_subclass__", "__class_getitem__")
-for _name, _member in {**vars(ArrayMethods), **vars(Tensor)}.items():
+for _name in vars(Tensor):
     if _name.startswith("__") and _name not in _OWN and callable(getattr(Tensor, _name)):
         setattr(TracedArray, _name, _forwarded(_name))
 TracedArray.__hash__ = None
@@ -181,8 +182,8 @@ TracedArray.__setattr__ = lambda self, name, value: setattr(tensor_behind(self),
 
 def _call_op(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The call path hands over each call that has an array of either class."""
-    roles = roles_of(op)
-    written = [args[i] if i < len(args) else kwargs.get(roles.names[i]) for i in roles.written_at]
+    info = info_of(op)
+    written = [args[i] if i < len(args) else kwargs.get(info.names[i]) for i in info.written_at]
     if current_transform() is not None:  # The op writes its result, whatever its arguments are.
         for array in leaves(written, OpenArray):
             memory.trace(array, (args, kwargs))

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from opreg._C import setting, unwatched
-from opreg._core import CPU, default_device
-from opreg._core.state import current_transform, grad_enabled
+from opreg._core import CPU, default_device, hooks
+from opreg._core.stack import current_transform, grad_enabled
 from opreg._pystate import current_watch
 from opreg._symbolic.callers import user_scope
-from opreg.numpy._ordinary.memory import release_all, with_tensors
+from opreg.numpy._ordinary.memory import release_all, tensor_behind, with_tensors
 from opreg.numpy._ordinary.numpy_module import NumPyInScope
 from opreg.numpy._ordinary.scopes import Scope
 
@@ -54,3 +54,7 @@ def _end(scope: Scope, keeps_tensors: bool) -> None:
     scope.close()
     if scope.arrays:
         release_all(scope, keeps_tensors)
+
+
+hooks.run_user_code = run
+hooks.tensor_behind = tensor_behind

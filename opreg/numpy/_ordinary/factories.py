@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy as np
 
-import opreg.numpy as xp
 from opreg._C import leaves, map_leaves
 from opreg._core import Tensor
 from opreg._core.origins import ARRAY, SIZED, mark
 from opreg._errors import OpregError
 from opreg._symbolic import Sym, example, simplify
 from opreg._symbolic.callers import is_users
+from opreg.numpy import _creation
+from opreg.numpy._conversion import asarray
 from opreg.numpy._dtypes import NUMBERS
+from opreg.numpy._joining import concatenate
+from opreg.numpy._manipulation import atleast_1d
 from opreg.numpy._ordinary.arrays import on_numpy
 from opreg.numpy._ordinary.memory import OpenArray, is_traced, with_tensors
 from opreg.numpy._ordinary.scopes import Scope
@@ -75,7 +78,7 @@ def _numpys(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 def _ours(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     origin = min([tensor._origin for tensor in leaves((args, kwargs), Tensor)], default=SIZED)
     scope.made_symbolic |= origin == SIZED
-    result = (FUNCTIONS.get(_NUMPYS[name]) or getattr(xp, name))(*args, **kwargs)
+    result = (FUNCTIONS.get(_NUMPYS[name]) or getattr(_creation, name))(*args, **kwargs)
     if args and result is args[0] and result._owner is not None and not result._origin:
         result = result[...]  # Of a Tensor NumPy makes an array, and `isinstance` can tell.
     return mark(result, max(origin, ARRAY))
@@ -158,15 +161,14 @@ class _Grid:
 
     def _joined(self, items: tuple[Any, ...]) -> Tensor:
         items = tuple(_R[item] if type(item) is slice else item for item in items)
-        parts = [xp.asarray(item) for item in items]
+        parts = [asarray(item) for item in items]
         pairs = zip(items, parts, strict=True)
         dtype = np.result_type(*[x if type(x) in NUMBERS else part.dtype for x, part in pairs])
         is_rows = self._numpys is _R
         parts = [
-            xp.atleast_1d(part) if is_rows or part.ndim > 1 else part.reshape(-1, 1)
-            for part in parts
+            atleast_1d(part) if is_rows or part.ndim > 1 else part.reshape(-1, 1) for part in parts
         ]
-        result = xp.concatenate(parts, 0 if is_rows else -1, dtype=dtype, casting="unsafe")
+        result = concatenate(parts, 0 if is_rows else -1, dtype=dtype, casting="unsafe")
         return mark(result, ARRAY)  # type: ignore[no-any-return]
 
 

@@ -23,9 +23,9 @@ from opreg._C import array_class, leaves, map_leaves, set_class
 from opreg._core import CPU, Array, Tensor, needs_grad
 from opreg._core.describe import describe
 from opreg._core.origins import SIZED, mark
-from opreg._core.state import current_transform, grad_enabled, setting
+from opreg._core.stack import current_transform, grad_enabled, setting
 from opreg._errors import CaptureError
-from opreg._prims.pointwise import kind
+from opreg._ops.pointwise import kind
 from opreg.numpy._ordinary.holders import Stamp, foreign_view, stamp
 from opreg.numpy._ordinary.scopes import Scope, current_scope
 from opreg.numpy._ordinary.tensors import root_for, view_for

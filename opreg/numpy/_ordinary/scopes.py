@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from opreg._C import kernels_running
-from opreg._core.abstract import AbstractScope
-from opreg._core.state import Transform, current_transform
+from opreg._core.abstract_eval import AbstractScope
+from opreg._core.stack import Transform, current_transform
 from opreg._symbolic.callers import user_scope
 
 MODULE_CLASS = type(np)

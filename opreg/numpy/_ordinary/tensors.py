@@ -9,10 +9,10 @@ import numpy as np
 from opreg._bits import same_bits
 from opreg._core import Array, Device, Tensor, constant
 from opreg._core.describe import describe
-from opreg._core.layout import address
+from opreg._core.memory.layout import address
 from opreg._errors import CaptureError
-from opreg._prims import basics, views
-from opreg._prims.strided import restride
+from opreg._ops import basics, views
+from opreg._ops.strided import restride
 
 
 def root_for(owner: Array, device: Device, may_fill: bool) -> tuple[Tensor, Array]:

@@ -15,14 +15,14 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_flatten_with_path
 
 import opreg.numpy as xp
-from opreg._core import CPU, Tensor, blank
-from opreg._core.state import current_transform
+from opreg._compile import Graph, remove_dead_code
+from opreg._compile.capture import Capture
+from opreg._core import CPU, Tensor, abstract_tensor
+from opreg._core.stack import current_transform
 from opreg._errors import CallError, UnsupportedError
-from opreg._functional.ties import ties_of
-from opreg._graph import Graph, remove_dead_code
-from opreg._graph.capture import Capture
-from opreg._prims.writes import assign
+from opreg._ops.writes import assign
 from opreg._symbolic import ShapeEnv
+from opreg._transforms.functionalize.may_alias import alias_state
 from opreg.torch._arrays import numpy_dtype
 from opreg.torch._importer import state
 from opreg.torch._importer.flattening import Flattener
@@ -122,7 +122,7 @@ class _Import:
                 assign(given[target], value)
             for step in deciding_steps(self.flattener.steps, self.outputs) & {*self.inputs}:
                 if type(tensor := given.get(step)) is Tensor and tensor.ndim:
-                    source: Any = ties_of(tensor).source
+                    source: Any = alias_state(tensor).source
                     tracer.layouts.guards[source.index] = layout_of(step.like)
             return results.nest(outputs)
 
@@ -164,7 +164,7 @@ def _examples(env: ShapeEnv, likes: list[Any]) -> list[Any]:
         return symbols[expression]
 
     return [
-        blank([*map(size_of, like.shape)], numpy_dtype(like.dtype), CPU)
+        abstract_tensor([*map(size_of, like.shape)], numpy_dtype(like.dtype), CPU)
         if isinstance(like, torch.Tensor)
         else size_of(like)
         for like in likes

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from opreg._core.roles import leaves, map_leaves
+from opreg._core.schema_info import leaves, map_leaves
 from opreg.torch._importer.rules import RULES
 from opreg.torch._importer.steps import Step, some_value
 

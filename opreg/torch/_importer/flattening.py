@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 import opreg.numpy as xp
-from opreg._core.roles import leaves
-from opreg._prims.strided import restride
-from opreg._prims.writes import assign
+from opreg._core.schema_info import leaves
+from opreg._ops.strided import restride
+from opreg._ops.writes import assign
 from opreg.torch._exporting import CHECK_APART
 from opreg.torch._importer import state
 from opreg.torch._importer.expansion import expand, pure_form

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from opreg._core.roles import leaves
-from opreg._graph.layouts import Layout
+from opreg._core.schema_info import leaves
+from opreg._ir.layouts import Layout
 from opreg.torch._importer.steps import Step, laid_out
 
 

@@ -17,12 +17,12 @@ import torch
 from opreg._core import Tensor, root_of
 from opreg._core.accumulation import as_dtype
 from opreg._core.describe import describe
-from opreg._core.roles import leaves, map_leaves
-from opreg._core.state import current_transform, grad_enabled, setting
+from opreg._core.schema_info import leaves, map_leaves
+from opreg._core.stack import current_transform, grad_enabled, setting
 from opreg._errors import CaptureError, OpregError, UnsupportedError
-from opreg._prims import views
-from opreg._prims.basics import copy, require
-from opreg._prims.writes import assign
+from opreg._ops import views
+from opreg._ops.basics import copy, require
+from opreg._ops.writes import assign
 from opreg._symbolic import Sym, example
 from opreg.torch._arrays import numpy_dtype
 from opreg.torch._importer.steps import Step, hint
@@ -119,7 +119,7 @@ def _unshared(result: Any, arguments: list[Tensor]) -> Any:
     """A rule may give a view, or its very argument, where PyTorch gives new memory."""
 
     def own(tensor: Tensor) -> Tensor:
-        shared = tensor._base is not None or tensor._ties is not None or tensor._bare
+        shared = tensor._base is not None or tensor._aliasing is not None or tensor._bare
         return copy(tensor, "K") if shared or any(tensor is each for each in arguments) else tensor
 
     return map_leaves(own, result, Tensor)

@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import keystr
 
 from opreg._errors import UnsupportedError
-from opreg._prims.basics import require
+from opreg._ops.basics import require
 from opreg.torch._importer.formulas import evaluate, text_of
 from opreg.torch._importer.steps import Step
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from torch.utils._pytree import SUPPORTED_NODES
 
-from opreg._functional.trees import flatten, unflatten
-from opreg._graph.files import classes
+from opreg._core.pytree import flatten, unflatten
+from opreg._serialize import classes
 
 _CONTAINERS = (dict, list, tuple, collections.deque)
 

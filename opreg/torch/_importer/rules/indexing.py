@@ -10,9 +10,9 @@ import opreg.numpy as xp
 from opreg._core import Tensor, is_floating
 from opreg._core.accumulation import as_dtype
 from opreg._nn.defining import held
-from opreg._prims import gather, views
-from opreg._prims.basics import require
-from opreg._prims.writes import assign
+from opreg._ops import gather, views
+from opreg._ops.basics import require
+from opreg._ops.writes import assign
 from opreg._symbolic import same
 from opreg.torch._importer.rules.shapes import diagonal, select, sliced
 from opreg.torch._importer.rules.table import Cast, Function, rule, rules

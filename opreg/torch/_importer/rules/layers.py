@@ -9,7 +9,7 @@ import opreg.numpy as xp
 from opreg import _nn as nn
 from opreg._core.accumulation import as_dtype, working_dtype
 from opreg._nn.defining import held
-from opreg._prims.writes import assign
+from opreg._ops.writes import assign
 from opreg._symbolic import same
 from opreg.torch._importer.rules.pointwise import scaled
 from opreg.torch._importer.rules.reductions import variance

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opreg._prims.basics import require
+from opreg._ops.basics import require
 from opreg._symbolic import SymBool, sym_max, sym_min, sym_not, sym_where
 from opreg.torch._importer.rules.table import Cast, Function, rule, rules
 

@@ -9,8 +9,8 @@ import numpy as np
 import opreg.numpy as xp
 from opreg._core.accumulation import as_dtype
 from opreg._nn.defining import held
-from opreg._prims import gather
-from opreg._prims.basics import require
+from opreg._ops import gather
+from opreg._ops.basics import require
 from opreg.torch._importer.rules.table import Cast, Function, rule, rules
 
 _INDEX = np.dtype(np.int64)

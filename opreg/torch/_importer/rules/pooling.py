@@ -12,7 +12,7 @@ from opreg._core.accumulation import as_dtype
 from opreg._nn.convolutions import lowest, pool_axes, taps_of
 from opreg._nn.defining import held
 from opreg._nn.windows import axes_of, fold, unfold
-from opreg._prims import gather
+from opreg._ops import gather
 from opreg._symbolic import same
 from opreg.torch._importer.rules.layers import per_axis
 from opreg.torch._importer.rules.table import Cast, rule

@@ -14,7 +14,7 @@ import opreg.numpy as xp
 from opreg import _nn as nn
 from opreg._core.accumulation import widened
 from opreg._nn.activations import largest
-from opreg._prims.basics import require
+from opreg._ops.basics import require
 from opreg._symbolic import sym_max
 from opreg.torch._importer.rules.table import Cast, Function, rule, rules
 

@@ -12,7 +12,7 @@ import numpy as np
 import opreg.numpy as xp
 from opreg._core.accumulation import as_dtype
 from opreg._nn.defining import held
-from opreg._prims import gather
+from opreg._ops import gather
 from opreg._symbolic import sym_and, sym_max, sym_or, sym_where
 from opreg.torch._importer.rules.pooling import along
 from opreg.torch._importer.rules.table import Cast, Function, rule

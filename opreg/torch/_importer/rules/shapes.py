@@ -11,9 +11,9 @@ from typing import Any
 
 import opreg.numpy as xp
 from opreg._core.accumulation import as_dtype
-from opreg._prims import gather, views
-from opreg._prims.basics import require
-from opreg._prims.strided import restride
+from opreg._ops import gather, views
+from opreg._ops.basics import require
+from opreg._ops.strided import restride
 from opreg._symbolic import example, same, same_shape, sym_max, sym_min
 from opreg.torch._importer.rules.table import Cast, Function, rule, rules
 

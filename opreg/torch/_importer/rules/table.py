@@ -18,7 +18,7 @@ import torch
 
 from opreg._core import Tensor, is_floating
 from opreg._core.accumulation import as_dtype, working_dtype
-from opreg._core.roles import leaves, map_leaves
+from opreg._core.schema_info import leaves, map_leaves
 from opreg._symbolic import Sym, SymBool, SymFloat
 from opreg.torch._arrays import numpy_dtype, torch_dtype
 

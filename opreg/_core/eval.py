@@ -1,0 +1,216 @@
+"""Runs a call on real Tensors: by its device's kernel, or else by its Composite."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opreg._core import hooks
+from opreg._core.abstract_eval import run_impl, steps_of_view
+from opreg._core.device import CPU, Device, device_of_buffer
+from opreg._core.memory.views import (
+    MAY_COPY,
+    Step,
+    bump_version,
+    is_writeable,
+    link,
+    link_step,
+    root_of,
+)
+from opreg._core.results import conform, wrap_typed
+from opreg._core.schema_info import (
+    SchemaInfo,
+    map_arguments,
+    map_leaves,
+    map_tensors,
+    tensors_at,
+    tensors_in,
+)
+from opreg._core.stack import call_device, depend_on_impl, grad_enabled, interpreter, setting
+from opreg._core.tensor import Tensor, abstract_like, borrow, wrap
+from opreg._errors import (
+    AxisError,
+    CallError,
+    IndexingError,
+    OpregError,
+    ResultError,
+    ShapeError,
+)
+
+if TYPE_CHECKING:
+    from opreg._core.op import Op
+
+# Ops that act on handles and need no kernel, with what they do on any device.
+HANDLE_RULES: dict[Op, Callable[..., Any]] = {}
+# Ops whose results ignore their arguments' data, or are no floating arrays: no gradient passes.
+SHAPE_ONLY: set[Op] = set()
+# Built-in writes, with the function that gives the written argument's new value by pure ops.
+PURE_FORMS: dict[Op, Callable[..., Tensor]] = {}
+
+_NUMPY_ERRORS: dict[type, type[Exception]] = {
+    ValueError: ShapeError,
+    IndexError: IndexingError,
+    TypeError: CallError,
+    np.exceptions.AxisError: AxisError,
+}
+_buffer_of = attrgetter("_buffer")
+
+
+def run(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
+    if device is CPU:
+        result = run_kernel(op, info, values, device)
+    else:
+        result = hooks.run_on_device(op, info, values, device)
+    if result is NotImplemented and op in HANDLE_RULES:
+        return HANDLE_RULES[op](*values)
+    if result is NotImplemented and op._original is not None:
+        return hooks.expand_functional(op, values)
+    if result is NotImplemented:
+        result = run_composite(op, info, values, device)
+    if result is NotImplemented:
+        result = hooks.run_without_kernel(op, info, values, device)
+    return result
+
+
+def run_kernel(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
+    """Calls the kernel on the Tensors' own buffers. NotImplemented if none takes the call."""
+    buffers = map_leaves(_buffer_of, values, Tensor)
+    if info.written_at:
+        # Before the call, as a kernel that fails may have written.
+        for tensor in tensors_at(values, info.written_at):
+            bump_version(tensor, op.name)
+    result = run_on_buffers(op, info, buffers, device._key)
+    if result is NotImplemented:
+        return result
+    if info.returns_one_fresh:
+        return wrap(result, device)
+    if info.is_view_step:
+        child, parent = wrap(result, device), values[0]
+        if op in MAY_COPY and not _shares(child, parent):
+            return child
+        return link_step(child, parent, Step(op, tuple(values[1:])))
+    return _wrap_all(op, info, values, result, device)
+
+
+def run_on_buffers(op: Op, info: SchemaInfo, buffers: list[Any], key: str) -> Any:
+    """Device kernels run with no interpreter current."""
+    if interpreter.get() is not None:
+        with setting(interpreter, None):
+            return run_on_buffers(op, info, buffers, key)
+    try:
+        return op._run(key, *info.split(buffers))
+    except (ValueError, IndexError, TypeError) as error:
+        raise as_opreg_error(op, error) from error.__cause__
+
+
+def as_opreg_error(op: Op, error: Exception) -> Exception:
+    """NumPy's complaint about a built-in op, as ours. A user's exception stays as it is."""
+    # A ufunc with no loop raises a private subclass of TypeError.
+    kind = _NUMPY_ERRORS.get(TypeError if isinstance(error, TypeError) else type(error))
+    if kind is None or not op._builtin or isinstance(error, OpregError):
+        return error
+    return kind(f"{op.name}: {error}")
+
+
+def wrap_result(buffer: Any, device: Device) -> Tensor:
+    if isinstance(buffer, (np.ndarray, np.generic)):
+        return wrap(np.asarray(buffer))
+    return wrap(buffer, device)
+
+
+def _wrap_all(op: Op, info: SchemaInfo, values: list[Any], result: Any, device: Device) -> Any:
+    if op.schema.is_varret:
+        return _wrap_untyped(result)
+    results = info.unpack(result)
+    for i, (kind, sources) in enumerate(info.returns):
+        type = op.schema.returns[i].type
+        if kind == "written":
+            written = {id(t._buffer): t for t in tensors_at(values, sources)}
+            results[i] = wrap_typed(results[i], type, lambda b, known=written: known[id(b)])  # type: ignore[misc]
+        elif kind != "value":
+            results[i] = wrap_typed(results[i], type, lambda buffer: wrap(buffer, device))
+    if info.has_views:
+        _link_custom_views(op, info, values, results, device)
+    return info.pack(results)
+
+
+def _wrap_untyped(result: Any) -> Any:
+    if type(result) in (tuple, list):
+        return type(result)(map(_wrap_untyped, result))
+    device = device_of_buffer(result)
+    return result if device is None else wrap(result, device)
+
+
+def _link_custom_views(
+    op: Op, info: SchemaInfo, values: list[Any], results: list[Any], device: Device
+) -> None:
+    shapes = map_arguments(abstract_like, info, values)
+    for i, (kind, sources) in enumerate(info.returns):
+        if kind != "view":
+            continue
+        candidates = tensors_at(values, sources)
+        for k, child in enumerate(tensors_in(results[i])):
+            for j, parent in enumerate(candidates):
+                if _shares(child, parent):
+                    steps = partial(steps_of_view, op, shapes, device, i, k, j)
+                    link(child, parent, steps, grad_enabled.get() is False)
+                    break
+
+
+def _shares(child: Tensor, parent: Tensor) -> bool:
+    if getattr(child._buffer, "base", None) is parent._buffer:
+        return True
+    if not hasattr(child._buffer, "__array_function__"):
+        return True
+    if child._buffer.size == 0:
+        return not parent._buffer.size
+    return bool(np.may_share_memory(child._buffer, parent._buffer))
+
+
+def run_composite(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
+    """Expands a call into its Composite, under whatever is current. NotImplemented if it can't."""
+    impl = depend_on_impl(op, "Composite")
+    if impl is None:
+        return NotImplemented
+    args, kwargs = info.split(map_arguments(_held, info, values))
+    with setting(call_device, device):
+        result = run_impl(op, impl.fn, args, kwargs)
+        if result is NotImplemented:
+            return result
+        results = conform(op, info, "Composite", result)
+        held = info.join(args, kwargs)
+        taken = {id(root_of(t)) for t in tensors_at(held, info.tensor_at)}
+        for i, (kind, sources) in enumerate(info.returns):
+            if kind == "fresh":
+                results[i] = map_tensors(partial(fresh_result, taken=taken), results[i])
+            elif kind == "written":
+                _check_written(op, results[i], tensors_at(held, sources))
+    return info.pack(results)
+
+
+def _held(tensor: Tensor) -> Tensor:
+    """A Composite always gets Tensors proper, whatever the caller passed."""
+    if tensor._bare and tensor._buffer is not None:
+        return borrow(tensor._buffer, tensor._device)
+    return tensor
+
+
+def fresh_result(tensor: Tensor, taken: set[int]) -> Tensor:
+    """A result that shares no memory with an argument or an earlier result, and can be written."""
+    root = root_of(tensor)
+    if id(root) in taken or root._bare or not is_writeable(tensor):
+        return hooks.copy(tensor)
+    taken.add(id(root))
+    return tensor
+
+
+def _check_written(op: Op, result: Any, arguments: list[Tensor]) -> None:
+    if not all(any(t is a for a in arguments) for t in tensors_in(result)):
+        raise ResultError(
+            f"{op.name}: the schema returns a written argument, but the Composite impl at "
+            f"{op._impl('Composite').location} returned another Tensor"  # type: ignore[union-attr]
+        )

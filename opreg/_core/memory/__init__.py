@@ -1,0 +1,1 @@
+"""Views, the overlap of arrays, and the layout of their elements."""

@@ -1,0 +1,1 @@
+"""The form of a graph: values, nodes and blocks, and what can be read off them."""

@@ -1,0 +1,161 @@
+"""Gives the custom kernels that stay their operands in the memory order that they have eagerly.
+
+An expansion keeps values but not strides, and a kernel may rest on those. So both programs are
+followed on arrays with no memory, and an operand that differs is put back in order. Sizes stay
+free, since an order does not depend on them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from opreg._core import CPU, Array, wrap
+from opreg._core.memory.layout import follow, overlaps_itself, phantom, strides_of
+from opreg._core.memory.order import dense_strides, order_of, result_orders
+from opreg._core.memory.views import Step
+from opreg._core.schema_info import map_leaves
+from opreg._ir.layouts import old_value
+from opreg._ir.nodes import Node, Value, operands, renamed, values_in
+from opreg._ops.marks import WITH_GRADIENT
+from opreg._ops.views import CONTIGUOUS
+from opreg._ops.writes import UPDATE_SLICE
+from opreg._passes.alias_analysis import in_order
+from opreg._passes.editor import Editor
+from opreg._passes.output_specs import viewed
+from opreg._symbolic import Sym, evaluate, symbols_of
+
+# Whether these nodes, which put an operand in order, may go before that call of a kernel.
+Mends = Callable[[Node, list[Node]], bool]
+
+_SOME_SIZE = 12  # For a symbol with no example.
+
+
+class Orders:
+    """How the values of one program lie in memory, given the examples. The default is C order."""
+
+    def __init__(self, editor: Editor) -> None:
+        self._origins: dict[Value, Node | Value] = {}
+        self._arrays: dict[Value, Array] = {}
+        self._given = {source.value: source.outer for source in editor.sources}
+
+    def note(self, node: Node) -> None:
+        self._origins.update(dict.fromkeys(values_in(node.outputs), node))
+
+    def array(self, value: Value) -> Array:
+        stack = [value]
+        while stack:
+            origin = self._origins.get(stack[-1])
+            needs = operands(origin) if isinstance(origin, Node) else [origin] if origin else []
+            if missing := [need for need in needs if need not in self._arrays]:
+                stack += missing
+            elif (at := stack.pop()) not in self._arrays:
+                self._arrays[at] = self._made(at, origin)
+        return self._arrays[value]
+
+    def _made(self, value: Value, origin: Node | Value | None) -> Array:
+        plain = phantom([max(_number(size), 0) for size in value.shape], value.dtype)
+        if isinstance(origin, Node):
+            return self._result(origin, value, plain)
+        if origin is not None:
+            return self._arrays[origin]
+        given = self._given.get(value)
+        if given is not None and given._buffer is not None and given.device is CPU:
+            return phantom(given.shape, value.dtype, strides_of(given))
+        return plain if value.constant is None else value.constant
+
+    def _result(self, node: Node, value: Value, plain: Array) -> Array:
+        op, arrays = node.op, self._arrays
+        if (old := old_value(node, value)) is not None:
+            return arrays[old]
+        if op is UPDATE_SLICE and not overlaps_itself(arrays[node._values[0]]):
+            return arrays[node._values[0]]
+        if op is WITH_GRADIENT:
+            return arrays[node._values[0][node.outputs[0].index(value)]]
+        if not op._builtin or op is CONTIGUOUS:
+            return plain
+        values = map_leaves(_number, list(node._values), Sym)
+        if viewed(node):
+            try:
+                return follow(arrays[values[0]], (Step(op, tuple(values[1:])),))
+            except (ValueError, IndexError):  # A reshape that copies, or sizes that do not fit.
+                return plain
+        results = values_in(node.outputs)
+        likes = [wrap(plain)] * len(results)
+        orders = result_orders(op, map_leaves(lambda v: wrap(arrays[v]), values, Value), likes)
+        strides = dense_strides(plain.shape, plain.itemsize, orders[results.index(value)])
+        return phantom(plain.shape, plain.dtype, strides)
+
+
+class AsWritten(Orders):
+    """The program as it runs eagerly, and the calls of custom kernels that stay."""
+
+    def __init__(self, editor: Editor) -> None:
+        super().__init__(editor)
+        self._editor = editor
+        self.kernels: dict[Node, Node] = {}  # From the emitted node to the one that was written.
+
+    def emit(self, node: Node) -> None:
+        self._editor.emit(node)
+        if not node.op.original._builtin:
+            self.kernels[self._editor.out[-1]] = node
+
+    def note_expansion(self, node: Node, nodes: list[Node], results: list[Value]) -> None:
+        op = node.op.original
+        if op._builtin:
+            return
+        for inner in nodes:
+            self.note(inner)
+        if "CPU" not in op._impls:  # Eager runs this very expansion.
+            pairs = zip(values_in(node.outputs), results, strict=True)
+            self._origins.update({old: new for old, new in pairs if old_value(node, old) is None})
+
+
+def _number(size: Any) -> Any:
+    sizes = {s: _SOME_SIZE if s.example is None else s.example for s in symbols_of(size)}
+    try:
+        return evaluate(size, sizes)
+    except (ArithmeticError, ValueError):
+        return _SOME_SIZE
+
+
+def restore_for_kernels(editor: Editor, eager: AsWritten, mends: Mends) -> None:
+    if not (kernels := eager.kernels):
+        return
+    lowered, nodes, editor.out = Orders(editor), editor.out, []
+    for node in nodes:
+        names: dict[Value, Value] = {}
+        pairs = zip(operands(kernels[node]), operands(node), strict=True) if node in kernels else ()
+        for old, new in pairs:
+            if new in names or new.device is not CPU:
+                continue
+            steps = _mending(eager.array(old), lowered.array(new), new, node.source)
+            if steps and mends(node, steps):
+                names[new] = steps[-1].outputs[0]
+                editor.out += steps
+                for step in steps:
+                    lowered.note(step)
+                if not eager.array(old).flags.c_contiguous:
+                    _guard_layouts(editor)
+        editor.out.append(renamed(node, names))
+        lowered.note(editor.out[-1])
+
+
+def _mending(wanted: Array, found: Array, value: Value, source: str) -> list[Node]:
+    order = order_of(wanted.shape, wanted.strides)
+    is_apart = _is_dense(wanted) and not _is_dense(found)
+    if overlaps_itself(wanted) or (not is_apart and order == order_of(found.shape, found.strides)):
+        return []
+    return in_order(value, list(order or range(value.ndim)), source, copies=is_apart)
+
+
+def _is_dense(array: Array) -> bool:
+    order = order_of(array.shape, array.strides)
+    return bool(array.transpose(order or range(array.ndim)).flags.c_contiguous)
+
+
+def _guard_layouts(editor: Editor) -> None:
+    """Any kernel takes C order. Another is right only for arguments that lie as the examples do."""
+    for value in editor.graph.inputs:
+        if value.ndim > 1 and not editor.layouts.is_contiguous(value):
+            editor.layouts.strides(value)

@@ -1,0 +1,1 @@
+"""The interpreters above the bottom one: see "The interpreter stack" in `_core/interpreter.py`."""

@@ -1,0 +1,7 @@
+"""Reverse-mode gradients: `tape` records calls, and `engine` runs them backward."""
+
+from opreg._transforms.autograd import marks  # noqa: F401
+from opreg._transforms.autograd.engine import grad
+from opreg._transforms.autograd.switch import no_grad
+
+__all__ = ["grad", "no_grad"]

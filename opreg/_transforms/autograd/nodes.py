@@ -1,0 +1,89 @@
+"""What the tape holds. An *edge* is a node and the flat position of one of its outputs."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from opreg._C import SavedTensor as SavedTensor
+from opreg._core import Device, Op, Tensor
+from opreg._core.schema_info import SchemaInfo
+
+if TYPE_CHECKING:
+    from opreg._transforms.autograd.recompute import Seen
+
+# A node is always made after its inputs' nodes, so falling order is a valid backward order.
+_order = itertools.count()
+
+
+class Node:
+    __slots__ = ("edges", "order")
+
+    def __init__(self, edges: Sequence[Edge | None]) -> None:
+        self.edges = edges
+        self.order = next(_order)
+
+
+Edge = tuple[Node, int]
+
+
+class Leaf(Node):
+    """Where gradients end. Its Tensor may not be written while the tape is on."""
+
+    __slots__ = ("outer", "reached", "tensor", "wanted")
+
+    def __init__(self, tensor: Tensor, outer: Edge | None = None) -> None:
+        super().__init__(())
+        self.tensor = weakref.ref(tensor)
+        self.outer = outer  # Inside a capture, the edge of the Tensor that it stands in for.
+        # Whether a `grad` in that capture came to it, and asked for it.
+        self.reached = self.wanted = False
+
+
+class Entrance(Leaf):
+    """Where a capture's gradients end at a Tensor that is no leaf outside, and may be written."""
+
+    __slots__ = ()
+
+
+class Junction(Node):
+    """Passes its gradient on, if it has an edge. It gives a value an edge that nothing shares."""
+
+    __slots__ = ()
+
+
+class Hidden(Node):
+    """Leads to what a Composite closes over, for which its op's backward gives nothing."""
+
+    __slots__ = ()
+
+
+class Call(Node):
+    """One op call, as its functional form. `edges` has an entry for each Tensor argument.
+
+    A last one may lead to a `Hidden`.
+    """
+
+    __slots__ = ("device", "impl", "info", "op", "outputs", "problem", "seen", "values")
+
+    def __init__(
+        self,
+        op: Op,
+        info: SchemaInfo,
+        impl: Any,
+        values: list[Any],
+        edges: Sequence[Edge | None],
+        device: Device,
+    ) -> None:
+        self.edges = edges
+        self.order = next(_order)
+        self.op = op
+        self.info = info
+        self.impl = impl
+        self.values = values  # With a `SavedTensor` for each Tensor.
+        self.device = device
+        self.outputs: list[Any] = []  # With a `SavedTensor` for each Tensor.
+        self.problem: str | None = None  # Why no backward may pass.
+        self.seen: Seen | None = None  # Of a Composite that the backward runs again.

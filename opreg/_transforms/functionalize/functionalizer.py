@@ -1,0 +1,469 @@
+"""The transform that turns views and writes into calls of pure ops.
+
+Each root Tensor stands for its latest *value*. A write gives its root a new one, and views are
+made again from that. What a value is, and what it means to emit a call, is up to a subclass: a
+capture records a node, and `functionalize` runs the op.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opreg._core import (
+    Array,
+    Device,
+    Op,
+    Tensor,
+    abstract_tensor,
+    bump_version,
+    hooks,
+    needs_grad,
+    root_of,
+)
+from opreg._core.abstract_eval import infer
+from opreg._core.closures import Closure
+from opreg._core.describe import describe, user_line
+from opreg._core.memory.layout import paths_overlap, share_memory, view_overlaps_itself
+from opreg._core.memory.views import (
+    MAY_COPY,
+    Path,
+    Step,
+    is_writeable,
+    lineage,
+    link_step,
+    path_of,
+    stale_views,
+)
+from opreg._core.origins import ARRAY, TENSOR, mark
+from opreg._core.pytree import flatten, unflatten
+from opreg._core.schema_info import SchemaInfo, leaves, map_leaves, tensors_at, tensors_in
+from opreg._core.stack import Transform, current_transform, grad_enabled
+from opreg._core.tensor import leaked
+from opreg._errors import CaptureError
+from opreg._ir.sources import Source
+from opreg._ops.basics import COPY
+from opreg._ops.functional_forms import Views, map_call
+from opreg._ops.views import GETITEM
+from opreg._ops.writes import ASSIGN, shape_at
+from opreg._symbolic import known, same
+from opreg._transforms.functionalize import overlapping_sources
+from opreg._transforms.functionalize.bare_writes import BareWrites, follow_open, hold_open_memory
+from opreg._transforms.functionalize.may_alias import (
+    MaybeView,
+    add_maybe_view,
+    alias_state,
+    make_view_of,
+    poison,
+    pop_maybe_view,
+)
+from opreg.numpy._ordinary import memory
+from opreg.numpy._ordinary.calls import run
+
+_OWN_ARRAY = (
+    "Make that array inside the function, with np.zeros or np.array (spelled with `np.`), or pass "
+    "it as an argument, or hold it in a Tensor."
+)
+
+
+class Functionalizer(Transform):
+    value_type: type
+
+    def __init__(self) -> None:
+        self.parent = current_transform()
+        self.sources: list[Source] = []
+        self.closures: list[tuple[Closure, bool]] = []
+        self._held: dict[int, Source] = {}
+        self._bare_writes = BareWrites()
+
+    def emit(
+        self, op: Op, inputs: list[Any], like: list[Any] | None, no_grad: bool, line: str
+    ) -> list[Any]:
+        """The outputs of a pure op. `like` has an abstract Tensor in place of each value."""
+        raise NotImplementedError
+
+    def shapes(self, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
+        """What `infer` gives, or None if `emit` does without."""
+        raise NotImplementedError
+
+    def hold(self, tensor: Tensor) -> Any:
+        """The value of a closed-over Tensor."""
+        raise NotImplementedError
+
+    def freeze(self, array: Any, device: Device) -> Any:
+        """The value of a bare array as it is now."""
+        raise NotImplementedError
+
+    def is_view(self, maybe_view: MaybeView) -> bool | None:
+        """Whether the step of a doubt gave a view. None if that cannot be known."""
+        raise NotImplementedError
+
+    def track(self, value: Any, line: str) -> Tensor:
+        tensor = abstract_tensor(value.shape, value.dtype, value.device)
+        tensor._owner = self
+        tensor._value = value
+        tensor._source = line
+        return tensor
+
+    def add_source(self, name: str, outer: Tensor, value: Any) -> Tensor:
+        tensor = self.track(value, user_line())
+        tensor._scalar = outer._scalar
+        tensor._origin = ARRAY if outer._bare or outer._origin else TENSOR
+        tensor._readonly = not outer._scalar and not is_writeable(outer)
+        source = Source(len(self.sources), name, outer, tensor, value, enclosing=self.parent)
+        alias_state(tensor).source = source
+        self.sources.append(source)
+        if needs_grad(outer):
+            hooks.mirror_edge(tensor, outer)
+            source.leaf = tensor._edge[0]
+        return tensor
+
+    def lift(self, tensor: Tensor, device: Device) -> Tensor:
+        owner = tensor._owner
+        if owner is self:
+            return tensor
+        if owner is not None and owner.closed:
+            raise leaked(tensor)
+        if tensor._bare and owner is None:
+            result = self.track(self._freeze(tensor._buffer, device), "a constant")
+            result._bare = True
+            result._scalar = tensor._scalar
+            if memory.is_open(tensor._buffer):
+                alias_state(result).owner = weakref.ref(tensor._buffer.base)
+            return result
+        if id(tensor) not in self._held:
+            self.add_source(f"a closed-over {describe(tensor)}", tensor, self.hold(tensor))
+            self._held[id(tensor)] = self.sources[-1]
+            overlapping_sources.admit_late(self.sources[-1], self.sources)
+        return self._held[id(tensor)].tensor
+
+    def constant(self, array: Array) -> Tensor:
+        tensor = abstract_tensor(array.shape, array.dtype)
+        tensor._owner = self
+        tensor._source = user_line()
+        tensor._readonly = not array.flags.writeable
+        alias_state(tensor).wrapped = array
+        follow_open(tensor, array)
+        return tensor
+
+    def run(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Calls the user's function. No proxy stays in its result, so one that lives was stored."""
+
+        def call() -> Any:
+            result = fn(*args, **kwargs)
+            if not self._bare_writes.arrays:
+                return result
+            items, tree = flatten(result)
+            return unflatten(tree, iter(memory.with_tensors(items)))
+
+        return run(call, (), {})
+
+    def must_not_outlive(self, array: Any, tensor: Tensor) -> None:
+        self._bare_writes.arrays.append(ref := weakref.ref(array))
+        self._bare_writes.tensors[id(array)] = ref, tensor
+
+    def tensor_for(self, value: Any) -> Any:
+        """The Tensor that an array from NumPy's factories has turned into, or else `value`."""
+        ref, tensor = self._bare_writes.tensors.get(id(value), (None, None))
+        return tensor if ref is not None and ref() is value else value
+
+    def has_only_arrays(self) -> bool:
+        return self.gave_namespace and all(source.tensor._origin for source in self.sources)
+
+    def _freeze(self, array: Any, device: Device) -> Any:
+        self._bare_writes.refuse_stale(array)
+        return self.freeze(array, device)
+
+    def read(self, tensor: Tensor) -> Any:
+        """The present value of one of its own Tensors."""
+        if tensor._base is None:
+            value = tensor._value
+            return self._read_tied(tensor) if value is None else value
+        root = root_of(tensor)
+        top = self.read(root)
+        for view in stale_views(tensor, "_stamp", root._version):
+            link = view._view
+            assert link is not None
+            value = top if link.parent is root else link.parent._value
+            for step in link.steps:
+                like = view if len(link.steps) == 1 else shape_at(value, (step,))
+                line = view._source or ""
+                value = self.emit(step.op, [value, *step.args], [like], link.detached, line)[0]
+            view._value = value
+            view._stamp = root._version
+        return tensor._value
+
+    def _read_tied(self, root: Tensor) -> Any:
+        aliasing = alias_state(root)
+        if aliasing.poison is not None:
+            raise CaptureError(aliasing.poison)
+        value = self._freeze(aliasing.wrapped, root.device)
+        if aliasing.frozen is not None and aliasing.frozen is not value:
+            bump_version(root)
+        aliasing.frozen = value
+        return value
+
+    def snapshot(self, tensor: Tensor) -> Tensor:
+        return self.track(self.read(tensor), tensor._source or "")
+
+    def call(self, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
+        line = user_line()
+        if info.returns_one_fresh and op._builtin:  # Most calls, so they pass no other test.
+            inputs = map_leaves(self.read, values, Tensor)
+            return self.call_simple(op, info, values, inputs, device, line)
+        if info.has_views:
+            hold_open_memory(tensors_at(values, info.tensor_at))
+        if info.is_view_step:
+            child = infer(op, info, values, device)[0][0]
+            return self._view(child, values[0], Step(op, tuple(values[1:])), line)
+        if op is ASSIGN:
+            infer(op, info, values, device)
+            self._store(values[0], self.read(values[1]), values[2], line)
+            return None
+        if op._builtin:
+            return self._compute(op, info, values, device, line)
+        if op._impl("Composite") is not None:
+            self.closures.append((Closure(op, info, values, device), bool(grad_enabled.get())))
+        result = self._compute(op, info, values, device, line)
+        are_arrays = all(t._origin or t._bare for t in tensors_at(values, info.tensor_at))
+        return mark(result, ARRAY) if are_arrays else result
+
+    def _compute(
+        self, op: Op, info: SchemaInfo, values: list[Any], device: Device, line: str
+    ) -> Any:
+        if info.returns_one_fresh:
+            inputs = map_leaves(self.read, values, Tensor)
+            return self.call_simple(op, info, values, inputs, device, line)
+        return self._call(op, info, values, device, line)
+
+    def call_simple(
+        self,
+        op: Op,
+        info: SchemaInfo,
+        values: list[Any],
+        inputs: list[Any],
+        device: Device,
+        line: str,
+    ) -> Tensor:
+        shapes = self.shapes(op, info, values, device)
+        like = shapes and shapes[0]
+        return self.track(self.emit(op, inputs, like, not grad_enabled.get(), line)[0], line)
+
+    def _view(self, child: Tensor, parent: Tensor, step: Step, line: str) -> Tensor:
+        """Makes the abstract `child` the result of a step. No node is needed until it is read."""
+        child._owner = self
+        child._source = line
+        if step.op not in MAY_COPY or _always_views(step, parent.shape, child.shape):
+            link_step(child, parent, step)._stamp = -1
+            return child
+        old, detached = self.read(parent), grad_enabled.get() is False
+        child._value = self.emit(step.op, [old, *step.args], [child], detached, line)[0]
+        cause = f"the {step.op.name.partition('::')[2]} at {line}"
+        add_maybe_view(child, MaybeView(parent, step, detached, cause, (old, child._value)))
+        return child
+
+    def _call(self, op: Op, info: SchemaInfo, values: list[Any], device: Device, line: str) -> Any:
+        """A call with several results, views or writes."""
+        kept = [i for i, role in enumerate(info.returns) if role.kind != "written"]
+        may_overlap = info.written_at and not op._builtin
+        targets, views = _overlaps(info, values) if may_overlap else (values, None)
+        inputs = map_leaves(self.read, targets, Tensor) + [views] * bool(info.written_at)
+        shapes = self.shapes(op, info, values, device)
+        written = [targets[i] for i in info.written_at]
+        like = shapes and [shapes[0][i] for i in kept] + written
+        outputs = self.emit(op.functional, inputs, like, not grad_enabled.get(), line)
+        self._write_all(op, info, values, targets, outputs[len(kept) :], line)
+        results = list(shapes[0]) if shapes else [None] * len(info.returns)
+        for i, output in zip(kept, outputs, strict=False):
+            results[i] = map_leaves(lambda value: self.track(value, line), output, self.value_type)
+        if shapes and shapes[1]:
+            made = tensors_in([results[i] for i in kept])
+            pairs = zip(tensors_in([shapes[0][i] for i in kept]), made, strict=True)
+            results = self._link_views(op, results, {id(a): b for a, b in pairs}, shapes[1], line)
+        return info.pack(results)
+
+    def _write_all(
+        self,
+        op: Op,
+        info: SchemaInfo,
+        values: list[Any],
+        targets: list[Any],
+        new: list[Any],
+        line: str,
+    ) -> None:
+        for tensor in tensors_at(values, info.written_at):
+            self._mark_written(tensor)
+        done = set()
+        pairs = zip(tensors_at(targets, info.written_at), leaves(new, self.value_type), strict=True)
+        for tensor, value in pairs:
+            if tensor._base is not None:
+                self._store(tensor, value, (), line, op.name)
+            elif id(tensor) not in done:
+                done.add(id(tensor))
+                tensor._value = value
+                bump_version(tensor, op.name)
+
+    def _store(
+        self, tensor: Tensor, value: Any, path: Path, line: str, by: str = "an assignment"
+    ) -> None:
+        root = root_of(tensor)
+        no_grad = not grad_enabled.get() or any(link.detached for link in lineage(tensor))
+        inputs = [self.read(root), value, path_of(tensor) + tuple(path), None]
+        root._value = self.emit(ASSIGN.functional, inputs, [root], no_grad, line)[0]
+        bump_version(root, by)
+        self._mark_written(tensor)
+
+    def _mark_written(self, tensor: Tensor) -> None:
+        """Marks the outermost source that `tensor` is, or is a view of."""
+        for candidate in (*[link.parent for link in lineage(tensor)], tensor):
+            if (
+                candidate._aliasing is not None
+                and (source := candidate._aliasing.source) is not None
+            ):
+                if not source.written and type(source.outer._buffer) is np.ndarray:
+                    self._bare_writes.memory.append(weakref.ref(source.outer._buffer))
+                source.written = True
+                return
+
+    def _link_views(
+        self, op: Op, results: list[Any], made: dict[int, Tensor], aliases: Any, line: str
+    ) -> list[Any]:
+        """Gives a custom view the steps that its Abstract impl took, and keeps the op's value."""
+        views = {}
+        for like, parent, path in aliases:
+            child = made[id(like)]
+            if path is None or not self.can_replay(path):
+                cause = f"{op.name} at {line}, whose Abstract impl does not return the view,"
+                add_maybe_view(child, MaybeView(parent, None, False, cause, (None, None)))
+                continue
+            view = parent
+            for step in path or (Step(GETITEM, ((...,),)),):
+                view = self._view(shape_at(view, (step,)), view, step, line)
+            view._value, view._stamp = child._value, root_of(view)._version
+            alias_state(view).custom = child._value
+            self.note_view(view)
+            views[id(child)] = view
+        return map_leaves(lambda tensor: views.get(id(tensor), tensor), results, Tensor)  # type: ignore[no-any-return]
+
+    def note_view(self, view: Tensor) -> None:
+        """Told of each result of a custom view op whose steps are known."""
+
+    def can_replay(self, path: Path) -> bool:
+        """Whether each size in a path that an Abstract impl took is known when the graph runs."""
+        return True
+
+    def prepare_write(self, tensor: Tensor, op: Op) -> None:
+        while (root := root_of(tensor))._aliasing is not None:
+            source = root._aliasing.source
+            if (found := pop_maybe_view(root)) is not None:
+                self._resolve_maybe_view(*found, root, op)
+            elif source is not None and not source.is_resolved and is_writeable(tensor):
+                overlapping_sources.resolve_aliasing(source, self.sources, op.name)
+            elif root._aliasing.wrapped is not None and memory.trace(root._aliasing.wrapped, ()):
+                continue
+            else:
+                break
+        if root._bare:
+            raise CaptureError(
+                f"{op.name} writes a bare {describe(root)}, which a graph holds as a constant. "
+                + _OWN_ARRAY
+            )
+        if root._value is None:
+            self._unwrap(root)
+
+    def _resolve_maybe_view(
+        self, child: Tensor, maybe_view: MaybeView, written: Tensor, op: Op
+    ) -> None:
+        answer = None if maybe_view.step is None else self.is_view(maybe_view)
+        if answer:
+            assert maybe_view.step is not None
+            make_view_of(child, maybe_view.parent, (maybe_view.step,), maybe_view.detached, op.name)
+        elif answer is None:
+            cure = (
+                "Return that view of its argument from the Abstract impl, or take a .copy()."
+                if maybe_view.step is None
+                else "Take a .copy() before or after it."
+            )
+            message = (
+                f"{op.name} at {user_line()} writes memory that {maybe_view.cause} may or may not "
+                f"share with another value in use, by a layout that capture cannot know. {cure}"
+            )
+            if not poison(
+                root_of(maybe_view.parent) if child is written else child, message, op.name
+            ):
+                raise CaptureError(message)
+
+    def _unwrap(self, root: Tensor) -> None:
+        """Gives the Tensor that `asarray` made of a bare array memory of its own."""
+        old = self.read(root)
+        aliasing = alias_state(root)
+        assert aliasing.wrapped is not None
+        self._bare_writes.take_over(aliasing.wrapped, root)
+        aliasing.wrapped = aliasing.frozen = None
+        root._value = self.emit(COPY, [old, "strides"], [root], False, user_line())[0]
+        bump_version(root)
+
+    def check_closures(self) -> None:
+        """A Composite that serves as a kernel would miss the writes, which come at the end."""
+        written = [s for s in self.sources if s.written and s.outer._buffer is not None]
+        for closure, _ in self.closures if written else ():
+            if closure.op._impl(closure.device._key) is not None:
+                continue
+            for tensor, _ in closure.tensors():
+                if any(share_memory(tensor, source.outer) for source in written):
+                    raise CaptureError(
+                        f"the Composite of {closure.op.name} closes over a {describe(tensor)} that "
+                        "the function writes. Make that an argument of the op, or use opreg.leaf."
+                    )
+
+    def check_bare_writes(self) -> None:
+        """A traced write never reaches a bare array, so nobody may still hold that."""
+        self._bare_writes.refuse_kept()
+
+
+def _overlaps(info: SchemaInfo, values: list[Any]) -> tuple[list[Any], Views]:
+    """The values with their root in place of arguments that overlap a written one.
+
+    Built-in ops need none of this: they read all their arguments before they write.
+    """
+    places: list[tuple[Tensor, Path, bool]] = []
+    map_call(lambda _, t, written: places.append((root_of(t), path_of(t), written)), info, values)
+    groups: dict[int, int] = {}
+    for i, (root, path, written) in enumerate(places):
+        kin = (other for j, (base, other, _) in enumerate(places) if base is root and j != i)
+        if written and (
+            view_overlaps_itself(root, path)
+            or any(paths_overlap(root.shape, root.dtype, path, other) for other in kin)
+        ):
+            groups.setdefault(id(root), len(groups))
+    views = tuple(
+        (i, groups[id(root)], path)
+        for i, (root, path, _) in enumerate(places)
+        if id(root) in groups
+    )
+    if not views:
+        return values, None
+    return map_call(
+        lambda i, t, _: places[i][0] if id(places[i][0]) in groups else t, info, values
+    ), views
+
+
+def _always_views(step: Step, old: Any, new: Any) -> bool:
+    """Whether a reshape only splits axes, and adds or drops those of size 1."""
+    old, new = ([size for size in shape if not known(size == 1)] for shape in (old, new))
+    if not step.args:
+        return not old
+    if len(old) <= 1:
+        return True
+    parts = iter(new)
+    for size in old:
+        product = next(parts, None)
+        while product is not None and not same(product, size):
+            part = next(parts, None)
+            product = None if part is None else product * part
+        if product is None:
+            return False
+    return True

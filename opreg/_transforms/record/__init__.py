@@ -1,0 +1,1 @@
+"""Recording: pure op calls as the nodes of a block."""

@@ -1,0 +1,1 @@
+"""A package, so that `tests/numpy` and `tests/torch` never stand for those libraries."""

@@ -1,0 +1,1 @@
+from tests.passes.conftest import _forget_leaves, lib, make  # noqa: F401
