@@ -63,6 +63,7 @@ lint: $(TEST_DEPS)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(PY) .ci/cycles.py
 	$(BIN)/clang-format --dry-run -Werror $(NATIVE)
 	CPPFLAGS="-Wall -Wextra -Werror" $(PY) setup.py --quiet build_ext --force \
 		--build-lib build/lint --build-temp build/lint

@@ -119,12 +119,13 @@ PyObject* key_of(Frame& frame) {
   return attribute(device, "_key");
 }
 
-// 1 if a mode or a transform is current, 0 if not, -1 after an exception.
+// 1 if the stack, which is the first field of the context, is not the eager one, 0 if not, -1 after
+// an exception.
 OPREG_INLINE int is_interpreted() {
   PyObject* current = nullptr;
-  if (!config.interpreter_var) return 0;
-  if (PyContextVar_Get(config.interpreter_var, nullptr, &current) < 0) return -1;
-  const bool interpreted = current && current != Py_None;
+  if (!config.context_var) return 0;
+  if (PyContextVar_Get(config.context_var, nullptr, &current) < 0) return -1;
+  const bool interpreted = current && PyTuple_GET_ITEM(current, 0) != Py_None;
   Py_XDECREF(current);
   return interpreted;
 }

@@ -20,7 +20,7 @@ struct Config {
   PyTypeObject* sym_int = nullptr;
   PyTypeObject* sym_bool = nullptr;
   PyTypeObject* sym_float = nullptr;
-  PyObject* interpreter_var = nullptr;
+  PyObject* context_var = nullptr;  // Holds a Context of opreg/_context.py.
   PyObject* dispatch = nullptr;
   PyObject* scalar_of = nullptr;
 

@@ -34,16 +34,16 @@ void connect(const py::module_& support, const py::type& device_type, const py::
 }
 
 void configure(const py::type& tensor_type, const py::type& sym_int, const py::type& sym_bool,
-               const py::type& sym_float, const py::object& interpreter_var,
+               const py::type& sym_float, const py::object& context_var,
                const py::function& dispatch, const py::function& scalar_of) {
-  if (!PyContextVar_CheckExact(interpreter_var.ptr())) {
-    throw py::type_error("interpreter_var must be a ContextVar");
+  if (!PyContextVar_CheckExact(context_var.ptr())) {
+    throw py::type_error("context_var must be a ContextVar");
   }
   config.tensor_type = keep_type(tensor_type);
   config.sym_int = keep_type(sym_int);
   config.sym_bool = keep_type(sym_bool);
   config.sym_float = keep_type(sym_float);
-  config.interpreter_var = keep(interpreter_var);
+  config.context_var = keep(context_var);
   config.dispatch = keep(dispatch);
   config.scalar_of = keep(scalar_of);
 }
@@ -89,7 +89,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("OpBase") = py::handle(reinterpret_cast<PyObject*>(&OpType));
   module.def("connect", &connect, arg("support"), arg("device_type"), arg("cpu"));
   module.def("configure", &configure, arg("tensor_type"), arg("sym_int"), arg("sym_bool"),
-             arg("sym_float"), arg("interpreter_var"), arg("dispatch"), arg("scalar_of"));
+             arg("sym_float"), arg("context_var"), arg("dispatch"), arg("scalar_of"));
   module.def("configure_tape", &configure_tape, arg("grad_var"), arg("record_plain"));
   module.def("set_foreign_handler", &set_foreign_handler, arg("type"), arg("handler"));
 }

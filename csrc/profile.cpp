@@ -238,10 +238,14 @@ bool is_inert(PyObject* value, int depth) {
 }
 
 bool has_modes() {
-  PyObject* state;
-  if (PyContextVar_Get(config.interpreter_var, Py_None, &state) < 0) return PyErr_Clear(), true;
-  Ref held(state);
-  return PyTuple_Check(state) && PyTuple_GET_SIZE(PyTuple_GET_ITEM(state, 0)) > 0;
+  static PyObject* const name = PyUnicode_InternFromString("has_modes");
+  PyObject* context = nullptr;
+  if (PyContextVar_Get(config.context_var, nullptr, &context) < 0) return PyErr_Clear(), true;
+  Ref held(context);
+  PyObject* top = PyTuple_GET_ITEM(context, 0);
+  if (top == Py_None) return false;
+  Ref answer(PyObject_GetAttr(top, name));
+  return answer ? answer.get() == Py_True : (PyErr_Clear(), true);
 }
 
 // Under any hook Python runs at half its speed, so the hook pauses for the ops that it can.

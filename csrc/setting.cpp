@@ -7,6 +7,8 @@
 
 #include "tensor.h"
 
+#include <algorithm>
+
 namespace opreg {
 namespace {
 
@@ -71,6 +73,45 @@ void destroy(PyObject* self) {
   Py_DECREF(type);
 }
 
+PyTypeObject* setting_type;
+
+// A copy of a named tuple with other values in the fields that `names` has.
+PyObject* replaced(PyObject* record, PyObject* const* values, PyObject* names) {
+  static PyObject* const key = PyUnicode_InternFromString("_fields");
+  Ref fields(key ? PyObject_GetAttr(record, key) : nullptr);
+  Ref items(fields ? tuple_of(PySequence_Fast_ITEMS(record), PyTuple_GET_SIZE(record)) : nullptr);
+  if (!items) return nullptr;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(names); ++i) {
+    PyObject* name = PyTuple_GET_ITEM(names, i);
+    PyObject** first = PySequence_Fast_ITEMS(fields.get());
+    // Both sides are interned as a rule, and then no text is compared.
+    Py_ssize_t at = std::find(first, first + PyTuple_GET_SIZE(fields.get()), name) - first;
+    if (at == PyTuple_GET_SIZE(fields.get())) at = PySequence_Index(fields.get(), name);
+    if (at < 0) return nullptr;
+    Py_SETREF(PySequence_Fast_ITEMS(items.get())[at], Py_NewRef(values[i]));
+  }
+  Ref arguments(PyTuple_Pack(1, items.get()));
+  return arguments ? PyTuple_Type.tp_new(Py_TYPE(record), arguments.get(), nullptr) : nullptr;
+}
+
+// using(**fields): a setting of the context to a copy of itself with these fields changed.
+PyObject* make_using(PyObject*, PyObject* const* args, Py_ssize_t count, PyObject* names) {
+  if (count || !names || !config.context_var) {
+    return PyErr_Format(PyExc_TypeError, "using takes fields of the context by keyword");
+  }
+  PyObject* current = nullptr;
+  if (PyContextVar_Get(config.context_var, nullptr, &current) < 0) return nullptr;
+  Ref old(current);
+  Ref changed(replaced(old.get(), args, names));
+  Ref pairs(changed ? PyTuple_Pack(2, config.context_var, changed.get()) : nullptr);
+  return pairs ? make(setting_type, pairs.get(), nullptr) : nullptr;
+}
+
+PyMethodDef functions[] = {
+    {"using", as_method(make_using), METH_FASTCALL | METH_KEYWORDS, nullptr},
+    {nullptr, nullptr, 0, nullptr},
+};
+
 PyMethodDef methods[] = {
     {"__enter__", enter, METH_NOARGS, nullptr},
     {"__exit__", as_method(leave), METH_FASTCALL, nullptr},
@@ -91,8 +132,9 @@ PyType_Spec spec = {"opreg._C.setting", sizeof(Setting), 0,
 }  // namespace
 
 bool add_setting_type(PyObject* module) {
-  Ref type(PyType_FromSpec(&spec));
-  return type && PyModule_AddObjectRef(module, "setting", type.get()) == 0;
+  setting_type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
+  return setting_type && PyModule_AddType(module, setting_type) == 0 &&
+         PyModule_AddFunctions(module, functions) == 0;
 }
 
 }  // namespace opreg

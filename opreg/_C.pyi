@@ -9,8 +9,8 @@ import numpy as np
 from typing_extensions import ParamSpec, TypeVar
 
 from opreg._core.device import Device
+from opreg._core.interpreter import Tracer
 from opreg._core.memory.views import View, Watch
-from opreg._core.stack import Transform
 from opreg._core.tensor import Tensor
 
 _P = ParamSpec("_P", default=...)
@@ -55,7 +55,7 @@ class TensorBase:
     _strides: tuple[int, ...] | None  # NumPy's, on a device without views. None is C order.
     _unsaved: str | None  # Why a backward cannot read this one's data.
 
-    # See "The model of views" in _core/views.py.
+    # See "The model of views" in _core/memory/views.py.
     _view: View | None
     _base: Tensor | None
     _version: int
@@ -63,7 +63,7 @@ class TensorBase:
     _memo: tuple[int, dict[Any, Any]] | None
 
     # What a transform or a device without views holds for it, as of version `_stamp`.
-    _owner: Transform | None
+    _owner: Tracer | None
     _value: Any
     _stamp: int
     _source: str | None
@@ -188,6 +188,9 @@ class setting:
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
 
+def using(**fields: Any) -> setting:
+    """`with using(stack=None):` gives fields of the `Context` in `_context.py` values."""
+
 def set_allocator(choice: object, /) -> object:
     """Makes NumPy fill new memory with a byte, between guard zones. Gives the choice to go back."""
 
@@ -233,7 +236,7 @@ def configure(
     sym_int: type,
     sym_bool: type,
     sym_float: type,
-    interpreter_var: ContextVar[Any],
+    context_var: ContextVar[Any],
     dispatch: _Handler,
     scalar_of: Callable[[Any], Any],
 ) -> None:

@@ -33,3 +33,16 @@ def same_elements(a: Any, b: Any) -> bool:
     if a.dtype.hasobject:
         return bool(a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes())
     return same_bits(a, b)
+
+
+# NumPy's exact test can take exponential time. Past this much work, it counts as an overlap.
+_MAX_WORK = 100_000
+
+
+def arrays_overlap(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:
+    if not np.may_share_memory(a, b):
+        return False
+    try:
+        return bool(np.shares_memory(a, b, max_work=_MAX_WORK))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

@@ -1,10 +1,11 @@
 """Every error that opreg raises. Each also derives from the built-in a Python user would catch."""
 
-from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from numpy.exceptions import AxisError as NumpyAxisError
 from numpy.linalg import LinAlgError as NumpyLinAlgError
+
+from opreg._context import context
 
 E = TypeVar("E", bound=Exception)
 
@@ -13,12 +14,8 @@ class OpregError(Exception):
     """The base of all of opreg's errors. An exception from a user's kernel is never wrapped."""
 
 
-# While a function is traced, the refusals that it has met, in case it catches one.
-refusals: ContextVar[list[Exception] | None] = ContextVar("opreg.refusals", default=None)
-
-
 def note_refusal(error: Exception) -> None:
-    if (noted := refusals.get()) is not None:
+    if (noted := context.get().refusals) is not None:
         noted.append(error)
 
 

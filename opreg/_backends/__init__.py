@@ -1,7 +1,9 @@
-"""Devices other than the CPU. What runs a call on one loads on first use, to keep import quick."""
+"""Devices other than the CPU."""
 
-import importlib
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from opreg._backends.backend import Backend
 from opreg._backends.discovery import (
@@ -12,26 +14,33 @@ from opreg._backends.discovery import (
     register_backend,
     unregister_backend,
 )
-from opreg._core import hooks
+from opreg._core import Device, Op, Tensor, hooks
+from opreg._core.explain import Route
+from opreg._core.schema_info import SchemaInfo
 
 
-def _on_first_use(module: str, name: str) -> Any:
-    def load(*args: Any) -> Any:
-        function = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-        setattr(hooks, name, function)
-        return function(*args)
+class Driver:
+    """Acts on the Tensors of any backend. Its code loads on first use, to keep import quick."""
 
-    return load
+    load_vendor_of = staticmethod(load_vendor_of)
+
+    run: Callable[[Op, SchemaInfo, list[Any], Device], Any]  # NotImplemented with no kernel.
+    run_without_kernel: Callable[[Op, SchemaInfo, list[Any], Device], Any]
+    route_of: Callable[[Op, Device, tuple[Any, ...], dict[str, Any]], Route]
+    buffer_of: Callable[[Tensor], Any]
+    strides: Callable[[Tensor], tuple[int, ...]]
+    store: Callable[[Tensor, Tensor, str], None]
+    transfer: Callable[[Tensor, Device], Tensor]
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            from opreg._backends import routing
+
+            return vars(self).setdefault(name, getattr(routing, name))
 
 
-hooks.buffer_of = _on_first_use("opaque", "buffer_of")
-hooks.load_vendor_of = load_vendor_of
-hooks.route_of = _on_first_use("routing", "route_of")
-hooks.run_on_device = _on_first_use("routing", "run_on_device")
-hooks.run_without_kernel = _on_first_use("fallback", "run_without_kernel")
-hooks.store = _on_first_use("routing", "store")
-hooks.strides_on_device = _on_first_use("routing", "strides_on_device")
-hooks.transfer = _on_first_use("transfers", "transfer")
+hooks.driver = Driver()
 
 __all__ = [
     "Backend",

@@ -17,9 +17,9 @@ import numpy as np
 
 from opreg._core import Op
 from opreg._core.accumulation import as_dtype, widened, working_dtype
-from opreg._core.memory.layout import overlaps_itself, phantom
-from opreg._core.memory.order import span_of
-from opreg._core.memory.views import MAY_COPY, Path
+from opreg._core.memory.layout import phantom, span_of
+from opreg._core.memory.overlap import overlaps_itself
+from opreg._core.memory.views import Path
 from opreg._core.registry import lookup
 from opreg._errors import IndexingError, LinAlgError
 
@@ -162,7 +162,7 @@ class Kernels:
         copies = []
         for op, args in path:
             view = self.choose(op, [x.dtype])(x, *args)  # type: ignore[misc]
-            if op in MAY_COPY and not self.cp.may_share_memory(view, x):
+            if op._may_copy and not self.cp.may_share_memory(view, x):
                 copies.append((x, view))
             x = view
         value = value.astype(x.dtype, copy=self.cp.may_share_memory(x, value))

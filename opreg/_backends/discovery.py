@@ -13,6 +13,7 @@ from typing import Any
 
 from opreg._backends.backend import Backend
 from opreg._backends.copying import OpaqueBuffers
+from opreg._context import using
 from opreg._core import CPU, Device
 from opreg._core.abstract_eval import as_dtype
 from opreg._core.buffers import set_buffer_ops
@@ -21,7 +22,6 @@ from opreg._core.device import register_buffer_type, unregister_buffer_type
 from opreg._core.impls import Impl
 from opreg._core.registry import all_impls, changes, lock, remove_impl
 from opreg._core.sites import Site, caller_site
-from opreg._core.stack import call_device, interpreter, setting
 from opreg._errors import (
     BackendError,
     DeviceError,
@@ -94,7 +94,7 @@ def find_backend(name: str) -> Backend | None:
         return None
     before = set(all_impls())
     try:
-        with setting(interpreter, None), setting(call_device, None):
+        with using(stack=None, device=None):
             _load(name)
     except (Exception, SystemExit) as error:
         unregister_backend(name)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Literal, NamedTuple
 
+from opreg._context import context, using
 from opreg._core import Device
-from opreg._core.modes import Entry
-from opreg._core.stack import interpreter, setting
+from opreg._core.modes import Entry, open_entries
+from opreg._core.stack import setting
 
 
 class Event(NamedTuple):
@@ -19,13 +19,11 @@ class Event(NamedTuple):
 
 
 Observer = Callable[[Event], object]
-_observers: ContextVar[tuple[Observer, ...]] = ContextVar("opreg.observers", default=())
-_of_modes: ContextVar[tuple[tuple[Entry, Observer], ...]] = ContextVar("opreg.modes", default=())
 
 
 def observing(observer: Observer) -> setting:
     """A `with` block whose events, in its own context, go to `observer`."""
-    return setting(_observers, (*_observers.get(), observer))
+    return using(observers=(*context.get().observers, (None, observer)))
 
 
 def observe_mode(observer: Observer) -> None:
@@ -33,15 +31,14 @@ def observe_mode(observer: Observer) -> None:
 
     Modes are not current during the calls that they pass on, so their stack cannot serve.
     """
-    state = interpreter.get()
-    assert state is not None
-    live = [pair for pair in _of_modes.get() if not pair[0].closed]
-    _of_modes.set((*live, (state.modes[-1], observer)))
+    observers = (*_open_observers(), (next(open_entries()), observer))
+    context.set(context.get()._replace(observers=observers))
+
+
+def _open_observers() -> list[tuple[Entry | None, Observer]]:
+    return [pair for pair in context.get().observers if pair[0] is None or not pair[0].closed]
 
 
 def report(event: Event) -> None:
-    for entry, observer in _of_modes.get():
-        if not entry.closed:
-            observer(event)
-    for observer in _observers.get():
+    for _, observer in _open_observers():
         observer(event)

@@ -12,17 +12,19 @@ from opreg._backends.discovery import find_backend, usable_backend
 from opreg._backends.events import Event, report
 from opreg._backends.kernels import check_storable, unheld_dtype
 from opreg._backends.transfers import download, unheld, upload
-from opreg._core import CPU, PURE_FORMS, Array, Device, Op, Tensor, hooks, wrap
+from opreg._context import using
+from opreg._core import CPU, Array, Device, Op, Tensor, hooks, wrap
 from opreg._core.call_errors import missing_kernel_error
 from opreg._core.describe import user_line
 from opreg._core.eval import run_kernel
-from opreg._core.memory.layout import path_overlaps_itself, tensors_overlap
-from opreg._core.memory.order import span_of
+from opreg._core.memory.layout import span_of
+from opreg._core.memory.overlap import path_overlaps_itself, tensors_overlap
 from opreg._core.memory.views import path_of, root_of
 from opreg._core.registry import lock
 from opreg._core.schema_info import SchemaInfo, map_arguments, map_tensors, tensors_at
-from opreg._core.stack import call_device, grad_enabled, interpreter, setting
+from opreg._core.stack import grad_enabled, setting
 from opreg._errors import BackendError, MissingKernelError, UnsupportedError
+from opreg._ops.writes import ASSIGN
 
 
 def run_without_kernel(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
@@ -79,9 +81,9 @@ def run_on_host(
     """The CPU kernel on downloaded arguments, with its results and writes brought back."""
     check_storable(backend, tensors_at(values, info.written_at))
     _count(backend, op, device)
-    if op in PURE_FORMS:  # An assignment is how a view is stored, so it must go to the root.
+    if op is ASSIGN:  # An assignment is how a view is stored, so it must go to the root.
         values = [root_of(values[0]), values[1], path_of(values[0]) + tuple(values[2])]
-    with setting(interpreter, None), setting(grad_enabled, None), setting(call_device, None):
+    with using(stack=None, device=None), setting(grad_enabled, None):
         on_host: dict[int, Tensor] = {}
         originals: dict[int, Tensor] = {}
 
@@ -107,13 +109,13 @@ def run_on_host(
         written = tensors_at(staged, info.written_at)
         news = [upload(tensor._buffer, device) for tensor in written]
         for tensor, new in zip(written, news, strict=True):
-            hooks.store(originals[id(tensor)], new, op.name)
+            hooks.driver.store(originals[id(tensor)], new, op.name)
     return result
 
 
 def _as_on_cpu(tensor: Tensor) -> Array:
     """The data with the very strides that a CPU kernel would see, gaps and reversals included."""
-    array, strides = download(tensor), hooks.strides_on_device(tensor)
+    array, strides = download(tensor), hooks.driver.strides(tensor)
     if array.strides == strides or not array.size:
         return array
     nbytes, first = span_of(array.shape, strides, array.itemsize)

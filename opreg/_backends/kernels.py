@@ -9,9 +9,11 @@ import numpy as np
 
 from opreg._backends.backend import Backend
 from opreg._core import Device, Op, Tensor, hooks, root_of, wrap
-from opreg._core.accumulation import FLOAT32, FLOAT32_FORMS, is_narrow
+from opreg._core.accumulation import FLOAT32, is_narrow
 from opreg._core.describe import describe
 from opreg._core.eval import run_kernel
+from opreg._core.memory.layout import Order
+from opreg._core.memory.order import result_orders
 from opreg._core.schema_info import SchemaInfo, leaves, map_arguments, map_tensors, tensors_in
 from opreg._errors import ResultError, UnsupportedError
 
@@ -26,7 +28,7 @@ def unheld_dtype(backend: Backend, values: Any) -> np.dtype[Any] | None:
 
 def needs_float32(backend: Backend, op: Op, results: Any) -> bool:
     """Whether this is a sum of narrow floats, which a vendor's kernel might add as NumPy does."""
-    if op not in FLOAT32_FORMS or not backend._holds(FLOAT32):
+    if op._float32_form is None or not backend._holds(FLOAT32):
         return False
     return any(is_narrow(result.dtype) for result in results)
 
@@ -40,7 +42,7 @@ def run_pure(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any
 
 def as_root(tensor: Tensor) -> Tensor:
     """A Tensor whose `_buffer` is the present buffer of `tensor`."""
-    return tensor if tensor._base is None else wrap(hooks.buffer_of(tensor), tensor._device)
+    return tensor if tensor._base is None else wrap(hooks.driver.buffer_of(tensor), tensor._device)
 
 
 def is_borrowed(root: Tensor) -> bool:
@@ -61,7 +63,7 @@ def check_storable(backend: Backend, targets: Sequence[Tensor]) -> None:
 
 def detached_roots(result: Any) -> Any:
     """The results of a Composite, which may be views of its temporaries, as plain roots."""
-    return map_tensors(lambda t: wrap(hooks.buffer_of(t), t._device), result)
+    return map_tensors(lambda t: wrap(hooks.driver.buffer_of(t), t._device), result)
 
 
 def check_results(op: Op, device: Device, result: Any, likes: Sequence[Any]) -> None:
@@ -78,3 +80,8 @@ def check_results(op: Op, device: Device, result: Any, likes: Sequence[Any]) -> 
 
 def _is_static(tensor: Tensor) -> bool:
     return all(type(size) is int for size in tensor.shape)
+
+
+def orders_of(op: Op, values: list[Any], results: list[Tensor]) -> list[Order | None]:
+    """The order that NumPy would give each result, of which a device's kernels know nothing."""
+    return result_orders(op, values, [result.shape for result in results]) or [None] * len(results)

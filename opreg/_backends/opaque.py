@@ -12,19 +12,24 @@ from typing import Any
 import numpy as np
 
 from opreg._backends.backend import Backend
-from opreg._backends.builtin_calls import expanding, run_builtin
+from opreg._backends.builtin_calls import run_builtin
 from opreg._backends.discovery import get_backend
-from opreg._backends.kernels import run_pure, unheld_dtype
+from opreg._backends.kernels import orders_of, run_pure, unheld_dtype
 from opreg._backends.writes import run_assign, run_writing_kernel
-from opreg._core import PURE_FORMS, Device, Op, Tensor, wrap
+from opreg._context import context
+from opreg._core import Device, Op, Tensor, wrap
 from opreg._core.abstract_eval import infer
 from opreg._core.buffers import buffer_ops
-from opreg._core.eval import as_opreg_error, run_on_buffers
-from opreg._core.memory.layout import follow, phantom
-from opreg._core.memory.order import dense_strides, keeps_strides, result_orders
-from opreg._core.memory.views import DETACHES, MAY_COPY, Step, link_step, root_of, stale_views
+from opreg._core.call_errors import as_opreg_error
+from opreg._core.eval import run_on_buffers
+from opreg._core.memory.layout import dense_strides, follow_phantom, phantom
+from opreg._core.memory.order import keeps_strides
+from opreg._core.memory.views import Step, link_step, root_of, stale_views
 from opreg._core.schema_info import SchemaInfo, info_of, tensors_in
 from opreg._errors import UnsupportedError
+from opreg._ops.basics import EMPTY
+from opreg._ops.views import BROADCAST, VIEW_DTYPE
+from opreg._ops.writes import ASSIGN
 
 
 class _InValue:
@@ -36,7 +41,7 @@ def run(backend: Backend, op: Op, info: SchemaInfo, values: list[Any], device: D
         return _view(op, info, values, device)
     if op._builtin:
         result = run_builtin(backend, op, info, values, device, by_kernel)
-        if not expanding.get():
+        if not context.get().expanding:
             _lay_out(op, values, tensors_in(result))
         return result
     if info.has_views:
@@ -52,7 +57,7 @@ def run(backend: Backend, op: Op, info: SchemaInfo, values: list[Any], device: D
 
 
 def by_kernel(backend: Backend, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
-    if op in PURE_FORMS:
+    if op is ASSIGN:
         return run_assign(backend, op, *values)
     if info.written_at:
         return run_writing_kernel(op, info, values, device)
@@ -62,7 +67,7 @@ def by_kernel(backend: Backend, op: Op, info: SchemaInfo, values: list[Any], dev
         buffer = run_on_buffers(op, info, [buffer_of(values[0]), *values[1:]], device._key)
         return buffer if buffer is NotImplemented else wrap(buffer, device)
     result = run_pure(op, info, values, device)
-    if result is NotImplemented and op.name == "opreg::empty" and backend._overrides("empty"):
+    if result is NotImplemented and op is EMPTY and backend._overrides("empty"):
         return wrap(backend.empty(tuple(values[0]), values[1], device.index), device)
     return result
 
@@ -75,18 +80,18 @@ def _lay_out(op: Op, values: list[Any], results: list[Tensor]) -> None:
     if keeps_strides(op, values):
         results[0]._strides = values[0]._strides
         return
-    for result, order in zip(results, result_orders(op, values, results), strict=True):
+    for result, order in zip(results, orders_of(op, values, results), strict=True):
         result._strides = order and dense_strides(result.shape, result.dtype.itemsize, order)
 
 
 def _view(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Tensor:
     parent, step = values[0], Step(op, tuple(values[1:]))
     child: Tensor = infer(op, info, values, device)[0][0]
-    if not expanding.get():
+    if not context.get().expanding:
         try:
             child._strides = _strides_after(parent, step)
         except ValueError as error:
-            if op not in MAY_COPY:
+            if not op._may_copy:
                 raise as_opreg_error(op, error) from None
             # The kernel may answer with the same memory, where NumPy gives a copy.
             shown = _take_step(buffer_of(parent), step, child)
@@ -99,9 +104,9 @@ def _view(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Tensor
 def _strides_after(parent: Tensor, step: Step) -> tuple[int, ...]:
     """Raises ValueError where NumPy gives no view."""
     array = phantom(parent.shape, parent.dtype, parent._strides)
-    if step.op in MAY_COPY and not step.args and not array.flags.c_contiguous:
+    if step.op._may_copy and not step.args and not array.flags.c_contiguous:
         raise ValueError
-    return follow(array, (step,)).strides
+    return follow_phantom(array, (step,)).strides
 
 
 def buffer_of(tensor: Tensor) -> Any:
@@ -120,10 +125,10 @@ def buffer_of(tensor: Tensor) -> Any:
 
 def _take_step(buffer: Any, step: Step, like: Tensor) -> Any:
     op, device = step.op, like._device
-    keeps_order = op in MAY_COPY or op in DETACHES or op.name == "prim::broadcast"
+    keeps_order = op._may_copy or op._detaches or op is BROADCAST
     if keeps_order and tuple(buffer.shape) == like.shape:
         return buffer
-    if op.name == "opreg::view_dtype" and np.dtype(buffer.dtype) == like.dtype:
+    if op is VIEW_DTYPE and np.dtype(buffer.dtype) == like.dtype:
         return buffer
     values = [wrap(buffer, device), *step.args]
     return buffer_of(run_builtin(get_backend(device), op, info_of(op), values, device, by_kernel))

@@ -9,21 +9,25 @@ from opreg._backends import opaque, strided, writes
 from opreg._backends.backend import Backend
 from opreg._backends.discovery import check_index, usable_backend
 from opreg._backends.fallback import falls_back
+from opreg._backends.fallback import run_without_kernel as run_without_kernel
 from opreg._backends.kernels import needs_float32, unheld_dtype
-from opreg._core import CPU, HANDLE_RULES, Device, Op, Tensor, hooks
+from opreg._backends.opaque import buffer_of as buffer_of
+from opreg._backends.transfers import transfer as transfer
+from opreg._core import CPU, Device, Op, Tensor
 from opreg._core.eval import run_kernel
 from opreg._core.explain import Route
 from opreg._core.memory.views import bump_version
 from opreg._core.results import wrap_bare, wrap_typed
 from opreg._core.schema_info import SchemaInfo, info_of, leaves
+from opreg._ops.writes import assign
 from opreg._symbolic import Sym
 
 
-def run_on_device(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
+def run(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
     backend = usable_backend(device)
     if backend is None:
         return run_kernel(op, info, values, device)
-    if op._original is not None or (op in HANDLE_RULES and not info.is_view_step):
+    if op._original is not None or (op._tensor_rule is not None and not info.is_view_step):
         return NotImplemented
     if info.device_at:
         check_index(backend, device)
@@ -42,7 +46,7 @@ def _is_opaque(device: Device) -> bool:
     return backend is not None and not backend._has_views
 
 
-def strides_on_device(tensor: Tensor) -> tuple[int, ...]:
+def strides(tensor: Tensor) -> tuple[int, ...]:
     if hasattr(tensor._buffer, "strides") and not _is_opaque(tensor._device):
         return tuple(tensor._buffer.strides)
     return opaque.strides_of(tensor)
@@ -53,7 +57,7 @@ def store(tensor: Tensor, new: Tensor, by: str) -> None:
         writes.store(tensor, new, by)
     else:
         bump_version(tensor, by)
-        hooks.assign(tensor, new)
+        assign(tensor, new)
 
 
 def has_kernel(op: Op, values: Sequence[Any], results: Any, device: Device) -> bool:
@@ -64,7 +68,7 @@ def has_kernel(op: Op, values: Sequence[Any], results: Any, device: Device) -> b
         return False
     if backend is not None and needs_float32(backend, op, results):
         return False
-    if op in HANDLE_RULES:
+    if op._tensor_rule is not None:
         return True
     if backend is not None and info.has_views and not op._builtin and not backend._has_views:
         return False

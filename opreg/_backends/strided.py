@@ -7,12 +7,16 @@ from typing import Any
 import numpy as np
 
 from opreg._backends.backend import Backend
-from opreg._backends.builtin_calls import expanding, run_builtin
+from opreg._backends.builtin_calls import run_builtin
+from opreg._backends.kernels import orders_of
+from opreg._context import context
 from opreg._core import Device, Op, Tensor, wrap
 from opreg._core.abstract_eval import infer
-from opreg._core.eval import as_opreg_error, run_kernel
-from opreg._core.memory.order import inverse, keeps_strides, order_of, result_orders
-from opreg._core.memory.views import MAY_COPY, Step, bump_version, link_step
+from opreg._core.call_errors import as_opreg_error
+from opreg._core.eval import run_kernel
+from opreg._core.memory.layout import inverse_order, order_of
+from opreg._core.memory.order import keeps_strides
+from opreg._core.memory.views import Step, bump_version, link_step
 from opreg._core.schema_info import SchemaInfo, map_arguments, map_leaves, tensors_at, tensors_in
 
 
@@ -24,7 +28,7 @@ def run(backend: Backend, op: Op, info: SchemaInfo, values: list[Any], device: D
             infer(op, info, values, device)  # For NumPy's errors, which CuPy words otherwise.
             return by_kernel(backend, op, info, values, device)
         result = run_builtin(backend, op, info, values, device, by_kernel)
-        if not expanding.get() and not keeps_strides(op, values):
+        if not context.get().expanding and not keeps_strides(op, values):
             _lay_out(op, values, tensors_in(result))
         return result
 
@@ -47,16 +51,16 @@ def by_kernel(backend: Backend, op: Op, info: SchemaInfo, values: list[Any], dev
     if not info.is_view_step:
         return map_leaves(lambda buffer: wrap(buffer, device), result, backend.buffer_type)
     child = wrap(result, device)
-    if op in MAY_COPY and result.size and not np.may_share_memory(result, buffers[0]):
+    if op._may_copy and result.size and not np.may_share_memory(result, buffers[0]):
         return child
     return link_step(child, values[0], Step(op, tuple(values[1:])))
 
 
 def _lay_out(op: Op, values: list[Any], results: list[Tensor]) -> None:
     """Puts each result in NumPy's order, where the device's library has chosen another."""
-    for result, order in zip(results, result_orders(op, values, results), strict=True):
+    for result, order in zip(results, orders_of(op, values, results), strict=True):
         buffer = result._buffer
         if order is None and not buffer.flags.c_contiguous:
             result._buffer = buffer.copy()
         elif order is not None and order_of(buffer.shape, buffer.strides) != order:
-            result._buffer = buffer.transpose(order).copy().transpose(inverse(order))
+            result._buffer = buffer.transpose(order).copy().transpose(inverse_order(order))

@@ -9,17 +9,17 @@ import numpy as np
 from opreg._backends.backend import Backend
 from opreg._backends.discovery import check_index, get_backend
 from opreg._backends.events import Event, report
+from opreg._context import using
 from opreg._core import CPU, Array, Device, Tensor, hooks, wrap
 from opreg._core.describe import describe
-from opreg._core.memory.order import dense_strides, empty_in, inverse, order_of
+from opreg._core.memory.layout import dense_strides, empty_in, inverse_order, order_of
 from opreg._core.results import native, summarize
-from opreg._core.stack import interpreter, setting
 from opreg._errors import MissingKernelError, ResultError
 
 
 def transfer(tensor: Tensor, device: Device) -> Tensor:
     """A new root on `device` with the data of a real Tensor."""
-    with setting(interpreter, None):
+    with using(stack=None):
         array = tensor._buffer if tensor._device is CPU else download(tensor)
         return wrap(array) if device is CPU else upload(array, device)
 
@@ -34,7 +34,7 @@ def upload(array: Array, device: Device) -> Tensor:
     if backend._has_views:
         axes = order or range(array.ndim)
         buffer = backend.upload(np.asarray(array.transpose(axes), dtype, "C"), device.index)
-        buffer = buffer if order is None else buffer.transpose(inverse(order))
+        buffer = buffer if order is None else buffer.transpose(inverse_order(order))
     else:  # A vendor may keep the array, or read it later, so it gets one that nobody else has.
         buffer = backend.upload(np.array(array, dtype, order="C"), device.index)
     _check(backend, "upload", buffer, array.shape, dtype)
@@ -47,7 +47,7 @@ def upload(array: Array, device: Device) -> Tensor:
 
 def download(tensor: Tensor) -> Array:
     backend = get_backend(tensor._device)
-    array = backend.download(hooks.buffer_of(tensor))
+    array = backend.download(hooks.driver.buffer_of(tensor))
     if not isinstance(array, (np.ndarray, np.generic)):
         raise ResultError(
             f"the {backend.name} backend's download must give a NumPy array, but gave "
@@ -55,7 +55,7 @@ def download(tensor: Tensor) -> Array:
         )
     _check(backend, "download", array, tensor.shape, tensor.dtype)
     report(Event("download", tensor._device, array.nbytes))
-    order = order_of(tensor.shape, hooks.strides_on_device(tensor))
+    order = order_of(tensor.shape, hooks.driver.strides(tensor))
     if backend._has_views and order is None:
         return np.asarray(array)
     # What the vendor gave may be the buffer's own memory.

@@ -13,14 +13,17 @@ from opreg._backends.backend import Backend
 from opreg._backends.discovery import get_backend
 from opreg._backends.fallback import refuse_overlap
 from opreg._backends.kernels import as_root, check_storable, is_borrowed
-from opreg._core import PURE_FORMS, Device, Op, Tensor, call, hooks, wrap
+from opreg._context import using
+from opreg._core import Device, Op, Tensor, hooks, wrap
 from opreg._core.buffers import buffer_ops
 from opreg._core.eval import run_kernel
 from opreg._core.memory.indices import expand_key
 from opreg._core.memory.views import Path, Step, bump_version, follow_tensor, path_of, root_of
-from opreg._core.registry import lookup
 from opreg._core.schema_info import SchemaInfo, map_arguments, map_tensors, tensors_at
-from opreg._core.stack import grad_enabled, interpreter, setting
+from opreg._core.stack import grad_enabled, setting
+from opreg._ops.inverses import assigned
+from opreg._ops.views import RESHAPE, SLICE
+from opreg._ops.writes import assign
 
 
 def run_assign(backend: Backend, op: Op, x: Tensor, value: Tensor, path: Path) -> None:
@@ -32,12 +35,12 @@ def run_assign(backend: Backend, op: Op, x: Tensor, value: Tensor, path: Path) -
         bump_version(root, "an assignment")
         return
     is_whole = sizes == list(root.shape) and all(step == 1 for step in steps)
-    part = () if is_whole else (Step(lookup("prim::slice"), (starts, sizes, steps)),)
-    shown = (Step(lookup("prim::reshape"), (shape,)), *rest) if shape != sizes else rest
+    part = () if is_whole else (Step(SLICE, (starts, sizes, steps)),)
+    shown = (Step(RESHAPE, (shape,)), *rest) if shape != sizes else rest
     if not part or not backend._overrides("write_slice"):
-        store(root, PURE_FORMS[op](root, value, (*part, *shown)), "an assignment")
+        store(root, assigned(root, value, (*part, *shown)), "an assignment")
         return
-    update = PURE_FORMS[op](follow_tensor(root, part), value, shown)._buffer
+    update = assigned(follow_tensor(root, part), value, shown)._buffer
     bump_version(root, "an assignment")
     backend.write_slice(root._buffer, update, starts, steps)
 
@@ -47,7 +50,7 @@ def _leading_box(shape: tuple[int, ...], path: Path) -> tuple[list[range], list[
     box = [range(size) for size in shape]
     axes: list[int | None] = list(range(len(shape)))  # Of the root. None is a new axis.
     for depth, (op, args) in enumerate(path):
-        if op.name != "opreg::getitem":
+        if not op._takes_key:
             return box, _shape(box, axes), path[depth:]
         narrowed, kept, given = list(box), [], iter(axes)
         for item in expand_key(args[0], len(axes)):
@@ -77,8 +80,8 @@ def store(tensor: Tensor, new: Tensor, by: str) -> None:
     check_storable(backend, [tensor])
     bump_version(tensor, by)
     if tensor._base is not None:
-        with setting(interpreter, None), setting(grad_enabled, None):
-            call(lookup("opreg::assign"), tensor, new, ())
+        with using(stack=None), setting(grad_enabled, None):
+            assign(tensor, new)
     elif is_borrowed(tensor):
         backend.write_slice(tensor._buffer, new._buffer, [0] * new.ndim, [1] * new.ndim)
     else:
@@ -97,7 +100,7 @@ def run_writing_kernel(op: Op, info: SchemaInfo, values: list[Any], device: Devi
     originals: dict[int, Tensor] = {}
 
     def own(tensor: Tensor) -> Tensor:
-        copy = wrap(buffer_ops(device._key).copy(hooks.buffer_of(tensor)), device)
+        copy = wrap(buffer_ops(device._key).copy(hooks.driver.buffer_of(tensor)), device)
         originals[id(copy)] = tensor
         return copy
 

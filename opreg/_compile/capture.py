@@ -14,27 +14,21 @@ from opreg._compile.graph import Graph
 from opreg._compile.guard_making import argument_state_guards, call_guards, closure_guards
 from opreg._compile.guards import as_argument
 from opreg._compile.side_effects import Argument, SideEffects
+from opreg._context import context, using
 from opreg._core import Tensor
 from opreg._core.pytree import Tree, flatten, leaf_names, unflatten
+from opreg._core.results import is_array
 from opreg._core.schema_info import leaves as leaves_in
-from opreg._core.stack import grad_enabled, impl_dependencies, setting
+from opreg._core.stack import grad_enabled, setting
 from opreg._errors import CallError, CaptureError, GuardError, OpregError
 from opreg._ir.errstate import record_seterr, tracing_errstate
 from opreg._ir.nodes import Passed, Value, sizes_in
 from opreg._ir.signature import ANY_KEYWORDS, CallGuards, Signature, Slot, SourceSpec, canonical
+from opreg._ir.sources import Source
 from opreg._pystate.guards import Guards
 from opreg._pystate.watch import Watch
-from opreg._symbolic import (
-    ShapeEnv,
-    Sym,
-    SymFloat,
-    SymInt,
-    current_env,
-    example,
-    structure_key,
-    symbols_of,
-)
-from opreg._transforms.functionalize.eager import is_array
+from opreg._symbolic import ShapeEnv, Sym, SymFloat, SymInt, example, structure_key, symbols_of
+from opreg._transforms.functionalize.functionalizer import Functionalize
 from opreg._transforms.functionalize.tracing import (
     Traced,
     changed_arguments,
@@ -42,7 +36,7 @@ from opreg._transforms.functionalize.tracing import (
     run_traced,
     tracing,
 )
-from opreg._transforms.record.recorder import Recorder
+from opreg._transforms.record.recorder import Record
 from opreg._transforms.record.snapshots import refuse_stores, steady, summary_of
 
 
@@ -90,24 +84,22 @@ class Capture:
         self._begin()
 
     def _begin(self) -> None:
-        self.env = ShapeEnv(current_env.get())
-        self.recorder = Recorder(self.env)
+        self.env = ShapeEnv(context.get().shape_env)
+        sources: list[Source] = []
+        self.record = Record(self.env, sources)
+        self.tracer = Functionalize(self.record, sources)
         self._outer_sizes: dict[Any, Any] = {}
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
         try:
-            with (
-                setting(current_env, self.env),
-                setting(impl_dependencies, {}),
-                setting(grad_enabled, True),
-            ):
+            with using(shape_env=self.env, impl_dependencies={}), setting(grad_enabled, True):
                 return self._graph(args, kwargs)
         finally:
             self.env.closed = True
             self.env.on_assertion = None
 
     def _graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
-        recorder, env = self.recorder, self.env
+        tracer, env = self.tracer, self.env
         positional = positional_names(self.fn)
         call = canonical(positional, args, kwargs)
         given, tree = flatten(call)
@@ -121,23 +113,23 @@ class Capture:
             )
             for leaf, (slot, inner) in zip(given, admitted, strict=True)
         ]
-        arguments = len(recorder.sources)
+        arguments = len(tracer.sources)
         with tracing_errstate():
             output_spec, flat_outputs, out_tree = self._trace(call, tree, leaves)
-            record_seterr(recorder.nodes)
-        is_joint = any(s.leaf is not None and s.leaf.wanted for s in recorder.sources)
+            record_seterr(self.record.nodes)
+        is_joint = any(s.leaf is not None and s.leaf.wanted for s in tracer.sources)
         sources = tuple(
             SourceSpec(
                 s.name,
                 s.value,
                 s.index < arguments and s.outer._scalar,
                 s.written,
-                recorder.layouts.guards.get(s.index),
+                self.record.layouts.guards.get(s.index),
                 s.placement,
                 s.leaf is not None and s.leaf.wanted,
                 s.leaf is None or s.leaf.reached or not is_joint,
             )
-            for s in recorder.sources
+            for s in tracer.sources
         )
         signature = Signature(
             positional,
@@ -147,24 +139,24 @@ class Capture:
             tuple(env.input_symbols),
             tuple(env.guards),
             *self._state_guards(slots),
-            closure_guards(recorder) if is_joint else Guards(),
+            closure_guards(tracer) if is_joint else Guards(),
             self._outer_symbols(flat_outputs),
-            impl_dependencies.get() or {},
+            context.get().impl_dependencies or {},
             {
                 s.index: data.strides
-                for s in recorder.sources[:arguments]
+                for s in tracer.sources[:arguments]
                 if type(data := s.outer._buffer) is np.ndarray and not data.flags.c_contiguous
             },
             self._attribute_names(),
         )
-        parameters = [source.outer for source in recorder.sources[arguments:]]
+        parameters = [source.outer for source in tracer.sources[arguments:]]
         name = getattr(self.fn, "__name__", type(self.fn).__name__)
         return Graph._make(
-            name, signature, parameters, recorder.nodes, flat_outputs, output_spec, out_tree
+            name, signature, parameters, self.record.nodes, flat_outputs, output_spec, out_tree
         )
 
     def _trace(self, call: Any, tree: Tree | None, leaves: list[Argument]) -> Traced:
-        return run_traced(self.recorder, self.fn, tree, [leaf.inner for leaf in leaves])
+        return run_traced(self.tracer, self.fn, tree, [leaf.inner for leaf in leaves])
 
     def _state_guards(self, slots: tuple[Slot, ...]) -> tuple[Guards, CallGuards | None]:
         return Guards(), None
@@ -177,17 +169,17 @@ class Capture:
 
     def _admit(self, name: str, leaf: Any) -> tuple[Slot, Any]:
         """The slot for one leaf of the arguments, and what the function gets in its place."""
-        recorder = self.recorder
+        tracer = self.tracer
         if is_array(leaf):
             try:
                 outer = as_argument(name, leaf)
             except GuardError as error:
                 raise CallError(str(error)) from None
             shape = tuple(self._size(name, axis, size) for axis, size in enumerate(outer.shape))
-            tensor = recorder.add_source(name, outer, Value(shape, outer.dtype, outer.device))
-            return Slot(name, "array", len(recorder.sources) - 1), tensor
+            tensor = tracer.add_source(name, outer, Value(shape, outer.dtype, outer.device))
+            return Slot(name, "array", len(tracer.sources) - 1), tensor
         if isinstance(leaf, np.random.Generator):
-            return Slot(name, "passed", recorder.passed.setdefault(id(leaf), Passed(name))), leaf
+            return Slot(name, "passed", self.record.passed.setdefault(id(leaf), Passed(name))), leaf
         if isinstance(leaf, (SymInt, SymFloat)) or (self.dynamic and type(leaf) in (int, float)):
             kind: Any = "int" if isinstance(leaf, (int, SymInt)) else "float"
             number = self.env.input_symbol(_identifier(name), example(leaf), kind=kind, min=None)
@@ -209,12 +201,12 @@ class Capture:
 
     def _outer_symbols(self, flat_outputs: list[Any]) -> tuple[Any, ...]:
         """The sizes that the function closes over. Only an enclosing capture can give them."""
-        env, recorder = self.env, self.recorder
-        if env.parent is None and not any(s.outer._buffer is None for s in recorder.sources):
+        env, tracer = self.env, self.tracer
+        if env.parent is None and not any(s.outer._buffer is None for s in tracer.sources):
             return ()
         terms = [guard.condition for guard in env.guards]
-        terms += sizes_in([flat_outputs, [source.value for source in recorder.sources]])
-        for node in recorder.nodes:
+        terms += sizes_in([flat_outputs, [source.value for source in tracer.sources]])
+        for node in self.record.nodes:
             # An output may show a size by another name, which the enclosing capture holds equal.
             terms += [*leaves_in(node._values, Sym), *sizes_in(node.outputs)]
         own = {*env.input_symbols, *env.data_symbols}
@@ -235,19 +227,21 @@ class WatchedCapture(Capture):
             if not self._needs_real_arrays(error):
                 raise
         self._begin()
-        self.recorder.pins_sizes = True
+        self.tracer.pins_sizes = True
         return self.run(args, kwargs)
 
     def _needs_real_arrays(self, error: BaseException) -> bool:
         """Whether a library may have failed on `np.ones(n)`, which is a Tensor for a symbolic n."""
         is_foreign = isinstance(error, Exception) and not isinstance(error, OpregError)
-        is_symbolic = self.recorder.made_symbolic and not self.recorder.pins_sizes
+        is_symbolic = self.tracer.made_symbolic and not self.tracer.pins_sizes
         return is_foreign and is_symbolic and self.effects.watch.can_run_again
 
     def _trace(self, call: Any, tree: Tree | None, leaves: list[Argument]) -> Traced:
-        effects = self.effects = SideEffects(self.fn, self.recorder, call, leaves, self.is_live)
+        effects = self.effects = SideEffects(
+            self.fn, self.tracer, self.record, call, leaves, self.is_live
+        )
         try:
-            with tracing(self.recorder):
+            with tracing(self.tracer):
                 try:
                     result = effects.run(*unflatten(tree, (leaf.inner for leaf in leaves)))
                 except Exception as error:
@@ -257,9 +251,9 @@ class WatchedCapture(Capture):
                     self._failed(error)
                     result = None
                 self._refuse_obstacle(None)
-                return finish(self.recorder, *self._results(result))
+                return finish(self.tracer, *self._results(result))
         finally:
-            self.recorder.closed, self.recorder.refusal = True, None
+            self.tracer.closed, self.tracer.refusal = True, None
 
     def _results(self, result: Any) -> tuple[list[Any], Tree | None, Callable[[Any], bool]]:
         """The leaves of the graph's result, its structure, and which leaves go out as they are."""

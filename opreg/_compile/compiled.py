@@ -16,8 +16,9 @@ from opreg._compile.graph import Graph
 from opreg._compile.live import Entry, LiveCapture
 from opreg._compile.method_caches import caches_of
 from opreg._compile.recapture import STALE, Budget
+from opreg._context import using
 from opreg._core import CPU, Device
-from opreg._core.stack import current_transform, interpreter, setting
+from opreg._core.stack import current_tracer
 from opreg._errors import CallError, CaptureError, GuardError
 from opreg._pystate.guards import Guard, Guards, Kind
 
@@ -78,7 +79,7 @@ class Compiled(Generic[P, R]):
         self._warned = False
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if current_transform() is not None:
+        if current_tracer() is not None:
             return self._fn(*args, **kwargs)  # It becomes part of the enclosing graph.
         entries = self._graphs
         found = self._find(entries, args, kwargs)
@@ -122,7 +123,7 @@ class Compiled(Generic[P, R]):
             return miss
         capture = LiveCapture(self._fn, self._dynamic)
         try:
-            with setting(interpreter, None):  # A mode sees the run, and must not shape the graph.
+            with using(stack=None):  # A mode sees the run, and must not shape the graph.
                 graph = capture.run(args, kwargs)
         except CaptureError:
             if not self._may_run_plain or (obstacle := capture.obstacle_to_pass()) is None:

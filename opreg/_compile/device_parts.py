@@ -9,7 +9,7 @@ from typing import Any
 from opreg._compile.capture import Capture
 from opreg._compile.graph import Graph
 from opreg._compile.program import Program
-from opreg._core import HANDLE_RULES, Tensor, abstract_tensor, hooks, wrap
+from opreg._core import Tensor, abstract_tensor, hooks, wrap
 from opreg._core.definitions import make_op
 from opreg._core.schema_info import info_of, leaves
 from opreg._errors import ResultError
@@ -74,7 +74,11 @@ def _schedule(nodes: Sequence[Node], target: Target) -> list[Node | list[Node]]:
 
 def _fits(node: Node, target: Target) -> bool:
     op = node.op
-    if op.effectful or op._original is not None or (op in HANDLE_RULES and op is not DETACH):
+    if (
+        op.effectful
+        or op._original is not None
+        or (op._tensor_rule is not None and op is not DETACH)
+    ):
         return False
     gives_arrays = all(role.kind != "value" for role in info_of(op).returns)
     is_plain = gives_arrays and not leaves(list(node._values), Passed)
@@ -145,7 +149,7 @@ class _Part:
             return self.program(dict(zip(self.symbols, numbers, strict=True)), inputs)
 
         def one_by_one(*inputs: Any) -> list[Any]:
-            return list(map(hooks.buffer_of, subgraph(*[wrap(b, device) for b in inputs])))
+            return list(map(hooks.driver.buffer_of, subgraph(*[wrap(b, device) for b in inputs])))
 
         examples = [wrap(buffer, device) for buffer in buffers]
         graph: Graph = Capture(subgraph, False).run(

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Array, Op, abstract_tensor
-from opreg._core.memory.layout import same_memory
-from opreg._core.memory.views import MAY_COPY
+from opreg._core.memory.overlap import same_memory
+from opreg._core.memory.views import follow_array, shape_at
 from opreg._core.schema_info import leaves
 from opreg._ir.nodes import Node, Value, operands
-from opreg._ops.functional_forms import follow_array
-from opreg._ops.writes import ASSIGN, assign_arrays, shape_at
+from opreg._ops.writes import ASSIGN, assign_arrays
 from opreg._symbolic import same_shape
 
 Kernel = Callable[..., Any]
@@ -109,5 +108,5 @@ def _kernel_with_out(compute: Node, store: Node) -> Kernel | None:
 def _write_into(kernel: Kernel, target: Array, path: Any, *inputs: Any) -> None:
     view = follow_array(target, path) if path else target
     kernel(*inputs, out=view)
-    if path and any(step.op in MAY_COPY for step in path):
+    if path and any(step.op._may_copy for step in path):
         assign_arrays(target, view, path)

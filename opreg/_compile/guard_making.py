@@ -17,7 +17,8 @@ from opreg._pystate.guards import ABSENT, Guard, Guards, Kind, merged
 from opreg._pystate.places import Elements
 from opreg._transforms.autograd.recompute import recomputes
 from opreg._transforms.autograd.saved import frozen_copy
-from opreg._transforms.record.recorder import Recorder
+from opreg._transforms.functionalize.functionalizer import Functionalize
+from opreg._transforms.record.recorder import Record
 
 
 def argument_state_guards(effects: SideEffects) -> Guards:
@@ -39,9 +40,9 @@ def _is_data(guard: Guard) -> bool:
     return guard.kind is Kind.ITEM and not is_method
 
 
-def closure_guards(recorder: Recorder) -> Guards:
+def closure_guards(tracer: Functionalize) -> Guards:
     """For a joint graph, on what the Composites that gave its backward can read."""
-    ops = {closure.op for closure, taped in recorder.closures if taped and recomputes(closure.op)}
+    ops = {closure.op for closure, taped in tracer.closures if taped and recomputes(closure.op)}
     found = [reachable_from(op) for op in ops]
     arrays = [place for reachable in found for place in reachable.arrays]
     elements = [
@@ -52,17 +53,17 @@ def closure_guards(recorder: Recorder) -> Guards:
 
 def call_guards(effects: SideEffects, slots: tuple[Slot, ...], is_live: bool) -> CallGuards | None:
     """`is_live` is for `compile`, which can capture again and so guards all that may matter."""
-    stand_ins, reach, recorder = effects.stand_ins, effects.watch.reach, effects.recorder
+    stand_ins, reach, tracer = effects.stand_ins, effects.watch.reach, effects.tracer
     arrays = stand_ins.arrays
     first: dict[int, int] = {}
     pairs = [(first.setdefault(id(leaf.inner), i), i) for i, leaf in arrays.items()]
     names = [n for n in ("grad", "requires_grad") if n in reach.loose and reach.loose[n].is_read]
-    if is_live and reads_floats(recorder) and "requires_grad" not in names:
+    if is_live and reads_floats(effects.record) and "requires_grad" not in names:
         names.append("requires_grad")
     is_compared = stand_ins.uses_is
     held = [v for v in reach.escaped.values() if issubclass(type(v), (Tensor, np.ndarray))]
-    asked = is_live and recorder.asked_types
-    written = [i for i in arrays if is_live and recorder.sources[slots[i].content].written]
+    asked = is_live and tracer.asked_types
+    written = [i for i in arrays if is_live and tracer.sources[slots[i].content].written]
     kinds = frozenset(map(type, stand_ins.containers_with_identity()))
     guards = CallGuards(
         same=tuple((i, j) for i, j in pairs if i != j),
@@ -79,14 +80,14 @@ def call_guards(effects: SideEffects, slots: tuple[Slot, ...], is_live: bool) ->
     return guards if any(guards) else None
 
 
-def reads_floats(recorder: Recorder) -> bool:
+def reads_floats(record: Record) -> bool:
     """Whether it takes a number out of a float, as `tolist` does only if no gradient is needed."""
-    return any(node.op is ITEM and is_floating(node._values[0].dtype) for node in recorder.nodes)
+    return any(node.op is ITEM and is_floating(node._values[0].dtype) for node in record.nodes)
 
 
 def overlap_obstacle(effects: SideEffects) -> Obstacle | None:
     """A bare array does not show a traced write to its memory, nor an input a bare write."""
-    sources = effects.recorder.sources
+    sources = effects.tracer.sources
     written = [source for source in sources if source.written]
     changed = {id(change.holder) for change in effects.watch.changes}
     for place in effects.watch.reach.places.values() if written or changed else ():

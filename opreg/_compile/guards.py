@@ -8,31 +8,26 @@ from typing import Any
 
 import numpy as np
 
+from opreg._bits import arrays_overlap
 from opreg._C import neighbours
-from opreg._core import CPU, Tensor, hooks
+from opreg._context import context
+from opreg._core import CPU, Tensor
 from opreg._core.call_support import accepted_device
 from opreg._core.describe import describe
-from opreg._core.memory.layout import (
-    address,
-    arrays_overlap,
-    is_contiguous,
-    share_memory,
-    stand_ins,
-    strides_of,
-)
+from opreg._core.interpreter import Tracer
+from opreg._core.memory.layout import is_contiguous, strides_of
+from opreg._core.memory.overlap import address, share_memory, stand_ins
 from opreg._core.memory.views import is_writeable
 from opreg._core.pytree import container_pairs, flatten, key_types, sketch
-from opreg._core.results import overrides_ndarray, subclass_refusal, summarize, wrap_bare
-from opreg._core.stack import Transform
+from opreg._core.results import is_array, overrides_ndarray, subclass_refusal, summarize, wrap_bare
 from opreg._errors import GuardError
 from opreg._ir.output_spec import PLAIN
 from opreg._ir.signature import Signature, Slot, SourceSpec, canonical, tensor_field
 from opreg._ops.writes import ASSIGN
-from opreg._pystate import collected
 from opreg._pystate.guards import Guards, Kind, same
 from opreg._symbolic import Sym, SymFloat, SymInt, evaluate, expect, solve, sym_of, symbols_of
+from opreg._transforms.autograd.edges import edge_of
 from opreg._transforms.autograd.engine import leads_to
-from opreg._transforms.functionalize.eager import is_array
 from opreg._transforms.functionalize.overlapping_sources import is_same, repeats_elements
 
 Bindings = dict[Any, Any]  # What each symbol, and each `Passed`, stands for in one run.
@@ -78,7 +73,7 @@ def check_state(guards: Guards) -> None:
     if (failed := guards.failure()) is not None:
         cure = ". Keep an array that changes in a Tensor." if failed.kind is Kind.ARRAY else ""
         raise GuardError(f"{failed.name} has changed since the capture{cure}")
-    if (enclosing := collected.get()) is not None:
+    if (enclosing := context.get().state_guards) is not None:
         enclosing += guards
 
 
@@ -253,15 +248,15 @@ def check_bounds(symbol: Any, bindings: Bindings, kind: Callable[[str], Exceptio
 
 
 def check_memory(
-    specs: tuple[SourceSpec, ...], tensors: list[Tensor], transform: Transform | None
+    specs: tuple[SourceSpec, ...], tensors: list[Tensor], tracer: Tracer | None
 ) -> None:
     """Checks layouts, and that the written sources can be written and overlap as they did."""
-    if transform is not None:
-        tensors = [transform.lift(t, t.device) if not t._bare else t for t in tensors]
+    if tracer is not None:
+        tensors = [tracer.lift(t, t.device) if not t._bare else t for t in tensors]
         # Until it is asked, an enclosing capture has not settled which of them share memory.
         for spec, tensor in zip(specs, tensors, strict=True):
             if spec.written:
-                transform.prepare_write(transform.lift(tensor, tensor.device), ASSIGN)
+                tracer.prepare_write(tracer.lift(tensor, tensor.device), ASSIGN)
     leaders = {spec.placement.leader for spec in specs if spec.placement is not None}
     groups = [
         spec.placement.leader if spec.placement is not None else i if i in leaders else None
@@ -323,7 +318,7 @@ def _is_placed(spec: SourceSpec, tensor: Tensor, tensors: list[Tensor]) -> bool:
 
 def check_histories(specs: tuple[SourceSpec, ...], tensors: list[Tensor]) -> None:
     """A joint graph's gradients hold only if no path leads from one source to another."""
-    edges = [hooks.edge_of(tensor) for tensor in tensors]
+    edges = [edge_of(tensor) for tensor in tensors]
     targets = [e for spec, e in zip(specs, edges, strict=True) if spec.differentiated and e]
     counts = collections.Counter(targets)
     for spec, edge in zip(specs, edges, strict=True):

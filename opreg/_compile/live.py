@@ -18,7 +18,7 @@ from opreg._compile.graph import Graph
 from opreg._compile.guard_making import call_guards, overlap_obstacle, reads_floats
 from opreg._compile.recapture import CHANGE, FILL, Obstacle
 from opreg._compile.shared_state import KernelState
-from opreg._core import CPU, Tensor, as_scalar, hooks, needs_grad, root_of, wrap
+from opreg._core import CPU, Tensor, as_scalar, needs_grad, root_of, wrap
 from opreg._core.describe import describe
 from opreg._core.origins import plain_class
 from opreg._core.pytree import Tree, container_pairs, flatten
@@ -28,6 +28,7 @@ from opreg._ir.signature import CallGuards, Slot, canonical
 from opreg._pystate.guards import ABSENT, Guard, Guards, Kind
 from opreg._pystate.places import Change
 from opreg._pystate.stores import Substitution
+from opreg._transforms.autograd.edges import is_leaf
 
 if TYPE_CHECKING:
     from opreg._compile.placed import Placed
@@ -90,11 +91,11 @@ class LiveCapture(WatchedCapture):
     def _begin(self) -> None:
         super()._begin()
         self._kernels = KernelState()
-        self.recorder.on_custom_call = self._kernels.note
+        self.record.on_custom_call = self._kernels.note
 
     def _failed(self, error: Exception) -> None:
         """What it did up to an exception of its own is done, as in the plain function."""
-        has_done = self.effects.changes or any(source.written for source in self.recorder.sources)
+        has_done = self.effects.changes or any(source.written for source in self.tracer.sources)
         if isinstance(error, OpregError) or not has_done:
             raise error
         traceback.clear_frames(error.__traceback__)  # They hold traced values.
@@ -132,11 +133,11 @@ class LiveCapture(WatchedCapture):
 
     def _is_new_leaf(self, value: Any) -> bool:
         """A graph's result is computed, so it could not be where a tape begins."""
-        is_own = type(value) is Tensor and value._owner is self.recorder and needs_grad(value)
+        is_own = type(value) is Tensor and value._owner is self.tracer and needs_grad(value)
         is_source = is_own and any(
-            source.tensor is root_of(value) for source in self.recorder.sources
+            source.tensor is root_of(value) for source in self.tracer.sources
         )
-        return is_own and not is_source and hooks.is_leaf(value)
+        return is_own and not is_source and is_leaf(value)
 
     def _state_guards(self, slots: tuple[Slot, ...]) -> tuple[Guards, CallGuards | None]:
         return Guards(), call_guards(self.effects, slots, True)
@@ -179,7 +180,7 @@ class LiveCapture(WatchedCapture):
             return (change.holder.extend if change.kind == "append" else change.put), value
 
         guards = list(self.effects.watch.guards)
-        for tensor in graph.parameters if reads_floats(self.recorder) else ():
+        for tensor in graph.parameters if reads_floats(self.record) else ():
             name = f"requires_grad of a {describe(tensor)}"
             guards.append(Guard(Kind.READ, tensor, needs_grad, needs_grad(tensor), name, ""))
         epilogue = self._epilogue._replace(stores=tuple(map(store, self.effects.changes)))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from opreg._pystate import current_watch
+from opreg._context import context
 
 
 class Attributes(dict[str, Any]):
@@ -30,7 +30,7 @@ def caches_of(instance: Any) -> dict[Any, Any] | None:
     if kind is Attributes:
         return instance.__dict__.caches  # type: ignore[no-any-return]
     # A record is taken apart as an argument, so one graph serves many.
-    if kind is not dict or hasattr(instance, "__dataclass_fields__") or current_watch.get():
+    if kind is not dict or hasattr(instance, "__dataclass_fields__") or context.get().watch:
         return None
     if _holders(instance) > _holders(_Unshared()):  # They would be left with the old one.
         return None

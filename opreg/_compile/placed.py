@@ -17,9 +17,10 @@ from opreg._compile import guards
 from opreg._compile.device_parts import fuse
 from opreg._compile.graph import Graph
 from opreg._compile.runtime import Runtime
+from opreg._context import using
 from opreg._core import CPU, Array, Device, Tensor, hooks, needs_grad
 from opreg._core.schema_info import leaves
-from opreg._core.stack import grad_enabled, setting
+from opreg._core.stack import grad_enabled
 from opreg._errors import CaptureError
 from opreg._ir.layouts import old_value
 from opreg._ir.liveness import live_nodes
@@ -28,7 +29,6 @@ from opreg._ir.signature import SourceSpec
 from opreg._passes.gradient_marks import keep_places, without_marks
 from opreg._passes.partition import partition
 from opreg._passes.target import Target
-from opreg._pystate import collected
 from opreg._pystate.guards import Guard, merged
 from opreg._symbolic import Sym
 
@@ -53,7 +53,7 @@ class Resident:
         data = parameter._buffer
         if state is None or not (is_frozen(data) if state[1] is None else _same(data, state[1])):
             seen = None if is_frozen(data) else data.copy("K")
-            state = self._state = (hooks.transfer(parameter, self.device), seen)
+            state = self._state = (hooks.driver.transfer(parameter, self.device), seen)
         return state[0]
 
 
@@ -111,7 +111,7 @@ class _Version:
 
     def __init__(self, placed: Placed, target: Target, taped: bool) -> None:
         state: list[Guard] = []
-        with setting(collected, state):
+        with using(state_guards=state):
             graph = target.lower(placed.graph)
         self.state = merged(state)  # What the Composites and leaves that were opened have read.
         signature, output_spec = graph._signature, graph._output_spec

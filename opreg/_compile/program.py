@@ -17,10 +17,10 @@ from opreg._C import Loop
 from opreg._compile.checks import has_dtype_view, result_check
 from opreg._compile.fusing import fused_pairs, own_kernel
 from opreg._core import CPU, Op, Tensor, abstract_tensor, call, constant
-from opreg._core.abstract_eval import AbstractScope
-from opreg._core.eval import as_opreg_error
+from opreg._core.abstract_eval import AbstractEval
+from opreg._core.call_errors import as_opreg_error
 from opreg._core.schema_info import info_of, leaves
-from opreg._core.stack import GradMode, current_transform, grad_enabled, nested_grad_mode, setting
+from opreg._core.stack import GradMode, current_tracer, grad_enabled, nested_grad_mode, setting
 from opreg._ir.errstate import under_errstate
 from opreg._ir.nodes import Block, Node, Passed, Value, sizes_in
 from opreg._ops.functional_forms import expand_functional
@@ -206,10 +206,10 @@ class _DeviceConstant:
         self.uploaded: Tensor | None = None
 
     def __call__(self) -> Tensor:
-        value, transform = self.value, current_transform()
-        if isinstance(transform, AbstractScope):
+        value, tracer = self.value, current_tracer()
+        if isinstance(tracer, AbstractEval):
             return abstract_tensor(value.shape, value.dtype, value.device)
-        if transform is not None or value.device is CPU:
+        if tracer is not None or value.device is CPU:
             return constant(value.constant, value.device)
         if self.uploaded is None:
             self.uploaded = constant(value.constant, value.device)

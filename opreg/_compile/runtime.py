@@ -17,33 +17,28 @@ from opreg._compile import guards
 from opreg._compile.fusing import own_kernel
 from opreg._compile.guard_cache import GuardCache, Known
 from opreg._compile.program import Program
-from opreg._core import CPU, Array, Tensor, bump_version, hooks, needs_grad, root_of, wrap
-from opreg._core.abstract_eval import AbstractScope
+from opreg._context import context, using
+from opreg._core import CPU, Array, Tensor, bump_version, needs_grad, root_of, wrap
+from opreg._core.abstract_eval import AbstractEval
 from opreg._core.eval import fresh_result
+from opreg._core.interpreter import traced_by
+from opreg._core.memory.views import follow_array
 from opreg._core.pytree import flatten, unflatten
 from opreg._core.registry import changes
 from opreg._core.schema_info import leaves
-from opreg._core.stack import (
-    current_transform,
-    grad_enabled,
-    impl_dependencies,
-    interpreter,
-    isolated,
-    setting,
-    with_transform,
-)
+from opreg._core.stack import current_tracer, grad_enabled, isolated
 from opreg._ir.nodes import values_in
 from opreg._ir.output_spec import OutputAlias
 from opreg._ir.signature import canonical, check_registry
 from opreg._ops.basics import copy
-from opreg._ops.functional_forms import follow_array
 from opreg._ops.marks import WITH_GRADIENT
 from opreg._ops.writes import UPDATE_SLICE, assign
 from opreg._passes.gradient_marks import without_marks
 from opreg._passes.reinplace import Plan, reinplace
 from opreg._passes.updates import as_assignments
 from opreg._pystate.guards import Guards
-from opreg._symbolic import Sym, current_env
+from opreg._symbolic import Sym
+from opreg._transforms.autograd.saved import lend
 from opreg._transforms.functionalize.outputs import (
     take_results,
     to_caller,
@@ -110,13 +105,13 @@ class Runtime:
             steps = [alias.steps for alias in self.output_spec.aliases]
             block = block._replace(outputs=[list(block.outputs), steps])
             symbols = (*self.signature.symbols, *self.signature.outer_symbols)
-            with setting(current_env, None):
+            with using(shape_env=None):
                 self._programs[way] = Program(block, symbols, way == "arrays")
         return self._programs[way]
 
     def accept(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
         """The run of this call, or else `GuardError`. Nothing is written yet."""
-        plain = self._may_repeat and interpreter.get() is None
+        plain = self._may_repeat and context.get().stack is None
         if plain and (found := self._guard_cache.find(args, kwargs)):
             if self.signature.call is not None:
                 given = args if self._is_flat and not kwargs else self._leaves(args, kwargs)
@@ -143,25 +138,25 @@ class Runtime:
         bare = all(tensor._bare for tensor in tensors)
         tensors += self.parameters
         if self.needs_memory_guards:
-            guards.check_memory(self.signature.sources, tensors, current_transform())
+            guards.check_memory(self.signature.sources, tensors, current_tracer())
         if self.is_joint:
             guards.check_histories(self.signature.sources, tensors)
         return tensors, bindings, bare
 
     def run(self, tensors: list[Tensor], bindings: guards.Bindings, bare: bool) -> Any:
-        state = interpreter.get()
+        stack = context.get().stack
         real = all(tensor._buffer is not None for tensor in tensors)
-        if bindings and state is None:
+        if bindings and stack is None:
             real = real and not leaves(bindings, Sym)
         taped = grad_enabled.get() and any(map(needs_grad, tensors))
-        if real and state is None and self.on_cpu and not taped:
+        if real and stack is None and self.on_cpu and not taped:
             return self._on_arrays(tensors, bindings, bare)
         traced = any(tensor._owner is not None for tensor in tensors)
-        if not real and not traced and current_transform() is None:
-            state = with_transform(AbstractScope())
-        if (record := impl_dependencies.get()) is not None:
+        if not real and not traced and current_tracer() is None:
+            stack = traced_by(AbstractEval())
+        if (record := context.get().impl_dependencies) is not None:
             record.update(self.signature.impl_dependencies)
-        with setting(interpreter, state):
+        with using(stack=stack):
             made, flat_outputs = self._on_tensors(tensors, bindings, bare, bool(taped))
         return self._returned(made, flat_outputs)
 
@@ -200,7 +195,7 @@ class Runtime:
         if self._gives_one:
             return flat_outputs[output_spec.aliases[0].at]
         for parameter in self._shown:
-            hooks.lend(parameter)
+            lend(parameter)
         made = take_results(
             output_spec,
             arrays,
@@ -216,7 +211,7 @@ class Runtime:
         self, tensors: list[Tensor], bindings: Any, bare: bool, taped: bool
     ) -> tuple[Any, Any]:
         if not taped:
-            marked = self.has_marks and current_transform() is not None
+            marked = self.has_marks and current_tracer() is not None
             planned = self._planned(marked)
             flat_outputs, paths = self._program("marked" if marked else "tensors")(
                 bindings, tensors

@@ -53,9 +53,9 @@ class KernelState:
 
 def _of_arguments(effects: SideEffects) -> Iterator[tuple[Survey, Op]]:
     """What kernels reach through their arguments that are no tensors, if anything has changed."""
-    generators = {passed: key for key, passed in effects.recorder.passed.items()}
+    generators = {passed: key for key, passed in effects.record.passed.items()}
     escaped = effects.watch.reach.escaped
-    for node in effects.recorder.nodes if effects.watch.changes else ():
+    for node in effects.record.nodes if effects.watch.changes else ():
         if not (op := node.op.original)._builtin:
             given = [escaped[generators[v]] if type(v) is Passed else v for v in _objects(node)]
             if objects := [value for value in given if id(value) in escaped]:

@@ -13,16 +13,17 @@ import numpy as np
 from opreg._compile.recapture import Obstacle
 from opreg._compile.stand_ins import StandIns
 from opreg._core import CPU, Tensor, is_floating, needs_grad, root_of
+from opreg._core.modes import open_entries
 from opreg._core.origins import SIZED, data_of
 from opreg._core.pytree import container_pairs, contents_of, set_contents
-from opreg._core.stack import interpreter
 from opreg._pystate.guards import ABSENT, same
 from opreg._pystate.places import Change
 from opreg._pystate.stores import Substitution
 from opreg._pystate.watch import Watch
 from opreg._symbolic import Sym, simplify, symbols_of
+from opreg._transforms.functionalize.functionalizer import Functionalize
 from opreg._transforms.functionalize.tracing import call_user
-from opreg._transforms.record.recorder import Recorder
+from opreg._transforms.record.recorder import Record
 from opreg._transforms.record.snapshots import RETURN_IT
 from opreg.numpy._ordinary.numpy_module import Factory
 
@@ -41,15 +42,16 @@ class SideEffects:
     def __init__(
         self,
         fn: Callable[..., Any],
-        recorder: Recorder,
+        tracer: Functionalize,
+        record: Record,
         call: Any,
         leaves: Sequence[Argument],
         is_live: bool,
     ) -> None:
-        self._fn, self.recorder, self.call, self.leaves = fn, recorder, call, leaves
-        modes = (state.modes if (state := interpreter.get()) else ()) or ()
+        self._fn, self.call, self.leaves = fn, call, leaves
+        self.tracer, self.record = tracer, record
         # The caller's modes see the calls, but are no part of the function.
-        muted = {getattr(entry.mode.dispatch, "__code__", None) for entry in modes}
+        muted = {getattr(entry.mode.dispatch, "__code__", None) for entry in open_entries()}
         self.stand_ins = StandIns(self, is_live)
         self.watch = Watch(self._copy_array, self.stand_ins.answer, muted)
         self.argument_changes: list[Change] = []  # Made to stand-ins, and so far to them alone.
@@ -79,7 +81,7 @@ class SideEffects:
             watch.add(kind, kind.__name__)
         watch.add(self._fn, "self")
         try:
-            return watch.run(call_user, self.recorder, self._fn, args, kwargs)
+            return watch.run(call_user, self.tracer, self._fn, args, kwargs)
         finally:
             self.argument_changes = [*self._changed(pairs, before), *self._changed_tensors()]
             self._find_stored()
@@ -87,10 +89,10 @@ class SideEffects:
 
     def is_traced(self, value: Any) -> bool:
         if type(value) is Tensor:
-            return value._owner is self.recorder
+            return value._owner is self.tracer
         if not issubclass(type(value), Sym):
             return False
-        env = self.recorder.env
+        env = self.record.env
         return any(s.owner is not None and s.owner() is env for s in symbols_of(value))
 
     def is_argument(self, value: Any) -> bool:
@@ -117,7 +119,7 @@ class SideEffects:
     def _copy_array(self, array: Any) -> Any:
         plain = np.ndarray.view(array, np.ndarray)
         if plain.dtype.kind in "biuc" or is_floating(plain.dtype):
-            return self.recorder.freeze(plain, CPU).constant  # The graph's constant, if it is one.
+            return self.record.freeze(plain, CPU).constant  # The graph's constant, if it is one.
         return plain.copy("K")
 
     def _changed(self, pairs: list[Any], before: list[Any]) -> Iterator[Change]:
@@ -151,7 +153,7 @@ class SideEffects:
                 return value
             if type(value) is Factory:
                 return value.numpys
-            value = self.recorder.tensor_for(value)
+            value = self.tracer.tensor_for(value)
             if not self.is_traced(value):
                 return ABSENT
             if type(value) is Tensor and (array := self._array_of_sizes(value)) is not None:

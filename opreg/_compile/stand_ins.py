@@ -128,7 +128,7 @@ class StandIns:
 
     def _of_text(self, has_raised: bool) -> Iterator[Obstacle]:
         watch = self._effects.watch
-        for where, use in sorted(self._effects.recorder.texts):
+        for where, use in sorted(self._effects.tracer.texts):
             if not {"kept": False, "raised": has_raised, "shown": not watch.has_files}[use]:
                 problem = f"makes text of a traced value at {where}, which has no data yet"
                 yield Obstacle(problem, "Keep the value itself, and format it outside.")
@@ -150,7 +150,7 @@ class StandIns:
 
     def _of_twins(self) -> Iterator[Obstacle]:
         escaped = self._effects.watch.reach.escaped
-        if self.uses_is and (where := self._effects.recorder.new_object_at):
+        if self.uses_is and (where := self._effects.tracer.new_object_at):
             problem = f"uses `is`, and gets another object at {where} than it would untraced"
             yield Obstacle(problem, "Always copy an array, and compare functions with ==.")
         first: dict[int, Any] = {}

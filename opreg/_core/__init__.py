@@ -1,15 +1,14 @@
 """Ops, the registry, Tensors and dispatch. The names here are what the layers above use most."""
 
 from opreg._C import configure, connect
+from opreg._context import context
 from opreg._core import call_support, hooks
 from opreg._core.definitions import define_builtin
 from opreg._core.device import CPU, Device
 from opreg._core.dispatch import call, constant, default_device, number_of
 from opreg._core.dispatch import dispatch as _dispatch
-from opreg._core.eval import HANDLE_RULES, PURE_FORMS, SHAPE_ONLY
 from opreg._core.memory.views import bump_version, memo, root_of
 from opreg._core.op import Op
-from opreg._core.stack import interpreter
 from opreg._core.tensor import (
     Array,
     Shape,
@@ -29,16 +28,13 @@ configure(
     sym_int=SymInt,
     sym_bool=SymBool,
     sym_float=SymFloat,
-    interpreter_var=interpreter,
+    context_var=context,
     dispatch=_dispatch,
     scalar_of=number_of,
 )
 
 __all__ = [
     "CPU",
-    "HANDLE_RULES",
-    "PURE_FORMS",
-    "SHAPE_ONLY",
     "Array",
     "Device",
     "Op",
@@ -53,7 +49,6 @@ __all__ = [
     "default_device",
     "define_builtin",
     "hooks",
-    "interpreter",
     "is_floating",
     "memo",
     "needs_grad",

@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from opreg._C import unwatched
+from opreg._context import using
 from opreg._core import hooks
 from opreg._core.describe import describe
 from opreg._core.device import Device
+from opreg._core.interpreter import Hint, Tracer
 from opreg._core.memory.views import Path, Step, bump_version, link, link_step, path_of, root_of
 from opreg._core.results import conform
 from opreg._core.schema_info import (
@@ -22,15 +25,7 @@ from opreg._core.schema_info import (
     tensors_at,
     tensors_in,
 )
-from opreg._core.stack import (
-    State,
-    Transform,
-    call_device,
-    depend_on_impl,
-    grad_enabled,
-    interpreter,
-    setting,
-)
+from opreg._core.stack import depend_on_impl, grad_enabled, setting
 from opreg._core.tensor import Tensor, abstract_tensor
 from opreg._errors import (
     CallError,
@@ -61,7 +56,7 @@ def abstract(
     place = device if isinstance(device, Device) else Device(device)
     tensor = abstract_tensor([_size(size) for size in sizes], as_dtype(dtype), place)
     if requires_grad:
-        hooks.set_requires_grad(tensor, True)
+        tensor.requires_grad = True
     return tensor
 
 
@@ -103,14 +98,24 @@ def run_impl(op: Op, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
     return fn(*args, **kwargs) if op._builtin else hooks.run_user_code(fn, args, kwargs)
 
 
-class AbstractScope(Transform):
-    """Current while an Abstract impl runs, so that factories and bare calls make no data."""
+class AbstractEval(Tracer):
+    """The bottom while an Abstract impl runs, so that factories and bare calls make no data."""
 
-    def call(self, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
-        return call_abstract(op, info, values, device, in_scope=True)
+    def process(
+        self, op: Op, info: SchemaInfo, values: list[Any], device: Device, hint: Hint | None = None
+    ) -> Any:
+        if op._builtin:
+            return call_abstract(op, info, values, device, in_scope=True)
+        return unwatched(values, call_abstract, op, info, values, device, True)
 
+    def lift(self, tensor: Tensor, device: Device) -> Tensor:
+        return tensor
 
-ABSTRACT_STATE = State((), AbstractScope())
+    def concrete(self, value: Tensor) -> Tensor | None:
+        return value
+
+    def carries_derivative(self, value: Tensor) -> bool:
+        return False
 
 
 def call_abstract(
@@ -140,11 +145,10 @@ def call_abstract(
 
 # A result, an argument that it may be a view of, and the steps if the Abstract impl shows them.
 Alias = tuple[Tensor, Tensor, Path | None]
+Inferred = tuple[list[Any], Sequence[Alias]]
 
 
-def infer(
-    op: Op, info: SchemaInfo, values: list[Any], device: Device
-) -> tuple[list[Any], Sequence[Alias]]:
+def infer(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Inferred:
     """A call's results as new abstract Tensors, one entry for each return, and their aliases.
 
     A returned written argument is that argument itself.
@@ -202,11 +206,7 @@ def _run_abstract_impl(op: Op, info: SchemaInfo, stand_ins: list[Any], device: D
     if impl is None:
         raise _missing_abstract(op, info)
     args, kwargs = info.split(stand_ins)
-    with (
-        setting(interpreter, ABSTRACT_STATE),
-        setting(call_device, device),
-        setting(grad_enabled, None),
-    ):
+    with using(stack=AbstractEval().stack, device=device), setting(grad_enabled, None):
         call = partial(run_impl, op, impl.fn, args, kwargs)
         others = [v for i, v in enumerate(stand_ins) if i not in info.tensor_at]
         result = call() if op._builtin else run_for_shapes(op, key, others, call)

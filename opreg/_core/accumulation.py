@@ -7,21 +7,14 @@ arrays and Tensors alike, so a kernel and a Composite share them.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from opreg._core.tensor import is_floating
 
-if TYPE_CHECKING:
-    from opreg._core.op import Op
-
 Function = Callable[..., Any]
 FLOAT32 = np.dtype(np.float32)
-
-# The ops that NumPy accumulates in a narrow float, as a device's kernel may have been written to.
-# Each has the function that does such a call by way of the device's float32 kernels.
-FLOAT32_FORMS: dict[Op, Function] = {}
 
 
 def is_narrow(dtype: np.dtype[Any]) -> bool:

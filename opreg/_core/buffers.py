@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opreg._bits import arrays_overlap
 from opreg._errors import UnsupportedError
 
 
@@ -41,10 +42,7 @@ class BufferOps:
     def shares_memory(self, a: Any, b: Any) -> bool:
         """As exact as it can be: True makes a call fail."""
         if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-            try:
-                return bool(np.shares_memory(a, b, max_work=100_000))  # type: ignore[arg-type]
-            except np.exceptions.TooHardError:
-                return True
+            return arrays_overlap(a, b)
         return self.may_share_memory(a, b)
 
 

@@ -15,7 +15,17 @@ from opreg._core.values import (
     sources_of,
     tensor_arguments,
 )
-from opreg._errors import CallError, DeviceError, MissingKernelError, ReadOnlyError, ResultError
+from opreg._errors import (
+    AxisError,
+    CallError,
+    DeviceError,
+    IndexingError,
+    MissingKernelError,
+    OpregError,
+    ReadOnlyError,
+    ResultError,
+    ShapeError,
+)
 from opreg._schema import Type
 
 if TYPE_CHECKING:
@@ -211,3 +221,20 @@ def _result_cure(value: object, key: str) -> str:
     if key == "CPU" and isinstance(value, int | float | complex | list):
         return " Wrap it in np.asarray."
     return ""
+
+
+_NUMPY_ERRORS: dict[type, type[Exception]] = {
+    ValueError: ShapeError,
+    IndexError: IndexingError,
+    TypeError: CallError,
+    np.exceptions.AxisError: AxisError,
+}
+
+
+def as_opreg_error(op: Op, error: Exception) -> Exception:
+    """NumPy's complaint about a built-in op, as ours. A user's exception stays as it is."""
+    # A ufunc with no loop raises a private subclass of TypeError.
+    kind = _NUMPY_ERRORS.get(TypeError if isinstance(error, TypeError) else type(error))
+    if kind is None or not op._builtin or isinstance(error, OpregError):
+        return error
+    return kind(f"{op.name}: {error}")

@@ -12,6 +12,7 @@ from opreg._core.abstract_eval import as_dtype
 from opreg._core.buffers import buffer_ops
 from opreg._core.call_errors import (
     argument_error,
+    as_opreg_error,
     binding_error,
     bridge_for,
     count_error,
@@ -22,7 +23,6 @@ from opreg._core.call_errors import (
 )
 from opreg._core.contiguous import run_contiguous
 from opreg._core.device import CPU, Device, device_of_buffer
-from opreg._core.eval import as_opreg_error
 from opreg._core.origins import plain_class
 from opreg._core.values import sources_of
 from opreg._errors import CallError, DeviceError, UnsupportedError

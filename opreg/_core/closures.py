@@ -6,16 +6,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from opreg._core.abstract_eval import AbstractScope
+from opreg._context import context, using
+from opreg._core.abstract_eval import AbstractEval
 from opreg._core.device import Device
-from opreg._core.eval import SHAPE_ONLY, run_composite
-from opreg._core.memory.views import DETACHES, root_of
+from opreg._core.eval import run_composite
+from opreg._core.interpreter import Hint
+from opreg._core.memory.views import root_of
 from opreg._core.reachable import reachable_from
 from opreg._core.schema_info import SchemaInfo, info_of, map_arguments, tensors_at
-from opreg._core.stack import State, grad_enabled, impl_dependencies, interpreter, setting
+from opreg._core.stack import grad_enabled, setting
 from opreg._core.tensor import Tensor, abstract_like
 from opreg._errors import OpregError
-from opreg._symbolic import ShapeEnv, current_env
+from opreg._symbolic import ShapeEnv
 
 if TYPE_CHECKING:
     from opreg._core.op import Op
@@ -36,10 +38,11 @@ def try_out(op: Op, run: Callable[[], object]) -> bool:
     return reachable.can_undo
 
 
-class Closure(AbstractScope):
+class Closure(AbstractEval):
     """One call of an op that has a Composite. That runs, with no data, only if someone asks."""
 
     def __init__(self, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> None:
+        super().__init__()
         self.op, self.device = op, device
         self._values = map_arguments(abstract_like, info, values)
         self._found: list[tuple[Tensor, bool]] | None = None
@@ -53,8 +56,12 @@ class Closure(AbstractScope):
         if self._found is None:
             self._found = []
             with (
-                setting(interpreter, State((), self), grad_enabled, None),
-                setting(impl_dependencies, None, current_env, ShapeEnv(current_env.get())),
+                using(
+                    stack=self.stack,
+                    impl_dependencies=None,
+                    shape_env=ShapeEnv(context.get().shape_env),
+                ),
+                setting(grad_enabled, None),
             ):
                 has_run = try_out(self.op, partial(self._open, self.op, self._values, self.device))
             if not has_run:
@@ -86,12 +93,14 @@ class Closure(AbstractScope):
         self._note(tensor, False)
         return tensor
 
-    def call(self, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
-        passes = grad_enabled.get() is not False and op not in DETACHES and op not in SHAPE_ONLY
+    def process(
+        self, op: Op, info: SchemaInfo, values: list[Any], device: Device, hint: Hint | None = None
+    ) -> Any:
+        passes = grad_enabled.get() is not False and not op._detaches and not op._nondifferentiable
         for tensor in tensors_at(values, info.tensor_at):
             self._note(tensor, passes)
         for tensor in tensors_at(values, info.written_at):
             if (root := root_of(tensor))._buffer is not None and not root._bare:
                 self.written.append(root)
         self._open(op, values, device)
-        return super().call(op, info, values, device)
+        return super().process(op, info, values, device)

@@ -4,8 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from opreg._core.impls import Impl, Record, in_force, may_replace_in_cell, place, table_of, vacate
+from opreg._core.facts import OpFacts
+from opreg._core.impls import (
+    Impl,
+    Registration,
+    in_force,
+    may_replace_in_cell,
+    place,
+    table_of,
+    vacate,
+)
 from opreg._core.op import Op, is_effectful
 from opreg._core.registry import (
     DEFINITIONS,
@@ -51,12 +61,19 @@ def define_builtin(
     autograd: Function | None = None,
     composite: Function | None = None,
     saves: Iterable[str | int] | None = None,
+    **facts: Any,
 ) -> Op:
-    """Defines one of opreg's own ops. Hundreds do at import, so nothing is inspected."""
+    """Defines one of opreg's own ops. Hundreds do at import, so nothing is inspected.
+
+    `facts` are those of `OpFacts`, without the underscore.
+    """
     given = {"CPU": cpu, "Abstract": abstract, "Autograd": autograd, "Composite": composite}
     impls = {key: fn for key, fn in given.items() if fn is not None}
     op = make_op(_builtin_schema(schema_text), effectful=effectful, impls=impls, saves=saves)
     op._builtin = True
+    for name, fact in facts.items():
+        assert hasattr(OpFacts, f"_{name}"), name
+        setattr(op, f"_{name}", fact)
     with lock:
         if op.name in OPS:
             raise _duplicate_error(OPS[op.name], op._location)
@@ -141,8 +158,8 @@ def _duplicate_error(first: Op, second: str) -> DuplicateRegistrationError:
 
 
 def _gather(
-    schema: Schema, records: Sequence[Record], site: Site, body: Impl | None
-) -> list[Record]:
+    schema: Schema, records: Sequence[Registration], site: Site, body: Impl | None
+) -> list[Registration]:
     """An op's records with its body and the impls that were waiting for it."""
     waiting = _checked(schema, vacate(WAITING.get(schema.full_name, []), site))
     # An impl that came first and said `override` meant the body too.
@@ -153,7 +170,7 @@ def _gather(
     return gathered
 
 
-def _checked(schema: Schema, waiting: Sequence[Record]) -> list[Impl]:
+def _checked(schema: Schema, waiting: Sequence[Registration]) -> list[Impl]:
     """The waiting impls that fit. One that does not is an error, unless it was overridden."""
     winners = [impl for row in table_of(waiting, None).values() for impl in row]
     fitting = []

@@ -116,4 +116,4 @@ def device_of_buffer(obj: object) -> Device | None:
     except (AttributeError, BufferError, LookupError, TypeError, ValueError):
         device = CPU if issubclass(cls, np.ndarray) else None
     is_unknown = device is None or device.type not in ("cpu", "cuda")
-    return device_of_buffer(obj) if is_unknown and hooks.load_vendor_of(obj) else device
+    return device_of_buffer(obj) if is_unknown and hooks.driver.load_vendor_of(obj) else device

@@ -1,78 +1,68 @@
-"""Runs a call on real Tensors: by its device's kernel, or else by its Composite."""
+"""`Eval`, which runs a call on real Tensors: by its device's kernel, or else by its Composite."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from opreg._context import context, using
 from opreg._core import hooks
-from opreg._core.abstract_eval import run_impl, steps_of_view
+from opreg._core.abstract_eval import call_abstract, run_impl, steps_of_view
+from opreg._core.call_errors import as_opreg_error
 from opreg._core.device import CPU, Device, device_of_buffer
-from opreg._core.memory.views import (
-    MAY_COPY,
-    Step,
-    bump_version,
-    is_writeable,
-    link,
-    link_step,
-    root_of,
-)
+from opreg._core.interpreter import Hint, Interpreter
+from opreg._core.memory.views import Step, bump_version, is_writeable, link, link_step, root_of
 from opreg._core.results import conform, wrap_typed
 from opreg._core.schema_info import (
     SchemaInfo,
+    leaves,
     map_arguments,
     map_leaves,
     map_tensors,
     tensors_at,
     tensors_in,
 )
-from opreg._core.stack import call_device, depend_on_impl, grad_enabled, interpreter, setting
+from opreg._core.stack import depend_on_impl, grad_enabled
 from opreg._core.tensor import Tensor, abstract_like, borrow, wrap
 from opreg._errors import (
-    AxisError,
-    CallError,
-    IndexingError,
-    OpregError,
     ResultError,
-    ShapeError,
 )
+from opreg._symbolic import Sym
 
 if TYPE_CHECKING:
     from opreg._core.op import Op
 
-# Ops that act on handles and need no kernel, with what they do on any device.
-HANDLE_RULES: dict[Op, Callable[..., Any]] = {}
-# Ops whose results ignore their arguments' data, or are no floating arrays: no gradient passes.
-SHAPE_ONLY: set[Op] = set()
-# Built-in writes, with the function that gives the written argument's new value by pure ops.
-PURE_FORMS: dict[Op, Callable[..., Tensor]] = {}
 
-_NUMPY_ERRORS: dict[type, type[Exception]] = {
-    ValueError: ShapeError,
-    IndexError: IndexingError,
-    TypeError: CallError,
-    np.exceptions.AxisError: AxisError,
-}
 _buffer_of = attrgetter("_buffer")
 
 
-def run(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
-    if device is CPU:
-        result = run_kernel(op, info, values, device)
-    else:
-        result = hooks.run_on_device(op, info, values, device)
-    if result is NotImplemented and op in HANDLE_RULES:
-        return HANDLE_RULES[op](*values)
-    if result is NotImplemented and op._original is not None:
-        return hooks.expand_functional(op, values)
+class Eval(Interpreter):
+    """The bottom of the eager stack. A call with any abstract argument gives shapes alone."""
+
+    def process(
+        self, op: Op, info: SchemaInfo, values: list[Any], device: Device, hint: Hint | None = None
+    ) -> Any:
+        for tensor in leaves(values, Tensor):
+            if tensor._buffer is None:
+                return call_abstract(op, info, values, device)
+        if info.has_others and leaves(values, Sym):
+            return call_abstract(op, info, values, device)
+        if device is CPU:
+            result = run_kernel(op, info, values, device)
+        else:
+            result = hooks.driver.run(op, info, values, device)
+        return _without_kernel(op, info, values, device) if result is NotImplemented else result
+
+
+def _without_kernel(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
+    if op._tensor_rule is not None:
+        return op._tensor_rule(*values)
+    result = run_composite(op, info, values, device)
     if result is NotImplemented:
-        result = run_composite(op, info, values, device)
-    if result is NotImplemented:
-        result = hooks.run_without_kernel(op, info, values, device)
+        result = hooks.driver.run_without_kernel(op, info, values, device)
     return result
 
 
@@ -90,7 +80,7 @@ def run_kernel(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> A
         return wrap(result, device)
     if info.is_view_step:
         child, parent = wrap(result, device), values[0]
-        if op in MAY_COPY and not _shares(child, parent):
+        if op._may_copy and not _shares(child, parent):
             return child
         return link_step(child, parent, Step(op, tuple(values[1:])))
     return _wrap_all(op, info, values, result, device)
@@ -98,28 +88,13 @@ def run_kernel(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> A
 
 def run_on_buffers(op: Op, info: SchemaInfo, buffers: list[Any], key: str) -> Any:
     """Device kernels run with no interpreter current."""
-    if interpreter.get() is not None:
-        with setting(interpreter, None):
+    if context.get().stack is not None:
+        with using(stack=None):
             return run_on_buffers(op, info, buffers, key)
     try:
         return op._run(key, *info.split(buffers))
     except (ValueError, IndexError, TypeError) as error:
         raise as_opreg_error(op, error) from error.__cause__
-
-
-def as_opreg_error(op: Op, error: Exception) -> Exception:
-    """NumPy's complaint about a built-in op, as ours. A user's exception stays as it is."""
-    # A ufunc with no loop raises a private subclass of TypeError.
-    kind = _NUMPY_ERRORS.get(TypeError if isinstance(error, TypeError) else type(error))
-    if kind is None or not op._builtin or isinstance(error, OpregError):
-        return error
-    return kind(f"{op.name}: {error}")
-
-
-def wrap_result(buffer: Any, device: Device) -> Tensor:
-    if isinstance(buffer, (np.ndarray, np.generic)):
-        return wrap(np.asarray(buffer))
-    return wrap(buffer, device)
 
 
 def _wrap_all(op: Op, info: SchemaInfo, values: list[Any], result: Any, device: Device) -> Any:
@@ -177,7 +152,7 @@ def run_composite(op: Op, info: SchemaInfo, values: list[Any], device: Device) -
     if impl is None:
         return NotImplemented
     args, kwargs = info.split(map_arguments(_held, info, values))
-    with setting(call_device, device):
+    with using(device=device):
         result = run_impl(op, impl.fn, args, kwargs)
         if result is NotImplemented:
             return result

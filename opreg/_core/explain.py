@@ -36,7 +36,7 @@ def explain(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         lines.append(f"{abstract[0]!r} has no data, so no kernel runs")
         lines.append(f"shapes: {_first_of(op, 'Abstract', 'Composite')}")
     else:
-        route = Route() if device is CPU else hooks.route_of(op, device, args, kwargs)
+        route = Route() if device is CPU else hooks.driver.route_of(op, device, args, kwargs)
         lines += _choice(op, device._key, args, kwargs, route)
     if any(getattr(tensor, "requires_grad", False) for _, tensor in tensors):
         lines.append(f"gradient: {_first_of(op, 'Autograd', 'Composite')}")
@@ -57,7 +57,7 @@ def choose(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice:
     devices = [device_of_value(tensor) or CPU for tensor in tensors]
     devices = devices or [v for v in (*args, *kwargs.values()) if isinstance(v, Device)]
     device = next((device for device in devices if device is not CPU), CPU)
-    route = Route() if device is CPU else hooks.route_of(op, device, args, kwargs)
+    route = Route() if device is CPU else hooks.driver.route_of(op, device, args, kwargs)
     for impl in () if route.barred else op._impls.get(device._key, ()):
         if impl.when is None or impl.when(*args, **kwargs):
             return Choice(device, f"{device._key} {os.path.basename(impl.site.location)}".strip())

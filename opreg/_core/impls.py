@@ -52,14 +52,14 @@ class Vacancy(NamedTuple):
     override: bool
 
 
-Record = Impl | Vacancy
+Registration = Impl | Vacancy
 
 
-def in_force(records: Sequence[Record], body: Impl | None) -> list[Impl]:
+def in_force(records: Sequence[Registration], body: Impl | None) -> list[Impl]:
     return [r for r in records if isinstance(r, Impl) and (not r.is_body or r is body)]
 
 
-def table_of(records: Sequence[Record], body: Impl | None) -> dict[str, list[Impl]]:
+def table_of(records: Sequence[Registration], body: Impl | None) -> dict[str, list[Impl]]:
     """For each key the impls in the order to try them: those with `when`, newest first."""
     winners: dict[tuple[str, int], Impl] = {}
     for impl in in_force(records, body):
@@ -72,7 +72,7 @@ def table_of(records: Sequence[Record], body: Impl | None) -> dict[str, list[Imp
     return table
 
 
-def vacate(records: Sequence[Record], site: Site) -> list[Record]:
+def vacate(records: Sequence[Registration], site: Site) -> list[Registration]:
     """Drops what an earlier run of a module registered, once a reload gets to this op.
 
     A notebook's other cells are still in force, so `place` replaces its impls one by one.
@@ -87,7 +87,9 @@ def vacate(records: Sequence[Record], site: Site) -> list[Record]:
     ]
 
 
-def place(name: str, records: Sequence[Record], impl: Impl, body: Impl | None) -> list[Record]:
+def place(
+    name: str, records: Sequence[Registration], impl: Impl, body: Impl | None
+) -> list[Registration]:
     """The records with `impl` among them. `body` is that of the definition in force."""
     records = vacate(records, impl.site)
     rank = next((i for i, r in enumerate(records) if _takes_place_of(impl, r)), len(records))
@@ -112,11 +114,11 @@ def duplicate_error(name: str, first: Impl, second: Impl) -> DuplicateRegistrati
     )
 
 
-def _rivals(impl: Impl, records: Sequence[Record], body: Impl | None) -> list[Impl]:
+def _rivals(impl: Impl, records: Sequence[Registration], body: Impl | None) -> list[Impl]:
     return [r for r in in_force(records, body) if r.key == impl.key and r.when is impl.when]
 
 
-def _buries(impl: Impl, record: Record) -> bool:
+def _buries(impl: Impl, record: Registration) -> bool:
     """Whether nothing can bring the record back once `impl` is above it."""
     return (
         isinstance(record, Impl)
@@ -127,7 +129,7 @@ def _buries(impl: Impl, record: Record) -> bool:
     )
 
 
-def _takes_place_of(impl: Impl, record: Record) -> bool:
+def _takes_place_of(impl: Impl, record: Registration) -> bool:
     if record.key != impl.key or not impl.site.reruns(record.site):
         return False
     if isinstance(record, Vacancy):

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Self
 
-from opreg._core.stack import State, interpreter
+from opreg._context import context, using
+from opreg._core.device import Device
+from opreg._core.interpreter import Hint, Interpreter
+from opreg._core.schema_info import SchemaInfo
+from opreg._core.stack import current_stack
 from opreg._core.with_blocks import watched_exit, when_abandoned
 from opreg._errors import CallError
 
@@ -29,17 +34,15 @@ class Mode:
             cls.__exit__ = watched_exit(own)  # type: ignore[method-assign]
 
     def __enter__(self) -> Self:
-        entry = Entry(self)
-        entry.token = when_abandoned(self, entry.close)
-        modes, transform = interpreter.get() or ((), None)
-        interpreter.set(State((*modes, entry), transform))
+        interpreter = ModeInterpreter(current_stack(), Entry(self))
+        interpreter.entry.token = when_abandoned(self, interpreter.entry.close)
+        context.set(context.get()._replace(stack=interpreter))
         return self
 
     @watched_exit
     def __exit__(self, *exception: object) -> None:
         # No token is kept on the mode, so that one mode can be entered by many threads at once.
-        modes, _ = interpreter.get() or ((), None)
-        entry = next((e for e in reversed(modes) if e.mode is self and not e.closed), None)
+        entry = next((each for each in open_entries() if each.mode is self), None)
         if entry is None:
             raise CallError(f"{type(self).__name__} exits in a context that it never entered")
         entry.close()
@@ -57,17 +60,38 @@ class Entry:
 
     def close(self) -> None:
         self.closed = True
-        modes, transform = interpreter.get() or ((), None)
-        rest = tuple(e for e in modes if not e.closed)
-        interpreter.set(State(rest, transform) if rest or transform is not None else None)
+        context.set(context.get()._replace(stack=current_stack()))
         self.token = None
 
 
-def innermost_mode(state: State) -> tuple[Mode, State | None] | None:
-    """The mode that sees a call first, and the state in which it runs."""
-    modes, transform = state
-    for i in reversed(range(len(modes))):
-        if not modes[i].closed:
-            outer = State(modes[:i], transform) if i or transform is not None else None
-            return modes[i].mode, outer
-    return None
+class ModeInterpreter(Interpreter):
+    """A mode's place on the stack."""
+
+    takes_arrays = True
+
+    def __init__(self, parent: Interpreter | None, entry: Entry) -> None:
+        super().__init__(parent)
+        self.entry = entry
+
+    @property
+    def closed(self) -> bool:  # type: ignore[override]
+        return self.entry.closed
+
+    def over(self, parent: Interpreter | None) -> Interpreter:
+        return ModeInterpreter(parent, self.entry)
+
+    def process(
+        self, op: Op, info: SchemaInfo, values: list[Any], device: Device, hint: Hint | None = None
+    ) -> Any:
+        args, kwargs = info.split(values)
+        with using(stack=self.parent):
+            return self.entry.mode.dispatch(op, args, kwargs)
+
+
+def open_entries() -> Iterator[Entry]:
+    """Those of all the modes on the stack, innermost first."""
+    top = context.get().stack
+    while top is not None:
+        if type(top) is ModeInterpreter and not top.closed:
+            yield top.entry
+        top = top.parent

@@ -12,7 +12,8 @@ from opreg._C import OpBase
 from opreg._core import hooks
 from opreg._core.call_errors import missing_kernel_error
 from opreg._core.explain import explain
-from opreg._core.impls import Impl, Record, table_of
+from opreg._core.facts import OpFacts
+from opreg._core.impls import Impl, Registration, table_of
 from opreg._core.keys import ROLE_KEYS, canonical_key
 from opreg._core.reachable import may_hide_gradient
 from opreg._core.registration import registrar
@@ -41,7 +42,7 @@ class _Signature:
         return inspect.signature(wrapped) if wrapped else _signature_of(op.schema)
 
 
-class Op(OpBase[P, R_co]):
+class Op(OpBase[P, R_co], OpFacts):
     """An operator. Call it like a function. `custom_op` and `define` make one."""
 
     name: str
@@ -58,7 +59,7 @@ class Op(OpBase[P, R_co]):
     _original: Op | None = None  # Of a functional form.
     _site = Site("")
     _retired = ""  # Why it can no longer be called, as the rest of a sentence about it.
-    _records: Sequence[Record] = ()
+    _records: Sequence[Registration] = ()
     _body: Impl | None = None
 
     def __init__(self, schema: Schema, effectful: bool = False) -> None:
@@ -131,7 +132,7 @@ class Op(OpBase[P, R_co]):
             return None
         return row[-1] if row[-1].when is None else row[0]
 
-    def _install(self, records: Sequence[Record]) -> None:
+    def _install(self, records: Sequence[Registration]) -> None:
         """Puts these records in force. Only the registry calls this, under its lock."""
         self._records = records
         before = self._impls

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from opreg._C import TensorBase, leaves, map_leaves, unwatched
-from opreg._core.stack import current_transform
+from opreg._core.stack import current_tracer
 from opreg._errors import CaptureError, OpregError
 from opreg._symbolic import example
 from opreg._symbolic.callers import (
@@ -111,7 +111,7 @@ def text_of(tensor: Any) -> str:
     frame = sys._getframe(2)
     while frame.f_back and frame.f_globals.get("__name__") in ("opreg._core.tensor", *_RELAYS):
         frame = frame.f_back
-    is_current = tensor._owner is current_transform()
+    is_current = tensor._owner is current_tracer()
     if not (is_current and is_traced_code(frame)):
         return repr(tensor)
     real = tensor._real()

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from opreg._core.call_errors import suggestion
-from opreg._core.impls import Impl, Record, in_force, place
+from opreg._core.impls import Impl, Registration, in_force, place
 from opreg._core.signatures import check_impl
 from opreg._core.sites import Site
 from opreg._errors import RegistrationError, UnknownOpError
@@ -46,7 +46,7 @@ DEFINITIONS: dict[str, list[Definition]] = {}
 _overloaded: dict[
     str, set[str]
 ] = {}  # The full names of a name's named overloads, past or present.
-WAITING: dict[str, list[Record]] = {}  # Impls registered by name before their op.
+WAITING: dict[str, list[Registration]] = {}  # Impls registered by name before their op.
 
 
 def epoch() -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from opreg._core import hooks
 from opreg._core.describe import describe
-from opreg._core.device import device_of_buffer
+from opreg._core.device import Device, device_of_buffer
 from opreg._core.schema_info import SchemaInfo
 from opreg._core.tensor import Tensor, wrap
 from opreg._core.values import wrap_typed as wrap_typed
@@ -158,3 +158,17 @@ def summarize(value: Any) -> str:
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         return describe(value)
     return "None" if value is None else type(value).__name__
+
+
+def wrap_result(buffer: Any, device: Device) -> Tensor:
+    if isinstance(buffer, (np.ndarray, np.generic)):
+        return wrap(np.asarray(buffer))
+    return wrap(buffer, device)
+
+
+def is_array(leaf: Any) -> bool:
+    if isinstance(leaf, (Tensor, np.ndarray)):
+        return True
+    if isinstance(leaf, np.generic):
+        return leaf.dtype.kind not in "SUO"
+    return not isinstance(leaf, (int, float, str)) and device_of_buffer(leaf) is not None

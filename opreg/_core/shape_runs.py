@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from opreg._context import context
 from opreg._core.reachable import reachable_from
-from opreg._pystate import collected
 from opreg._pystate.trials import run_trial
 from opreg._pystate.watch import Watch
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def run_for_shapes(op: Op, key: str, objects: Sequence[Any], call: Callable[[], Any]) -> Any:
     """`call()`, which runs the impl for `key`. `objects` are the arguments that are no tensors."""
-    guards = collected.get()
+    guards = context.get().state_guards
     if key == "Abstract" and guards is None:
         return call()
     fn = op._python_of(key)

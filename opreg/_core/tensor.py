@@ -16,8 +16,8 @@ from opreg._C import wrap as wrap
 from opreg._core import hooks
 from opreg._core.describe import describe, user_line
 from opreg._core.device import CPU, Device
-from opreg._core.origins import apparent_class
-from opreg._core.stack import current_transform, grad_enabled, setting
+from opreg._core.origins import IfPlainHasIt, apparent_class
+from opreg._core.stack import current_tracer, grad_enabled, setting
 from opreg._errors import (
     CallError,
     CaptureError,
@@ -33,10 +33,13 @@ from opreg._symbolic.callers import (
 )
 
 if TYPE_CHECKING:
-    from opreg._core.memory.views import Path, View
+    from opreg._core.memory.views import Path
+    from opreg._transforms.autograd.members import GradientMembers
     from opreg.numpy._methods import ArrayMethods
+
+    class _Members(ArrayMethods, GradientMembers): ...
 else:
-    ArrayMethods = object  # `opreg.numpy` installs its members.
+    _Members = object  # The layers above install those: see `install_members`.
 
 Array = np.ndarray[Any, np.dtype[Any]]
 Shape = tuple[Any, ...]  # Of ints and symbolic sizes.
@@ -49,11 +52,14 @@ _KEEP_A_TENSOR = (
     "in `bare.dot(x)`, use opreg.numpy. If SciPy made this call, set SCIPY_ARRAY_API=1 before you "
     "import it."
 )
-_DETACH = "If that is meant, call detach() first."
+# An array or a scalar lacks these, so `hasattr` must not find them on a Tensor that stands for one.
+_NOT_OF_ALL_ARRAYS: tuple[str, ...] = ("backward", "detach", "grad", "numpy", "requires_grad", "to")
+_NOT_OF_ALL_ARRAYS += ("__index__", "__iter__", "__len__")
+DETACH_FIRST = "If that is meant, call detach() first."
 
 
 @final
-class Tensor(TensorBase, ArrayMethods):
+class Tensor(TensorBase, _Members):
     """An array with a device, a gradient state and a version. It behaves as NumPy's arrays do.
 
     Make one with `opreg.tensor`, `opreg.abstract` or a factory of `opreg.numpy`.
@@ -82,14 +88,6 @@ class Tensor(TensorBase, ArrayMethods):
         return math.prod(self.shape)
 
     @property
-    def requires_grad(self) -> bool:
-        return needs_grad(self)
-
-    @requires_grad.setter
-    def requires_grad(self, flag: bool) -> None:
-        hooks.set_requires_grad(self, bool(flag))
-
-    @property
     def grad(self) -> Tensor | None:
         """The sum of the gradients that `backward` has found for this leaf. Set None to clear."""
         return self._grad
@@ -100,32 +98,28 @@ class Tensor(TensorBase, ArrayMethods):
             raise GradientError(f"the grad of a {describe(self)} is None or a Tensor just like it")
         self._grad = value
 
-    def backward(self, gradient: Any = None, *, create_graph: bool = False) -> None:
-        """Adds this Tensor's gradient to the `grad` of each leaf that it depends on."""
-        hooks.backward(self, gradient, create_graph)
-
     def numpy(self) -> Array:
         """The data as a NumPy array: shared on the CPU, a copy from any other device."""
         return self._to_array(allow_transfer=True)
 
     def _real(self) -> Tensor | None:
         """A Tensor that holds this one's data, if the running program may depend on that."""
-        transform = current_transform()
-        if self._owner is not None and self._owner is not transform and transform is None:
+        tracer = current_tracer()
+        if self._owner is not None and self._owner is not tracer and tracer is None:
             raise leaked(self)
         if self._unsaved is not None:
             raise GradientError(self._unsaved)
-        real = self if transform is None else transform.concrete(self)
+        real = self if tracer is None else tracer.concrete(self)
         return None if real is None or real._buffer is None else real
 
     def _refuse(self, action: str, cure: str) -> NoReturn:
-        transform = current_transform()
+        tracer = current_tracer()
         kind = "abstract" if self._buffer is None and self._owner is None else "traced"
         error = ConversionError(
             f"cannot {action}: this {describe(self)} is {kind}, so it has no data. {cure}"
         )
-        if transform is not None and not (transform.refusal and compares(transform.refusal[1])):
-            transform.refusal = error, _user_instruction()
+        if tracer is not None and not (tracer.refusal and compares(tracer.refusal[1])):
+            tracer.refusal = error, _user_instruction()
         note_refusal(error)
         raise error
 
@@ -141,7 +135,7 @@ class Tensor(TensorBase, ArrayMethods):
         real = self._real()
         if real is None:
             self._refuse("turn a Tensor into a bare array", _KEEP_A_TENSOR)
-        self._keep_gradient("turn a Tensor into a bare array", f"{_DETACH} {_KEEP_A_TENSOR}")
+        self._keep_gradient("turn a Tensor into a bare array", f"{DETACH_FIRST} {_KEEP_A_TENSOR}")
         if real._device is not CPU and not allow_transfer:
             raise ConversionError(
                 f"NumPy cannot read a Tensor on {real._device}: call numpy() or to('cpu')"
@@ -172,8 +166,8 @@ class Tensor(TensorBase, ArrayMethods):
         real = self._real()
         if real is not None:
             return host_array(real)
-        transform = current_transform()
-        value = None if transform is None else transform.decided(self)
+        tracer = current_tracer()
+        value = None if tracer is None else tracer.decided(self)
         if value is None:
             self._refuse(action, cure)
         return value
@@ -239,8 +233,8 @@ class Tensor(TensorBase, ArrayMethods):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if (link := self._history()) is not None:
             return _view_again(copy.deepcopy(link.parent, memo), link.steps)
-        transform = current_transform()
-        if self._owner is None and (transform is None or transform.concrete(self) is self):
+        tracer = current_tracer()
+        if self._owner is None and (tracer is None or tracer.concrete(self) is self):
             rebuild, (data, *state) = self.__reduce__()
             return rebuild(None if data is None else data.copy("K"), *state)  # type: ignore[no-any-return]
         if not needs_grad(self):
@@ -258,15 +252,9 @@ class Tensor(TensorBase, ArrayMethods):
         state = (data, self.shape, self.dtype, self._device, needs_grad(self), self._scalar)
         return _rebuild, state
 
-    def _history(self) -> View | None:
-        """What a deep copy must keep of it: nothing for a leaf, and the link for a view of one."""
-        if hooks.is_leaf(self):
-            return None
-        if hooks.is_view_of_leaf(self):
-            return self._view
-        cure = f"{_DETACH} copy() keeps the gradient."
-        self._keep_gradient("pickle or deep-copy a computed Tensor", cure)
-        return None
+
+for _name in vars(Tensor).keys() & _NOT_OF_ALL_ARRAYS:
+    setattr(Tensor, _name, IfPlainHasIt(_name, vars(Tensor)[_name]))
 
 
 class _Unknown:
@@ -277,6 +265,19 @@ class _Unknown:
             "cannot compare Tensors inside a list or tuple: they have no data. Use "
             "opreg.numpy.array_equal, or join them with np.stack first."
         )
+
+
+def install_members(members: type) -> None:
+    """Gives Tensor the members of a class that is its base only to a type checker."""
+    for name, member in vars(members).items():
+        if hasattr(member, "__get__") and name not in (
+            "__dict__",
+            "__weakref__",
+            "__annotate_func__",
+        ):
+            setattr(
+                Tensor, name, IfPlainHasIt(name, member) if name in _NOT_OF_ALL_ARRAYS else member
+            )
 
 
 def borrow(buffer: Any, device: Device) -> Tensor:
@@ -310,8 +311,11 @@ def needs_grad(tensor: Tensor) -> bool:
 
 
 def is_taped(tensor: Tensor) -> bool:
-    """Whether what is computed from it here and now needs a gradient."""
-    return bool(grad_enabled.get()) and needs_grad(tensor)
+    """Whether what is computed from it here and now needs a gradient, or has a tangent."""
+    if grad_enabled.get() and needs_grad(tensor):
+        return True
+    tracer = current_tracer()
+    return tracer is not None and tracer.carries_derivative(tensor)
 
 
 def is_floating(dtype: np.dtype[Any]) -> bool:
@@ -348,7 +352,7 @@ def compares(instruction: tuple[CodeType, int]) -> bool:
 
 
 def host_array(tensor: Tensor) -> Array:
-    real = tensor if tensor._device is CPU else hooks.transfer(tensor, CPU)
+    real = tensor if tensor._device is CPU else hooks.driver.transfer(tensor, CPU)
     return real._buffer  # type: ignore[no-any-return]
 
 
@@ -364,8 +368,8 @@ def _rebuild(
 ) -> Tensor:
     tensor = abstract_tensor(shape, dtype, device) if data is None else wrap(data)
     if tensor._device != device:
-        tensor = hooks.transfer(tensor, device)
+        tensor = hooks.driver.transfer(tensor, device)
     tensor._scalar = scalar
     if grad:
-        hooks.set_requires_grad(tensor, True)
+        tensor.requires_grad = True
     return tensor

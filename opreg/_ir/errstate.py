@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from opreg._context import context
 from opreg._core.describe import user_line
 from opreg._core.stack import setting
 from opreg._errors import CaptureError, FloatError
@@ -63,9 +64,6 @@ class _CallersModes:
                 self.callback(message.partition(" encountered")[0], 1 << at)
 
 
-_caller = contextvars.ContextVar[_CallersModes | None]("opreg.errstate", default=None)
-
-
 def tracing_errstate(start: Errstate = ()) -> setting:
     """Around traced code, which begins with the modes `start`.
 
@@ -74,7 +72,8 @@ def tracing_errstate(start: Errstate = ()) -> setting:
     modes: Any = dict.fromkeys(KINDS, "log") | dict(start)
     caller, scratch = _CallersModes(), contextvars.copy_context()
     scratch.run(np.errstate(call=caller, **modes).__enter__)
-    return setting(_numpy_state, scratch[_numpy_state], _caller, caller)
+    traced = context.get()._replace(caller_errstate=caller)
+    return setting(_numpy_state, scratch[_numpy_state], context, traced)
 
 
 def record_seterr(nodes: list[Node], start: Errstate = ()) -> None:
@@ -85,7 +84,7 @@ def record_seterr(nodes: list[Node], start: Errstate = ()) -> None:
 
 def current_errstate() -> Errstate:
     """The modes that the traced code has set."""
-    caller = _caller.get()
+    caller = context.get().caller_errstate
     if caller is None:
         return ()
     own = _modes_in(_numpy_state.get())

@@ -1,8 +1,8 @@
-"""What a capture can know of the memory layouts that its values will have.
+"""How the values of a block lie in memory in an eager run.
 
 The first way is structural: a value is in C order if the inputs behind it are, which becomes their
-guard and leaves all sizes free. Failing that, the built-in kernels are run on zeros with the
-examples' strides, which pins those strides and sizes.
+guard and leaves all sizes free. Failing that, the nodes are followed on phantoms with the examples'
+strides (see `_core/memory/order.py`), which pins those strides and sizes.
 
 A custom view lies as its Abstract impl says. Nothing is known of a custom kernel's fresh result.
 Where the function cannot go on without its strides, it is taken to be in C order, and each run
@@ -11,32 +11,32 @@ checks that.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import Any
-
-import numpy as np
 
 from opreg._core import Array, abstract_tensor
 from opreg._core.describe import describe
-from opreg._core.memory.indices import expand_key
-from opreg._core.memory.layout import is_contiguous, phantom, strides_of
-from opreg._core.memory.views import Path, Step
-from opreg._core.quiet import quiet
+from opreg._core.memory.layout import (
+    dense_strides,
+    follow_phantom,
+    gives_view,
+    is_contiguous,
+    phantom,
+    strides_of,
+)
+from opreg._core.memory.order import keeps_strides, layout_rule, result_orders
+from opreg._core.memory.views import Path, Step, shape_at
 from opreg._core.schema_info import info_of, map_leaves
-from opreg._core.stack import interpreter, setting
-from opreg._errors import CaptureError
+from opreg._errors import CaptureError, OpregError
 from opreg._ir.nodes import Node, Value, operands, values_in
 from opreg._ir.sources import Source, seen_from_outside
-from opreg._ops import basics, views
+from opreg._ops import views
+from opreg._ops.marks import WITH_GRADIENT
 from opreg._ops.strided import REQUIRE_C_ORDER
-from opreg._ops.writes import ASSIGN, shape_at
-from opreg._symbolic import Sym, known
+from opreg._ops.writes import ASSIGN
+from opreg._symbolic import Sym
 
 Layout = str | tuple[int, ...]  # "C", or the very strides.
-
-_FACTORIES = {basics.FULL, basics.EMPTY, basics.IOTA, basics.JOINT_MEMORY}
-_ALWAYS_C = {*_FACTORIES, views.RESHAPE_COPY, views.CONTIGUOUS}
-_KEEPS_ORDER = {views.RESHAPE, views.DETACH, views.VIEW_DTYPE}
-_FOLLOWS_ORDER = {basics.CONVERT, basics.COPY, basics.TO, basics.FULL_LIKE, basics.EMPTY_LIKE}
 
 
 class Layouts:
@@ -76,8 +76,7 @@ class Layouts:
         array = self._simulate(value)
         if array is None:
             return None
-        result = step.op.kernel("CPU")(array, *map_leaves(int, step.args, Sym))
-        return array.size == 0 or bool(np.may_share_memory(result, array))
+        return array.size == 0 or gives_view(array, map_leaves(int, step, Sym))
 
     def strides(self, value: Value) -> tuple[int, ...] | None:
         array = self._simulate(value)
@@ -137,34 +136,27 @@ class Layouts:
         node = self._origin(value)
         if not isinstance(node, Node):
             return [] if node is not None and _example_is_contiguous(node) else None
-        op = node.op
         if (old := old_value(node, value)) is not None:
             return [old]
-        if op in _ALWAYS_C or (op is basics.COPY and node._values[1] == "C"):
+        rule = layout_rule(node.op, node._values)
+        if rule == "C" or (rule in ("K", "first") and value.ndim == 1):
             return []
-        if op in _KEEPS_ORDER or (op is views.GETITEM and _takes_a_block(*node._values)):
-            return operands(node)
-        if op is basics.COPY and node._values[1] in ("F", "strides"):
-            return operands(node) if node._values[1] == "strides" else None
-        kernel = op._impl("CPU") if op._builtin else None
-        if op in _FOLLOWS_ORDER or (kernel is not None and isinstance(kernel.fn, np.ufunc)):
-            is_matrix = op.name == "opreg::matmul" and value.ndim == 2
-            return [] if value.ndim == 1 or is_matrix else operands(node)
-        return None
+        return None if rule is None else operands(node)
 
     def _simulate(self, value: Value) -> Array | None:
-        """Zeros with the layout that `value` will have, if built-in kernels alone decide that."""
+        """A phantom with the layout that `value` will have, if built-in ops alone decide that."""
         order = self._ancestors(value)
         if any(map(self._is_unknown, order)):
             return None
-        arrays: dict[Value, Any] = {}
+        arrays: dict[Value, Array] = {}
         try:
-            with quiet(), setting(interpreter, None):
-                for at in order:
-                    arrays[at] = self._stand_in(at, arrays)
-        except Exception:  # A size that data decides, or a kernel that rejects zeros.
+            for at in order:
+                if (array := self._phantom(at, arrays)) is None:
+                    return None
+                arrays[at] = array
+        except OpregError:  # A size that data decides.
             return None
-        return arrays[value]  # type: ignore[no-any-return]
+        return arrays[value]
 
     def _ancestors(self, value: Value) -> list[Value]:
         """The values whose layouts decide this one's, each after those that it needs."""
@@ -189,30 +181,58 @@ class Layouts:
             return False
         return old_value(node, value) is None
 
-    def _stand_in(self, value: Value, arrays: dict[Value, Any]) -> Array:
+    def _phantom(self, value: Value, arrays: dict[Value, Array]) -> Array | None:
         if value.constant is not None:
             return value.constant
-        shape = [int(size) for size in value.shape]
         if self.is_contiguous(value):
-            return np.zeros(shape, value.dtype)
-        node = self._origin(value)
-        if isinstance(node, Source):
-            with seen_from_outside([node]) as [outer]:
-                strides = self.guards[node.index] = strides_of(outer)
-            return _zeros_with(shape, value.dtype, strides)
-        assert node is not None
-        if (old := old_value(node, value)) is not None:
-            return arrays[old]  # type: ignore[no-any-return]
-        if node.op is basics.TO:
-            return np.zeros_like(arrays[node._values[0]])  # type: ignore[no-any-return]
-        arguments = map_leaves(arrays.__getitem__, list(node._values), Value)
-        arguments = map_leaves(lambda n: int(n) if hasattr(n, "__index__") else 1, arguments, Sym)
-        results = info_of(node.op).unpack(node.op._run("CPU", tuple(arguments), {}))
-        flat = [r for result in results for r in (result if type(result) is list else [result])]
-        array: Array = flat[values_in(node.outputs).index(value)]
-        if list(array.shape) != shape:
-            raise ValueError("the data decides this shape")
-        return array
+            return phantom(value.shape, value.dtype)
+        origin = self._origin(value)
+        if isinstance(origin, Source):
+            with seen_from_outside([origin]) as [outer]:
+                strides = self.guards[origin.index] = strides_of(outer)
+            return phantom(value.shape, value.dtype, strides)
+        assert origin is not None
+        return phantom_of_result(origin, value, arrays, _pinned, insists=True)
+
+
+def _pinned(number: Any) -> int:
+    return int(number) if hasattr(number, "__index__") else 1
+
+
+def phantom_of_result(
+    node: Node,
+    value: Value,
+    arrays: Mapping[Value, Array],
+    number: Callable[[Any], Any],
+    insists: bool = False,
+) -> Array | None:
+    """How `value` lies, given the phantoms of the operands. None if that is unknown.
+
+    `number` puts a number to a symbolic one, and `insists` is as for `result_orders`.
+    """
+    if (old := old_value(node, value)) is not None:
+        return arrays[old]
+    op, results = node.op, values_in(node.outputs)
+    if op is WITH_GRADIENT:
+        return arrays[node._values[0][results.index(value)]]
+    if not op._builtin:
+        return None
+    values = map_leaves(
+        lambda v: arrays[v] if type(v) is Value else number(v), list(node._values), (Value, Sym)
+    )
+    shapes = [tuple(max(number(size), 0) for size in result.shape) for result in results]
+    shape = shapes[results.index(value)]
+    if info_of(op).is_view_step and layout_rule(op, values) != "C":
+        try:
+            return follow_phantom(values[0], (Step(op, tuple(values[1:])),))
+        except (ValueError, IndexError):  # A reshape that copies, or sizes that do not fit.
+            return phantom(shape, value.dtype)
+    if keeps_strides(op, values):
+        return values[0]  # type: ignore[no-any-return]
+    if (orders := result_orders(op, values, shapes, insists)) is None:
+        return None
+    order = orders[results.index(value)]
+    return phantom(shape, value.dtype, dense_strides(shape, value.dtype.itemsize, order))
 
 
 def _example_is_contiguous(source: Source) -> bool:
@@ -231,23 +251,3 @@ def old_value(node: Node, value: Value) -> Value | None:
     olds = values_in([node._values[i] for i in written])
     news = values_in(node.outputs[len(node.outputs) - len(written) :])
     return next((old for old, new in zip(olds, news, strict=True) if new is value), None)
-
-
-def _takes_a_block(x: Value, key: tuple[Any, ...]) -> bool:
-    """Whether a key is integers, then at most one slice of step 1, then whole axes."""
-    items = [item for item in expand_key(key, x.ndim) if item is not None]
-    first = next((i for i, item in enumerate(items) if type(item) is slice), len(items))
-    for i, item in enumerate(items[first:]):
-        if type(item) is not slice or item.step not in (None, 1):
-            return False
-        if i and (item.stop is not None or not (item.start is None or known(item.start == 0))):
-            return False
-    return True
-
-
-def _zeros_with(shape: list[int], dtype: np.dtype[Any], strides: tuple[int, ...]) -> Array:
-    if 0 in shape:
-        return phantom(shape, dtype, strides)
-    spans = [stride * (size - 1) for stride, size in zip(strides, shape, strict=True)]
-    memory = np.zeros(sum(map(abs, spans)) + dtype.itemsize, np.uint8)
-    return np.ndarray(shape, dtype, memory.data, -sum(s for s in spans if s < 0), strides)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from opreg._core import Tensor, interpreter
-from opreg._core.stack import Transform, setting, with_transform
-from opreg._symbolic import current_env
+from opreg._context import Context, using
+from opreg._core import Tensor
+from opreg._core.stack import current_tracer
 
 
 class Placement(NamedTuple):
@@ -30,18 +30,20 @@ class Source:
     written: bool = False
     is_resolved: bool = False
     placement: Placement | None = None
-    enclosing: Transform | None = None  # What was current where the function was called.
+    enclosing: Context = field(
+        default_factory=Context
+    )  # What was current where the function was called.
     leaf: Any = None  # Where its tape begins, if it needs a gradient.
 
 
 @contextmanager
 def seen_from_outside(sources: list[Source]) -> Iterator[list[Tensor]]:
-    """What the caller has for each source. If any is traced, its transform answers for them."""
-    enclosing, env = sources[0].enclosing, current_env.get()
-    if enclosing is None or all(source.outer._owner is None for source in sources):
-        with setting(interpreter, None):
-            yield [source.outer for source in sources]
+    """What the caller has for each source. If any is traced, its tracer answers for them."""
+    outers, enclosing = [source.outer for source in sources], sources[0].enclosing
+    if all(outer._owner is None for outer in outers):
+        with using(stack=None):
+            yield outers
         return
-    with setting(interpreter, with_transform(enclosing)), setting(current_env, env and env.parent):
-        outers = (source.outer for source in sources)
-        yield [t if t._bare else enclosing.lift(t, t.device) for t in outers]
+    with using(stack=enclosing.stack, shape_env=enclosing.shape_env):
+        tracer = current_tracer()
+        yield [t if t._bare or tracer is None else tracer.lift(t, t.device) for t in outers]

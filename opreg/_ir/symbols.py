@@ -6,12 +6,11 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from opreg._core import interpreter
+from opreg._context import context, using
 from opreg._core.schema_info import info_of, leaves, map_leaves
-from opreg._core.stack import call_device, setting
 from opreg._ir.nodes import Node, sizes_in, values_in
 from opreg._ir.signature import check_registry
-from opreg._symbolic import ShapeEnv, Sym, Symbol, current_env, evaluate, sym_of, symbols_of
+from opreg._symbolic import ShapeEnv, Sym, Symbol, evaluate, sym_of, symbols_of
 from opreg._symbolic.facts import Facts
 from opreg._symbolic.values import wrap
 
@@ -24,7 +23,7 @@ class GraphEnv(ShapeEnv):
 
     def __init__(self, graph: Graph) -> None:
         signature = graph._signature
-        super().__init__(current_env.get() if signature.outer_symbols else None)
+        super().__init__(context.get().shape_env if signature.outer_symbols else None)
         for symbol in (*signature.symbols, *signature.outer_symbols):
             self._add_input(symbol)
         self.given = {s for node in graph.nodes for s in symbols_given(node)}
@@ -67,7 +66,7 @@ def reopened(graph: Graph) -> Iterator[GraphEnv]:
     check_registry(graph._signature, {node.op for node in graph.nodes})
     env = GraphEnv(graph)
     try:
-        with setting(interpreter, None), setting(current_env, env), setting(call_device, None):
+        with using(stack=None, shape_env=env, device=None):
             yield env
     finally:
         env.closed = True

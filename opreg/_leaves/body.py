@@ -11,17 +11,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opreg._context import context, using
 from opreg._core import Array, Device, Op, Tensor, abstract_tensor, registry, root_of
-from opreg._core.abstract_eval import AbstractScope
+from opreg._core.abstract_eval import AbstractEval
 from opreg._core.definitions import add_definition
 from opreg._core.describe import describe
+from opreg._core.interpreter import Hint
 from opreg._core.memory.views import Path
 from opreg._core.pytree import Tree, flatten
-from opreg._core.results import wrap_bare
+from opreg._core.results import is_array, wrap_bare
 from opreg._core.schema_info import SchemaInfo, tensors_in
 from opreg._core.signatures import OpenSchema, check_impl
 from opreg._core.sites import caller_site
-from opreg._core.stack import State, call_device, grad_enabled, interpreter, setting
+from opreg._core.stack import grad_enabled, setting
 from opreg._errors import CaptureError, RegistrationError
 from opreg._ir.output_spec import PLAIN
 from opreg._leaves.calls import Layout
@@ -31,7 +33,6 @@ from opreg._leaves.sharing import shared_results
 from opreg._ops.basics import REQUIRE
 from opreg._pystate.trials import run_trial
 from opreg._schema import parse_schema
-from opreg._transforms.functionalize.eager import is_array
 from opreg.numpy._ordinary.calls import run
 
 ARRAY, SCALAR = object(), object()
@@ -101,8 +102,7 @@ class Body:
         first = tensors_in(stand_ins)[:1]
         probe, impl = _Probe(self.name), self.declaration._impl("Abstract")
         with (
-            setting(interpreter, State((), probe)),
-            setting(call_device, first[0].device if first else call_device.get()),
+            using(stack=probe.stack, device=first[0].device if first else context.get().device),
             setting(grad_enabled, None),
         ):
             if impl is None:
@@ -181,17 +181,20 @@ def _stand_in(array: Any) -> Any:
     return abstract_tensor(tensor.shape, tensor.dtype, tensor.device)
 
 
-class _Probe(AbstractScope):
+class _Probe(AbstractEval):
     effectful = False
 
     def __init__(self, name: str) -> None:
+        super().__init__()
         self.name = name
         self.calls: list[tuple[Op, list[Any]]] = []
 
-    def call(self, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
+    def process(
+        self, op: Op, info: SchemaInfo, values: list[Any], device: Device, hint: Hint | None = None
+    ) -> Any:
         self.effectful = self.effectful or (op.effectful and op is not REQUIRE)
         self.calls.append((op, values))
-        return super().call(op, info, values, device)
+        return super().process(op, info, values, device)
 
     def constant(self, array: Array) -> Tensor:
         return abstract_tensor(array.shape, array.dtype)

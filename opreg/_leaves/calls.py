@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg._core.pytree import Tree, flatten, leaf_names, unflatten
+from opreg._core.results import is_array
 from opreg._errors import CallError
 from opreg._symbolic import Sym
-from opreg._transforms.functionalize.eager import is_array
 
 _NO_VALUE = vars(np)["_NoValue"]
 

@@ -8,12 +8,13 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
+from opreg._context import context
 from opreg._core import Tensor, abstract_tensor, as_scalar
 from opreg._core.decorators import target_of
 from opreg._core.memory.views import follow_tensor
 from opreg._core.pytree import unflatten
 from opreg._core.schema_info import info_of
-from opreg._core.stack import current_transform, interpreter
+from opreg._core.stack import current_tracer
 from opreg._errors import RegistrationError
 from opreg._leaves.body import ARRAY, SCALAR, Body, Outcome, register_body
 from opreg._leaves.calls import Layout, flat_call
@@ -66,7 +67,7 @@ class Leaf(Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         body = self._body
-        if interpreter.get() is None and not body.declaration._impls:
+        if context.get().stack is None and not body.declaration._impls:
             return self._fn(*args, **kwargs)  # type: ignore[no-any-return]
         given, values = flat_call(self.name, body.signature, args, kwargs)
         parameters = LiftedParameters(self._fn).tensors
@@ -95,7 +96,7 @@ class Leaf(Generic[P, R]):
         except Exception as error:
             if "Abstract" in body.declaration._impls:
                 raise
-            if current_transform() is not None:
+            if current_tracer() is not None:
                 names = ", ".join(name for name, _, _ in layout.arguments())
                 error.add_note(
                     f"If the body of the leaf {self.name} cannot be traced, give its shapes:\n\n"

@@ -9,7 +9,7 @@ from __future__ import annotations
 from itertools import combinations
 
 from opreg._core import Tensor, root_of
-from opreg._core.memory.layout import tensors_overlap
+from opreg._core.memory.overlap import tensors_overlap
 from opreg._core.memory.views import Path, Step, lineage
 from opreg._core.schema_info import leaves
 from opreg._errors import CaptureError

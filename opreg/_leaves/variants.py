@@ -14,6 +14,7 @@ from opreg._core import Op, Tensor, wrap
 from opreg._core.impls import Impl, in_force
 from opreg._core.pytree import Tree, flatten
 from opreg._core.registry import find, lock
+from opreg._core.results import is_array
 from opreg._core.schema_info import info_of, map_leaves, tensors_in
 from opreg._core.signatures import check_impl
 from opreg._core.stack import grad_enabled, setting
@@ -23,7 +24,6 @@ from opreg._leaves.calls import Given, Layout
 from opreg._leaves.parameter_lifting import LiftedParameters
 from opreg._leaves.rivals import serving
 from opreg._schema import parse_schema
-from opreg._transforms.functionalize.eager import is_array
 
 _NAMED: Any = (np.ufunc, type(np.sum), types.BuiltinFunctionType, types.ModuleType)
 
@@ -33,7 +33,7 @@ class Variant(Op):
 
     def __init__(self, body: Body, layout: Layout, schema: str, effectful: bool) -> None:
         super().__init__(parse_schema(schema), effectful)
-        self._leaf_body, self._layout = body, layout
+        self._leaf_body, self._call_layout = body, layout
         self._site = body.declaration._site
         self._own = Impl("Composite", self._composite), Impl("CPU", self._kernel)
         for impl in self._own:
@@ -56,7 +56,7 @@ class Variant(Op):
     def _composite(self, /, *args: Any, **kwargs: Any) -> Any:
         values = info_of(self).join(args, kwargs)
         is_real = all(tensor._buffer is not None for tensor in tensors_in(values))
-        return _packed(self._leaf_body.run(self._layout, values, is_real))
+        return _packed(self._leaf_body.run(self._call_layout, values, is_real))
 
     def _kernel(self, /, *args: Any, **kwargs: Any) -> Any:
         info = info_of(self)
@@ -64,10 +64,10 @@ class Variant(Op):
         shared = {i for role in info.returns for i in role.sources} | set(info.written_at)
         for i in set(info.tensor_at) - shared:
             values[i] = map_leaves(_read_only, values[i], np.ndarray)
-        for i in range(len(args) - len(self._layout.paths), len(args)):
+        for i in range(len(args) - len(self._call_layout.paths), len(args)):
             values[i] = wrap(values[i])
         with setting(grad_enabled, None):
-            result = _packed(self._leaf_body.run(self._layout, values, is_real=True))
+            result = _packed(self._leaf_body.run(self._call_layout, values, is_real=True))
             return map_leaves(lambda tensor: tensor.numpy(), result, Tensor)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -75,7 +75,7 @@ class Variant(Op):
         body = self._leaf_body
         if isinstance(body.fn, types.FunctionType):
             return _function_variant, (body.declaration._site.module, leaf_key(self))
-        return variant, (body, self._layout, str(self.schema), self.effectful)
+        return variant, (body, self._call_layout, str(self.schema), self.effectful)
 
 
 def _read_only(array: Any) -> Any:
@@ -127,7 +127,9 @@ def leaf_key(op: Op) -> dict[str, Any]:
     return {
         "schema": str(op.schema),
         "effectful": op.effectful,
-        "given": [[g.name, g.by_keyword, _plain(g.tree), list(g.types)] for g in op._layout.given],
+        "given": [
+            [g.name, g.by_keyword, _plain(g.tree), list(g.types)] for g in op._call_layout.given
+        ],
         "settings": _fingerprint(body),
         "alone": len(set(map(_fingerprint, BODIES[body.name]))) == 1,
     }

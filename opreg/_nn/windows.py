@@ -13,6 +13,7 @@ import numpy as np
 
 import opreg.numpy as xp
 from opreg._core import Tensor
+from opreg._core.memory.layout import inverse_order
 from opreg._nn.defining import need
 from opreg._ops import gather, views
 from opreg._symbolic import same, sym_max, sym_min
@@ -118,7 +119,7 @@ def fold(columns: Any, axes: Sequence[Axis]) -> Any:
         for tap in np.ndindex(*[a.kernel for a in axes]):
             total[_tap(axes, tap)] += columns[(*[slice(None)] * lead, *tap)]
         return total[_inside(axes)].copy()
-    x = columns.transpose(views.inverse_order(_taps_first(lead, len(axes))))
+    x = columns.transpose(inverse_order(_taps_first(lead, len(axes))))
     x = x.reshape(*batch, *[a.kernel * a.windows for a in axes])
     for axis, a in enumerate(axes, lead):
         zeros = xp.zeros(gather.with_size(x.shape, axis, a.padded), x.dtype, device=x.device)

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from opreg._core import (
-    HANDLE_RULES,
-    SHAPE_ONLY,
+    CPU,
     Array,
     Device,
     Tensor,
@@ -23,7 +22,9 @@ from opreg._core import (
     memo,
 )
 from opreg._core.describe import describe, user_line
-from opreg._core.memory.layout import overlaps_itself
+from opreg._core.facts import UNARY_LINEAR
+from opreg._core.memory.layout import zeros_with
+from opreg._core.memory.overlap import overlaps_itself
 from opreg._errors import CallError, RequirementError, ShapeError, UnsupportedError
 from opreg._ops import views
 from opreg._ops.shapes import as_shape, check_sizes
@@ -50,6 +51,7 @@ IOTA = define_builtin(
     "prim::iota(SymInt size, ScalarType dtype, Device device) -> Tensor",
     cpu=lambda size, dtype, device: np.arange(size).astype(dtype, copy=False),
     abstract=lambda size, dtype, device: _new((size,), dtype, device),
+    layout="C",
 )
 IOTA.__doc__ = "The 1-d array 0, 1, ..., size - 1."
 
@@ -59,6 +61,9 @@ CONVERT = define_builtin(
     abstract=lambda x, dtype: abstract_tensor(x.shape, dtype, x.device),
     autograd=_as_is,
     saves=(),
+    elementwise=True,
+    linear=UNARY_LINEAR,
+    layout="K",
 )
 CONVERT.__doc__ = "A copy in `dtype`, as NumPy's `astype`: floats go to integers by truncation."
 
@@ -90,9 +95,7 @@ def copy_with_strides(x: Array) -> Array:
         return x.copy(order="K")
     if type(x) is not np.ndarray:
         return x.copy(order="K")
-    spans = [stride * (size - 1) for stride, size in zip(x.strides, x.shape, strict=True)]
-    memory = np.empty(sum(map(abs, spans)) + x.itemsize, np.uint8)
-    result = np.ndarray(x.shape, x.dtype, memory.data, -sum(s for s in spans if s < 0), x.strides)
+    result = zeros_with(list(x.shape), x.dtype, x.strides)
     result[...] = x
     return result
 
@@ -119,6 +122,9 @@ COPY = define_builtin(
     autograd=_as_is,
     composite=_copy_composite,
     saves=(),
+    linear=UNARY_LINEAR,
+    moves_data=True,
+    layout=lambda x, order: {"C": "C", "F": None, "strides": "same"}.get(order, "K"),
 )
 
 
@@ -141,12 +147,16 @@ FULL = define_builtin(
     ),
     abstract=lambda shape, value, dtype, device: _new(shape, dtype, device),
     composite=_full_composite,
+    layout="C",
+    moves_data=True,
 )
 EMPTY = define_builtin(
     "opreg::empty(SymInt[] shape, ScalarType dtype, Device device) -> Tensor",
     cpu=lambda shape, dtype, device: np.empty(shape, dtype),
     abstract=_new,
     composite=lambda shape, dtype, device: full(shape, 0, dtype, device),
+    layout="C",
+    moves_data=True,
 )
 # The zeros into which a capture copies inputs that overlap in part. It is an op of its own so that
 # `copies()` still finds it once its graph has become part of another.
@@ -155,20 +165,26 @@ JOINT_MEMORY = define_builtin(
     cpu=lambda size, dtype, device: np.zeros(size, dtype),
     abstract=lambda size, dtype, device: _new([size], dtype, device),
     composite=lambda size, dtype, device: full([size], 0, dtype, device),
+    layout="C",
 )
 FULL_LIKE = define_builtin(
     "opreg::full_like(Tensor x, Scalar value, ScalarType dtype, SymInt[] shape) -> Tensor",
     cpu=lambda x, value, dtype, shape: np.full_like(x, value, dtype, shape=shape),
     abstract=lambda x, value, dtype, shape: _new(shape, dtype, x.device),
     composite=lambda x, value, dtype, shape: full(shape, value, dtype, x.device),
+    nondifferentiable=True,
+    moves_data=True,
+    layout="first",
 )
 EMPTY_LIKE = define_builtin(
     "opreg::empty_like(Tensor x, ScalarType dtype, SymInt[] shape) -> Tensor",
     cpu=lambda x, dtype, shape: np.empty_like(x, dtype, shape=shape),
     abstract=lambda x, dtype, shape: _new(shape, dtype, x.device),
     composite=lambda x, dtype, shape: empty(shape, dtype, x.device),
+    nondifferentiable=True,
+    moves_data=True,
+    layout="first",
 )
-SHAPE_ONLY.update((FULL_LIKE, EMPTY_LIKE))
 
 
 def full(shape: Any, value: Any, dtype: Any, device: Device | None = None) -> Tensor:
@@ -206,8 +222,13 @@ TO = define_builtin(
     abstract=lambda x, device: abstract_tensor(x.shape, x.dtype, device),
     autograd=lambda ctx, grad: to_device(grad, ctx.inputs.x.device),
     saves=(),
+    stacked=True,
+    linear=UNARY_LINEAR,
+    layout="first",
+    tensor_rule=lambda x, device: (
+        copy(x) if x.device == device else hooks.driver.transfer(x, device)
+    ),
 )
-HANDLE_RULES[TO] = lambda x, device: copy(x) if x.device == device else hooks.transfer(x, device)
 
 
 def to_device(x: Tensor, device: Device) -> Tensor:
@@ -245,11 +266,13 @@ def _item_abstract(x: Tensor) -> Any:
 
 
 ITEM = define_builtin(
-    "prim::item(Tensor x) -> Scalar", cpu=lambda x: x.item(), abstract=_item_abstract
+    "prim::item(Tensor x) -> Scalar",
+    cpu=lambda x: x.item(),
+    abstract=_item_abstract,
+    nondifferentiable=True,
+    tensor_rule=lambda x: hooks.driver.transfer(x, CPU)._buffer.item(),
 )
 ITEM.__doc__ = "The one element of `x`, as a Python number. A device needs no kernel for it."
-HANDLE_RULES[ITEM] = lambda x: hooks.transfer(x, Device("cpu"))._buffer.item()
-SHAPE_ONLY.add(ITEM)
 
 
 def item(x: Tensor) -> Any:
@@ -300,5 +323,3 @@ SETERR = define_builtin(
 SETERR.__doc__ = "`np.seterr`, for a function that returns with other modes than it was called in."
 
 hooks.copy = copy
-hooks.item = item
-hooks.to_device = to_device

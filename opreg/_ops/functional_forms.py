@@ -13,16 +13,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from opreg._core import PURE_FORMS, Op, Tensor, hooks
+from opreg._core import Op, Tensor, hooks
 from opreg._core.definitions import make_op
-from opreg._core.memory.views import Path, follow_tensor
+from opreg._core.memory.views import Path, follow_array, follow_tensor
 from opreg._core.registry import lock
 from opreg._core.results import wrap_typed
 from opreg._core.schema_info import SchemaInfo, info_of
 from opreg._core.stack import grad_enabled, setting
-from opreg._ops import inverses  # noqa: F401  It fills PURE_FORMS.
+from opreg._ops import inverses  # noqa: F401  It gives `assign` its pure form.
 from opreg._ops.basics import copy, copy_with_strides
 from opreg._schema import Argument, Schema, Type
 
@@ -57,10 +55,11 @@ def _generate(op: Op) -> Op:
         "CPU": partial(_kernel, op),
         "Abstract": lambda *args, **kwargs: _expand(op, args, kwargs, _copy_tensor, follow_tensor),
     }
-    if op in PURE_FORMS:
-        impls["Composite"] = lambda *args, _views: PURE_FORMS[op](*args)
+    if (pure_form := op._pure_form) is not None:
+        impls["Composite"] = lambda *args, _views: pure_form(*args)
     form = make_op(form_schema, effectful=op.effectful, impls=impls)
     form._original = op
+    form._tensor_rule = lambda *values: expand_functional(form, list(values))
     form.__doc__ = f"The functional form of {op.name}."
     return form
 
@@ -116,12 +115,6 @@ def _kernel(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     return _expand(op, args, kwargs, copy_with_strides, follow_array)
 
 
-def follow_array(array: np.ndarray[Any, Any], path: Path) -> np.ndarray[Any, Any]:
-    for op, args in path:
-        array = op._impl("CPU").fn(array, *args)  # type: ignore[union-attr]
-    return array
-
-
 def _copy_tensor(tensor: Tensor) -> Tensor:
     if grad_enabled.get():
         return copy(tensor, "strides")
@@ -140,4 +133,3 @@ def expand_functional(form: Op, values: list[Any]) -> Any:
 
 
 hooks.functional_form = functional_form
-hooks.expand_functional = expand_functional

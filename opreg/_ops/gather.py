@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor, abstract_tensor, call, define_builtin, memo
-from opreg._core.accumulation import FLOAT32_FORMS, as_dtype, in_float32, widened, working_dtype
+from opreg._core.accumulation import as_dtype, in_float32, widened, working_dtype
+from opreg._core.facts import UNARY_LINEAR
 from opreg._errors import CallError, IndexingError, ShapeError
 from opreg._ops.basics import full, iota
 from opreg._ops.protocol import np_protocol
@@ -120,6 +121,7 @@ TAKE = define_builtin(
     abstract=_take_abstract,
     autograd=_take_backward,
     saves=["indices"],
+    linear=UNARY_LINEAR,
 )
 TAKE.__doc__ = """result[..., i, ...] = x[..., indices[i], ...] along `axis`, for 1-d int64 indices.
 An index outside 0 <= index < x.shape[axis] is an error."""
@@ -166,6 +168,7 @@ SCATTER = define_builtin(
     abstract=_scatter_abstract,
     autograd=_scatter_backward,
     saves=["indices"],
+    linear=(("x", "updates"),),
 )
 SCATTER.__doc__ = """A copy of x with result[..., indices[i], ...] = updates[..., i, ...].
 The indices are as for prim::take; of equal ones, the last wins."""
@@ -200,11 +203,12 @@ SCATTER_ADD = define_builtin(
     cpu=_scatter_add_cpu,
     abstract=_scatter_add_abstract,
     autograd=_scatter_add_backward,
+    float32_form=scatter_add,
     saves=["indices"],
+    linear=(("x", "updates"),),
 )
 SCATTER_ADD.__doc__ = """A copy of x with result[..., indices[i], ...] += updates[..., i, ...].
 The indices are as for prim::take; equal ones accumulate, floats in float32 or wider."""
-FLOAT32_FORMS[SCATTER_ADD] = scatter_add
 
 
 def _check_nonzero(mask: Any) -> None:
@@ -277,5 +281,6 @@ CONCATENATE = define_builtin(
     abstract=_concatenate_abstract,
     autograd=_concatenate_backward,
     saves=[],
+    linear=(("arrays",),),
 )
 CONCATENATE.__doc__ = "Arrays of one dtype, whose shapes differ only at `axis`, joined along it."

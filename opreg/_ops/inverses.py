@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import PURE_FORMS, Tensor, abstract_like, call
-from opreg._core.memory.layout import path_overlaps_itself
-from opreg._core.memory.views import Path, Step, follow_tensor
+from opreg._core import Tensor, abstract_like, call
+from opreg._core.memory.layout import inverse_order
+from opreg._core.memory.overlap import path_overlaps_itself
+from opreg._core.memory.views import Path, Step, follow_tensor, shape_at
 from opreg._errors import UnsupportedError
 from opreg._ops import gather, strided, views
 from opreg._ops.basics import bitcast, cast, convert, full, iota
 from opreg._ops.protocol import np_protocol
-from opreg._ops.writes import ASSIGN, UPDATE_SLICE, shape_at
+from opreg._ops.writes import ASSIGN, UPDATE_SLICE
 from opreg._symbolic import same_shape
 
 
@@ -127,11 +128,11 @@ _INVERSES: dict[Any, Any] = {
     views.GETITEM: lambda old, like, new, key: _undo_slice(
         old, like, new, *views.box_of(like.shape, key)[:3]
     ),
-    views.TRANSPOSE: lambda old, like, new, axes: views.transpose(new, views.inverse_order(axes)),
+    views.TRANSPOSE: lambda old, like, new, axes: views.transpose(new, inverse_order(axes)),
     views.RESHAPE: lambda old, like, new, shape: views.reshape(new, like.shape),
     views.CONTIGUOUS: lambda old, like, new: new,
     views.VIEW_DTYPE: lambda old, like, new, dtype: bitcast(new, like.dtype),
     views.COMPLEX_PART: _undo_complex_part,
     strided.RESTRIDE: _undo_restride,
 }
-PURE_FORMS[ASSIGN] = assigned
+ASSIGN._pure_form = assigned

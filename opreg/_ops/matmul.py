@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor, abstract_tensor, call, define_builtin
+from opreg._core.facts import BILINEAR
 from opreg._errors import CallError, ShapeError
 from opreg._ops.protocol import np_protocol
 from opreg._symbolic import Size, expect
@@ -60,6 +61,8 @@ MATMUL = define_builtin(
     abstract=_abstract,
     autograd=_backward,
     saves=["x", "y"],
+    stacked=True,
+    linear=BILINEAR,
 )
 MATMUL.__doc__ = """Matrix products of (..., n, k) and (..., k, m) with equal leading sizes.
 All three arrays have one dtype (not bool), and integers wrap around. Floats accumulate in float32

@@ -115,7 +115,14 @@ def _define(
         return abstract_tensor(x.shape, np.dtype(np.bool_) if compares else x.dtype, x.device)
 
     schema = f"prim::{name}({', '.join(f'Tensor {each}' for each in names)}) -> Tensor"
-    op = define_builtin(schema, cpu=cpu, abstract=abstract, **autograd_options(names, rules))
+    op = define_builtin(
+        schema,
+        cpu=cpu,
+        abstract=abstract,
+        stacked=True,
+        elementwise=True,
+        **autograd_options(names, rules),
+    )
     op.__doc__ = meaning
     return Pointwise(op, rules)
 

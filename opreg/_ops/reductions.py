@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from opreg._context import context
 from opreg._core import CPU, Tensor, abstract_tensor, call, define_builtin, wrap
-from opreg._core.accumulation import FLOAT32_FORMS, as_dtype, in_float32, widened, working_dtype
-from opreg._core.stack import grad_enabled, interpreter
+from opreg._core.accumulation import as_dtype, in_float32, widened, working_dtype
+from opreg._core.facts import UNARY_LINEAR
+from opreg._core.stack import grad_enabled
 from opreg._errors import CallError, ShapeError
 from opreg._ops.protocol import np_protocol
 from opreg._ops.scaling import balanced, scaled, unscaled
@@ -76,7 +78,7 @@ def lowest(dtype: np.dtype[Any]) -> Any:
     import ml_dtypes
 
     infinite = dtype.type(-np.inf)  # Most kinds of float8 have no infinity.
-    return infinite if np.isinf(infinite) else ml_dtypes.finfo(dtype).min
+    return infinite if np.isinf(infinite) else ml_dtypes.finfo(dtype).min  # type: ignore[no-untyped-call]
 
 
 def _with_axes(reduced: Tensor, ctx: Any) -> Tensor:
@@ -87,7 +89,7 @@ def _with_axes(reduced: Tensor, ctx: Any) -> Tensor:
 
 
 def _is_unwatched() -> bool:
-    return interpreter.get() is None and not grad_enabled.get()
+    return context.get().stack is None and not grad_enabled.get()
 
 
 def sum_backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -155,7 +157,7 @@ def _reduction(
     name: str,
     kernel: Callable[[Any, tuple[int, ...]], Any],
     check: Callable[[str, Any, Sequence[int]], None],
-    **gradient: Any,
+    **more: Any,
 ) -> Any:
     def cpu(x: Any, axes: Sequence[int]) -> Any:
         check(name, x, axes)
@@ -166,7 +168,7 @@ def _reduction(
         return abstract_tensor(reduced_shape(x.shape, axes, False), x.dtype, x.device)
 
     schema = f"{name}(Tensor x, int[] axes) -> Tensor"
-    return define_builtin(schema, cpu=cpu, abstract=abstract, **gradient)
+    return define_builtin(schema, cpu=cpu, abstract=abstract, **more)
 
 
 def _max_kernel(x: Any, axes: tuple[int, ...]) -> Any:
@@ -180,6 +182,8 @@ REDUCE_SUM = _reduction(
     lambda x, axes: as_dtype(x.sum(axes, working_dtype(x.dtype)), x.dtype),
     _check_arithmetic,
     autograd=sum_backward,
+    float32_form=reduce_sum,
+    linear=UNARY_LINEAR,
     saves=[],
 )
 REDUCE_SUM.__doc__ = """The sum over `axes` (rising), which are dropped, in x's dtype (not bool).
@@ -190,6 +194,7 @@ REDUCE_PROD = _reduction(
     lambda x, axes: as_dtype(x.prod(axes, working_dtype(x.dtype)), x.dtype),
     _check_arithmetic,
     autograd=prod_backward,
+    float32_form=reduce_prod,
     saves=["x"],
 )
 REDUCE_PROD.__doc__ = """The product over `axes` (rising), which are dropped, in x's dtype.
@@ -218,11 +223,12 @@ CUMSUM = define_builtin(
     cpu=_cumsum_cpu,
     abstract=_cumsum_abstract,
     autograd=cumsum_backward,
+    float32_form=cumsum,
+    linear=UNARY_LINEAR,
     saves=[],
 )
 CUMSUM.__doc__ = """result[..., i, ...] is the sum of x[..., :i + 1, ...] along `axis`.
 It has x's dtype (not bool), and integers wrap around. Floats accumulate in float32 or wider."""
-FLOAT32_FORMS.update({REDUCE_SUM: reduce_sum, REDUCE_PROD: reduce_prod, CUMSUM: cumsum})
 
 
 def _argsort_cpu(x: Any, axis: int) -> Any:

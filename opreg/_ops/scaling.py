@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from opreg._context import context
 from opreg._core import CPU, Tensor, wrap
-from opreg._core.stack import grad_enabled, interpreter
+from opreg._core.stack import grad_enabled
 from opreg._ops.protocol import np_protocol
 
 # Logarithms are summed in fixed point with this many bits, as a sum of floats would drift.
@@ -25,7 +26,7 @@ def unscaled(fn: Callable[..., Any], *tensors: Tensor) -> Tensor | None:
 
     None if a step leaves that range, or if a tape, a mode, a transform or a device needs op calls.
     """
-    if grad_enabled.get() or interpreter.get() is not None:
+    if grad_enabled.get() or context.get().stack is not None:
         return None
     if any(t._device is not CPU or t._buffer is None for t in tensors):
         return None

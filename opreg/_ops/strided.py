@@ -11,18 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.lib import stride_tricks
 
-from opreg._core import (
-    HANDLE_RULES,
-    SHAPE_ONLY,
-    Array,
-    Tensor,
-    abstract_tensor,
-    call,
-    define_builtin,
-)
+from opreg._core import Array, Tensor, abstract_tensor, call, define_builtin
 from opreg._core.describe import describe
+from opreg._core.facts import UNARY_LINEAR
 from opreg._core.memory.layout import is_contiguous
-from opreg._core.memory.views import READ_ONLY
 from opreg._core.schema_info import leaves
 from opreg._errors import IndexingError, RequirementError, ShapeError, UnsupportedError
 from opreg._ops import gather
@@ -96,6 +88,24 @@ def _restride_composite(x: Tensor, shape: Any, moves: Any, start: Any, writeable
     return reshape(gather.take(reshape(x, [x.size]), positions, 0), shape)
 
 
+def _one_to_one(shape: Any, moves: Any) -> bool:
+    # Along each axis of the parent, the moves must nest like the strides of a plain array.
+    steps = [(size, move) for size, move in zip(shape, moves, strict=True) if not known(size <= 1)]
+    if any(not any(not known(m == 0) for m in move) for _, move in steps):
+        return False
+    for axis in range(len(moves[0]) if moves else 0):
+        along = [(move[axis], size) for size, move in steps if not known(move[axis] == 0)]
+        if len(along) > 1:
+            if any(isinstance(v, Sym) for pair in along for v in pair):
+                return False
+            reach = 1
+            for move, size in sorted((abs(move), size) for move, size in along):
+                if move < reach:
+                    return False
+                reach += move * (size - 1)
+    return True
+
+
 RESTRIDE = define_builtin(
     "opreg::restride(Tensor(a) x, SymInt[] shape, SymInt[][] moves, SymInt[] start, "
     "bool writeable) -> Tensor(a)",
@@ -104,8 +114,10 @@ RESTRIDE = define_builtin(
     autograd=_restride_backward,
     composite=_restride_composite,
     saves=(),
+    linear=UNARY_LINEAR,
+    read_only=lambda shape, moves, start, writeable: not writeable,
+    repeats_elements=lambda shape, moves, start, writeable: not _one_to_one(shape, moves),
 )
-READ_ONLY[RESTRIDE] = lambda shape, moves, start, writeable: not writeable
 
 
 def restride(x: Any, shape: Any, moves: Any, start: Any = None, writeable: bool = True) -> Tensor:
@@ -124,9 +136,9 @@ REQUIRE_C_ORDER = define_builtin(
     "opreg::require_c_order(Tensor x, str message) -> ()",
     cpu=_require_c_order,
     abstract=lambda x, message: None,
+    nondifferentiable=True,
+    tensor_rule=_require_c_order,
 )
-HANDLE_RULES[REQUIRE_C_ORDER] = _require_c_order
-SHAPE_ONLY.add(REQUIRE_C_ORDER)
 
 
 def as_strided(x: Any, shape: Any = None, strides: Any = None, *, writeable: bool = True) -> Tensor:

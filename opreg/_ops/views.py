@@ -8,20 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import (
-    HANDLE_RULES,
-    Array,
-    Op,
-    Tensor,
-    abstract_tensor,
-    call,
-    define_builtin,
-    hooks,
-    wrap,
-)
+from opreg._core import Array, Op, Tensor, abstract_tensor, call, define_builtin, hooks, wrap
 from opreg._core.describe import describe
+from opreg._core.facts import UNARY_LINEAR
 from opreg._core.memory.indices import expand_key, extent, position
-from opreg._core.memory.views import DETACHES, MAY_COPY, READ_ONLY, Step, link_step
+from opreg._core.memory.layout import inverse_order
+from opreg._core.memory.views import Step, link_step
 from opreg._core.registry import lookup
 from opreg._errors import GradientError, IndexingError, ShapeError
 from opreg._ops.shapes import as_shape, as_size, check_broadcast, check_sizes, normalize_axis, show
@@ -49,16 +41,13 @@ def _transpose_abstract(x: Tensor, axes: list[int]) -> Tensor:
     return _shaped(x, [x.shape[axis] for axis in axes])
 
 
-def inverse_order(axes: Any) -> list[int]:
-    return sorted(range(len(axes)), key=axes.__getitem__)
-
-
 TRANSPOSE = define_builtin(
     "prim::transpose(Tensor(a) x, int[] axes) -> Tensor(a)",
     cpu=lambda x, axes: x.transpose(axes),
     abstract=_transpose_abstract,
     autograd=lambda ctx, grad: transpose(grad, inverse_order(ctx.inputs.axes)),
     saves=(),
+    linear=UNARY_LINEAR,
 )
 TRANSPOSE.__doc__ = "Axis `i` of the result is axis `axes[i]` of `x`."
 
@@ -87,6 +76,9 @@ RESHAPE = define_builtin(
     abstract=_reshape_abstract,
     autograd=_reshape_back,
     saves=(),
+    linear=UNARY_LINEAR,
+    may_copy=True,
+    layout="view",
 )
 RESHAPE.__doc__ = "The same elements, read in C order, in `shape`. No size is -1."
 
@@ -98,6 +90,9 @@ RESHAPE_COPY = define_builtin(
     autograd=_reshape_back,
     composite=lambda x, shape: call(RESHAPE, hooks.copy(x), shape),
     saves=(),
+    linear=UNARY_LINEAR,
+    layout="C",
+    moves_data=True,
 )
 
 CONTIGUOUS = define_builtin(
@@ -107,8 +102,11 @@ CONTIGUOUS = define_builtin(
     autograd=lambda ctx, grad: grad,
     composite=lambda x: reshape(reshape(x, [x.size]), x.shape),
     saves=(),
+    linear=UNARY_LINEAR,
+    may_copy=True,
+    stacked=True,
+    layout="C",
 )
-MAY_COPY.update((RESHAPE, CONTIGUOUS))
 
 
 def reshape(x: Any, shape: Any) -> Tensor:
@@ -165,9 +163,10 @@ BROADCAST = define_builtin(
     abstract=_broadcast_abstract,
     autograd=lambda ctx, grad: sum_to(grad, ctx.inputs.x.shape),
     saves=(),
+    linear=UNARY_LINEAR,
+    read_only=lambda shape: True,
 )
 BROADCAST.__doc__ = "Repeats each axis of size 1 to its size in `shape`, which has the rank of `x`."
-READ_ONLY[BROADCAST] = lambda shape: True
 
 
 def broadcast(x: Any, shape: Any) -> Tensor:
@@ -214,6 +213,7 @@ SLICE: Op = define_builtin(
         ctx, grad, SLICE, ctx.inputs.starts, ctx.inputs.sizes, ctx.inputs.steps
     ),
     saves=(),
+    linear=UNARY_LINEAR,
 )
 SLICE.__doc__ = (
     "Along each axis, the `size` elements at `start + i * step`. A step may be negative, and a "
@@ -246,6 +246,18 @@ def _getitem_composite(x: Tensor, key: tuple[Any, ...]) -> Tensor:
     return part if same_shape(sizes, shape) else call(RESHAPE, part, shape)  # type: ignore[no-any-return]
 
 
+def _takes_a_block(x: Any, key: tuple[Any, ...]) -> bool:
+    """Whether a key is integers, then at most one slice of step 1, then whole axes."""
+    items = [item for item in expand_key(key, x.ndim) if item is not None]
+    first = next((i for i, item in enumerate(items) if type(item) is slice), len(items))
+    for i, item in enumerate(items[first:]):
+        if type(item) is not slice or item.step not in (None, 1):
+            return False
+        if i and (item.stop is not None or not (item.start is None or known(item.start == 0))):
+            return False
+    return True
+
+
 GETITEM: Op = define_builtin(
     "opreg::getitem(Tensor(a) x, Any key) -> Tensor(a)",
     cpu=operator.getitem,
@@ -253,6 +265,9 @@ GETITEM: Op = define_builtin(
     autograd=lambda ctx, grad: _spread(ctx, grad, GETITEM, ctx.inputs.key),
     composite=_getitem_composite,
     saves=(),
+    linear=UNARY_LINEAR,
+    takes_key=True,
+    layout=lambda x, key: "view" if _takes_a_block(x, key) else None,
 )
 
 
@@ -317,6 +332,7 @@ VIEW_DTYPE = define_builtin(
     autograd=_retyped_backward,
     composite=lambda x, dtype: call(BITCAST, x, dtype),
     saves=(),
+    layout="view",
 )
 
 
@@ -344,6 +360,8 @@ COMPLEX_PART = define_builtin(
     autograd=_retyped_backward,  # It refuses. With none, the tape would run the Composite's copy.
     composite=_part_composite,
     saves=(),
+    linear=UNARY_LINEAR,
+    stacked=True,
 )
 
 
@@ -352,20 +370,23 @@ def complex_part(x: Any, imaginary: bool) -> Tensor:
     return call(COMPLEX_PART, x, bool(imaginary))  # type: ignore[no-any-return]
 
 
-DETACH = define_builtin(
+def _detached(x: Tensor) -> Tensor:
+    return link_step(wrap(hooks.driver.buffer_of(x), x.device), x, Step(DETACH, ()))
+
+
+DETACH: Op = define_builtin(
     "prim::detach(Tensor(a) x) -> Tensor(a)",
     cpu=lambda x: x[...],
     abstract=lambda x: _shaped(x, x.shape),
+    detaches=True,
+    stacked=True,
+    layout="view",
+    tensor_rule=_detached,
 )
 DETACH.__doc__ = "`x` itself, marked so that no gradient passes. A device needs no kernel for it."
-DETACHES.add(DETACH)
-HANDLE_RULES[DETACH] = lambda x: link_step(wrap(hooks.buffer_of(x), x.device), x, Step(DETACH, ()))
 
 
 def detach(x: Tensor) -> Tensor:
     result: Tensor = call(DETACH, x)
     result._scalar = x._scalar
     return result
-
-
-hooks.detach = detach

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Array, Tensor, abstract_like, call, define_builtin, hooks
+from opreg._core import Array, Tensor, abstract_like, call, define_builtin
 from opreg._core.describe import describe
-from opreg._core.memory.layout import view_overlaps_itself
-from opreg._core.memory.views import MAY_COPY, Path, follow_tensor
+from opreg._core.memory.overlap import view_overlaps_itself
+from opreg._core.memory.views import Path, follow_tensor, shape_at
 from opreg._errors import GradientError, ShapeError
 from opreg._ops import views
 from opreg._ops.basics import copy, full
@@ -45,6 +45,9 @@ UPDATE_SLICE = define_builtin(
     abstract=_update_slice_abstract,
     autograd=_update_slice_backward,
     saves=(),
+    linear=(("x", "update"),),
+    moves_data=True,
+    layout="first",
 )
 UPDATE_SLICE.__doc__ = "A copy of `x` in which `slice(x, starts, update.shape, steps)` is `update`."
 
@@ -54,19 +57,12 @@ def assign_arrays(x: Array, value: Array, path: Path, key: str = "CPU") -> None:
     for op, args in path:
         view = op._impl(key).fn(x, *args)  # type: ignore[union-attr]
         # The path was found on another layout, if this is a gradient or a decomposed value.
-        if op in MAY_COPY and not np.may_share_memory(view, x):
+        if op._may_copy and not np.may_share_memory(view, x):
             copies.append((x, view))
         x = view
     x[...] = value
     for parent, view in reversed(copies):
         parent[...] = view.reshape(parent.shape)
-
-
-def shape_at(x: Tensor, path: Path) -> Tensor:
-    """An abstract Tensor like the view of `x` at `path`."""
-    for op, args in path:
-        x = op._impl("Abstract").fn(x, *args)  # type: ignore[union-attr]
-    return x
 
 
 def _assign_abstract(x: Tensor, value: Tensor, path: Path) -> None:
@@ -108,12 +104,11 @@ ASSIGN = define_builtin(
     abstract=_assign_abstract,
     autograd=_assign_backward,
     saves=(),
+    linear=(("x", "value"),),
+    moves_data=True,
 )
 
 
 def assign(x: Any, value: Any) -> None:
     """`x[...] = value`, with NumPy's broadcasting and unsafe casting."""
     call(ASSIGN, x, value, ())
-
-
-hooks.assign = assign

@@ -12,15 +12,15 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from opreg._core import Op, Tensor, abstract_like
-from opreg._core.memory.views import MAY_COPY, Path
+from opreg._core.memory.layout import inverse_order
+from opreg._core.memory.views import Path, always_views, shape_at
 from opreg._ir.layouts import old_value
 from opreg._ir.nodes import Node, Value, operands, values_in
 from opreg._ops.basics import CONVERT
-from opreg._ops.views import RESHAPE, TRANSPOSE, inverse_order
-from opreg._ops.writes import UPDATE_SLICE, shape_at
+from opreg._ops.views import RESHAPE, TRANSPOSE
+from opreg._ops.writes import UPDATE_SLICE
 from opreg._passes.editor import Editor
 from opreg._passes.output_specs import roots_of, viewed
-from opreg._transforms.functionalize.functionalizer import _always_views
 
 if TYPE_CHECKING:
     from opreg._compile.graph import Graph
@@ -58,7 +58,7 @@ def _follow(like: Tensor, path: Path) -> tuple[Tensor, bool]:
     may_copy = False
     for step in path:
         old, like = like, shape_at(like, (step,))
-        may_copy |= step.op in MAY_COPY and not _always_views(step, old.shape, like.shape)
+        may_copy |= step.op._may_copy and not always_views(step, old.shape, like.shape)
     return like, may_copy
 
 

@@ -12,21 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from opreg._context import context, using
 from opreg._core import Device, Op, Tensor, abstract_like, wrap
 from opreg._core.describe import describe, user_line
+from opreg._core.interpreter import Hint
 from opreg._core.memory.layout import phantom
 from opreg._core.results import wrap_bare
 from opreg._core.schema_info import SchemaInfo, map_leaves
-from opreg._core.stack import (
-    GradMode,
-    State,
-    call_device,
-    grad_enabled,
-    impl_dependencies,
-    interpreter,
-    nested_grad_mode,
-    setting,
-)
+from opreg._core.stack import GradMode, grad_enabled, nested_grad_mode, setting
 from opreg._errors import CallError, CaptureError
 from opreg._ir.errstate import record_seterr, tracing_errstate
 from opreg._ir.graph import GraphBase
@@ -40,7 +33,8 @@ from opreg._ops.basics import REQUIRE
 from opreg._passes.output_specs import changed_output_spec
 from opreg._pystate.watch import Watch
 from opreg._symbolic import Guard, Symbol, example
-from opreg._transforms.record.recorder import Recorder
+from opreg._transforms.functionalize.functionalizer import Functionalize
+from opreg._transforms.record.recorder import Record
 from opreg._transforms.record.snapshots import refuse_stores, steady, summary_of
 
 if TYPE_CHECKING:
@@ -52,17 +46,32 @@ class Piece(NamedTuple):
     results: Any  # What the code returned, with a Value for each Tensor.
 
 
-class Tracer(Recorder):
-    """Records one piece."""
-
-    watch: Callable[[Op, SchemaInfo, list[Any]], None] | None = None  # Sees each call as it begins.
+class _PieceRecord(Record):
+    """Records into the editor's history, where the old nodes are."""
 
     def __init__(self, editor: Editor) -> None:
-        super().__init__(editor.env)
+        super().__init__(editor.env, [])
         self.editor = editor
         self.nodes, self.layouts = editor.history, editor.layouts
         self._constants, self._known_symbols = editor.constants, editor.env.given
         self._seen_symbols = len(editor.env.data_symbols)
+
+    def strides(self, value: Value) -> tuple[int, ...] | None:
+        # Unlike a capture, a piece cannot put a check behind a node that came before it.
+        return self.layouts.strides(value)
+
+    def lift(self, tensor: Tensor, device: Device) -> Value:
+        return self.editor.hold(tensor)
+
+
+class PieceTracer(Functionalize):
+    """Traces one piece."""
+
+    watch: Callable[[Op, SchemaInfo, list[Any]], None] | None = None  # Sees each call as it begins.
+
+    def __init__(self, editor: Editor) -> None:
+        self.record = _PieceRecord(editor)
+        super().__init__(self.record)
         self._generators: list[tuple[np.random.Generator, Any]] = []
 
     def stand_ins(self, nest: Any, writable: bool = False) -> Any:
@@ -75,7 +84,7 @@ class Tracer(Recorder):
                 return tensor
             generator = np.random.default_rng(0)
             self._generators.append((generator, generator.bit_generator.state))
-            self.passed[id(generator)] = item
+            self.record.passed[id(generator)] = item
             return generator
 
         return map_leaves(stand_in, nest, (Value, Passed, np.random.Generator))
@@ -88,22 +97,17 @@ class Tracer(Recorder):
         if self.has_drawn():
             raise CaptureError(f"{who} draws from a Generator in Python. Pass it to a custom op.")
 
-    def call(self, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
+    def process(
+        self, op: Op, info: SchemaInfo, values: list[Any], device: Device, hint: Hint | None = None
+    ) -> Any:
         if self.watch is not None:
             self.watch(op, info, values)
-        return super().call(op, info, values, device)
-
-    def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
-        # Unlike a capture, a piece cannot put a check behind a node that came before it.
-        return self.layouts.strides(self.read(tensor))
-
-    def hold(self, tensor: Tensor) -> Value:
-        return self.editor.hold(tensor)
+        return super().process(op, info, values, device)
 
     def values_of(self, nest: Any) -> Any:
         def value_of(array: Any) -> Any:
             tensor = wrap_bare(array)
-            device = (call_device.get() if tensor._bare else None) or tensor.device
+            device = (context.get().device if tensor._bare else None) or tensor.device
             return self.read(self.lift(tensor, device))
 
         return map_leaves(value_of, nest, (Tensor, np.ndarray, np.generic))
@@ -115,7 +119,7 @@ def editing(graph: Graph, by: str) -> Iterator[Editor]:
     check_graph(graph, by)
     with reopened(graph) as env:
         editor = Editor(graph, env)
-        with setting(impl_dependencies, editor.impl_dependencies):
+        with using(impl_dependencies=editor.impl_dependencies):
             yield editor
 
 
@@ -169,16 +173,16 @@ class Editor:
 
     def record(
         self,
-        fn: Callable[[Tracer], Any],
+        fn: Callable[[PieceTracer], Any],
         source: str,
         grad_mode: GradMode,
         may_write: bool = False,
         errstate: Errstate = (),
     ) -> Piece | None:
         """What `fn` does, or None if it returns NotImplemented. Nothing is emitted."""
-        tracer, start, known = Tracer(self), len(self.history), len(self.env.guards)
+        tracer, start, known = PieceTracer(self), len(self.history), len(self.env.guards)
         try:
-            with setting(interpreter, State((), tracer)), setting(grad_enabled, grad_mode):
+            with using(stack=tracer.stack), setting(grad_enabled, grad_mode):
                 with tracing_errstate(errstate):
                     results = fn(tracer)
                     if results is NotImplemented:
@@ -230,7 +234,7 @@ class Editor:
             self.sources.append(source)
         return self._latest.get(source.index, source.value)
 
-    def _keep_write(self, tracer: Tracer, inner: Source, may_write: bool) -> Value | None:
+    def _keep_write(self, tracer: PieceTracer, inner: Source, may_write: bool) -> Value | None:
         if not inner.written:
             return None
         source = self._held[id(inner.outer)]

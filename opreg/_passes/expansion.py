@@ -7,17 +7,17 @@ from typing import Any
 
 from opreg._core import Op, Tensor
 from opreg._core.eval import run_composite
-from opreg._core.memory.views import Path, link_step
+from opreg._core.memory.views import Path, link_step, shape_at
 from opreg._core.schema_info import info_of
 from opreg._core.stack import depend_on_impl
 from opreg._errors import UnsupportedError
 from opreg._ir.nodes import Node, Value, device_of, operands, values_in
 from opreg._ops.functional_forms import map_call
-from opreg._ops.writes import shape_at
 from opreg._passes import gradient_marks
-from opreg._passes.editor import Editor, Piece, Tracer
+from opreg._passes.editor import Editor, Piece, PieceTracer
 from opreg._passes.fitting import fit
-from opreg._transforms.autograd.tape import carries_grad, functional_outputs
+from opreg._transforms.autograd.edges import carries_grad
+from opreg._transforms.autograd.tape import functional_outputs
 from opreg._transforms.record.snapshots import UnsteadyError
 
 
@@ -79,7 +79,7 @@ def _keeps_effect(op: Op, piece: Piece) -> bool:
     return takes_generator or any(node.op.effectful for node in piece.nodes)
 
 
-def _run(node: Node, tracer: Tracer) -> Any:
+def _run(node: Node, tracer: PieceTracer) -> Any:
     op = composite_of(node.op)
     assert op is not None
     info, device = info_of(op), device_of(node)
@@ -98,7 +98,7 @@ def _run(node: Node, tracer: Tracer) -> Any:
     return functional_outputs(info, values, result)
 
 
-def _own_copies(tracer: Tracer, op: Op, values: list[Any], views: Any) -> tuple[Any, Any]:
+def _own_copies(tracer: PieceTracer, op: Op, values: list[Any], views: Any) -> tuple[Any, Any]:
     """The arguments of a functional form with their own roots to write, and as `op` gets them."""
     shared = {position: (group, path) for position, group, path in views or ()}
     bases: dict[int, Tensor] = {}
@@ -115,7 +115,7 @@ def _own_copies(tracer: Tracer, op: Op, values: list[Any], views: Any) -> tuple[
     return owned, map_call(view, info_of(op), owned)
 
 
-def _follow(tracer: Tracer, tensor: Tensor, path: Path) -> Tensor:
+def _follow(tracer: PieceTracer, tensor: Tensor, path: Path) -> Tensor:
     """The view at `path`. The capture has shown that each reshape in it gives a view."""
     for step in path:
         child = shape_at(tensor, (step,))

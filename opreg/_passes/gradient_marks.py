@@ -9,7 +9,7 @@ from opreg._core.results import wrap_typed
 from opreg._core.schema_info import info_of, map_leaves
 from opreg._ir.nodes import Block, Node, Value, operands, renamed, renamed_outputs
 from opreg._ops.marks import WITH_GRADIENT
-from opreg._transforms.autograd.tape import carries_grad
+from opreg._transforms.autograd.edges import carries_grad
 
 
 def gradient_of(node: Node, results: list[Value]) -> Node:

@@ -1,4 +1,4 @@
-"""Gives the custom kernels that stay their operands in the memory order that they have eagerly.
+"""After decomposition, restores the eager memory order of custom kernels' inputs.
 
 An expansion keeps values but not strides, and a kernel may rest on those. So both programs are
 followed on arrays with no memory, and an operand that differs is put back in order. Sizes stay
@@ -10,20 +10,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from opreg._core import CPU, Array, wrap
-from opreg._core.memory.layout import follow, overlaps_itself, phantom, strides_of
-from opreg._core.memory.order import dense_strides, order_of, result_orders
-from opreg._core.memory.views import Step
-from opreg._core.schema_info import map_leaves
-from opreg._ir.layouts import old_value
+from opreg._core import CPU, Array
+from opreg._core.memory.layout import order_of, phantom, strides_of
+from opreg._core.memory.overlap import overlaps_itself
+from opreg._ir.layouts import old_value, phantom_of_result
 from opreg._ir.nodes import Node, Value, operands, renamed, values_in
-from opreg._ops.marks import WITH_GRADIENT
-from opreg._ops.views import CONTIGUOUS
 from opreg._ops.writes import UPDATE_SLICE
 from opreg._passes.alias_analysis import in_order
 from opreg._passes.editor import Editor
-from opreg._passes.output_specs import viewed
-from opreg._symbolic import Sym, evaluate, symbols_of
+from opreg._symbolic import evaluate, symbols_of
 
 # Whether these nodes, which put an operand in order, may go before that call of a kernel.
 Mends = Callable[[Node, list[Node]], bool]
@@ -65,26 +60,11 @@ class Orders:
         return plain if value.constant is None else value.constant
 
     def _result(self, node: Node, value: Value, plain: Array) -> Array:
-        op, arrays = node.op, self._arrays
-        if (old := old_value(node, value)) is not None:
-            return arrays[old]
-        if op is UPDATE_SLICE and not overlaps_itself(arrays[node._values[0]]):
-            return arrays[node._values[0]]
-        if op is WITH_GRADIENT:
-            return arrays[node._values[0][node.outputs[0].index(value)]]
-        if not op._builtin or op is CONTIGUOUS:
-            return plain
-        values = map_leaves(_number, list(node._values), Sym)
-        if viewed(node):
-            try:
-                return follow(arrays[values[0]], (Step(op, tuple(values[1:])),))
-            except (ValueError, IndexError):  # A reshape that copies, or sizes that do not fit.
-                return plain
-        results = values_in(node.outputs)
-        likes = [wrap(plain)] * len(results)
-        orders = result_orders(op, map_leaves(lambda v: wrap(arrays[v]), values, Value), likes)
-        strides = dense_strides(plain.shape, plain.itemsize, orders[results.index(value)])
-        return phantom(plain.shape, plain.dtype, strides)
+        # In a plan this writes its operand in place.
+        if node.op is UPDATE_SLICE and not overlaps_itself(self._arrays[node._values[0]]):
+            return self._arrays[node._values[0]]
+        result = phantom_of_result(node, value, self._arrays, _number)
+        return plain if result is None else result
 
 
 class AsWritten(Orders):

@@ -11,7 +11,7 @@ import math
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-from opreg._core import CPU, HANDLE_RULES, Device
+from opreg._core import CPU, Device
 from opreg._core.schema_info import info_of, map_leaves
 from opreg._ir.nodes import (
     Block,
@@ -24,14 +24,12 @@ from opreg._ir.nodes import (
     values_in,
 )
 from opreg._ops import basics
-from opreg._ops.views import DETACH, RESHAPE_COPY
-from opreg._ops.writes import ASSIGN, UPDATE_SLICE
+from opreg._ops.views import DETACH
 from opreg._passes.min_cut import cheapest_side
 from opreg._passes.target import Target
 
 _TRANSFER = 1 << 44  # Costs more than any number of bytes.
 _GUESSED_SIZE = 64  # For a symbolic one.
-_MOVERS = {ASSIGN, UPDATE_SLICE, RESHAPE_COPY, basics.COPY, basics.EMPTY_LIKE, basics.FULL_LIKE}
 
 
 class Partition(NamedTuple):
@@ -91,7 +89,9 @@ def _side(node: Node, target: Target) -> Device | None:
         return CPU if "CPU" in op._impls or "Composite" in op._impls else home
     is_copy = op is basics.CONVERT and node._values[0].dtype == node._values[1]
     is_factory = op._builtin and not info.tensor_at
-    is_free = info.is_view_step or op in _MOVERS or op in HANDLE_RULES or is_copy or is_factory
+    is_free = (
+        info.is_view_step or op._moves_data or op._tensor_rule is not None or is_copy or is_factory
+    )
     return None if is_free else target.device
 
 

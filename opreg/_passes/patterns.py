@@ -18,7 +18,7 @@ from opreg._core.schema_info import SchemaInfo, tensors_at
 from opreg._errors import CallError
 from opreg._ir.nodes import Node, Value, operands, values_in
 from opreg._ops.basics import REQUIRE
-from opreg._passes.editor import Editor, Tracer
+from opreg._passes.editor import Editor, PieceTracer
 from opreg._symbolic import structure_key
 
 _MAX_GUESSES = 300
@@ -36,7 +36,7 @@ class Trace(NamedTuple):
         return values_in([self.returned, self.written])
 
 
-def run_on(fn: Callable[..., Any], inputs: Sequence[Value], tracer: Tracer) -> Any:
+def run_on(fn: Callable[..., Any], inputs: Sequence[Value], tracer: PieceTracer) -> Any:
     """What `fn` returns, and the new value of each argument that it writes."""
     tensors = tracer.stand_ins(list(inputs), writable=True)
     returned = tracer.run(fn, tensors, {})
@@ -72,7 +72,7 @@ class Pattern:
             undo()
         return self._traces[key]
 
-    def _run(self, inputs: list[Value], tracer: Tracer) -> Any:
+    def _run(self, inputs: list[Value], tracer: PieceTracer) -> Any:
         places = {value: i for i, value in enumerate(inputs)}
 
         def watch(op: Op, info: SchemaInfo, values: list[Any]) -> None:

@@ -17,8 +17,8 @@ from opreg._core import Op, Tensor, abstract_tensor
 from opreg._core.abstract_eval import infer
 from opreg._core.describe import describe
 from opreg._core.memory.indices import same_structure
-from opreg._core.memory.layout import path_overlaps_itself, paths_overlap, view_overlaps_itself
-from opreg._core.memory.views import DETACHES, MAY_COPY, READ_ONLY, Path, Step
+from opreg._core.memory.overlap import path_overlaps_itself, paths_overlap, view_overlaps_itself
+from opreg._core.memory.views import Path, Step, shape_at
 from opreg._core.schema_info import SchemaInfo, info_of, map_leaves, tensors_in
 from opreg._errors import OpregError
 from opreg._ir.nodes import Block, Node, Value, operands, renamed_outputs, values_in
@@ -26,9 +26,7 @@ from opreg._ir.output_spec import OutputSpec
 from opreg._ir.signature import SourceSpec
 from opreg._ops import basics
 from opreg._ops.views import GETITEM
-from opreg._ops.writes import ASSIGN, shape_at
-
-_DROPPABLE = {basics.COPY, basics.FULL, basics.EMPTY, basics.FULL_LIKE, basics.EMPTY_LIKE}
+from opreg._ops.writes import ASSIGN
 
 
 class Copy(NamedTuple):
@@ -182,7 +180,7 @@ class _Reinplacer:
             self._continue(flat[position], new)
         for back in backs:
             base, _, path, _ = back._values
-            if any(step.op in MAY_COPY for step in path):
+            if any(step.op._may_copy for step in path):
                 # Nothing is moved if the step gave a view, as it does on the captured layouts.
                 self.out.append(back._with(ASSIGN, self._rename(back._values[:3]), ()))
             self._continue(base, back.outputs[0])
@@ -324,7 +322,7 @@ def _live_nodes(nodes: Any, wanted: list[Any]) -> tuple[list[Node], dict[Value, 
     last: dict[Value, float] = dict.fromkeys(values_in(wanted), math.inf)
     live: list[Node] = []
     for node in reversed(nodes):
-        if (node.op in _DROPPABLE or info_of(node.op).is_view_step) and node.outputs[0] not in last:
+        if (node.op._moves_data or info_of(node.op).is_view_step) and node.outputs[0] not in last:
             continue
         for value in operands(node):
             last.setdefault(value, -len(live))
@@ -350,10 +348,10 @@ def _written_positions(info: SchemaInfo, values: Any) -> list[int]:
 
 
 def _after(place: _Place, steps: Path) -> _Place:
-    writable = place.writable and not any(op in READ_ONLY and READ_ONLY[op](*a) for op, a in steps)
+    writable = place.writable and not any(op._read_only and op._read_only(*a) for op, a in steps)
     if place.path is None:
         return _Place(place.buffers, None, writable and not path_overlaps_itself(steps))
-    steps = tuple(step for step in steps if step.op not in DETACHES)
+    steps = tuple(step for step in steps if not step.op._detaches)
     return _Place(place.buffers, place.path + steps, writable)
 
 

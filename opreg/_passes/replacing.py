@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from opreg._context import using
 from opreg._core.describe import describe
-from opreg._core.stack import call_device, setting
 from opreg._errors import CallError, GraphError
 from opreg._ir.nodes import Node, Value, device_of, values_in
 from opreg._passes.cse import key_of
-from opreg._passes.editor import Editor, Tracer, editing
+from opreg._passes.editor import Editor, PieceTracer, editing
 from opreg._passes.expansion import keep_places
 from opreg._passes.fitting import fit
 
@@ -39,7 +39,7 @@ def replace_nodes(graph: Graph, rule: Rule) -> Graph:
         return editor.finish()
 
 
-def _apply(rule: Rule, node: Node, defined: set[Value], tracer: Tracer) -> Any:
+def _apply(rule: Rule, node: Node, defined: set[Value], tracer: PieceTracer) -> Any:
     def read(nest: Any) -> Any:
         for value in values_in(nest):
             if value not in defined and value.constant is None:
@@ -49,13 +49,13 @@ def _apply(rule: Rule, node: Node, defined: set[Value], tracer: Tracer) -> Any:
                 )
         return tracer.stand_ins(nest)
 
-    with setting(call_device, device_of(node)):
+    with using(device=device_of(node)):
         results = tracer.values_of(tracer.run(rule, (node, read), {}))
     tracer.refuse_draws(f"the rule for {node.op.name} at {node.source}")
     return results
 
 
-def _replace(editor: Editor, node: Node, apply: Callable[[Tracer], Any]) -> None:
+def _replace(editor: Editor, node: Node, apply: Callable[[PieceTracer], Any]) -> None:
     piece = editor.record(
         apply, node.source, node._grad_mode, may_write=True, errstate=node.errstate
     )

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from opreg._context import using
 from opreg._core.results import wrap_bare
-from opreg._core.stack import call_device, setting
 from opreg._errors import CallError, GraphError
 from opreg._ir.nodes import Node, device_of, values_in
 from opreg._passes import gradient_marks
-from opreg._passes.editor import Editor, Tracer, editing
+from opreg._passes.editor import Editor, PieceTracer, editing
 from opreg._passes.fitting import fit
 from opreg._passes.matching import Match, Matcher
 from opreg._passes.patterns import Pattern, required_arguments, run_on
@@ -66,8 +66,8 @@ def _instance(replacement: Function, match: Match) -> Function:
 
 
 def _replace(editor: Editor, at: Node, match: Match, fn: Function) -> None:
-    def run(tracer: Tracer) -> Any:
-        with setting(call_device, device_of(at)):
+    def run(tracer: PieceTracer) -> Any:
+        with using(device=device_of(at)):
             returned, written = tracer.values_of(run_on(fn, match.inputs, tracer))
         if extra := written.keys() - match.written.keys():
             raise GraphError(

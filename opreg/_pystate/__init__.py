@@ -17,17 +17,3 @@ An object *escapes* where a path ends at it: it is passed on, called, or put in 
 then on any attribute name in any code that runs may be one of its own. That errs only towards
 guards on what was never read, which cost a capture and no wrong result.
 """
-
-from __future__ import annotations
-
-from contextvars import ContextVar
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:  # The rest loads on first use, as a program that only calls ops needs none of it.
-    from opreg._pystate.guards import Guard
-    from opreg._pystate.watch import Watch
-
-current_watch: ContextVar[Watch | None] = ContextVar("opreg.watch", default=None)
-
-# Takes the guards of each watch that ends in this context, and of each graph that runs in it.
-collected: ContextVar[list[Guard] | None] = ContextVar("opreg.collected", default=None)

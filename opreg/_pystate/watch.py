@@ -17,8 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from opreg._C import note_collection, profiled, setting
-from opreg._pystate import ambient, collected, current_watch, native
+from opreg._C import note_collection, profiled
+from opreg._context import context, using
+from opreg._pystate import ambient, native
 from opreg._pystate.bytecode import BY_NAME, UNKNOWN, Access, argument, summary_of
 from opreg._pystate.effects import Effect, effect_of_call, entropy
 from opreg._pystate.guards import Guard, Guards, Kind, merged
@@ -80,11 +81,11 @@ class Watch:
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`fn(*args, **kwargs)`. What the arguments hold counts only after `add`."""
-        enclosing, where = collected.get(), _where(sys._getframe(1))
+        enclosing, where = context.get().state_guards, _where(sys._getframe(1))
         self.add(fn, "self")
         callbacks = self._on_code, self._on_frame, self._on_call, self._on_question
         try:
-            with setting(collected, self.inner_guards, current_watch, self):
+            with using(state_guards=self.inner_guards, watch=self):
                 result, saw_all = profiled(lambda: fn(*args, **kwargs), (), *callbacks)
             if not saw_all:
                 self.effects.append(Effect("sets a profile hook", where))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from opreg._core import Array
-from opreg._core.memory.layout import address
+from opreg._core.memory.overlap import address
 from opreg._serialize.container import damaged
 
 _ALIGNMENT = 16  # Enough for any dtype.

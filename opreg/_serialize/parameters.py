@@ -6,13 +6,12 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from opreg._core import CPU, Tensor, abstract_like, root_of
-from opreg._core.memory.layout import follow
-from opreg._core.memory.views import DETACHES, Path, follow_tensor, lineage
+from opreg._core.memory.layout import follow_phantom
+from opreg._core.memory.views import Path, follow_tensor, lineage, shape_at
 from opreg._core.stack import grad_enabled, setting
 from opreg._errors import OpregError
 from opreg._ir.signature import SourceSpec
 from opreg._ops.views import CONTIGUOUS
-from opreg._ops.writes import shape_at
 from opreg._serialize import soundness
 from opreg._serialize.container import damaged
 
@@ -35,7 +34,7 @@ def link_of(tensor: Tensor, held: set[int]) -> tuple[Tensor, Path, bool] | None:
         steps = [step for link in links[first:] for step in link.steps]
     except OpregError:  # A custom view that does not say which elements it shows.
         return None
-    path = tuple(s for s in steps if s.op is not CONTIGUOUS and s.op not in DETACHES)
+    path = tuple(s for s in steps if s.op is not CONTIGUOUS and not s.op._detaches)
     parent = links[first].parent
     if not _takes_no_memory(parent, path):
         return None
@@ -47,7 +46,7 @@ def _takes_no_memory(parent: Tensor, path: Path) -> bool:
         return False
     if parent.device is CPU and parent._buffer is not None:
         try:
-            follow(parent._buffer, path)
+            follow_phantom(parent._buffer, path)
         except ValueError:  # A reshape would copy.
             return False
         return True

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opreg._core import CPU, Array, Op, Tensor
-from opreg._core.memory.layout import overlaps_itself
+from opreg._core.memory.overlap import overlaps_itself
 from opreg._core.memory.views import is_writeable
 from opreg._core.pytree import Tree
 from opreg._pystate.guards import ABSENT, Guard, Guards, Kind, same

@@ -19,6 +19,7 @@ from opreg._serialize.graphs import GraphReader
 from opreg._symbolic import Symbol, SymInt, from_json
 from opreg._symbolic.nodes import declared_symbol
 from opreg._symbolic.serialization import Budget
+from opreg._transforms.autograd.edges import set_requires_grad
 from opreg.numpy._foreign import op_named
 
 if TYPE_CHECKING:
@@ -179,7 +180,7 @@ class Reader(Decoder):
             raise ValueError("a scalar has no axes")
         tensor = wrap(array) if device is CPU else self._upload(array, device)
         tensor._scalar, tensor._readonly = scalar, readonly and not scalar
-        hooks.set_requires_grad(tensor, needs_grad)
+        set_requires_grad(tensor, needs_grad)
         return tensor
 
     def _upload(self, array: Array, device: Device) -> Tensor:
@@ -187,7 +188,7 @@ class Reader(Decoder):
         if self._uploadable < 0:
             raise ValueError("the parameters on devices are larger than the file")
         try:
-            return hooks.transfer(wrap(array), device)
+            return hooks.driver.transfer(wrap(array), device)
         except Exception as error:  # A vendor's, of any type.
             problem = f"it has a parameter on {device}, which cannot be put there: {error}"
             raise Refusal(problem) from error
@@ -198,13 +199,13 @@ class Reader(Decoder):
             self.entry(parent, "tensor", "object"), tuple(self.decode(path)), detached
         )
         if needs_grad:
-            hooks.set_requires_grad(view, True)
+            set_requires_grad(view, True)
         return view
 
     def _abstract(self, data: list[Any]) -> Tensor:
         index, needs_grad = fields(data, int, bool)
         tensor = abstract_tensor(*self.entry(index, "type"))
-        hooks.set_requires_grad(tensor, needs_grad)
+        set_requires_grad(tensor, needs_grad)
         return tensor
 
     readers: dict[str, Callable[[Any, list[Any]], Any]] = {  # noqa: RUF012

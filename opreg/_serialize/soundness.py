@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from opreg._context import using
 from opreg._core import Device, Op, Tensor, abstract_like
 from opreg._core.describe import describe
-from opreg._core.memory.views import Step
+from opreg._core.memory.views import Step, shape_at
 from opreg._core.pytree import Tree
 from opreg._core.registry import find
 from opreg._core.results import wrap_typed
 from opreg._core.schema_info import info_of, leaves
-from opreg._core.stack import setting
 from opreg._ir.nodes import Node, Passed, Value
 from opreg._ir.output_spec import OutputAlias
 from opreg._ir.symbols import GraphEnv
 from opreg._ir.verification import differs, verify
 from opreg._ops.marks import WITH_GRADIENT
 from opreg._ops.views import COMPLEX_PART, GETITEM
-from opreg._ops.writes import ASSIGN, shape_at
+from opreg._ops.writes import ASSIGN
 from opreg._schema import Type
-from opreg._symbolic import Sym, SymBool, SymFloat, SymInt, as_symbol, current_env, symbols_of
+from opreg._symbolic import Sym, SymBool, SymFloat, SymInt, as_symbol, symbols_of
 
 if TYPE_CHECKING:
     from opreg._compile.graph import Graph
@@ -284,7 +284,7 @@ def _check_views(graph: Graph) -> None:
     env = GraphEnv(graph)
     env.on_assertion = lambda condition: None
     likes: list[Tensor] = []
-    with setting(current_env, env):
+    with using(shape_env=env):
         for kind, at, steps, _, _ in output_spec.aliases:
             if kind == "view":
                 likes.append(view_at(likes[at], steps))

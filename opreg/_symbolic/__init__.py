@@ -5,7 +5,6 @@ From the bottom: `nodes` holds expressions; `integers` and `operators` put them 
 records what a capture assumes.
 """
 
-from .context import current_env
 from .env import Dim, Guard, ShapeEnv, broadcast_size, data_symbol, expect, symbol_of
 from .evaluation import evaluate, evaluator, fold, is_solvable, solve
 from .nodes import Symbol
@@ -45,7 +44,6 @@ __all__ = [
     "as_symbol",
     "bounds",
     "broadcast_size",
-    "current_env",
     "data_symbol",
     "evaluate",
     "evaluator",

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import dis
 import functools
-from contextvars import ContextVar
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from opreg._context import context
 
 _LIBRARIES = frozenset({"opreg", "numpy", "scipy"})
 _CALLS = ("CALL", "PRECALL", "KW_NAMES")
@@ -18,9 +19,6 @@ _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 _PASS_ON = ("PRECALL", "COPY", "EXTENDED_ARG", "NOP")
 _TEXT = ("__str__", "__format__", "text_of", "method")  # They pass a request for text on.
 _SHOW = ("print", "write", "warn", "log", "debug", "info", "warning", "error")
-
-# The innermost call of the user's traced code: a `Scope` of `opreg.numpy._ordinary`.
-user_scope: ContextVar[Any] = ContextVar("opreg.user_scope", default=None)
 
 
 def package_of(frame: FrameType) -> str:
@@ -45,7 +43,7 @@ def _is_in_mode(frame: FrameType | None) -> bool:
     """Whether the code in `frame` runs for a mode, which must leave nothing in the graph."""
     while frame is not None and package_of(frame) != "opreg":
         frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == "_through_mode"
+    return frame is not None and frame.f_code.co_qualname == "ModeInterpreter.process"
 
 
 class _Instruction(NamedTuple):
@@ -140,7 +138,7 @@ def _variable(step: _Instruction, which: int) -> object:
 
 def is_traced_code(frame: FrameType) -> bool:
     """Whether `frame` is of the user's traced function, and not of a mode that watches it."""
-    return user_scope.get() is not None and is_users(frame) and not _is_in_mode(frame)
+    return context.get().user_scope is not None and is_users(frame) and not _is_in_mode(frame)
 
 
 def asker_of_text(frame: FrameType) -> FrameType:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
-from contextvars import ContextVar
 from types import FrameType
 from typing import TYPE_CHECKING, Any
+
+from opreg._context import context
 
 from .._errors import CaptureError
 from .facts import Facts
@@ -17,12 +18,11 @@ from .programs import example_of
 if TYPE_CHECKING:
     from .env import ShapeEnv
 
-current_env: ContextVar[ShapeEnv | None] = ContextVar("opreg_shape_env", default=None)
 _NO_FACTS = Facts(cache_limit=20_000)  # it lives as long as the process
 
 
 def current_facts() -> Facts:
-    env = current_env.get()
+    env = context.get().shape_env
     return _NO_FACTS if env is None else env.facts
 
 
@@ -87,7 +87,7 @@ def _undecidable(node: Node) -> CaptureError:
 
 def decide(term: Term) -> Any:
     """The Python value of a term, under a guard unless the facts imply it."""
-    env = current_env.get()
+    env = context.get().shape_env
     term = without_old_keys(term, env)
     if env is None and isinstance(term, Node):
         # A thread that the captured function started has no context, yet needs its guard.

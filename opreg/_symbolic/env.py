@@ -8,9 +8,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from opreg._context import context
+
 from .._errors import CallError, CaptureError, ShapeError
-from .callers import user_scope
-from .context import current_env, current_facts, decide, oldest_first, refuse_leaks, user_location
+from .context import current_facts, decide, oldest_first, refuse_leaks, user_location
 from .facts import Facts
 from .nodes import Kind, Node, Symbol, Term, declared_symbol, key_of
 from .operators import as_condition, build
@@ -205,7 +206,7 @@ def data_symbol(kind: Kind = "int", min: Size | None = None, max: Size | None = 
     if low is not None and high is not None and (low <= high) is False:
         raise ShapeError(f"No size lies between min={low} and max={high}.")
     symbol = Symbol("u", kind, True, low, high, None, user_location())
-    if (env := current_env.get()) is not None:
+    if (env := context.get().shape_env) is not None:
         env._add_data_symbol(symbol)
     else:
         symbol.name = f"u{next(_loose_names)}"
@@ -227,13 +228,13 @@ def expect(condition: Any, error: Callable[[], Exception]) -> None:
     node = current_facts().simplify(as_condition(unwrap(condition)))
     if node is True:
         return
-    env = current_env.get()
+    env = context.get().shape_env
     if env is not None and env.closed:
         env = None
     if example_of(node) is False:
         failure = error()
         # The user's code may catch it, and other sizes may not fail.
-        if env is not None and isinstance(node, Node) and user_scope.get() is not None:
+        if env is not None and isinstance(node, Node) and context.get().user_scope is not None:
             for symbol in oldest_first(node):
                 decide(symbol)
         raise failure

@@ -6,7 +6,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from math import inf
 from typing import Any
 
-from .context import current_env, current_facts, without_old_keys
+from opreg._context import context
+
+from .context import current_facts, without_old_keys
 from .nodes import Node, Symbol, key_of
 from .operators import as_condition, as_number, build
 from .programs import example_of
@@ -110,7 +112,7 @@ def simplify(value: Any) -> Any:
 
 def settled(value: Sym) -> Any:
     """The value, or its number if a cache has kept it from a capture that has ended."""
-    return wrap(without_old_keys(value.node, current_env.get()))
+    return wrap(without_old_keys(value.node, context.get().shape_env))
 
 
 def symbols_of(value: Any) -> frozenset[Symbol]:

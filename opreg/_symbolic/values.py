@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from opreg._context import context
+
 from .._errors import CallError
 from .callers import (
     asks_class_for_user,
@@ -18,9 +20,8 @@ from .callers import (
     is_users,
     tests_identity,
     use_of_text,
-    user_scope,
 )
-from .context import current_env, current_facts, decide
+from .context import current_facts, decide
 from .nodes import Node, Term, kind_of
 from .operators import as_condition, as_number, build
 from .printing import show
@@ -161,7 +162,7 @@ def _comparison(ufunc: np.ufunc, python: Callable[[Any, Any], Any]) -> Any:
 
     def compare(self: Sym, other: Any) -> Any:
         result = method(self, other)
-        if type(result) is not SymBool or user_scope.get() is None:
+        if type(result) is not SymBool or context.get().user_scope is None:
             return result
         frame = sys._getframe(1)
         return bool(result) if is_users(frame) and tests_identity(frame) else result
@@ -181,7 +182,7 @@ def _restore(steps: list[Step]) -> Any:
 
 def _text(node: Node, frame: FrameType) -> str:
     """In traced code it is that of the number, which it pins."""
-    if current_env.get() is None or not is_traced_code(frame):
+    if context.get().shape_env is None or not is_traced_code(frame):
         return show(node)
     if example_of(current_facts().simplify(node)) is None and use_of_text(frame) != "kept":
         return show(node)
@@ -284,7 +285,7 @@ class Sym:
 
         @property
         def __class__(self):
-            if current_env.get() is None or user_scope.get() is None:
+            if context.get().shape_env is None or context.get().user_scope is None:
                 return type(self)
             is_asked = asks_class_for_user(sys._getframe(1))
             return NUMBER_TYPES[self.node.kind] if is_asked else type(self)

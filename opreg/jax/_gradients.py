@@ -17,8 +17,8 @@ from opreg._core.schema_info import leaves, map_leaves
 from opreg._core.stack import grad_enabled, setting
 from opreg._errors import GradientError
 from opreg._ops.basics import full
-from opreg._transforms.autograd.engine import propagate
-from opreg._transforms.autograd.nodes import Call as TapeCall
+from opreg._transforms.autograd.edges import edge_of
+from opreg._transforms.autograd.engine import op_vjp, propagate
 from opreg._transforms.autograd.nodes import Junction, SavedTensor
 from opreg._transforms.autograd.recompute import (
     changed_since_forward,
@@ -27,7 +27,7 @@ from opreg._transforms.autograd.recompute import (
     seen_now,
 )
 from opreg._transforms.autograd.saved import keep_input, snapshot
-from opreg._transforms.autograd.tape import _saves, edge_of
+from opreg._transforms.autograd.tape import _saves
 from opreg.jax._callbacks import Results, call_host
 from opreg.jax._calls import Call, Operand
 from opreg.jax._shards import varying_like
@@ -152,9 +152,8 @@ def _run_backward(
     seeds: dict[int, Tensor],
     wanted: list[int],
 ) -> list[Tensor]:
-    """Puts the call on a tape of its own, as if it had just run, and runs that backward."""
+    """The gradients of the `wanted` operands, by the Autograd impl."""
     places = [p.index for p in leaves(call.values, Operand) if not p.is_number]
-    edges = {i: (Junction([edge_of(xs[i])]), 0) for i in wanted}
     device = next(iter(seeds.values())).device
 
     # A saved output keeps its own edge too: JAX knows how that depends on the inputs.
@@ -167,15 +166,19 @@ def _run_backward(
     given = call.filled(xs)
     refuse_closed_over(call.op, given, device, "JAX")
     values = map_leaves(kept, given, Tensor)
-    node = TapeCall(call.op, call.info, impl, values, [edges.get(i) for i in places], device)
-    outputs = call.shaped(ys)
+    outputs = []
     flat: dict[int, int] = {}
-    for output, is_number in zip(outputs, call.is_number, strict=True):
+    for output, is_number in zip(call.shaped(ys), call.is_number, strict=True):
         for tensor in () if is_number else leaves(output, Tensor):
             flat[id(tensor)] = len(flat)
-        node.outputs.append(map_leaves(number if is_number else kept, output, Tensor))
-    starts = [((node, flat[id(ys[i])]), seed) for i, seed in seeds.items() if id(ys[i]) in flat]
-    return _gradients(starts, [edges[i] for i in wanted], [xs[i] for i in wanted])
+        outputs.append(map_leaves(number if is_number else kept, output, Tensor))
+    gradients = {flat[id(ys[i])]: seed for i, seed in seeds.items() if id(ys[i]) in flat}
+    found = op_vjp(call.op, values, outputs, gradients, [i in wanted for i in places], device)
+    pairs = dict(zip(places, found, strict=True))
+    return [
+        full(xs[i].shape, 0, xs[i].dtype, device) if (g := pairs.get(i)) is None else g
+        for i in wanted
+    ]
 
 
 def _gradients(seeds: Any, targets: list[Any], likes: list[Tensor]) -> list[Tensor]:

@@ -12,7 +12,7 @@ from opreg._core import Tensor, abstract_tensor, as_scalar, constant
 from opreg._core.describe import user_line
 from opreg._core.device import CPU, Device, device_of_buffer
 from opreg._core.results import overrides_ndarray, subclass_refusal, wrap_bare
-from opreg._core.stack import current_transform
+from opreg._core.stack import current_tracer
 from opreg._core.tensor import borrow
 from opreg._errors import CallError, OpregError, RangeError, ShapeError, UnsupportedError
 from opreg._ops import basics, views
@@ -171,8 +171,8 @@ def _adopt(array: Any, device: Device, copy: bool | None) -> Tensor:
         if copy is False:
             raise ShapeError(f"copy=False, but the data has to move to {device}.")
         return basics.copy(constant(array, device), "K")
-    transform = current_transform()
-    own = None if transform is None else transform.constant(array)
+    tracer = current_tracer()
+    own = None if tracer is None else tracer.constant(array)
     return borrow(array, CPU) if own is None else own
 
 

@@ -12,15 +12,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opreg._context import context
 from opreg._core import CPU, Op, Tensor, bump_version, root_of, wrap
-from opreg._core.stack import interpreter
 from opreg._errors import ShapeError
 
 Function: TypeAlias = Callable[..., Any]
 
 _KEY = "its one CPU kernel is NumPy's"  # In `op._cache`, which any registration empties.
 _ERRORS = (TypeError, ValueError, OverflowError)
-_current, _ndarray = interpreter.get, np.ndarray
+_current, _ndarray = context.get, np.ndarray
 
 
 def is_open(op: Op, kernel: Any) -> bool:
@@ -28,7 +28,7 @@ def is_open(op: Op, kernel: Any) -> bool:
     answer: bool | None = op._cache.get(_KEY)
     if answer is None:
         answer = op._cache[_KEY] = [impl.fn for impl in op._impls.get("CPU", ())] == [kernel]
-    return answer and _current() is None
+    return answer and _current().stack is None
 
 
 def plain(value: Any) -> Any:
@@ -55,7 +55,7 @@ def unary(ufunc: np.ufunc, op: Op, otherwise: Function) -> Function:
     cache = op._cache
 
     def function(x: Any) -> Any:
-        if _current() is None and (cache.get(_KEY) or is_open(op, ufunc)):
+        if _current().stack is None and (cache.get(_KEY) or is_open(op, ufunc)):
             a = plain(x)
             if a is not None:
                 try:
@@ -73,7 +73,7 @@ def binary(ufunc: np.ufunc, op: Op, otherwise: Function) -> Function:
     cache = op._cache
 
     def function(x: Any, y: Any) -> Any:
-        if _current() is None and (cache.get(_KEY) or is_open(op, ufunc)):
+        if _current().stack is None and (cache.get(_KEY) or is_open(op, ufunc)):
             if (
                 type(x) is type(y) is Tensor
                 and x._edge is x._base is x._owner is y._edge is y._base is y._owner is None  # type: ignore[comparison-overlap]
@@ -98,7 +98,7 @@ def in_place(ufunc: np.ufunc, op: Op, otherwise: Function) -> Function:
     cache = op._cache
 
     def function(x: Tensor, y: Any) -> Any:
-        if _current() is None and (cache.get(_KEY) or is_open(op, ufunc)):
+        if _current().stack is None and (cache.get(_KEY) or is_open(op, ufunc)):
             a, b = plain(x), plain(y)
             if a is not None and b is not None and not x._readonly and a.flags.writeable:
                 try:

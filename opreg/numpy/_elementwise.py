@@ -260,7 +260,8 @@ def allclose(
     a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bool = False
 ) -> Tensor:
     """Whether `isclose` holds everywhere. Unlike NumPy's, the answer is a scalar Tensor."""
-    return np_protocol.all(isclose(a, b, rtol, atol, equal_nan))
+    result: Tensor = np_protocol.all(isclose(a, b, rtol, atol, equal_nan))
+    return result
 
 
 @implements(np.array_equal)
@@ -269,9 +270,10 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Tensor:
     a, b = operand_of(a1, (a2,)), operand_of(a2, (a1,))
     if a.shape != b.shape:
         return as_scalar(full((), False, device=a.device))
-    return np_protocol.all(
+    result: Tensor = np_protocol.all(
         (a == b) | (np_protocol.isnan(a) & np_protocol.isnan(b)) if equal_nan else a == b
     )
+    return result
 
 
 @implements(np.select)

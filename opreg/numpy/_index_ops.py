@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import SHAPE_ONLY, Tensor, abstract_tensor, call, define_builtin
+from opreg._core import Tensor, abstract_tensor, call, define_builtin
+from opreg._core.facts import UNARY_LINEAR
 from opreg._core.stack import grad_enabled
 from opreg._core.tensor import is_taped
 from opreg._errors import IndexingError, ShapeError
@@ -124,6 +125,7 @@ INDEX = define_builtin(
     autograd=_index_backward,
     composite=index_composite,
     saves=["indices"],
+    linear=UNARY_LINEAR,
 )
 
 
@@ -179,6 +181,7 @@ INDEX_PUT = define_builtin(
     autograd=_index_put_backward,
     composite=_index_put_composite,
     saves=["indices"],
+    linear=(("x", "value"),),
 )
 
 
@@ -213,6 +216,7 @@ COPYTO = define_builtin(
     autograd=_copyto_backward,
     composite=_copyto_composite,
     saves=["mask"],
+    linear=(("x", "value"),),
 )
 
 
@@ -226,8 +230,8 @@ FLATNONZERO = define_builtin(
     cpu=lambda x: np.flatnonzero(x),
     abstract=lambda x: abstract_tensor((gather.count_true(x),), INT64, x.device),
     composite=_flatnonzero_composite,
+    nondifferentiable=True,
 )
-SHAPE_ONLY.add(FLATNONZERO)
 
 
 def flat_indices(mask: Tensor) -> Tensor:

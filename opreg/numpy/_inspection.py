@@ -8,7 +8,7 @@ import numpy as np
 
 from opreg._core import Tensor, default_device, root_of
 from opreg._core.device import CPU, Device
-from opreg._core.memory.layout import tensors_overlap
+from opreg._core.memory.overlap import tensors_overlap
 from opreg._errors import ShapeError
 from opreg._ops.shapes import normalize_axis
 from opreg._symbolic import sym_prod

@@ -252,4 +252,4 @@ def apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any, **kwargs: Any
             result = zeros_like(x, part.dtype, "C", shape=(*outer, *part.shape))
         result[at] = part
     inner = range(len(outer), part.ndim + len(outer))
-    return moveaxis(result, inner, range(axis, axis + part.ndim))  # type: ignore[no-any-return]
+    return moveaxis(result, inner, range(axis, axis + part.ndim))

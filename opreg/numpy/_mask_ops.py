@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor, abstract_tensor, call, define_builtin
+from opreg._core.facts import UNARY_LINEAR
 from opreg._ops import basics, gather, views
 from opreg._ops.shapes import check_broadcast
 from opreg.numpy._creation import zeros
@@ -47,6 +48,7 @@ MASK_SELECT = define_builtin(
     autograd=_select_backward,
     composite=_select_composite,
     saves=["mask"],
+    linear=UNARY_LINEAR,
 )
 
 
@@ -83,4 +85,5 @@ MASK_PUT = define_builtin(
     autograd=_put_backward,
     composite=_put_composite,
     saves=["mask"],
+    linear=(("x", "value"),),
 )

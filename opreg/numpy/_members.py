@@ -118,7 +118,7 @@ def tobytes(x: Tensor, order: Any = "C") -> bytes:
 def to_dlpack(x: Tensor, **options: Any) -> Any:
     """Exports the data, which is refused wherever a bare array would be."""
     real = None if x.device is CPU or x.requires_grad else x._real()
-    if real is not None and hasattr(buffer := hooks.buffer_of(real), "__dlpack__"):
+    if real is not None and hasattr(buffer := hooks.driver.buffer_of(real), "__dlpack__"):
         return buffer.__dlpack__(**options)
     return np.asarray(x).__dlpack__(**options)
 

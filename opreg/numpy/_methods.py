@@ -13,9 +13,9 @@ from opreg._C import unwatched_method
 from opreg._core import Device
 from opreg._core.describe import describe
 from opreg._core.memory.layout import strides_of
-from opreg._core.origins import IfPlainHasIt, data_of, follow, inherit, plain_class, text_of
+from opreg._core.origins import data_of, follow, inherit, plain_class, text_of
 from opreg._core.stack import grad_enabled, setting
-from opreg._core.tensor import Tensor, host_array, is_taped
+from opreg._core.tensor import Tensor, host_array, install_members, is_taped
 from opreg._errors import ConversionError, ShapeError, UnsupportedError
 from opreg._ops import basics, views
 from opreg._symbolic.callers import is_users, tests_identity
@@ -201,17 +201,17 @@ class ArrayMethods:
         if self.shape:
             raise ConversionError("round() takes a scalar. For an array, use np.round.")
         if ndigits is None:
-            return round(self.item())  # type: ignore[attr-defined]
+            return round(self.item())
         return inherit(_elementwise.round(self, ndigits), self)
 
     @unwatched_method
-    def __getitem__(self, key: Any) -> Tensor:
+    def __getitem__(self: Any, key: Any) -> Tensor:
         if self._owner is None:
-            return _indexing.getitem(self, key)  # type: ignore[no-any-return]
+            return _indexing.getitem(self, key)
         return follow(_indexing.getitem, operator.getitem, (self, key), {})  # type: ignore[no-any-return]
 
     @unwatched_method
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self: Any, key: Any, value: Any) -> None:
         _indexing.setitem(self, key, value)
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -241,7 +241,7 @@ class ArrayMethods:
             return ours(*inputs, **kwargs)
         return follow(ours, getattr(ufunc, method), inputs, kwargs)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(self: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         array_function = _protocols.array_function
         if self._owner is None:
             return array_function(self, function, types, args, kwargs)
@@ -297,17 +297,17 @@ class ArrayMethods:
         return self.size * self.dtype.itemsize  # type: ignore[attr-defined]
 
     @property
-    def flags(self) -> Any:
+    def flags(self: Any) -> Any:
         """As ndarray's, but with only `c_contiguous` and `f_contiguous`."""
         return _members.Flags(self)
 
     @property
-    def flat(self) -> Any:
+    def flat(self: Any) -> Any:
         """The elements in C order, to index, assign to and iterate over."""
         return _members.Flat(self)
 
     @flat.setter
-    def flat(self, value: Any) -> None:
+    def flat(self: Any, value: Any) -> None:
         self.flat[:] = value
 
     all: _Method = _method("all", _reductions.all)
@@ -382,16 +382,4 @@ class TapedList(list[Any]):
         return self._numbers() != other
 
 
-for _name, _member in vars(ArrayMethods).items():
-    if hasattr(_member, "__get__") and _name not in (
-        "__dict__",
-        "__weakref__",
-        "__annotate_func__",
-    ):
-        setattr(Tensor, _name, _member)
-
-
-_TENSORS_OWN = ("backward", "detach", "grad", "numpy", "requires_grad", "to")
-for _name in (*_TENSORS_OWN, "__index__", "__iter__", "__len__"):
-    _member = next(vars(cls)[_name] for cls in Tensor.__mro__ if _name in vars(cls))
-    setattr(Tensor, _name, IfPlainHasIt(_name, _member))
+install_members(ArrayMethods)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -91,6 +92,8 @@ OPERATORS[np.power] = _power
 OPERATORS[np.matmul] = _matmul
 OPERATORS[np.equal] = _equality(LEAN_UFUNCS[np.equal], False)
 OPERATORS[np.not_equal] = _equality(LEAN_UFUNCS[np.not_equal], True)
-IN_PLACE = {ufunc: _in_place(ufunc) for ufunc in _IN_PLACE}
+IN_PLACE: dict[np.ufunc, Callable[[Any, Any], Any]] = {
+    ufunc: _in_place(ufunc) for ufunc in _IN_PLACE
+}
 IN_PLACE[np.power] = _power_in_place
 IN_PLACE[np.matmul] = _matmul_in_place

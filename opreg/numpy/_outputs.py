@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor
-from opreg._core.stack import current_transform
+from opreg._core.stack import current_tracer
 from opreg._errors import CallError, ShapeError
 from opreg._ops.writes import assign
 from opreg._symbolic import example, expect, same
@@ -49,7 +49,7 @@ def write_out(
     target = out if type(out) is Tensor else ready(out, (out, result))[0]
     if type(target) is Tensor:
         assign(target, result)
-    elif current_transform() is None:
+    elif current_tracer() is None:
         # The conversion refuses, with the cure, if the result is traced or needs a gradient.
         assign(out, np.asarray(result))
     else:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from opreg._context import context, using
 from opreg._core import CPU, Device, Tensor, abstract_tensor, as_scalar, default_device
-from opreg._core.abstract_eval import AbstractScope
-from opreg._core.stack import call_device, current_transform, interpreter, setting, with_transform
+from opreg._core.abstract_eval import AbstractEval
+from opreg._core.interpreter import traced_by
+from opreg._core.stack import current_tracer, setting
 
 
 def device_among(values: Iterable[Any]) -> Device:
@@ -23,15 +25,13 @@ def device_among(values: Iterable[Any]) -> Device:
 
 def is_abstract(values: Iterable[Any]) -> bool:
     """Whether a call on these makes no data. Their device may then be absent, and takes none."""
-    return current_transform() is None and any(
-        type(x) is Tensor and x._buffer is None for x in values
-    )
+    return current_tracer() is None and any(type(x) is Tensor and x._buffer is None for x in values)
 
 
 def beside(values: Sequence[Any]) -> setting:
     """Factories in this block follow `values` to their device, and are abstract if one is."""
-    state = with_transform(AbstractScope()) if is_abstract(values) else interpreter.get()
-    return setting(call_device, device_among(values), interpreter, state)
+    stack = traced_by(AbstractEval()) if is_abstract(values) else context.get().stack
+    return using(device=device_among(values), stack=stack)
 
 
 def gathered(operands: Sequence[Tensor]) -> Sequence[Tensor]:

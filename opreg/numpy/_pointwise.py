@@ -12,15 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opreg._core import (
-    SHAPE_ONLY,
-    Op,
-    Tensor,
-    abstract_tensor,
-    as_scalar,
-    call,
-    define_builtin,
-)
+from opreg._core import Op, Tensor, abstract_tensor, as_scalar, call, define_builtin
 from opreg._errors import CallError, RangeError, ShapeError
 from opreg._ops.basics import scalar
 from opreg._ops.pointwise import Pointwise, Rule, autograd_options, kind
@@ -254,9 +246,11 @@ def define(ufunc: np.ufunc, name: str, names: Sequence[str], **impls: Any) -> Fu
     arguments = ", ".join(f"Tensor {each}" for each in names)
     returns = "Tensor" if ufunc.nout == 1 else f"({', '.join(['Tensor'] * ufunc.nout)})"
     schema = f"{name}({arguments}) -> {returns}"
-    op = OPS[ufunc] = define_builtin(schema, cpu=ufunc, abstract=_abstract(ufunc), **impls)
+    op = OPS[ufunc] = define_builtin(
+        schema, cpu=ufunc, abstract=_abstract(ufunc), elementwise=True, layout="K", **impls
+    )
     if all(set(loop[-ufunc.nout :]).isdisjoint("efdgFDG") for loop in ufunc.types):
-        SHAPE_ONLY.add(op)  # No result takes a gradient, so the tape need not open the Composite.
+        op._nondifferentiable = True  # So the tape need not open the Composite.
     function = FUNCTIONS[ufunc] = _function(ufunc, op)
     return function
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor, abstract_tensor, call, define_builtin
+from opreg._core.facts import BILINEAR
 from opreg._errors import ShapeError
 from opreg._ops import matmul as prims
 from opreg._ops.protocol import np_protocol
@@ -107,6 +108,8 @@ MATMUL = define_builtin(
     composite=_matmul_composite,
     autograd=_matmul_backward,
     saves=["x", "y"],
+    linear=BILINEAR,
+    layout=lambda x, y: "C" if x.ndim == y.ndim == 2 else "K",
 )
 _short_matmul = short_way(MATMUL)
 
@@ -217,6 +220,7 @@ DOT = define_builtin(
     composite=_dot_composite,
     autograd=_dot_backward,
     saves=["x", "y"],
+    linear=BILINEAR,
 )
 
 
@@ -281,4 +285,5 @@ def _matrix(x: Tensor, rows: list[int], columns: list[int]) -> Tensor:
 def trace(
     a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None
 ) -> Tensor:
-    return np_protocol.sum(np_protocol.diagonal(a, offset, axis1, axis2), -1, dtype, out)
+    result: Tensor = np_protocol.sum(np_protocol.diagonal(a, offset, axis1, axis2), -1, dtype, out)
+    return result

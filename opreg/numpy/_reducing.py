@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opreg._core import Op, Tensor, abstract_tensor, as_scalar, define_builtin, wrap
-from opreg._core.accumulation import FLOAT32_FORMS, is_narrow
+from opreg._core.accumulation import is_narrow
 from opreg._core.quiet import quiet
 from opreg._errors import CallError, ShapeError
 from opreg._ops.basics import item, scalar
@@ -115,14 +115,12 @@ def filled_like(x: Tensor, value: Any, shape: Sequence[Size], dtype: DType | Non
 
 def define_accumulating(schema: str, composite: Callable[..., Tensor], **impls: Any) -> Op:
     """An op whose kernel and Composite accumulate narrow floats in float32, unlike NumPy."""
-    op = define_builtin(schema, composite=composite, **impls)
-    FLOAT32_FORMS[op] = composite
-    return op
+    return define_builtin(schema, composite=composite, float32_form=composite, **impls)
 
 
 def short_way(op: Op) -> Callable[..., Tensor | None]:
     """What `_direct` is for ufuncs: `attempt(function, x, *rest)` gives None if it cannot serve."""
-    kernel, accumulates = op.kernel("CPU"), op in FLOAT32_FORMS
+    kernel, accumulates = op.kernel("CPU"), op._float32_form is not None
 
     def attempt(function: Callable[..., Any], x: Any, *rest: Any) -> Tensor | None:
         if type(x) is Tensor and is_open(op, kernel) and (data := plain(x)) is not None:

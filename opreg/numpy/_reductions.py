@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import SHAPE_ONLY, Tensor, call, define_builtin
+from opreg._core import Tensor, call, define_builtin
 from opreg._core.accumulation import FLOAT32, as_dtype, is_narrow, working_dtype
 from opreg._errors import ShapeError
 from opreg._ops import reductions as prims
@@ -345,7 +345,8 @@ def _place(name: str, extreme: Callable[..., Tensor]) -> Any:
 
 
 ARGMAX, ARGMIN = _place("argmax", max), _place("argmin", min)
-SHAPE_ONLY.update((ARGMAX, ARGMIN, *_TRUTHS.values()))
+for _op in (ARGMAX, ARGMIN, *_TRUTHS.values()):
+    _op._nondifferentiable = True
 
 
 _SHORT_FINDS = {

@@ -261,6 +261,7 @@ UNRAVEL_INDEX = define_builtin(
         abstract_tensor(places.shape, INT64, places.device) for _ in shape
     ],
     composite=_unravel_composite,
+    layout="C",
 )
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg._core import SHAPE_ONLY, Tensor, abstract_tensor, call, define_builtin, memo
+from opreg._core import Tensor, abstract_tensor, call, define_builtin, memo
 from opreg._ops import reductions as prims
 from opreg._ops.gather import nonzero, scatter, take, with_size
 from opreg._ops.shapes import normalize_axis
@@ -185,8 +185,8 @@ ISIN = define_builtin(
     cpu=lambda x, members: np.isin(x, members),
     abstract=lambda x, members: abstract_tensor(x.shape, BOOL, x.device),
     composite=_isin_composite,
+    nondifferentiable=True,
 )
-SHAPE_ONLY.add(ISIN)
 
 
 @implements(np.isin)

@@ -76,7 +76,8 @@ def det(ctx: Any, grad: Tensor) -> Tensor:
 
 
 def slogdet(ctx: Any, for_sign: Tensor, grad: Tensor) -> Tensor:
-    return grad[..., None, None] * np_protocol.linalg.inv(ctx.inputs.a).mT
+    inverse: Tensor = np_protocol.linalg.inv(ctx.inputs.a)
+    return grad[..., None, None] * inverse.mT
 
 
 def cholesky(ctx: Any, grad: Tensor) -> Tensor:

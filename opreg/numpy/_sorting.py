@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import SHAPE_ONLY, Tensor, abstract_tensor, call, define_builtin
+from opreg._core import Tensor, abstract_tensor, call, define_builtin
 from opreg._errors import CallError, ShapeError
 from opreg._ops import reductions as prims
 from opreg._ops.gather import scatter, take
@@ -217,7 +217,8 @@ SEARCHSORTED = define_builtin(
     abstract=_searchsorted_abstract,
     composite=_searchsorted_composite,
 )
-SHAPE_ONLY.update((ARGSORT, ARGPARTITION, SEARCHSORTED))
+for _op in (ARGSORT, ARGPARTITION, SEARCHSORTED):
+    _op._nondifferentiable = True
 
 
 @implements(np.searchsorted)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from opreg._core import Device, Tensor, default_device
+from opreg._core import Device, Tensor, default_device, needs_grad
 from opreg._core.abstract_eval import as_dtype
 from opreg._ops.basics import copy, to_device
 from opreg.numpy._conversion import asarray
@@ -22,7 +22,7 @@ def tensor(
     A gradient passes through the copy to the Tensors in `data`.
     """
     source = asarray(data, dtype=None if dtype is None else as_dtype(dtype))
-    if requires_grad:
+    if requires_grad and needs_grad(source):
         source._keep_gradient("make a new leaf", "If that is meant, call detach() first.")
     if device is None:
         device = source.device if isinstance(data, Tensor) or source.device.type != "cpu" else None

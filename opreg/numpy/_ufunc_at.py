@@ -9,7 +9,7 @@ import numpy as np
 
 from opreg._core import Tensor, define_builtin
 from opreg._core.accumulation import FLOAT32, as_dtype, is_narrow, widened
-from opreg._core.memory.order import span_of
+from opreg._core.memory.layout import span_of
 from opreg._errors import CallError
 from opreg._ops import gather, views
 from opreg._ops.pointwise import kind

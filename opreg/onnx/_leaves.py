@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from opreg._compile.capture import capture
+from opreg._context import using
 from opreg._core import Tensor, abstract_tensor
 from opreg._core.schema_info import info_of, leaves, map_leaves
-from opreg._core.stack import setting
 from opreg._errors import OpregError
 from opreg._ir.nodes import Node, Value, values_in
 from opreg._ir.symbols import symbols_given
 from opreg._leaves.parameter_lifting import LiftedParameters
 from opreg._leaves.variants import Variant
-from opreg._symbolic import Sym, Symbol, current_env, example, simplify, structure_key, sym_of
+from opreg._symbolic import Sym, Symbol, example, simplify, structure_key, sym_of
 from opreg.onnx._builder import Call, Wire
 from opreg.onnx._dtypes import Inexpressible, code_of
 from opreg.onnx._protos import function_proto
@@ -93,7 +93,7 @@ class Leaves:
 
         examples = [stand_in(item) for item in leaves(node._values, (Value, Sym))]
         try:
-            with setting(current_env, None):
+            with using(shape_env=None):
                 program = translate(capture(body)(*examples), self.checks, self.write, True)
         except (Inexpressible, OpregError):
             return None

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg._compile.graph import Graph
+from opreg._context import using
 from opreg._core.pytree import leaf_names
 from opreg._core.schema_info import leaves, map_leaves
-from opreg._core.stack import setting
 from opreg._errors import OpregError
 from opreg._ir.liveness import live_nodes
 from opreg._ir.nodes import Node, Value, operands, values_in
@@ -22,7 +22,7 @@ from opreg._ops.basics import REQUIRE
 from opreg._passes.decomposition import decompose_for
 from opreg._passes.expansion import composite_of
 from opreg._passes.gradient_marks import without_marks
-from opreg._symbolic import Sym, Symbol, as_symbol, current_env, same, simplify, symbols_of
+from opreg._symbolic import Sym, Symbol, as_symbol, same, simplify, symbols_of
 from opreg.onnx import _movement, _pointwise, _reductions  # noqa: F401  (They fill the table.)
 from opreg.onnx._builder import SMALL, Call, Wire
 from opreg.onnx._dtypes import DType, Inexpressible, code_of
@@ -65,7 +65,7 @@ def translate(graph: Graph, checks: bool, write_leaf: WriteLeaf, is_body: bool =
         raise Inexpressible("has no body that can be traced.")
     env = GraphEnv(lowered)
     try:
-        with setting(current_env, env):
+        with using(shape_env=env):
             return _Translation(lowered, checks, write_leaf).run()
     finally:
         env.closed = True
@@ -100,7 +100,7 @@ class _Translation:
         self._arguments()
         self._parameters()
         # Named before any node is, so that none takes a name of theirs.
-        wanted = [(b.name(name), final) for name, final in self._results(flat_outputs)]
+        wanted = [(b.name(name), final) for name, final in self._results(list(flat_outputs))]
         self._guards()
         for node in live_nodes(nodes, flat_outputs):
             b.source = os.path.basename(node.source)

@@ -150,7 +150,9 @@ def example_of(op: Op, args: Any, kwargs: Any) -> tuple[Case, list[bool]]:
         raise CallError("opcheck compares bits, so its example cannot hold arrays of objects")
     asked = [needs_grad(tensor) for tensor in tensors]
     wanted = asked if any(asked) else [is_floating(tensor.dtype) for tensor in tensors]
-    feed = (t._buffer if t._device is CPU else hooks.transfer(t, CPU)._buffer for t in tensors)
+    feed = (
+        t._buffer if t._device is CPU else hooks.driver.transfer(t, CPU)._buffer for t in tensors
+    )
     return Case(op, "the example", map_slots(op, values, lambda _: next(feed))), wanted
 
 

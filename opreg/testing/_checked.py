@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from opreg._bits import arrays_overlap
 from opreg._C import take_alias
-from opreg._core import CPU, Array, Device, Op, Tensor, hooks, interpreter
+from opreg._context import context
+from opreg._core import CPU, Array, Device, Op, Tensor, hooks
 from opreg._core.describe import user_line
-from opreg._core.dispatch import below_modes
-from opreg._core.memory.layout import arrays_overlap, tensors_overlap
+from opreg._core.dispatch import dispatch_to
+from opreg._core.memory.overlap import tensors_overlap
 from opreg._core.modes import Mode
 from opreg._core.results import wrap_bare
 from opreg._core.schema_info import info_of, leaves
-from opreg._core.stack import current_transform
+from opreg._core.stack import current_tracer
 from opreg._symbolic import Sym
 from opreg.testing._cases import Slot, argument_slots, result_slots, show_arguments
 from opreg.testing._contract import Call, infer_shapes, shapes_source
@@ -38,7 +40,7 @@ class _Checked(Mode):
         self._earlier: dict[str, list[weakref.ref[Array]]] = {}
 
     def dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if current_transform() is not None or _is_ours(op):
+        if current_tracer() is not None or _is_ours(op):
             return op(*args, **kwargs)
         info = info_of(op)
         values = info.join(args, kwargs)
@@ -68,10 +70,10 @@ class _Checked(Mode):
         return result
 
     def _run(self, op: Op, device: Device, args: Any, kwargs: dict[str, Any]) -> Any:
-        if interpreter.get() is not None or op._impl(device._key) or not op._impl("Composite"):
+        if context.get().stack is not None or op._impl(device._key) or not op._impl("Composite"):
             return op(*args, **kwargs)
         with self:  # So that the calls which the Composite makes are checked too.
-            return below_modes(op, args, kwargs, None)
+            return dispatch_to(hooks.tape, op, info_of(op), info_of(op).join(args, kwargs))
 
     def _check_results(
         self, call: Call, op: Op, values: list[Any], results: list[Any], device: Device, alias: int
@@ -133,7 +135,7 @@ def _who(op: Op, device: Device) -> str:
 
 
 def _host(tensor: Tensor) -> Array:
-    return (tensor if tensor._device is CPU else hooks.transfer(tensor, CPU))._buffer  # type: ignore[no-any-return]
+    return (tensor if tensor._device is CPU else hooks.driver.transfer(tensor, CPU))._buffer  # type: ignore[no-any-return]
 
 
 def _unrepeated(array: Array) -> Array:

@@ -13,12 +13,12 @@ import opreg.numpy as xp
 from opreg._backends import Backend, get_backend
 from opreg._backends.routing import run_own_kernel
 from opreg._backends.transfers import download, upload
-from opreg._core import CPU, HANDLE_RULES, Array, Device, Op, Tensor, hooks
+from opreg._context import using
+from opreg._core import CPU, Array, Device, Op, Tensor, hooks
 from opreg._core.abstract_eval import as_dtype
 from opreg._core.accumulation import FLOAT32, is_narrow
 from opreg._core.describe import describe
 from opreg._core.schema_info import info_of, leaves, map_leaves
-from opreg._core.stack import interpreter, setting
 from opreg._errors import CallError, IndexingError
 from opreg._ops.basics import REQUIRE
 from opreg._ops.pointwise import kind
@@ -94,13 +94,13 @@ def check_backend(name: Device | str, *, dtypes: Iterable[Any] | None = None) ->
     checker = _Checker(backend, device)
     rows: list[tuple[str, str, Callable[[Case], bool]]] = [("transfer", "where", checker.transfer)]
     for op in primitives():
-        if op not in HANDLE_RULES and op is not REQUIRE:
+        if op._tensor_rule is None and op is not REQUIRE:
             rows.append((op.name, op.name.removeprefix("prim::"), partial(checker.primitive, op)))
     if backend._overrides("write_slice"):
         rows.append(("write_slice", "update_slice", checker.write_slice))
     report = BackendReport(device, {}, {})
     held = [dtype for dtype in tried if backend._holds(dtype)]
-    with setting(interpreter, None), np.errstate(all="ignore"):
+    with using(stack=None), np.errstate(all="ignore"):
         for row, source, check in rows:
             for dtype in tried:
                 if cases := Cases(dtype, held).of(source):
@@ -178,7 +178,9 @@ class _Checker:
     def write_slice(self, case: Case) -> bool:
         x, update, starts, steps = self._uploaded(case)
         if update.size:
-            self.backend.write_slice(hooks.buffer_of(x), hooks.buffer_of(update), starts, steps)
+            self.backend.write_slice(
+                hooks.driver.buffer_of(x), hooks.driver.buffer_of(update), starts, steps
+            )
         _compare("write_slice", download(x), UPDATE_SLICE.kernel("CPU")(*case), case)
         return True
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opreg._bits import arrays_overlap
 from opreg._core import Array, Device, Op, Tensor, abstract_tensor
 from opreg._core.abstract_eval import infer
-from opreg._core.memory.layout import address, arrays_overlap
-from opreg._core.memory.views import Path
+from opreg._core.memory.overlap import address
+from opreg._core.memory.views import Path, follow_array
 from opreg._core.results import native
 from opreg._core.schema_info import info_of, tensors_at
-from opreg._ops.functional_forms import follow_array
 from opreg._symbolic import Sym, Symbol, evaluate, is_solvable, solve, symbols_of
 from opreg.testing._cases import Slot, map_slots, result_name, result_slots, show
 from opreg.testing._memory import same_elements

@@ -14,8 +14,9 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from opreg._core import Array, Device, hooks, is_floating, needs_grad
+from opreg._core import Array, Device, is_floating, needs_grad
 from opreg._core.schema_info import info_of, tensors_in
+from opreg._ops.basics import copy
 from opreg._transforms.autograd import grad
 from opreg._transforms.autograd.tape import functional_outputs
 from opreg.numpy._tensor import tensor
@@ -46,7 +47,7 @@ class Tape:
         ]
         self.leaves = {k: made[k] for k in wanted}
         pairs = zip(made, case.slots, strict=True)
-        values = case.holding([hooks.copy(t) if s.at in info.written_at else t for t, s in pairs])
+        values = case.holding([copy(t) if s.at in info.written_at else t for t, s in pairs])
         for i, value in enumerate(values):
             if i not in info.tensor_at:
                 values[i] = device if i in info.device_at and value is not None else private(value)

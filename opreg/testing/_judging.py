@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from opreg._bits import arrays_overlap
 from opreg._core import Array, Device
-from opreg._core.memory.layout import arrays_overlap
 from opreg._core.schema_info import info_of
 from opreg.testing._agreement import drift
 from opreg.testing._cases import Case, Slot, private

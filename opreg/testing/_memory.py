@@ -12,7 +12,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from opreg._C import count_overruns, set_allocator
 from opreg._core import Array
-from opreg._core.memory.layout import address
+from opreg._core.memory.overlap import address
 
 GUARD: Final = 0xA5
 # What new memory holds in one run and in another: NaN and -1, then a float that a sum changes.

@@ -11,14 +11,14 @@ from typing import Any, Final
 import numpy as np
 
 from opreg._backends import find_backend
-from opreg._core import CPU, HANDLE_RULES, Device, Op, interpreter, is_floating
+from opreg._bits import arrays_overlap
+from opreg._core import CPU, Device, Op, is_floating
 from opreg._core.call_errors import missing_kernel_error
 from opreg._core.keys import ROLE_KEYS
-from opreg._core.memory.layout import arrays_overlap
 from opreg._core.quiet import quiet
 from opreg._core.registry import lookup
 from opreg._core.schema_info import info_of
-from opreg._core.stack import call_device, current_transform, grad_enabled
+from opreg._core.stack import current_tracer, isolated
 from opreg._errors import BackendError, CallError, MissingKernelError, ResultError
 from opreg.testing import _deriving as derive
 from opreg.testing._agreement import disagreement, draws_alike
@@ -55,15 +55,12 @@ def opcheck(
     op = lookup(op) if isinstance(op, str) else op
     if not isinstance(op, Op):
         raise CallError(f"opcheck takes an op or its name, but got {show(op)}")
-    if current_transform() is not None:
+    if current_tracer() is not None:
         raise CallError("opcheck runs kernels on real data, so call it outside the capture")
     found = Findings(op, skip)
 
     def check() -> None:
-        interpreter.set(None)
-        grad_enabled.set(True)
-        call_device.set(None)
-        with quiet():
+        with isolated(), quiet():
             _Session(found).check(*example_of(op, args, kwargs))
 
     contextvars.copy_context().run(check)
@@ -91,7 +88,7 @@ def _rows(found: Findings) -> list[list[Runner]]:
                 found.note_untried(f"the {key} kernel: {problem}")
                 continue
         rows.append([Runner(op, impl, backend) for impl in op._impls[key]])
-    if not rows and op in HANDLE_RULES:
+    if not rows and op._tensor_rule is not None:
         return [[Runner(op, None)]]
     if not rows:
         notes = "".join(f" Not tried: {note}." for note in found.not_tried.values())

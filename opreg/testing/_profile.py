@@ -14,7 +14,7 @@ from opreg._backends.events import Event, observe_mode
 from opreg._core import CPU, Device, Op
 from opreg._core.explain import Choice, choose
 from opreg._core.modes import Mode
-from opreg._core.stack import current_transform
+from opreg._core.stack import current_tracer
 from opreg._serialize import as_path
 from opreg._serialize.container import write_atomically
 from opreg.testing._tables import format_table
@@ -57,7 +57,7 @@ class profile(Mode):
         self._events.append((event, time.perf_counter_ns(), threading.get_ident()))
 
     def dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        choice = Choice(CPU, "traced") if current_transform() else choose(op, args, kwargs)
+        choice = Choice(CPU, "traced") if current_tracer() else choose(op, args, kwargs)
         _wait_for(choice.device)
         start = time.perf_counter_ns()
         try:

@@ -14,7 +14,7 @@ import numpy as np
 
 from opreg._backends import Backend
 from opreg._C import count_overruns
-from opreg._core import CPU, HANDLE_RULES, Array, Device, Op, Tensor, wrap
+from opreg._core import CPU, Array, Device, Op, Tensor, wrap
 from opreg._core.buffers import buffer_ops
 from opreg._core.contiguous import run_contiguous
 from opreg._core.eval import run_composite
@@ -174,7 +174,7 @@ class Runner:
         for buffer in self._frozen:  # Only now, as the call path would refuse it.
             buffer.flags.writeable = False
         if impl is None:
-            result = HANDLE_RULES[self.op](*args)
+            result = self.op._tensor_rule(*args)  # type: ignore[misc]
         elif self.is_native:
             empty = None if self.backend is None else self._empty
             options = Options(empty=empty, contiguous=impl.contiguous)

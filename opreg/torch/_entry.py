@@ -10,11 +10,13 @@ import torch
 from torch.autograd import forward_ad
 
 from opreg._C import set_foreign_handler
+from opreg._context import context
 from opreg._core import Op, Tensor, registry
+from opreg._core.memory.views import follow_array
 from opreg._core.schema_info import info_of, leaves, map_leaves
-from opreg._core.stack import grad_enabled, interpreter, setting
+from opreg._core.stack import grad_enabled, setting
 from opreg._errors import CallError, UnsupportedError
-from opreg._ops.functional_forms import apply_form, follow_array
+from opreg._ops.functional_forms import apply_form
 from opreg.torch import _eager
 from opreg.torch._arrays import from_array, to_array
 from opreg.torch._fingerprints import fingerprint
@@ -80,7 +82,7 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _call_plain(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The common call, in few steps: CPU tensors and plain values in, and fresh tensors out."""
     binder = op._derived.get("torch binder") or _binder(op)
-    if not binder.is_plain or is_watched() or interpreter.get() is not None:
+    if not binder.is_plain or is_watched() or context.get().stack is not None:
         return NotImplemented
     given = (args, kwargs) if kwargs else args
     tensors = leaves(given, _ARRAYS)

@@ -10,6 +10,7 @@ from typing import Any, Final
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from opreg._context import Context, context
 from opreg._core import Op, Tensor, abstract_tensor
 from opreg._core.abstract_eval import infer
 from opreg._core.schema_info import SchemaInfo, info_of, map_leaves
@@ -21,7 +22,6 @@ from opreg._symbolic import (
     SymInt,
     as_symbol,
     bounds,
-    current_env,
     fold,
     simplify,
     structure_key,
@@ -82,7 +82,7 @@ class _Sizes:
         self._from_data: dict[Any, Any] = {}
 
     def infer(self, info: SchemaInfo, values: list[Any], place: torch.device) -> list[Any]:
-        current_env.set(self.env)
+        context.set(Context(shape_env=self.env))
         device = device_of(place)
 
         def stand_in(tensor: torch.Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from opreg._core import Op, abstract_tensor
 from opreg._core.results import wrap_typed
 from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves
-from opreg._core.stack import current_transform, grad_enabled, setting
+from opreg._core.stack import current_tracer, grad_enabled, setting
 from opreg._core.tensor import Tensor
 from opreg._core.values import describe
 from opreg._errors import CallError, CaptureError, ReadOnlyError, UnsupportedError
@@ -31,7 +31,7 @@ def writes_overlap(info: SchemaInfo, values: list[Any]) -> bool:
 
 def run(op: Op, info: SchemaInfo, values: list[Any]) -> Any:
     """What the op returns for these values, which are in schema order and yet to be checked."""
-    if current_transform() is not None:
+    if current_tracer() is not None:
         raise CaptureError(
             f"{op.name} got torch tensors inside one of opreg's own captures, which would take "
             "them for constants. Pass NumPy arrays, or capture with torch.compile."

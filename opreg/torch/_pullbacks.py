@@ -6,20 +6,19 @@ caches can keep an old one.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from opreg._context import using
 from opreg._core import Device, Op, Tensor, abstract_tensor, hooks, is_floating, root_of, wrap
 from opreg._core.eval import fresh_result
 from opreg._core.memory.views import Watch, watch
 from opreg._core.schema_info import info_of, leaves, map_leaves
-from opreg._core.stack import call_device, grad_enabled, setting
-from opreg._transforms.autograd.engine import grad, propagate
-from opreg._transforms.autograd.nodes import Call, Edge, Junction, SavedTensor
+from opreg._core.stack import grad_enabled, setting
+from opreg._transforms.autograd.engine import grad, op_vjp
+from opreg._transforms.autograd.nodes import SavedTensor
 from opreg._transforms.autograd.recompute import Seen, refuse_closed_over
 from opreg._transforms.autograd.tape import functional_outputs
 from opreg.torch._arrays import numpy_dtype
@@ -60,7 +59,7 @@ class Pullback(NamedTuple):
     seen: Seen | None  # What the forward saw, if the backward runs the Composite again.
 
     def run(self, tensors: Tensors, device: Device) -> Tensors:
-        op, info = self.op, info_of(self.op)
+        op = self.op
 
         def keep(slot: Slot) -> SavedTensor:
             tensor = None if slot.index is None else tensors[slot.index]
@@ -74,40 +73,15 @@ class Pullback(NamedTuple):
             return SavedTensor(like, like, lost)
 
         values = bound(op, map_leaves(keep, self.values, Slot), SavedTensor)
-        edges: list[Edge | None] = [
-            (Junction([None if kept.tensor is None else kept.tensor._edge]), 0) if want else None
-            for kept, want in zip(leaves(values, SavedTensor), self.wanted, strict=True)
-        ]
-        node = Call(op, info, op._impl("Autograd"), values, edges, device)
-        node.seen = self.seen
         if op._has_closure:
             likes = map_leaves(
                 lambda kept: abstract_tensor(kept.shape, kept.dtype, device), values, SavedTensor
             )
             refuse_closed_over(op, likes, device, "PyTorch")
-        node.outputs = map_leaves(keep, self.outputs, Slot)
-        if grad_enabled.get() and node.impl is not None:
-            node.impl = _with_own_outputs(node)
-        count = len(leaves(node.outputs, SavedTensor))
-        grads = enumerate(tensors[len(tensors) - count :])
-        seeds = [((node, i), gradient) for i, gradient in grads if gradient is not None]
-        found = propagate(list(seeds), {edge for edge in edges if edge is not None})
-        return [None if edge is None else found.get(edge) for edge in edges]
-
-
-def _with_own_outputs(node: Call) -> Any:
-    """The node's impl, for which an output's history is PyTorch's and does not lead to the node."""
-    impl = node.impl
-
-    def backward(ctx: Any, *grads: Any) -> Any:
-        with setting(grad_enabled, None):
-            outputs = list(ctx.outputs)
-        own = SimpleNamespace(inputs=ctx.inputs, needs_grad=ctx.needs_grad, outputs=outputs)
-        return impl.fn(own, *grads)
-
-    changed = copy.copy(impl)
-    changed.fn = backward
-    return changed
+        outputs = map_leaves(keep, self.outputs, Slot)
+        given = enumerate(tensors[len(tensors) - len(leaves(outputs, SavedTensor)) :])
+        gradients = {at: gradient for at, gradient in given if gradient is not None}
+        return op_vjp(op, values, outputs, gradients, self.wanted, device, self.seen)
 
 
 class Derivative(NamedTuple):
@@ -189,7 +163,7 @@ def evaluate(
         lent._readonly = True
         return lent
 
-    with host.current(), setting(grad_enabled, None), setting(call_device, host.device):
+    with host.current(), setting(grad_enabled, None), using(device=host.device):
         given = [None if tensor is None else lend(tensor) for tensor in tensors]
         taken = {id(root_of(tensor)) for tensor in given if tensor is not None}
         found = [

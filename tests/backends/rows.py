@@ -5,7 +5,7 @@ import pytest
 
 import opreg
 import opreg.numpy as xp
-from opreg._core.memory.layout import tensors_overlap
+from opreg._core.memory.overlap import tensors_overlap
 from tests.numpy.compare import assert_same, case, is_array, leaves, run_numpy
 from tests.numpy.table import SIZES
 from tests.numpy.test_table_eager import steps

@@ -13,7 +13,7 @@ import opreg
 from opreg._compile import fusing, guards, program, runtime
 from opreg._ir import layouts
 from opreg._passes import reinplace
-from opreg._transforms.autograd import tape
+from opreg._transforms.autograd import edges, tape
 from opreg._transforms.functionalize import functionalizer, outputs, overlapping_sources
 from opreg._transforms.record import recorder
 from tests.fuzz.gradients import WAYS
@@ -92,7 +92,7 @@ def unbound(value):
 FAULTS = {
     "overlapping arguments are parted": (
         functionalizer,
-        "_overlaps",
+        "group_overlapping",
         lambda f: lambda info, values: (values, None),
     ),
     "a view misses a write": (functionalizer, "bump_version", unbound(None)),
@@ -126,7 +126,7 @@ FAULTS = {
 }
 GRADIENT_FAULTS = {
     "a write does not reach the base": (tape._Target, "write_back", unbound(None)),
-    "a view keeps its old edge": (tape, "stale_views", unbound([])),
+    "a view keeps its old edge": (edges, "stale_views", unbound([])),
 }
 MEMORY_FAULTS = {
     "an in-place operator makes a temporary": (fusing, "_kernel_with_out", unbound(None)),

@@ -40,7 +40,7 @@ def test_a_block_leaves_no_state(make):
             np.exp(X)
 
     for error in at_each_point(work):
-        assert (stack.interpreter.get(), stack.grad_enabled.get()) == (None, True), error
+        assert (stack.context.get().stack, stack.grad_enabled.get()) == (None, True), error
 
 
 def test_a_profile_stops_recording():

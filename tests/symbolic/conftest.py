@@ -1,14 +1,14 @@
 import pytest
 
-from opreg._symbolic import ShapeEnv, current_env, set_ufunc_handler
+from opreg._context import using
+from opreg._symbolic import ShapeEnv, set_ufunc_handler
 
 
 @pytest.fixture
 def env():
     env = ShapeEnv()
-    token = current_env.set(env)
-    yield env
-    current_env.reset(token)
+    with using(shape_env=env):
+        yield env
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import weakref
 import numpy as np
 import pytest
 
+from opreg._context import Context, context
 from opreg._errors import CallError, CaptureError, ShapeError
 from opreg._symbolic import (
     Dim,
@@ -15,7 +16,6 @@ from opreg._symbolic import (
     as_symbol,
     bounds,
     broadcast_size,
-    current_env,
     data_symbol,
     evaluate,
     example,
@@ -228,12 +228,12 @@ def test_a_nested_env_knows_its_parent_and_keeps_its_own_guards(env):
     n, u = env.input_symbol("n", 4), data_symbol()
     assert n > 2
     inner = ShapeEnv(env)
-    token = current_env.set(inner)
+    token = context.set(Context(shape_env=inner))
     assert known(n > 1)
     assert int(n) == 4
     expect(u > 0, KeyError)
     assert (str(inner.input_symbol("n", 1)), str(data_symbol())) == ("n_1", "u1")
-    current_env.reset(token)
+    context.reset(token)
     assert (guards(inner), guards(env)) == (["n == 4", "u0 >= 1"], ["n >= 3"])
     assert known(n == 4) is known(u > 0) is None
 

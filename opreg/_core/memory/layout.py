@@ -1,4 +1,4 @@
-"""Questions about memory: strides, and whether two Tensors overlap."""
+"""The strides of Tensors, and phantoms: arrays that have a layout and no memory."""
 
 from __future__ import annotations
 
@@ -9,212 +9,121 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from opreg._core import hooks
-from opreg._core.buffers import buffer_ops
 from opreg._core.describe import describe
 from opreg._core.device import CPU
-from opreg._core.memory.indices import interleave, ranges_of, same_structure
-from opreg._core.memory.views import MAY_COPY, Path, path_of, root_of
-from opreg._core.schema_info import leaves, map_leaves
-from opreg._core.stack import current_transform
-from opreg._core.tensor import Array, Tensor, abstract_tensor, leaked
-from opreg._errors import CaptureError, OpregError
-from opreg._symbolic import Sym, known
+from opreg._core.memory.views import Path, Step, follow_array, path_of, root_of
+from opreg._core.stack import current_tracer
+from opreg._core.tensor import Array, Tensor, leaked
+from opreg._errors import CaptureError
 
-# NumPy's exact test can take exponential time. Past this much work, it counts as an overlap.
-_MAX_WORK = 100_000
+Order = tuple[int, ...]  # The axes, from the longest stride to the shortest.
 
 
 def strides_of(tensor: Tensor) -> tuple[int, ...]:
-    transform = current_transform()
-    if transform is not None and tensor._owner is not transform:
-        tensor = transform.lift(tensor, tensor._device)
+    tracer = current_tracer()
+    if tracer is not None and tensor._owner is not tracer:
+        tensor = tracer.lift(tensor, tensor._device)
     if tensor._owner is not None:
-        if tensor._owner is not transform:
+        if tensor._owner is not tracer:
             raise leaked(tensor)
         strides = tensor._owner.strides(tensor)
         if strides is None:
             raise CaptureError(
-                f"the layout of this {describe(tensor)} cannot be known at capture, as a custom "
+                f"the layout of this {describe(tensor)} cannot be known in a trace, as a custom "
                 "kernel or the data decides it. Use its .copy(), which is in C order."
             )
         return strides
     if tensor._buffer is not None:
-        return tensor._buffer.strides if tensor._device is CPU else hooks.strides_on_device(tensor)
+        return tensor._buffer.strides if tensor._device is CPU else hooks.driver.strides(tensor)
     root = root_of(tensor)
-    return follow(phantom(root.shape, root.dtype), path_of(tensor)).strides
+    return follow_phantom(phantom(root.shape, root.dtype), path_of(tensor)).strides
 
 
 def is_contiguous(tensor: Tensor) -> bool:
     """Whether it is in C order. Under capture this pins no size, where the answer is plain."""
-    transform = current_transform()
-    if transform is not None:
-        tensor = transform.lift(tensor, tensor._device)
-        if tensor._owner is transform and transform.is_contiguous(tensor):
-            return True
-    if tensor._buffer is None and tensor._owner is None and tensor._base is None:
-        return True
-    return bool(phantom(tensor.shape, tensor.dtype, strides_of(tensor)).flags.c_contiguous)
+    return is_surely_contiguous(tensor) or bool(
+        phantom(tensor.shape, tensor.dtype, strides_of(tensor)).flags.c_contiguous
+    )
+
+
+def is_surely_contiguous(tensor: Tensor) -> bool:
+    """True only if it is in C order. This pins no size."""
+    tracer = current_tracer()
+    if tracer is not None:
+        tensor = tracer.lift(tensor, tensor._device)
+        if tensor._owner is tracer:
+            return bool(tracer.is_contiguous(tensor))
+    if type(tensor._buffer) is np.ndarray:
+        return bool(tensor._buffer.flags.c_contiguous)
+    return tensor._buffer is None and tensor._owner is None and tensor._base is None
 
 
 def phantom(shape: Any, dtype: np.dtype[Any], strides: Any = None) -> Array:
     """An array with a layout but no memory, C-ordered by default. Its data must not be read."""
     shape = [int(size) for size in shape]
     if strides is None:
-        strides, step = [], dtype.itemsize
-        for size in reversed(shape):
-            strides.insert(0, step)
-            step *= max(size, 1)
+        strides = dense_strides(shape, dtype.itemsize, None)
     # Through bytes, since as_strided cannot carry the dtypes of ml_dtypes.
     return as_strided(np.empty(1, f"V{dtype.itemsize}"), shape, strides).view(dtype)
 
 
-def follow(array: Array, path: Path) -> Array:
+def gives_view(array: Array, step: Step) -> bool:
+    """Whether a step that may copy gives a view of this phantom."""
+    if not step.args:
+        return bool(array.flags.c_contiguous)
+    try:
+        follow_phantom(array, (step,))
+    except ValueError:
+        return False
+    return True
+
+
+def follow_phantom(array: Array, path: Path) -> Array:
     """The view of `array` at `path`, without reading it. A step that would copy is an error."""
     for op, args in path:
-        if op in MAY_COPY and args:
+        if op._may_copy and args:
             array = np.reshape(array, [int(size) for size in args[0]], copy=False)
-        elif op not in MAY_COPY:
-            array = op._impl("CPU").fn(array, *args)  # type: ignore[union-attr]
+        elif not op._may_copy:
+            array = follow_array(array, (Step(op, args),))
     return array
 
 
-def stand_ins(tensors: Sequence[Tensor]) -> list[Array] | None:
-    """Arrays that lie in memory as the Tensors do, and must not be read. This pins their sizes.
-
-    None if nothing tells where they lie: traced or on a device, they need one root.
-    """
-    if all(tensor._buffer is not None and tensor._device is CPU for tensor in tensors):
-        return [tensor._buffer for tensor in tensors]
-    root = root_of(tensors[0])
-    if any(root_of(tensor) is not root for tensor in tensors):
+def order_of(shape: Sequence[int], strides: Sequence[int]) -> Order | None:
+    """None for C order. An axis of one element may stand anywhere, so it stays in its place."""
+    long = [axis for axis, size in enumerate(shape) if size > 1]
+    by_stride = sorted(long, key=lambda axis: -abs(strides[axis]))
+    if by_stride == long or 0 in shape:
         return None
-    try:
-        base = phantom(root.shape, root.dtype, strides_of(root))
-        return [follow(base, map_leaves(int, path_of(tensor), Sym)) for tensor in tensors]
-    except (ValueError, CaptureError):
-        return None
+    feed = iter(by_stride)
+    return tuple(next(feed) if axis in long else axis for axis in range(len(shape)))
 
 
-def arrays_overlap(a: Array, b: Array) -> bool:
-    if not np.may_share_memory(a, b):
-        return False
-    try:
-        return bool(np.shares_memory(a, b, max_work=_MAX_WORK))  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
+def dense_strides(shape: Sequence[int], itemsize: int, order: Order | None) -> tuple[int, ...]:
+    strides = [0] * len(shape)
+    for axis in reversed(order or range(len(shape))):
+        strides[axis] = itemsize
+        itemsize *= max(shape[axis], 1)
+    return tuple(strides)
 
 
-def overlaps_itself(array: Array) -> bool:
-    """Whether two indices may name the same memory."""
-    if array.flags.c_contiguous or array.flags.f_contiguous:
-        return False
-    reach = array.itemsize
-    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
-        if size > 1 and stride < reach:
-            return True
-        reach += stride * (size - 1)
-    return False
+def empty_in(shape: Sequence[int], dtype: np.dtype[Any], order: Order | None) -> Array:
+    if order is None:
+        return np.empty(shape, dtype)
+    return np.empty([shape[axis] for axis in order], dtype).transpose(inverse_order(order))
 
 
-def same_memory(a: Array, b: Array) -> bool:
-    """Whether two arrays are the same elements in the same places."""
-    return a is b or (
-        (a.shape, a.strides, a.dtype, address(a)) == (b.shape, b.strides, b.dtype, address(b))
-    )
+def inverse_order(axes: Sequence[int]) -> list[int]:
+    return sorted(range(len(axes)), key=axes.__getitem__)
 
 
-def address(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
+def span_of(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
+    """The bytes that an array with elements reaches over, and where in them its first one is."""
+    spans = [stride * (size - 1) for stride, size in zip(strides, shape, strict=True)]
+    return sum(map(abs, spans)) + itemsize, -sum(span for span in spans if span < 0)
 
 
-def tensors_overlap(a: Tensor, b: Tensor) -> bool:
-    """False only if the two share no element."""
-    if type(a._buffer) is np.ndarray and type(b._buffer) is np.ndarray:
-        return arrays_overlap(a._buffer, b._buffer)
-    root = root_of(a)
-    if root is not root_of(b):
-        if a._buffer is None or b._buffer is None or a._device is not b._device:
-            return False
-        # A view on a device without views has no buffer of its own to compare.
-        first, second = (
-            t._buffer if hasattr(t._buffer, "shape") else root_of(t)._buffer for t in (a, b)
-        )
-        return buffer_ops(a._device._key).shares_memory(first, second)
-    return paths_overlap(root.shape, root.dtype, path_of(a), path_of(b))
-
-
-def share_memory(a: Tensor, b: Tensor) -> bool:
-    """As `tensors_overlap`, but where that cannot tell, this pins sizes and layouts to find out."""
-    if not tensors_overlap(a, b) or known(a.size == 0) or known(b.size == 0):
-        return False
-    if a is b or (a._buffer is not None and b._buffer is not None):
-        return True
-    arrays = None if same_structure(path_of(a), path_of(b)) else stand_ins([a, b])
-    return arrays is None or arrays_overlap(*arrays)
-
-
-def paths_overlap(shape: Any, dtype: np.dtype[Any], a: Path, b: Path) -> bool:
-    """False only if two views of one array share no element, whatever its layout and sizes."""
-    if not a or not b:
-        return True
-    if not leaves((shape, a, b), Sym):
-        # Which elements a step picks does not depend on the layout, so any layout that lets
-        # each step be a view gives the answer.
-        try:
-            base = phantom(shape, dtype)
-            return arrays_overlap(follow(base, a), follow(base, b))
-        except (ValueError, OpregError):
-            pass
-    return not _parted(shape, dtype, a, b)
-
-
-def _parted(shape: Any, dtype: np.dtype[Any], a: Path, b: Path) -> bool:
-    """Whether the first steps that differ index one axis in ranges that cannot meet."""
-    for first, second in zip(a, b, strict=False):
-        if first.op.name != "opreg::getitem" or second.op is not first.op:
-            # A step that is one-to-one keeps apart what is apart after it.
-            if not same_structure(first, second) or first.op.name == "opreg::restride":
-                return False
-        elif not same_structure(first, second):
-            if interleave(first.args[0], second.args[0], len(shape)):
-                return True
-            pairs = zip(ranges_of(shape, *first.args), ranges_of(shape, *second.args), strict=True)
-            return any(known(p[1] <= q[0]) or known(q[1] <= p[0]) for p, q in pairs)
-        view = first.op._impl("Abstract").fn(abstract_tensor(shape, dtype), *first.args)  # type: ignore[union-attr]
-        shape, dtype = view.shape, view.dtype
-    return False
-
-
-def path_overlaps_itself(path: Path) -> bool:
-    """Whether the view at `path` may show one element twice. Only `restride` can."""
-    return any(op.name == "opreg::restride" and not _one_to_one(*args[:2]) for op, args in path)
-
-
-def view_overlaps_itself(base: Any, path: Path) -> bool:
-    """As `path_overlaps_itself`, but it heeds later steps that leave each element once."""
-    if not path_overlaps_itself(path):
-        return False
-    if leaves((base.shape, path), Sym):
-        return True
-    try:
-        return overlaps_itself(follow(phantom(base.shape, base.dtype), path))
-    except (ValueError, OpregError):
-        return True
-
-
-def _one_to_one(shape: Any, moves: Any) -> bool:
-    # Along each axis of the parent, the moves must nest like the strides of a plain array.
-    steps = [(size, move) for size, move in zip(shape, moves, strict=True) if not known(size <= 1)]
-    if any(not any(not known(m == 0) for m in move) for _, move in steps):
-        return False
-    for axis in range(len(moves[0]) if moves else 0):
-        along = [(move[axis], size) for size, move in steps if not known(move[axis] == 0)]
-        if len(along) > 1:
-            if any(isinstance(v, Sym) for pair in along for v in pair):
-                return False
-            reach = 1
-            for move, size in sorted((abs(move), size) for move, size in along):
-                if move < reach:
-                    return False
-                reach += move * (size - 1)
-    return True
+def zeros_with(shape: list[int], dtype: np.dtype[Any], strides: tuple[int, ...]) -> Array:
+    if 0 in shape:
+        return phantom(shape, dtype, strides)
+    size, offset = span_of(shape, strides, dtype.itemsize)
+    return np.ndarray(shape, dtype, np.zeros(size, np.uint8).data, offset, strides)

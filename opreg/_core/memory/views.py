@@ -18,8 +18,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opreg._C import untrack
 from opreg._core.device import CPU
-from opreg._core.stack import current_transform, grad_enabled
+from opreg._core.stack import current_tracer, grad_enabled
 from opreg._core.tensor import Tensor
+from opreg._symbolic import known, same
 
 if TYPE_CHECKING:
     from opreg._core.op import Op
@@ -34,12 +35,6 @@ class Step(NamedTuple):
 
 Path = tuple[Step, ...]
 
-# Built-in views that NumPy turns into copies for some layouts.
-MAY_COPY: set[Op] = set()
-# Built-in views that cannot be written through, given their arguments.
-READ_ONLY: dict[Op, Callable[..., bool]] = {}
-# Built-in views that no gradient passes.
-DETACHES: set[Op] = set()
 
 _versions = itertools.count(1)
 
@@ -89,12 +84,12 @@ def link(child: Tensor, parent: Tensor, steps: Path | Callable[[], Path], detach
 
 def link_step(child: Tensor, parent: Tensor, step: Step) -> Tensor:
     """Makes `child` the view of `parent` that a built-in view op has just given."""
-    rule = READ_ONLY.get(step.op)
+    rule = step.op._read_only
     if rule is not None and rule(*step.args):
         child._readonly = True
     steps = (step,)
     untrack(steps, steps, Step)  # Plain data, which need not slow the cycle collector down.
-    return link(child, parent, steps, grad_enabled.get() is False or step.op in DETACHES)
+    return link(child, parent, steps, grad_enabled.get() is False or step.op._detaches)
 
 
 def lineage(tensor: Tensor) -> list[View]:
@@ -109,7 +104,7 @@ def lineage(tensor: Tensor) -> list[View]:
 def path_of(tensor: Tensor) -> Path:
     """The steps that take the root's data to that of `tensor`."""
     steps = (step for view in lineage(tensor) for step in view.steps)
-    return tuple(step for step in steps if step.op not in DETACHES)
+    return tuple(step for step in steps if not step.op._detaches)
 
 
 def follow_tensor(tensor: Tensor, path: Path) -> Tensor:
@@ -147,9 +142,9 @@ def watch(tensor: Tensor) -> Watch:
 
 def memo(tensor: Tensor) -> dict[Any, Any]:
     """A dict for facts about the data of `tensor`. A write empties it."""
-    transform = current_transform()
-    if transform is not None:
-        tensor = transform.lift(tensor, tensor._device)
+    tracer = current_tracer()
+    if tracer is not None:
+        tensor = tracer.lift(tensor, tensor._device)
     if tensor._buffer is not None:
         return {}  # Real data can change through a bare array, with no new version.
     version = root_of(tensor)._version
@@ -164,3 +159,35 @@ def is_writeable(tensor: Tensor) -> bool:
     if tensor._buffer is None:
         return not any(view.parent._readonly for view in lineage(tensor))
     return tensor._device is not CPU or tensor._buffer.flags.writeable
+
+
+def shape_at(x: Tensor, path: Path) -> Tensor:
+    """An abstract Tensor like the view of `x` at `path`."""
+    for op, args in path:
+        x = op._impl("Abstract").fn(x, *args)  # type: ignore[union-attr]
+    return x
+
+
+def follow_array(array: Any, path: Path, key: str = "CPU") -> Any:
+    """The view of a bare array at `path`, by the kernels for `key`."""
+    for op, args in path:
+        array = op._impl(key).fn(array, *args)  # type: ignore[union-attr]
+    return array
+
+
+def always_views(step: Step, old: Any, new: Any) -> bool:
+    """Whether a reshape only splits axes, and adds or drops those of size 1."""
+    old, new = ([size for size in shape if not known(size == 1)] for shape in (old, new))
+    if not step.args:
+        return not old
+    if len(old) <= 1:
+        return True
+    parts = iter(new)
+    for size in old:
+        product = next(parts, None)
+        while product is not None and not same(product, size):
+            part = next(parts, None)
+            product = None if part is None else product * part
+        if product is None:
+            return False
+    return True

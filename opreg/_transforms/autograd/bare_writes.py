@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from opreg._context import using
 from opreg._core import Device, Op, Tensor, abstract_like, is_floating, needs_grad, root_of
-from opreg._core.abstract_eval import ABSTRACT_STATE
+from opreg._core.abstract_eval import AbstractEval
 from opreg._core.closures import try_out
 from opreg._core.eval import run_composite
 from opreg._core.schema_info import SchemaInfo, info_of, map_arguments, tensors_in
-from opreg._core.stack import interpreter, setting
 from opreg._errors import ConversionError, OpregError
 from opreg._transforms.autograd.nodes import Junction
 
@@ -49,7 +49,7 @@ def _reached(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Ite
 
     likes = map_arguments(stand_in, info, values)
     results: list[Any] = []
-    with suppress(OpregError), setting(interpreter, ABSTRACT_STATE):  # It may need data.
+    with suppress(OpregError), using(stack=AbstractEval().stack):  # It may need data.
         try_out(op, lambda: results.append(run_composite(op, info, likes, device)))
     if not results or results[0] is NotImplemented:
         return info.written_at

@@ -11,16 +11,16 @@ from opreg._core import CPU, Tensor, abstract_tensor, constant, is_floating
 from opreg._core.abstract_eval import run_impl
 from opreg._core.results import summarize
 from opreg._core.schema_info import SchemaInfo, leaves, map_leaves
-from opreg._core.stack import current_transform, grad_enabled
+from opreg._core.stack import current_tracer, grad_enabled
 from opreg._core.tensor import leaked
 from opreg._errors import CallError, GradientError, ResultError, UnknownNameError
 from opreg._ops.basics import as_tensor, cast, full
 from opreg._ops.shapes import show
 from opreg._ops.views import sum_to
 from opreg._symbolic import expect
+from opreg._transforms.autograd.edges import carries_grad
 from opreg._transforms.autograd.nodes import Call, SavedTensor
 from opreg._transforms.autograd.saved import loss_of, recall, snapshot
-from opreg._transforms.autograd.tape import carries_grad
 
 
 class Context:
@@ -118,7 +118,12 @@ class _Outputs(Sequence[Any]):
         def show_output(saved: SavedTensor) -> Tensor:
             tensor = _show(node, saved, at)
             is_cut_off = tensor._unsaved is None and tensor._edge is None
-            if is_cut_off and grad_enabled.get() and carries_grad(saved.dtype):
+            if (
+                is_cut_off
+                and node.owns_outputs
+                and grad_enabled.get()
+                and carries_grad(saved.dtype)
+            ):
                 # The node cannot hold this edge itself: that would be a reference cycle.
                 tensor = snapshot(tensor)
                 tensor._edge = (node, leaves(node.outputs, SavedTensor).index(saved))
@@ -257,7 +262,7 @@ def _fit(node: Call, at: int, saved: SavedTensor, gradient: Any) -> Tensor:
             raise misfit() from None
     if result._unsaved is not None:
         raise GradientError(result._unsaved)
-    if result._buffer is None and current_transform() is None:
+    if result._buffer is None and current_tracer() is None:
         if result._owner is not None:
             raise leaked(result)
         raise ResultError(

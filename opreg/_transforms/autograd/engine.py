@@ -4,37 +4,41 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 import opreg.numpy as xp
-from opreg._core import CPU, Op, Tensor, abstract_tensor, constant, hooks, is_floating, wrap
-from opreg._core.abstract_eval import AbstractScope
+from opreg._context import context, using
+from opreg._core import CPU, Device, Op, Tensor, abstract_tensor, constant, is_floating, wrap
+from opreg._core.abstract_eval import AbstractEval
 from opreg._core.accumulation import FLOAT32, is_narrow
 from opreg._core.describe import describe
+from opreg._core.interpreter import traced_by
 from opreg._core.schema_info import leaves, map_leaves, map_tensors, tensors_in
-from opreg._core.stack import (
-    call_device,
-    current_transform,
-    depend_on_impl,
-    grad_enabled,
-    impl_dependencies,
-    interpreter,
-    setting,
-    with_transform,
-)
+from opreg._core.stack import current_tracer, depend_on_impl, grad_enabled, setting
 from opreg._core.tensor import leaked
 from opreg._errors import CallError, GradientError
 from opreg._ops.basics import as_tensor, cast, copy, full
 from opreg._symbolic import expect, known
 from opreg._transforms.autograd.context import run_autograd_impl
-from opreg._transforms.autograd.nodes import Call, Edge, Hidden, Junction, Leaf, Node, SavedTensor
-from opreg._transforms.autograd.recompute import run_again
+from opreg._transforms.autograd.edges import edge_of
+from opreg._transforms.autograd.nodes import (
+    Call,
+    Edge,
+    Hidden,
+    Junction,
+    Leaf,
+    Node,
+    Rule,
+    SavedTensor,
+    no_backward,
+)
+from opreg._transforms.autograd.recompute import Seen, run_again
 from opreg._transforms.autograd.saved import loss_of, recall, snapshot
-from opreg._transforms.autograd.tape import edge_of, functional_outputs
+from opreg._transforms.autograd.tape import functional_outputs
 
 Seed = tuple[Edge, Tensor]
 
@@ -75,8 +79,8 @@ def grad(
 
 
 def backward(output: Tensor, gradient: Any, create_graph: bool) -> None:
-    transform = current_transform()
-    if transform is not None and not isinstance(transform, AbstractScope):
+    tracer = current_tracer()
+    if tracer is not None and not isinstance(tracer, AbstractEval):
         raise GradientError(
             "backward() sets .grad, which a graph cannot do. Use opreg.grad and return its results."
         )
@@ -121,12 +125,12 @@ def _refuse_hidden_paths(starts: list[Edge], targets: list[Edge]) -> None:
 
 def _refuse_closures(targets: list[Edge]) -> None:
     """A capture's tape sees only an op's arguments, and not what its Composite closes over."""
-    transform = current_transform()
+    tracer = current_tracer()
     wanted = set()
     for edge in targets:
         while isinstance(node := edge[0], Leaf) and node.outer is not None:
             wanted.add(edge := node.outer)
-    for closure, is_taped in transform.closures if transform is not None and wanted else ():
+    for closure, is_taped in tracer.closures if tracer is not None and wanted else ():
         if not is_taped:
             continue
         starts = [e for t, passes in closure.tensors() if passes and (e := edge_of(t)) is not None]
@@ -143,17 +147,17 @@ def _hidden_by(op: Op) -> GradientError:
 
 def _tensors(name: str, given: Any) -> list[Tensor]:
     tensors = list(given) if isinstance(given, (list, tuple)) else [given]
-    transform = current_transform()
+    tracer = current_tracer()
     for i, tensor in enumerate(tensors):
         if type(tensor) is not Tensor:
             raise CallError(
                 f"grad: {name} must be Tensors, but got {type(tensor).__name__}. "
                 "Make one with opreg.tensor(data, requires_grad=True)."
             )
-        if tensor._owner is not None and (transform is None or tensor._owner.closed):
+        if tensor._owner is not None and (tracer is None or tensor._owner.closed):
             raise leaked(tensor)
-        if transform is not None and tensor._owner is not transform:
-            tensors[i] = transform.lift(tensor, tensor.device)
+        if tracer is not None and tensor._owner is not tracer:
+            tensors[i] = tracer.lift(tensor, tensor.device)
     return tensors
 
 
@@ -171,8 +175,8 @@ def _backward_scope(outputs: list[Tensor], create_graph: bool) -> setting:
     """The tape records a backward only if asked to, and an abstract one makes no data."""
     for output in outputs:
         if output._buffer is None and output._owner is None:
-            state = with_transform(AbstractScope())
-            return setting(grad_enabled, create_graph or None, interpreter, state)
+            abstract = context.get()._replace(stack=traced_by(AbstractEval()))
+            return setting(grad_enabled, create_graph or None, context, abstract)
     return setting(grad_enabled, create_graph or None)
 
 
@@ -185,13 +189,13 @@ def _seed(output: Tensor, weight: Any) -> Seed:
             raise GradientError(
                 f"the output {describe(output)} is no scalar: sum it, or pass its gradient"
             )
-        if output._buffer is not None and output.device is CPU and interpreter.get() is None:
+        if output._buffer is not None and output.device is CPU and context.get().stack is None:
             return edge, wrap(np.array(1, output.dtype, ndmin=output.ndim))
         return edge, full(output.shape, 1, output.dtype, output.device)
     given = as_tensor(weight)
     given = constant(given, output.device) if given._bare else given
 
-    if given._buffer is None and current_transform() is None:
+    if given._buffer is None and current_tracer() is None:
         raise GradientError(f"the gradient {describe(given)} has no data, but the output has")
 
     def misfit() -> GradientError:
@@ -213,8 +217,8 @@ def propagate(seeds: list[Seed], targets: set[Edge] | None) -> dict[Edge, Tensor
     for edge, value in seeds:
         _accumulate(pending, narrow, edge, value)
     found = {}
-    record, device = impl_dependencies.get(), call_device.get()
-    with setting(call_device, device):
+    record, device = context.get().impl_dependencies, context.get().device
+    with using(device=device):
         for node in nodes:
             grads = pending.pop(node, None)
             if grads is None:
@@ -233,7 +237,7 @@ def propagate(seeds: list[Seed], targets: set[Edge] | None) -> dict[Edge, Tensor
             results: Sequence[Any] = (grads.get(0),)
             if type(node) is Call:
                 if node.device is not device:
-                    call_device.set(device := node.device)
+                    context.set(context.get()._replace(device=(device := node.device)))
                 if record is not None:
                     record[node.op, "Autograd"] = node.impl
                 if node.info.is_builtin or node.problem is not None:
@@ -242,6 +246,8 @@ def propagate(seeds: list[Seed], targets: set[Edge] | None) -> dict[Edge, Tensor
                     raise _hidden_by(node.op)
                 run = _through_composite if node.impl is None else run_autograd_impl
                 results = run(node, grads, wanted)
+            elif type(node) is Rule:
+                results = node.backward(node, grads, wanted)
             for at, result in enumerate(results):
                 if result is not None and (to := wanted[at]) is not None:
                     if to[0] in pending:
@@ -249,6 +255,32 @@ def propagate(seeds: list[Seed], targets: set[Edge] | None) -> dict[Edge, Tensor
                     else:
                         pending[to[0]] = {to[1]: result}
     return found
+
+
+def op_vjp(
+    op: Op,
+    values: list[Any],
+    outputs: list[Any],
+    gradients: Mapping[int, Tensor],
+    wanted: Sequence[Any],
+    device: Device,
+    seen: Seen | None = None,
+) -> list[Tensor | None]:
+    """The vector-Jacobian product (VJP) of one call that is not on the tape.
+
+    `values` and `outputs`, which are those of the functional form, have a `SavedTensor` for each
+    Tensor. `gradients` are by flat position among the outputs. The result has an entry for each
+    Tensor argument, which is None unless it is `wanted`.
+    """
+    edges = [
+        (Junction([None if saved.tensor is None else edge_of(saved.tensor)]), 0) if want else None
+        for saved, want in zip(leaves(values, SavedTensor), wanted, strict=True)
+    ]
+    node = Call(op, values, edges, device, outputs)
+    node.seen, node.owns_outputs = seen, False
+    seeds: list[Seed] = [((node, at), gradient) for at, gradient in gradients.items()]
+    found = propagate(seeds, {edge for edge in edges if edge is not None})
+    return [None if edge is None else found.get(edge) for edge in edges]
 
 
 def _accumulate(
@@ -285,7 +317,7 @@ def _nodes_to_run(starts: list[Edge], targets: set[Edge] | None) -> list[Node]:
 def _check_passable(node: Call) -> None:
     op = node.op
     if node.problem is not None:
-        raise GradientError(f"no backward can pass through {op.name}: {node.problem}")
+        raise no_backward(op, node.problem)
     for kept in leaves((node.values, node.outputs), SavedTensor) if op._builtin else ():
         if kept.dtype.kind == "c":
             raise GradientError(
@@ -339,7 +371,6 @@ def _through_composite(
     return [found.get((junction, 0)) for junction in junctions]
 
 
-hooks.backward = backward
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_grad_lock.acquire,

@@ -9,9 +9,10 @@ from opreg._core.registry import find
 from opreg._core.results import wrap_typed
 from opreg._core.schema_info import info_of, map_tensors
 from opreg._ops.marks import WITH_GRADIENT
-from opreg._transforms.autograd.nodes import Call, SavedTensor
+from opreg._transforms.autograd.edges import carries_grad, edge_of
+from opreg._transforms.autograd.nodes import Call, Node, SavedTensor, blocked
 from opreg._transforms.autograd.saved import keep_output
-from opreg._transforms.autograd.tape import TAPE_RULES, _keep_inputs, _saves, carries_grad, edge_of
+from opreg._transforms.autograd.tape import _keep_inputs, _saves
 
 
 def _record(results: list[Tensor], values: list[Any], device: Device) -> None:
@@ -29,20 +30,18 @@ def _record(results: list[Tensor], values: list[Any], device: Device) -> None:
 
 def _node_of(
     call: Any, inputs: list[Tensor], results: list[Tensor], edges: list[Any], device: Device
-) -> Call:
+) -> Node:
     name, arguments, outputs = call
     op = find(name)
     if op is None or (problem := _problem(op, arguments, outputs)) is not None:
-        node = Call(WITH_GRADIENT, info_of(WITH_GRADIENT), None, [], edges, device)
         why = "it is not defined. Import the module that defines it." if op is None else problem
-        node.problem = f"it stands for {name}, but {why}"
-        return node
+        return blocked(WITH_GRADIENT, edges, f"it stands for {name}, but {why}")
     info, impl = info_of(op), op._impl("Autograd")
     saves = _saves(op, info, impl)
     values = list(arguments)
     for i in info.tensor_at:
         values[i] = wrap_typed(values[i], info.types[i], inputs.__getitem__)
-    node = Call(op, info, impl, _keep_inputs(info, values, saves, (), False), edges, device)
+    node = Call(op, _keep_inputs(info, values, saves, (), False), edges, device, [])
     for i, (output, declared) in enumerate(zip(outputs, op.functional.schema.returns, strict=True)):
         keep = keep_output if i in saves else SavedTensor
         node.outputs.append(
@@ -63,4 +62,4 @@ def _problem(op: Op, arguments: Any, outputs: Any) -> str | None:
     return None
 
 
-TAPE_RULES[WITH_GRADIENT] = _record
+WITH_GRADIENT._tape_rule = _record

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from opreg._C import SavedTensor as SavedTensor
 from opreg._core import Device, Op, Tensor
-from opreg._core.schema_info import SchemaInfo
+from opreg._core.schema_info import SchemaInfo, info_of
+from opreg._errors import GradientError
 
 if TYPE_CHECKING:
     from opreg._transforms.autograd.recompute import Seen
@@ -60,30 +61,61 @@ class Hidden(Node):
     __slots__ = ()
 
 
+class Rule(Node):
+    """Its gradients are `backward(node, gradients, wanted)`, where no one op's impl gives them."""
+
+    __slots__ = ("backward",)
+
+    def __init__(
+        self, edges: Sequence[Edge | None], backward: Callable[..., Sequence[Any]]
+    ) -> None:
+        super().__init__(edges)
+        self.backward = backward
+
+
+def no_backward(op: Op, problem: str) -> GradientError:
+    return GradientError(f"no backward can pass through {op.name}: {problem}")
+
+
+def blocked(op: Op, edges: Sequence[Edge | None], problem: str) -> Rule:
+    """A node that refuses any backward."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise no_backward(op, problem)
+
+    return Rule(edges, refuse)
+
+
 class Call(Node):
     """One op call, as its functional form. `edges` has an entry for each Tensor argument.
 
     A last one may lead to a `Hidden`.
     """
 
-    __slots__ = ("device", "impl", "info", "op", "outputs", "problem", "seen", "values")
+    __slots__ = (
+        *("device", "impl", "info", "op", "outputs", "owns_outputs", "problem", "seen", "values"),
+    )
 
     def __init__(
         self,
         op: Op,
-        info: SchemaInfo,
-        impl: Any,
         values: list[Any],
         edges: Sequence[Edge | None],
         device: Device,
+        outputs: list[Any],
+        info: SchemaInfo | None = None,
+        impl: Any = None,
     ) -> None:
+        """A caller that has the op's `info` at hand gives it, and the Autograd impl with it."""
         self.edges = edges
         self.order = next(_order)
         self.op = op
-        self.info = info
-        self.impl = impl
-        self.values = values  # With a `SavedTensor` for each Tensor.
+        self.info = info or info_of(op)
+        self.impl: Any = impl if info else op._impl("Autograd")
+        # These two have a `SavedTensor` for each Tensor.
+        self.values = values
+        self.outputs = outputs
         self.device = device
-        self.outputs: list[Any] = []  # With a `SavedTensor` for each Tensor.
+        self.owns_outputs = True  # False if their history is elsewhere, and does not lead here.
         self.problem: str | None = None  # Why no backward may pass.
         self.seen: Seen | None = None  # Of a Composite that the backward runs again.

@@ -13,11 +13,11 @@ from opreg._core import CPU, Device, Op, Tensor, needs_grad
 from opreg._core.closures import Closure
 from opreg._core.describe import describe
 from opreg._core.eval import run_composite
-from opreg._core.memory.layout import share_memory
+from opreg._core.memory.overlap import share_memory
 from opreg._core.memory.views import root_of
 from opreg._core.reachable import reachable_from, survey
 from opreg._core.schema_info import SchemaInfo, info_of
-from opreg._core.stack import current_transform
+from opreg._core.stack import current_tracer
 from opreg._errors import GradientError
 from opreg._transforms.autograd.saved import frozen_copy, keep_input, recall
 
@@ -170,7 +170,7 @@ def run_again(
 
 
 def _refuse_writes(op: Op, closure: Closure) -> None:
-    sources = getattr(current_transform(), "sources", ())
+    sources = getattr(current_tracer(), "sources", ())
     written = [source.outer for source in sources if source.written]
     for tensor, _ in closure.tensors():
         if any(other._buffer is not None and share_memory(tensor, other) for other in written):

@@ -17,7 +17,7 @@ from numpy.lib.array_utils import byte_bounds
 from opreg._bits import is_frozen, same_bits
 from opreg._C import SavedTensor
 from opreg._core import CPU, Array, Op, Tensor, abstract_like, hooks, root_of, wrap
-from opreg._core.memory.layout import address
+from opreg._core.memory.overlap import address
 from opreg._core.memory.views import watch
 
 _SMALL = 4096  # Bytes. Up to here a new copy is cheaper than the search for an old one.
@@ -70,7 +70,7 @@ def snapshot(tensor: Tensor) -> Tensor:
     elif tensor._device is CPU:
         result = wrap(tensor._buffer)
     else:
-        result = wrap(hooks.buffer_of(tensor), tensor._device)
+        result = wrap(hooks.driver.buffer_of(tensor), tensor._device)
     result._readonly = True
     result._watch = watch(tensor)
     return result

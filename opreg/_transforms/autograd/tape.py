@@ -1,200 +1,120 @@
-"""Records op calls, writes included, and keeps each view's edge up to date."""
+"""`Tape`: the interpreter that records op calls for a backward, writes included."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from opreg._bits import is_frozen
 from opreg._C import configure_tape, keep_plain, run_plain
+from opreg._context import context, using
 from opreg._core import (
     CPU,
-    SHAPE_ONLY,
     Device,
     Op,
     Tensor,
-    abstract_tensor,
     hooks,
-    is_floating,
     needs_grad,
     root_of,
 )
-from opreg._core.abstract_eval import AbstractScope
-from opreg._core.describe import describe
-from opreg._core.dispatch import compute
-from opreg._core.eval import run_composite
-from opreg._core.memory.layout import share_memory
-from opreg._core.memory.views import DETACHES, Path, Watch, lineage, path_of, stale_views
-from opreg._core.reachable import reachable_from
-from opreg._core.schema_info import SchemaInfo, info_of, map_tensors, tensors_at, tensors_in
-from opreg._core.stack import (
-    Transform,
-    current_transform,
-    grad_enabled,
-    interpreter,
-    setting,
-    with_transform,
-)
+from opreg._core.abstract_eval import AbstractEval
+from opreg._core.eval import Eval, run_composite
+from opreg._core.interpreter import Hint, Interpreter, traced_by
+from opreg._core.memory.overlap import share_memory
+from opreg._core.memory.views import Watch, lineage, path_of
+from opreg._core.reachable import may_hide_gradient, reachable_from
+from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_tensors, tensors_at, tensors_in
+from opreg._core.stack import grad_enabled, setting
 from opreg._errors import GradientError
 from opreg._ops.basics import copy
+from opreg._ops.functional_forms import expand_functional
 from opreg._ops.views import VIEW_DTYPE
-from opreg._ops.writes import ASSIGN, shape_at
+from opreg._ops.writes import ASSIGN
 from opreg._transforms.autograd.bare_writes import refuse_bare_writes
-from opreg._transforms.autograd.nodes import Call, Edge, Entrance, Hidden, Leaf, SavedTensor
+from opreg._transforms.autograd.edges import carries_grad, edge_of
+from opreg._transforms.autograd.nodes import Call, Hidden, Leaf, SavedTensor
 from opreg._transforms.autograd.recompute import closed_over, seen_now
 from opreg._transforms.autograd.saved import frozen_copy, keep_input, keep_output
 
-# Ops that give their results edges by a rule of their own: `rule(results, values, device)`.
-TAPE_RULES: dict[Op, Callable[[Any, list[Any], Device], None]] = {}
+
+class Tape(Interpreter):
+    """It keeps no state: edges are on the Tensors, so each tracer's Tensors have a tape apart."""
+
+    parent: Interpreter
+
+    def process(
+        self, op: Op, info: SchemaInfo, values: list[Any], device: Device, hint: Hint | None = None
+    ) -> Any:
+        tensors = leaves(values, Tensor)
+        for tensor in tensors:
+            if tensor._edge is not None or (
+                tensor._base is not None and root_of(tensor)._edge is not None
+            ):
+                if grad_enabled.get():
+                    return _record(self.parent, op, info, values, tensors, device)
+                break
+        # A Composite that runs in place of a kernel is on the tape by itself.
+        is_opaque = op._has_closure and (info.written_at or device._key in op._impls)
+        if is_opaque and self.tracer is None and may_hide_gradient(op):
+            return _record(self.parent, op, info, values, tensors, device)
+        return self.parent.process(op, info, values, device)
 
 
-def carries_grad(dtype: Any) -> bool:
-    # Complex values get an edge too, so that a backward through them fails and is not zero.
-    return dtype.kind in "fc" or is_floating(dtype)
-
-
-def edge_of(tensor: Tensor) -> Edge | None:
-    if tensor._base is None:
-        return tensor._edge  # type: ignore[no-any-return]
-    version = root_of(tensor)._version
-    for view in stale_views(tensor, "_edge_stamp", version):
-        link = view._view
-        assert link is not None
-        if not link.detached:
-            edge = link.parent._edge
-            view._edge = None if edge is None else _edge_along(link.parent, edge, link.steps)
-            if edge is None and not carries_grad(link.parent.dtype) and carries_grad(view.dtype):
-                view._edge = _edge_through_integers(view)
-        view._edge_stamp = version
-    return tensor._edge  # type: ignore[no-any-return]
-
-
-def _edge_along(parent: Tensor, edge: Edge, path: Path) -> Edge | None:
-    for step in path:
-        op, args = step
-        child = shape_at(abstract_tensor(parent.shape, parent.dtype), (step,))
-        if not carries_grad(child.dtype):
-            return None
-        values = [SavedTensor(parent), *args]
-        node = Call(op, info_of(op), op._impl("Autograd"), values, [edge], parent.device)
-        node.outputs = [SavedTensor(child)]
-        parent, edge = child, (node, 0)
-    return edge
-
-
-def _edge_through_integers(view: Tensor) -> Edge | None:
-    """Floats that were viewed as integers and back are not constant, so 0 would be wrong."""
-    for link in reversed(lineage(view)):
-        if link.detached:
-            break
-        if link.parent._edge is not None:
-            node = Call(VIEW_DTYPE, info_of(VIEW_DTYPE), None, [], [link.parent._edge], view.device)
-            node.problem = "it shows the bits of one dtype as another. Use astype, or detach()."
-            return node, 0
-    return None
-
-
-def is_leaf(tensor: Tensor) -> bool:
-    """Whether it has no history: it needs no gradient, or gradients end at it."""
-    edge = edge_of(tensor)
-    return edge is None or type(edge[0]) is Leaf
-
-
-def is_view_of_leaf(tensor: Tensor) -> bool:
-    """Whether its whole history is built-in views, as that of a tied weight `w.T` is."""
-    edge = edge_of(tensor)
-    while edge is not None and type(node := edge[0]) is Call and node.info.is_view_step:
-        edge = node.edges[0]
-    return tensor._view is not None and edge is not None and type(edge[0]) is Leaf
-
-
-def set_requires_grad(tensor: Tensor, flag: bool) -> None:
-    if flag == (edge_of(tensor) is not None):
-        return
-    if current_transform() is not None and tensor._owner is None and tensor._buffer is not None:
-        raise GradientError(
-            "a graph cannot change requires_grad of a Tensor that it closes over. Set it before "
-            "the capture, or on x.detach()."
-        )
-    if flag and not is_floating(tensor.dtype):
-        raise GradientError(f"only real floating Tensors have gradients, not {describe(tensor)}")
-    if tensor._owner is not None and not flag:
-        raise GradientError("a graph cannot cut a Tensor's history in place. Use x.detach().")
-    if not flag and grad_enabled.get() and not is_leaf(tensor):
-        raise GradientError(
-            f"this {describe(tensor)} was computed from a Tensor that needs a gradient, and only "
-            "a leaf can stop needing one. Use x.detach()."
-        )
-    if tensor._view is not None:
-        tensor._view.detached = True
-    tensor._edge = (Leaf(tensor), 0) if flag else None
-
-
-def mirror_edge(traced: Tensor, outer: Tensor) -> None:
-    """Starts a tape inside a capture, at the stand-in for a Tensor that needs a gradient."""
-    edge = edge_of(outer)
-    assert edge is not None
-    # A view of a leaf cannot be written either.
-    root = root_of(outer)._edge
-    is_fixed = type(edge[0]) is Leaf or (root is not None and type(root[0]) is Leaf)
-    traced._edge = ((Leaf if is_fixed else Entrance)(traced, edge), 0)
-
-
-def record(
+def _record(
+    parent: Interpreter,
     op: Op,
     info: SchemaInfo,
     values: list[Any],
     tensors: list[Tensor],
     device: Device,
-    transform: Transform | None,
 ) -> Any:
     """Runs a call in which some Tensor, or the base of one, may need a gradient."""
+    tracer = parent.tracer
     edges = [t._edge if t._base is None else edge_of(t) for t in tensors]
     written = tensors_at(values, info.written_at) if info.written_at else ()
     impl = op._impl("Autograd")
-    may_hide = op._has_closure and transform is None
+    may_hide = op._has_closure and tracer is None
     hidden = _hidden_from_backward(op, info, values, device, any(edges)) if may_hide else ()
     has_edges = any(edges) or bool(hidden)
     targets = [_Target(op, t, has_edges) for t in written]
-    if op in SHAPE_ONLY or op in DETACHES or not (has_edges or any(t.edge for t in targets)):
+    if op._nondifferentiable or op._detaches or not (has_edges or any(t.edge for t in targets)):
         with setting(grad_enabled, None if may_hide else True):
-            result = compute(op, info, values, tensors, device, transform)
+            result = parent.process(op, info, values, device)
         if op is VIEW_DTYPE:
             result._edge_stamp = -1  # So that `edge_of` looks past the integers that it shows.
         return result
     if op._original is not None:
-        return hooks.expand_functional(op, values)
+        return expand_functional(op, values)
     if written and not op._builtin:
         refuse_bare_writes(op, info, values, device)
-    if impl is None and op in TAPE_RULES:
-        with setting(grad_enabled, None if transform is None else True):
-            result = compute(op, info, values, tensors, device, transform)
-        TAPE_RULES[op](result, values, device)
+    if impl is None and op._tape_rule is not None:
+        with setting(grad_enabled, None if tracer is None else True):
+            result = parent.process(op, info, values, device)
+        op._tape_rule(result, values, device)
         return result
     opens = impl is None and _should_decompose(op, info, device)
     # Only on the tape does a Composite give a gradient to what it closes over.
-    if transform is None and (opens or (hidden and (impl is None or not any(edges)))):
+    if tracer is None and (opens or (hidden and (impl is None or not any(edges)))):
         result = _run_on_tape(op, info, values, tensors, device)
         if result is not NotImplemented:
             return result
     saves = _saves(op, info, impl)
     # Eagerly this Composite would be on the tape, and no later write could spoil its arguments.
-    lasting = opens and transform is not None
+    lasting = opens and tracer is not None
     kept = _keep_inputs(info, values, saves, written, lasting)
     if hidden:
         edges.append((Hidden([edge_of(tensor) for tensor in hidden]), 0))
-    node = Call(op, info, impl, kept, edges, device)
+    node = Call(op, kept, edges, device, [], info, impl)
     if written and not op._builtin and _overlap(written, tensors):
         node.problem = "its written arguments overlap others. Pass copies that do not."
     # A Composite that serves in place of a kernel must stay off the tape, and so must transfers. A
     # transform runs none, and notes with each call whether the tape was on. A kernel by itself runs
     # with the tape on, so that a Tensor which it closes over refuses to lose its gradient.
     is_kernel = device is CPU and not op._builtin and op._impl("Composite") is None
-    with setting(grad_enabled, True if is_kernel or transform is not None else None):
-        result = compute(op, info, values, tensors, device, transform)
+    with setting(grad_enabled, True if is_kernel or tracer is not None else None):
+        result = parent.process(op, info, values, device)
     if info.has_others and not info.is_builtin:
         node.values = _as_now(kept)  # Only now, as the kernel may leave its backward a note there.
     if impl is None:
@@ -213,18 +133,18 @@ def _run_on_tape(
 ) -> Any:
     # Beside abstract values, the Composite's factories must make abstract ones too.
     is_real = all(t._buffer is not None for t in tensors)
-    with setting(interpreter, interpreter.get() if is_real else with_transform(AbstractScope())):
+    with using(stack=context.get().stack if is_real else traced_by(AbstractEval())):
         return run_composite(op, info, values, device)
 
 
 def record_plain(op: Op, args: tuple[Any, ...]) -> Any:
-    """`record`, for the calls that C++ has found to be plain: see `call_plain`."""
+    """`Tape.process`, for the calls that C++ has found to be plain: see `call_plain`."""
     recipe = op._cache.get(record_plain)
     if recipe is None:
         info, impl = info_of(op), op._impl("Autograd")
         saves = _saves(op, info, impl)
         saved = tuple(name in saves for name in (*info.names, 0))
-        is_plain = impl is not None and op not in SHAPE_ONLY and info.tensors_are_plain
+        is_plain = impl is not None and not op._nondifferentiable and info.tensors_are_plain
         saved_at = tuple(i for i in info.tensor_at if saved[i])
         recipe = op._cache[record_plain] = (info, impl, saved, saved_at) if is_plain else ()
     if not recipe:
@@ -242,9 +162,7 @@ def record_plain(op: Op, args: tuple[Any, ...]) -> Any:
         if any(edges):
             if info.has_others and not info.is_builtin:
                 values = _as_now(values)
-            node = Call(op, info, impl, values, edges, CPU)
-            node.outputs = outputs
-            result._edge = (node, 0)
+            result._edge = (Call(op, values, edges, CPU, outputs, info, impl), 0)
     return result
 
 
@@ -260,7 +178,8 @@ def _hidden_from_backward(
 
 
 def _should_decompose(op: Op, info: SchemaInfo, device: Device) -> bool:
-    """Whether to run the Composite on the tape now, and not the kernel now and that later."""
+    """True: differentiate the decomposition. False: run the kernel, and recompute the decomposition
+    in backward."""
     return op._builtin or op.effectful or info.has_views or op._impl(device._key) is None
 
 
@@ -340,10 +259,7 @@ class _Target:
         if tensor is not root and not self.detached and (tensor._edge or root._edge):
             values = [SavedTensor(root), SavedTensor(tensor), self.path]
             edges = [root._edge, tensor._edge]
-            impl = ASSIGN._impl("Autograd")
-            node = Call(ASSIGN, info_of(ASSIGN), impl, values, edges, root.device)
-            node.outputs = [SavedTensor(root)]
-            root._edge = (node, 0)
+            root._edge = (Call(ASSIGN, values, edges, root.device, [SavedTensor(root)]), 0)
 
 
 def functional_outputs(info: SchemaInfo, values: list[Any], result: Any) -> list[Any]:
@@ -369,9 +285,4 @@ def _attach(node: Call, values: list[Any], result: Any, saves: Any, targets: Any
 
 
 configure_tape(grad_enabled, record_plain)
-hooks.record = record
-hooks.mirror_edge = mirror_edge
-hooks.edge_of = edge_of
-hooks.is_leaf = is_leaf
-hooks.is_view_of_leaf = is_view_of_leaf
-hooks.set_requires_grad = set_requires_grad
+hooks.tape = Tape(Eval(None))

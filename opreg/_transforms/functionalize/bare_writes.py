@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from opreg._bits import arrays_overlap
 from opreg._core import Array, Tensor, abstract_tensor
 from opreg._core.describe import describe
-from opreg._core.memory.layout import arrays_overlap, same_memory
+from opreg._core.memory.overlap import same_memory
 from opreg._errors import CaptureError
 from opreg._transforms.functionalize.may_alias import alias_state, make_view_of
 from opreg.numpy._ordinary import memory

@@ -6,21 +6,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-import numpy as np
-
-from opreg._core import Device, Op, Tensor, call, constant, wrap
-from opreg._core.abstract_eval import infer
-from opreg._core.device import device_of_buffer
-from opreg._core.memory.layout import is_contiguous, strides_of
+from opreg._core import Tensor
+from opreg._core.interpreter import split_modes
 from opreg._core.pytree import flatten, unflatten
-from opreg._core.results import overrides_ndarray, subclass_refusal, wrap_bare
-from opreg._core.schema_info import SchemaInfo, info_of
-from opreg._core.stack import current_transform, grad_enabled, interpreter, setting
+from opreg._core.results import is_array, overrides_ndarray, subclass_refusal, wrap_bare
+from opreg._core.stack import current_tracer
 from opreg._errors import CallError
-from opreg._ops.basics import copy_with_strides
-from opreg._ops.functional_forms import expand_functional
-from opreg._transforms.functionalize.functionalizer import Functionalizer
-from opreg._transforms.functionalize.may_alias import MaybeView
+from opreg._transforms.functionalize.functionalizer import Functionalize
 from opreg._transforms.functionalize.outputs import (
     take_results,
     to_caller,
@@ -28,6 +20,7 @@ from opreg._transforms.functionalize.outputs import (
     write_back,
 )
 from opreg._transforms.functionalize.tracing import run_traced
+from opreg._transforms.transform import Transform
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -41,19 +34,11 @@ def functionalize(fn: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(fn)
     def functionalized(*args: P.args, **kwargs: P.kwargs) -> R:
-        if current_transform() is not None:
+        if current_tracer() is not None:
             return fn(*args, **kwargs)  # A capture does the same already.
         return _run(fn, args, kwargs)  # type: ignore[no-any-return]
 
     return functionalized
-
-
-def is_array(leaf: Any) -> bool:
-    if isinstance(leaf, (Tensor, np.ndarray)):
-        return True
-    if isinstance(leaf, np.generic):
-        return leaf.dtype.kind not in "SUO"
-    return not isinstance(leaf, (int, float, str)) and device_of_buffer(leaf) is not None
 
 
 def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -61,15 +46,15 @@ def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     for i, leaf in enumerate(given):
         if overrides_ndarray(leaf):
             raise CallError(subclass_refusal(f"argument {i}", leaf))
-    runner = _Runner()
+    tracer = Functionalize(Transform(split_modes()[1]))
     inner = [
-        runner.add_source(f"argument {i}", outer := wrap_bare(leaf), outer)
+        tracer.add_source(f"argument {i}", outer := wrap_bare(leaf), outer)
         if is_array(leaf)
         else leaf
         for i, leaf in enumerate(given)
     ]
-    output_spec, flat_outputs, out_tree = run_traced(runner, fn, tree, inner)
-    outers = [source.outer for source in runner.sources]
+    output_spec, flat_outputs, out_tree = run_traced(tracer, fn, tree, inner)
+    outers = [source.outer for source in tracer.sources]
     for source, final in output_spec.writes:
         write_back(outers[source], flat_outputs[final], outers[source])
     made = take_results(
@@ -83,50 +68,3 @@ def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     made = [to_caller(tensor, alias.kind == "scalar", bare) for tensor, alias in pairs]
     pick = {"array": made.__getitem__, "number": flat_outputs.__getitem__, "constant": lambda c: c}
     return unflatten(out_tree, (pick[kind](content) for kind, content in output_spec.results))
-
-
-class _Runner(Functionalizer):
-    """Its values are ordinary Tensors, which nothing writes."""
-
-    value_type = Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._grad = grad_enabled.get()
-
-    def emit(
-        self, op: Op, inputs: list[Any], like: list[Any] | None, no_grad: bool, line: str
-    ) -> list[Any]:
-        with setting(interpreter, None), setting(grad_enabled, False if no_grad else self._grad):
-            result = expand_functional(op, inputs) if op._original else call(op, *inputs)
-        return info_of(op).unpack(result)
-
-    def shapes(self, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
-        aliases = any(role.sources for role in info.returns)
-        return infer(op, info, values, device) if aliases else None
-
-    def hold(self, tensor: Tensor) -> Tensor:
-        return tensor
-
-    def freeze(self, array: Any, device: Device) -> Tensor:
-        if not isinstance(array, np.ndarray):
-            return wrap(array, device)
-        with setting(interpreter, None):
-            own = copy_with_strides(array)
-            return wrap(own) if device.type == "cpu" else constant(own, device)
-
-    def is_view(self, maybe_view: MaybeView) -> bool:
-        return maybe_view.values[1]._view is not None
-
-    def concrete(self, tensor: Tensor) -> Tensor:
-        return self.read(self.lift(tensor, tensor.device))  # type: ignore[no-any-return]
-
-    def strides(self, tensor: Tensor) -> tuple[int, ...]:
-        value = self.read(tensor)
-        with setting(interpreter, None):
-            return strides_of(value)
-
-    def is_contiguous(self, tensor: Tensor) -> bool:
-        value = self.read(tensor)
-        with setting(interpreter, None):
-            return is_contiguous(value)

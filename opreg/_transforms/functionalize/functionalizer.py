@@ -1,8 +1,8 @@
-"""The transform that turns views and writes into calls of pure ops.
+"""`Functionalize`: the interpreter that turns views and writes into calls of pure ops.
 
 Each root Tensor stands for its latest *value*. A write gives its root a new one, and views are
-made again from that. What a value is, and what it means to emit a call, is up to a subclass: a
-capture records a node, and `functionalize` runs the op.
+made again from that. What a value is, and what becomes of a call, is up to the parent: `Record`
+makes a node, and a `Transform` runs the op.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from opreg._context import context
 from opreg._core import (
     Array,
     Device,
@@ -20,36 +21,37 @@ from opreg._core import (
     Tensor,
     abstract_tensor,
     bump_version,
-    hooks,
     needs_grad,
     root_of,
+    wrap,
 )
 from opreg._core.abstract_eval import infer
 from opreg._core.closures import Closure
 from opreg._core.describe import describe, user_line
-from opreg._core.memory.layout import paths_overlap, share_memory, view_overlaps_itself
+from opreg._core.interpreter import Hint, Interpreter, Tracer
+from opreg._core.memory.overlap import share_memory
 from opreg._core.memory.views import (
-    MAY_COPY,
     Path,
     Step,
+    always_views,
     is_writeable,
     lineage,
     link_step,
     path_of,
+    shape_at,
     stale_views,
 )
-from opreg._core.origins import ARRAY, TENSOR, mark
+from opreg._core.origins import ARRAY, SIZED, TENSOR, mark
 from opreg._core.pytree import flatten, unflatten
-from opreg._core.schema_info import SchemaInfo, leaves, map_leaves, tensors_at, tensors_in
-from opreg._core.stack import Transform, current_transform, grad_enabled
+from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves, tensors_at, tensors_in
+from opreg._core.stack import GradMode, grad_enabled, setting
 from opreg._core.tensor import leaked
 from opreg._errors import CaptureError
 from opreg._ir.sources import Source
 from opreg._ops.basics import COPY
-from opreg._ops.functional_forms import Views, map_call
 from opreg._ops.views import GETITEM
-from opreg._ops.writes import ASSIGN, shape_at
-from opreg._symbolic import known, same
+from opreg._ops.writes import ASSIGN
+from opreg._transforms.autograd.edges import mirror_edge
 from opreg._transforms.functionalize import overlapping_sources
 from opreg._transforms.functionalize.bare_writes import BareWrites, follow_open, hold_open_memory
 from opreg._transforms.functionalize.may_alias import (
@@ -60,6 +62,7 @@ from opreg._transforms.functionalize.may_alias import (
     poison,
     pop_maybe_view,
 )
+from opreg._transforms.functionalize.overlapping_arguments import group_overlapping
 from opreg.numpy._ordinary import memory
 from opreg.numpy._ordinary.calls import run
 
@@ -69,37 +72,27 @@ _OWN_ARRAY = (
 )
 
 
-class Functionalizer(Transform):
-    value_type: type
+class Functionalize(Tracer):
+    parent: Interpreter
 
-    def __init__(self) -> None:
-        self.parent = current_transform()
-        self.sources: list[Source] = []
+    def __init__(self, parent: Interpreter, sources: list[Source] | None = None) -> None:
+        """It adds each source to `sources`, for a parent that must know them."""
+        super().__init__(parent)
+        self.enclosing = context.get()
+        self.sources = [] if sources is None else sources
         self.closures: list[tuple[Closure, bool]] = []
         self._held: dict[int, Source] = {}
         self._bare_writes = BareWrites()
 
-    def emit(
-        self, op: Op, inputs: list[Any], like: list[Any] | None, no_grad: bool, line: str
+    def _emit(
+        self, op: Op, inputs: list[Any], device: Device, hint: Hint, grad_mode: GradMode
     ) -> list[Any]:
-        """The outputs of a pure op. `like` has an abstract Tensor in place of each value."""
-        raise NotImplementedError
-
-    def shapes(self, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
-        """What `infer` gives, or None if `emit` does without."""
-        raise NotImplementedError
-
-    def hold(self, tensor: Tensor) -> Any:
-        """The value of a closed-over Tensor."""
-        raise NotImplementedError
-
-    def freeze(self, array: Any, device: Device) -> Any:
-        """The value of a bare array as it is now."""
-        raise NotImplementedError
-
-    def is_view(self, maybe_view: MaybeView) -> bool | None:
-        """Whether the step of a doubt gave a view. None if that cannot be known."""
-        raise NotImplementedError
+        """The outputs of a pure op, one entry for each return."""
+        info = info_of(op)
+        if grad_enabled.get() is grad_mode:
+            return info.unpack(self.parent.process(op, info, inputs, device, hint))
+        with setting(grad_enabled, grad_mode):
+            return info.unpack(self.parent.process(op, info, inputs, device, hint))
 
     def track(self, value: Any, line: str) -> Tensor:
         tensor = abstract_tensor(value.shape, value.dtype, value.device)
@@ -113,11 +106,11 @@ class Functionalizer(Transform):
         tensor._scalar = outer._scalar
         tensor._origin = ARRAY if outer._bare or outer._origin else TENSOR
         tensor._readonly = not outer._scalar and not is_writeable(outer)
-        source = Source(len(self.sources), name, outer, tensor, value, enclosing=self.parent)
+        source = Source(len(self.sources), name, outer, tensor, value, enclosing=self.enclosing)
         alias_state(tensor).source = source
         self.sources.append(source)
         if needs_grad(outer):
-            hooks.mirror_edge(tensor, outer)
+            mirror_edge(tensor, outer)
             source.leaf = tensor._edge[0]
         return tensor
 
@@ -135,7 +128,9 @@ class Functionalizer(Transform):
                 alias_state(result).owner = weakref.ref(tensor._buffer.base)
             return result
         if id(tensor) not in self._held:
-            self.add_source(f"a closed-over {describe(tensor)}", tensor, self.hold(tensor))
+            self.add_source(
+                f"a closed-over {describe(tensor)}", tensor, self.parent.lift(tensor, tensor.device)
+            )
             self._held[id(tensor)] = self.sources[-1]
             overlapping_sources.admit_late(self.sources[-1], self.sources)
         return self._held[id(tensor)].tensor
@@ -175,7 +170,7 @@ class Functionalizer(Transform):
 
     def _freeze(self, array: Any, device: Device) -> Any:
         self._bare_writes.refuse_stale(array)
-        return self.freeze(array, device)
+        return self.parent.freeze(array, device)
 
     def read(self, tensor: Tensor) -> Any:
         """The present value of one of its own Tensors."""
@@ -190,8 +185,8 @@ class Functionalizer(Transform):
             value = top if link.parent is root else link.parent._value
             for step in link.steps:
                 like = view if len(link.steps) == 1 else shape_at(value, (step,))
-                line = view._source or ""
-                value = self.emit(step.op, [value, *step.args], [like], link.detached, line)[0]
+                hint, inputs = ([like], view._source or ""), [value, *step.args]
+                value = self._emit(step.op, inputs, root._device, hint, not link.detached)[0]
             view._value = value
             view._stamp = root._version
         return tensor._value
@@ -209,11 +204,12 @@ class Functionalizer(Transform):
     def snapshot(self, tensor: Tensor) -> Tensor:
         return self.track(self.read(tensor), tensor._source or "")
 
-    def call(self, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
+    def process(
+        self, op: Op, info: SchemaInfo, values: list[Any], device: Device, hint: Hint | None = None
+    ) -> Any:
         line = user_line()
         if info.returns_one_fresh and op._builtin:  # Most calls, so they pass no other test.
-            inputs = map_leaves(self.read, values, Tensor)
-            return self.call_simple(op, info, values, inputs, device, line)
+            return self._call_fresh(op, info, values, device, line)
         if info.has_views:
             hold_open_memory(tensors_at(values, info.tensor_at))
         if info.is_view_step:
@@ -224,43 +220,33 @@ class Functionalizer(Transform):
             self._store(values[0], self.read(values[1]), values[2], line)
             return None
         if op._builtin:
-            return self._compute(op, info, values, device, line)
+            return self._call(op, info, values, device, line)
         if op._impl("Composite") is not None:
             self.closures.append((Closure(op, info, values, device), bool(grad_enabled.get())))
-        result = self._compute(op, info, values, device, line)
+        emit = self._call_fresh if info.returns_one_fresh else self._call
+        result = emit(op, info, values, device, line)
         are_arrays = all(t._origin or t._bare for t in tensors_at(values, info.tensor_at))
         return mark(result, ARRAY) if are_arrays else result
 
-    def _compute(
+    def _call_fresh(
         self, op: Op, info: SchemaInfo, values: list[Any], device: Device, line: str
-    ) -> Any:
-        if info.returns_one_fresh:
-            inputs = map_leaves(self.read, values, Tensor)
-            return self.call_simple(op, info, values, inputs, device, line)
-        return self._call(op, info, values, device, line)
-
-    def call_simple(
-        self,
-        op: Op,
-        info: SchemaInfo,
-        values: list[Any],
-        inputs: list[Any],
-        device: Device,
-        line: str,
     ) -> Tensor:
-        shapes = self.shapes(op, info, values, device)
-        like = shapes and shapes[0]
-        return self.track(self.emit(op, inputs, like, not grad_enabled.get(), line)[0], line)
+        """A call with one fresh result."""
+        parent, inputs = self.parent, map_leaves(self.read, values, Tensor)
+        shapes = parent.infer(op, info, values, device)
+        value = parent.process(op, info, inputs, device, (shapes and shapes[0], line))
+        return self.track(value, line)
 
     def _view(self, child: Tensor, parent: Tensor, step: Step, line: str) -> Tensor:
         """Makes the abstract `child` the result of a step. No node is needed until it is read."""
         child._owner = self
         child._source = line
-        if step.op not in MAY_COPY or _always_views(step, parent.shape, child.shape):
+        if not step.op._may_copy or always_views(step, parent.shape, child.shape):
             link_step(child, parent, step)._stamp = -1
             return child
         old, detached = self.read(parent), grad_enabled.get() is False
-        child._value = self.emit(step.op, [old, *step.args], [child], detached, line)[0]
+        inputs, hint = [old, *step.args], ([child], line)
+        child._value = self._emit(step.op, inputs, child._device, hint, not detached)[0]
         cause = f"the {step.op.name.partition('::')[2]} at {line}"
         add_maybe_view(child, MaybeView(parent, step, detached, cause, (old, child._value)))
         return child
@@ -269,16 +255,20 @@ class Functionalizer(Transform):
         """A call with several results, views or writes."""
         kept = [i for i, role in enumerate(info.returns) if role.kind != "written"]
         may_overlap = info.written_at and not op._builtin
-        targets, views = _overlaps(info, values) if may_overlap else (values, None)
+        targets, views = group_overlapping(info, values) if may_overlap else (values, None)
         inputs = map_leaves(self.read, targets, Tensor) + [views] * bool(info.written_at)
-        shapes = self.shapes(op, info, values, device)
+        shapes = self.parent.infer(op, info, values, device)
+        if shapes is None and any(role.sources for role in info.returns):
+            shapes = infer(op, info, values, device)  # Only this shows what the results alias.
         written = [targets[i] for i in info.written_at]
         like = shapes and [shapes[0][i] for i in kept] + written
-        outputs = self.emit(op.functional, inputs, like, not grad_enabled.get(), line)
+        outputs = self._emit(op.functional, inputs, device, (like, line), grad_enabled.get())
         self._write_all(op, info, values, targets, outputs[len(kept) :], line)
         results = list(shapes[0]) if shapes else [None] * len(info.returns)
         for i, output in zip(kept, outputs, strict=False):
-            results[i] = map_leaves(lambda value: self.track(value, line), output, self.value_type)
+            results[i] = map_leaves(
+                lambda value: self.track(value, line), output, self.parent.value_types
+            )
         if shapes and shapes[1]:
             made = tensors_in([results[i] for i in kept])
             pairs = zip(tensors_in([shapes[0][i] for i in kept]), made, strict=True)
@@ -297,7 +287,9 @@ class Functionalizer(Transform):
         for tensor in tensors_at(values, info.written_at):
             self._mark_written(tensor)
         done = set()
-        pairs = zip(tensors_at(targets, info.written_at), leaves(new, self.value_type), strict=True)
+        pairs = zip(
+            tensors_at(targets, info.written_at), leaves(new, self.parent.value_types), strict=True
+        )
         for tensor, value in pairs:
             if tensor._base is not None:
                 self._store(tensor, value, (), line, op.name)
@@ -310,9 +302,11 @@ class Functionalizer(Transform):
         self, tensor: Tensor, value: Any, path: Path, line: str, by: str = "an assignment"
     ) -> None:
         root = root_of(tensor)
-        no_grad = not grad_enabled.get() or any(link.detached for link in lineage(tensor))
+        grad_mode = False if any(link.detached for link in lineage(tensor)) else grad_enabled.get()
         inputs = [self.read(root), value, path_of(tensor) + tuple(path), None]
-        root._value = self.emit(ASSIGN.functional, inputs, [root], no_grad, line)[0]
+        root._value = self._emit(
+            ASSIGN.functional, inputs, root._device, ([root], line), grad_mode
+        )[0]
         bump_version(root, by)
         self._mark_written(tensor)
 
@@ -335,7 +329,7 @@ class Functionalizer(Transform):
         views = {}
         for like, parent, path in aliases:
             child = made[id(like)]
-            if path is None or not self.can_replay(path):
+            if path is None or not self.parent.can_replay(path):
                 cause = f"{op.name} at {line}, whose Abstract impl does not return the view,"
                 add_maybe_view(child, MaybeView(parent, None, False, cause, (None, None)))
                 continue
@@ -344,16 +338,37 @@ class Functionalizer(Transform):
                 view = self._view(shape_at(view, (step,)), view, step, line)
             view._value, view._stamp = child._value, root_of(view)._version
             alias_state(view).custom = child._value
-            self.note_view(view)
+            if (base := root_of(view)._value) is not None:
+                self.parent.note_view(view._value, base, path_of(view))
             views[id(child)] = view
         return map_leaves(lambda tensor: views.get(id(tensor), tensor), results, Tensor)  # type: ignore[no-any-return]
 
-    def note_view(self, view: Tensor) -> None:
-        """Told of each result of a custom view op whose steps are known."""
+    def concrete(self, value: Tensor) -> Tensor | None:
+        if self.parent.has_data:
+            return self.parent.concrete(self.read(self.lift(value, value.device)))
+        if value._origin == SIZED and value._owner is self:
+            array = self.parent.from_sizes(self.read(value))
+            return None if array is None else wrap(array)
+        return value if value._bare and value._owner is None else None
 
-    def can_replay(self, path: Path) -> bool:
-        """Whether each size in a path that an Abstract impl took is known when the graph runs."""
-        return True
+    def decided(self, value: Tensor) -> Array | None:
+        is_own_scalar = value._owner is self and value._scalar
+        return self.parent.decided(self.read(value)) if is_own_scalar else None
+
+    def carries_derivative(self, value: Tensor) -> bool:
+        parent = self.parent
+        if not parent.has_data or (value._bare and value._owner is None):
+            return False
+        return parent.carries_derivative(self.read(self.lift(value, value.device)))
+
+    def strides(self, value: Tensor) -> tuple[int, ...] | None:
+        return self.parent.strides(self.read(value))
+
+    def is_contiguous(self, value: Tensor) -> bool:
+        return self.parent.is_contiguous(self.read(value))
+
+    def is_view(self, old: Tensor, step: Step, new: Tensor) -> bool | None:
+        return self.parent.is_view(self.read(old), step, self.read(new))
 
     def prepare_write(self, tensor: Tensor, op: Op) -> None:
         while (root := root_of(tensor))._aliasing is not None:
@@ -377,7 +392,8 @@ class Functionalizer(Transform):
     def _resolve_maybe_view(
         self, child: Tensor, maybe_view: MaybeView, written: Tensor, op: Op
     ) -> None:
-        answer = None if maybe_view.step is None else self.is_view(maybe_view)
+        step, (old, new) = maybe_view.step, maybe_view.values
+        answer = None if step is None else self.parent.is_view(old, step, new)
         if answer:
             assert maybe_view.step is not None
             make_view_of(child, maybe_view.parent, (maybe_view.step,), maybe_view.detached, op.name)
@@ -403,7 +419,9 @@ class Functionalizer(Transform):
         assert aliasing.wrapped is not None
         self._bare_writes.take_over(aliasing.wrapped, root)
         aliasing.wrapped = aliasing.frozen = None
-        root._value = self.emit(COPY, [old, "strides"], [root], False, user_line())[0]
+        root._value = self._emit(COPY, [old, "strides"], root._device, ([root], user_line()), True)[
+            0
+        ]
         bump_version(root)
 
     def check_closures(self) -> None:
@@ -422,48 +440,3 @@ class Functionalizer(Transform):
     def check_bare_writes(self) -> None:
         """A traced write never reaches a bare array, so nobody may still hold that."""
         self._bare_writes.refuse_kept()
-
-
-def _overlaps(info: SchemaInfo, values: list[Any]) -> tuple[list[Any], Views]:
-    """The values with their root in place of arguments that overlap a written one.
-
-    Built-in ops need none of this: they read all their arguments before they write.
-    """
-    places: list[tuple[Tensor, Path, bool]] = []
-    map_call(lambda _, t, written: places.append((root_of(t), path_of(t), written)), info, values)
-    groups: dict[int, int] = {}
-    for i, (root, path, written) in enumerate(places):
-        kin = (other for j, (base, other, _) in enumerate(places) if base is root and j != i)
-        if written and (
-            view_overlaps_itself(root, path)
-            or any(paths_overlap(root.shape, root.dtype, path, other) for other in kin)
-        ):
-            groups.setdefault(id(root), len(groups))
-    views = tuple(
-        (i, groups[id(root)], path)
-        for i, (root, path, _) in enumerate(places)
-        if id(root) in groups
-    )
-    if not views:
-        return values, None
-    return map_call(
-        lambda i, t, _: places[i][0] if id(places[i][0]) in groups else t, info, values
-    ), views
-
-
-def _always_views(step: Step, old: Any, new: Any) -> bool:
-    """Whether a reshape only splits axes, and adds or drops those of size 1."""
-    old, new = ([size for size in shape if not known(size == 1)] for shape in (old, new))
-    if not step.args:
-        return not old
-    if len(old) <= 1:
-        return True
-    parts = iter(new)
-    for size in old:
-        product = next(parts, None)
-        while product is not None and not same(product, size):
-            part = next(parts, None)
-            product = None if part is None else product * part
-        if product is None:
-            return False
-    return True

@@ -7,24 +7,27 @@ from typing import Any
 
 import numpy as np
 
+from opreg._bits import arrays_overlap
 from opreg._core import CPU, Array, Tensor, hooks, wrap
 from opreg._core.describe import describe
 from opreg._core.device import device_of_buffer
-from opreg._core.memory.layout import arrays_overlap
 from opreg._core.memory.views import Path, follow_tensor, root_of
 from opreg._core.results import wrap_bare
 from opreg._core.schema_info import leaves
 from opreg._core.stack import grad_enabled, setting
 from opreg._errors import CaptureError
 from opreg._ir.output_spec import PLAIN, OutputAlias, OutputSpec, Result
+from opreg._ops.basics import copy
 from opreg._ops.writes import assign
 from opreg._symbolic import Sym
-from opreg._transforms.functionalize.functionalizer import Functionalizer
+from opreg._transforms.autograd.edges import edge_of
+from opreg._transforms.autograd.saved import lend
+from opreg._transforms.functionalize.functionalizer import Functionalize
 from opreg._transforms.functionalize.may_alias import alias_state
 
 
 def output_spec_of(
-    tracer: Functionalizer, returned: list[Any], is_kept: Callable[[Any], bool]
+    tracer: Functionalize, returned: list[Any], is_kept: Callable[[Any], bool]
 ) -> tuple[OutputSpec, list[Any]]:
     """The ending of a function that returned these leaves, and the final values that it needs."""
     made = [leaf for leaf in returned if not is_kept(leaf)]
@@ -81,7 +84,7 @@ def _refuse_shared_constants(arrays: list[Array]) -> None:
 
 
 class _Aliases:
-    def __init__(self, tracer: Functionalizer, flat_outputs: list[Any]) -> None:
+    def __init__(self, tracer: Functionalize, flat_outputs: list[Any]) -> None:
         self.tracer = tracer
         self.flat_outputs = flat_outputs
         self.made: list[OutputAlias] = []
@@ -165,13 +168,13 @@ def view_of_tensor(
 ) -> Tensor:
     with setting(grad_enabled, False if alias.detached else grad_enabled.get()):
         view = follow_tensor(parent, steps) if steps else parent[...]
-    if alias.custom is not None and isinstance(tracer := view._owner, Functionalizer):
+    if alias.custom is not None and isinstance(tracer := view._owner, Functionalize):
         # An enclosing graph reads the custom op's own value, as it may be differentiated later.
         view._value = alias_state(view).custom = tracer.read(flat_outputs[alias.custom])
         view._stamp = root_of(view)._version
     if alias.custom is not None and grad_enabled.get():
         # The steps give its memory, but the custom op has the say on its gradient.
-        view._edge = hooks.edge_of(flat_outputs[alias.custom])
+        view._edge = edge_of(flat_outputs[alias.custom])
         view._edge_stamp = root_of(view)._version
     return view
 
@@ -180,24 +183,24 @@ def write_back(target: Tensor, new: Tensor, old: Tensor) -> None:
     """Stores a source's final value. `old` is the value that the run started from."""
     # An edge that has not changed means that all the writes were made under no_grad.
     # With no edge at all that is not known, and an enclosing graph may be differentiated later.
-    edge = hooks.edge_of(old)
-    untaped = edge is not None and hooks.edge_of(new) is edge
+    edge = edge_of(old)
+    untaped = edge is not None and edge_of(new) is edge
     with setting(grad_enabled, False if untaped else grad_enabled.get()):
         assign(target, new)
 
 
 def to_caller(tensor: Tensor, is_scalar: bool, bare: bool) -> Any:
     """A result as the caller gets it: a bare array if they passed only those."""
-    if bare and tensor._buffer is not None and hooks.edge_of(tensor) is None:
+    if bare and tensor._buffer is not None and edge_of(tensor) is None:
         if tensor.device is CPU:
-            hooks.lend(tensor)
+            lend(tensor)
             return tensor._buffer[()] if is_scalar or tensor._scalar else tensor._buffer
         if device_of_buffer(root_of(tensor)._buffer) is tensor.device:  # It can go back in bare.
-            return hooks.buffer_of(tensor)
+            return hooks.driver.buffer_of(tensor)
     is_scalar = is_scalar or tensor._scalar
     if tensor._bare and tensor._owner is None:
         tensor = wrap(tensor._buffer, tensor.device)
     if is_scalar and not tensor._scalar:
-        tensor = hooks.copy(tensor)
+        tensor = copy(tensor)
         tensor._scalar = True
     return tensor

@@ -8,7 +8,7 @@ import numpy as np
 
 from opreg._core import Array, Tensor, call, root_of
 from opreg._core.memory.indices import same_structure
-from opreg._core.memory.layout import (
+from opreg._core.memory.overlap import (
     address,
     overlaps_itself,
     path_overlaps_itself,

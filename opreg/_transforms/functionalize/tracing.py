@@ -6,14 +6,16 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
+from opreg._context import using
+from opreg._core.interpreter import traced_by
 from opreg._core.pytree import Tree, flatten, unflatten
 from opreg._core.schema_info import leaves as leaves_in
-from opreg._core.stack import call_device, interpreter, setting, with_transform
+from opreg._core.stack import setting
 from opreg._core.tensor import Tensor, compares
-from opreg._errors import CaptureError, ConversionError, OpregError, refusals
+from opreg._errors import CaptureError, ConversionError, OpregError
 from opreg._ir.output_spec import OutputSpec
 from opreg._symbolic import Sym
-from opreg._transforms.functionalize.functionalizer import Functionalizer
+from opreg._transforms.functionalize.functionalizer import Functionalize
 from opreg._transforms.functionalize.outputs import output_spec_of
 
 # The ending of a function, its final values and the structure of its result.
@@ -21,11 +23,15 @@ Traced = tuple[OutputSpec, list[Any], Tree | None]
 
 
 def run_traced(
-    tracer: Functionalizer, fn: Callable[..., Any], tree: Tree | None, leaves: list[Any]
+    tracer: Functionalize,
+    fn: Callable[..., Any],
+    tree: Tree | None,
+    leaves: list[Any],
+    keeps_modes: bool = True,
 ) -> Traced:
     arguments = unflatten(tree, iter(leaves))
     try:
-        with tracing(tracer):
+        with tracing(tracer, keeps_modes):
             result = call_user(tracer, fn, *arguments)
             after, tree_after = flatten(arguments)
             if tree_after != tree or any(a is not b for a, b in zip(leaves, after, strict=True)):
@@ -47,12 +53,13 @@ def _is_among(leaf: Any, leaves: list[Any]) -> bool:
     return not issubclass(type(leaf), (Tensor, Sym)) and any(leaf is each for each in leaves)
 
 
-def tracing(tracer: Functionalizer) -> setting:
-    return setting(interpreter, with_transform(tracer), call_device, None)
+def tracing(tracer: Functionalize, keeps_modes: bool = True) -> setting:
+    """Without `keeps_modes`, the current modes stay below it, and see the calls it makes."""
+    return using(stack=traced_by(tracer) if keeps_modes else tracer.stack, device=None)
 
 
 def finish(
-    tracer: Functionalizer, returned: list[Any], tree: Tree | None, is_kept: Callable[[Any], bool]
+    tracer: Functionalize, returned: list[Any], tree: Tree | None, is_kept: Callable[[Any], bool]
 ) -> Traced:
     """A leaf for which `is_kept` is returned as it is."""
     _refuse_symbolic_keys(tree)
@@ -70,11 +77,11 @@ def _refuse_symbolic_keys(tree: Tree | None) -> None:
             _refuse_symbolic_keys(child)
 
 
-def call_user(tracer: Functionalizer, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_user(tracer: Functionalize, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """`fn(*args, **kwargs)`. A refusal is raised even if `fn` catches it, or NumPy hides it."""
     met: list[Exception] = []
     try:
-        with setting(refusals, met):
+        with using(refusals=met):
             result = tracer.run(fn, args, kwargs)
         for caught in filter(_is_caught_by_user, met):
             caught.add_note("The function caught this, and went on as the plain one would not.")

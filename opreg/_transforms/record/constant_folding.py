@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from opreg._context import using
 from opreg._core import CPU, Array
 from opreg._core.schema_info import info_of, leaves, map_leaves
-from opreg._core.stack import call_device, interpreter, setting
 from opreg._ir.layouts import Layouts
 from opreg._ir.nodes import Node, Value, operands, values_in
 from opreg._ops.basics import CONVERT, SCALAR
@@ -34,7 +34,7 @@ class Folder:
         for node in nodes:
             values = map_leaves(self._now, list(node._values), (Value, Sym))
             args, kwargs = info_of(node.op).split(values)
-            with setting(interpreter, None), setting(call_device, None):
+            with using(stack=None, device=None):
                 results = leaves(node.op(*args, **kwargs), np.ndarray)
             for output, array in zip(values_in(node.outputs), results, strict=True):
                 array.flags.writeable = False

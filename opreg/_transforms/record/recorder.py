@@ -1,4 +1,4 @@
-"""The functionalizer of a capture: its values are `Value`s, and it emits nodes."""
+"""`Record`: the interpreter that turns each pure call into a node."""
 
 from __future__ import annotations
 
@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 
 from opreg._bits import is_frozen, same_bits
+from opreg._C import unwatched
 from opreg._core import CPU, Array, Device, Op, Tensor, hooks, wrap
-from opreg._core.abstract_eval import infer
+from opreg._core.abstract_eval import Inferred, infer
 from opreg._core.describe import user_line
-from opreg._core.memory.layout import address
-from opreg._core.memory.views import Path, path_of, root_of
-from opreg._core.origins import SIZED
+from opreg._core.interpreter import Hint, Interpreter
+from opreg._core.memory.overlap import address
+from opreg._core.memory.views import Path, Step
 from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves
 from opreg._core.stack import depend_on_impl, grad_enabled
 from opreg._errors import CaptureError
 from opreg._ir.errstate import current_errstate
 from opreg._ir.layouts import Layouts
 from opreg._ir.nodes import Node, Passed, Value, sizes_in
+from opreg._ir.sources import Source
 from opreg._ops.basics import REQUIRE, copy_with_strides
 from opreg._ops.views import RESHAPE_COPY
 from opreg._symbolic import (
@@ -30,22 +32,23 @@ from opreg._symbolic import (
     is_solvable,
     symbols_of,
 )
-from opreg._transforms.functionalize.functionalizer import Functionalizer
-from opreg._transforms.functionalize.may_alias import MaybeView
 from opreg._transforms.record.constant_folding import Folder, decide_scalar
 
 _SMALL = 64  # Bytes. Constants up to this size are found again by content, others by address.
 
 
-class Recorder(Functionalizer):
-    value_type = Value
+class Record(Interpreter):
+    """The bottom of a capture. It takes calls only from a `Functionalize`, with their hints."""
+
+    value_types = (Value,)
+    has_data = False
     on_custom_call: Callable[[Op], None] | None = None
 
-    def __init__(self, env: ShapeEnv) -> None:
-        super().__init__()
+    def __init__(self, env: ShapeEnv, sources: list[Source]) -> None:
+        super().__init__(None)
         self.env = env
         self.nodes: list[Node] = []
-        self.layouts = Layouts(self.nodes, self.sources)
+        self.layouts = Layouts(self.nodes, sources)
         self.passed: dict[int, Passed] = {}
         self._constants: dict[Any, Value] = {}
         self._known_symbols: set[Symbol] = set()  # Those that some node's output gives.
@@ -54,56 +57,39 @@ class Recorder(Functionalizer):
         self._assertions: list[tuple[Any, str]] = []
         env.on_assertion = self._assert
 
-    def shapes(self, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Any:
+    def infer(self, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Inferred:
         if op._builtin:
             return infer(op, info, values, device)
         if op.schema.is_varret:
             raise CaptureError(f"{op.name} returns `...`: spell out its returns to capture it")
         depend_on_impl(op, "Abstract")
-        results, aliases = infer(op, info, values, device)
+        results, aliases = unwatched(values, infer, op, info, values, device)
         for i, declared in enumerate(op.schema.returns):
             if "float" in str(declared.type):
                 # No shape rule can know such a result, whatever stand-in it returns.
                 results[i] = map_leaves(lambda _: data_symbol("float"), results[i], (int, float))
         return results, aliases
 
-    def call_simple(
-        self,
-        op: Op,
-        info: SchemaInfo,
-        values: list[Any],
-        inputs: list[Any],
-        device: Device,
-        line: str,
-    ) -> Tensor:
-        """Most calls in a capture are of pointwise built-ins, whose Abstract result is kept."""
-        if not op._builtin or info.has_others or (impl := op._impl("Abstract")) is None:
-            return super().call_simple(op, info, values, inputs, device, line)
-        result: Tensor = impl.fn(*values)
-        value = result._value = Value(result._shape, result._dtype, device)
-        result._device, result._owner, result._source = device, self, line
-        no_grad = not grad_enabled.get()
-        self.nodes.append(Node(op, inputs, (value,), line, not no_grad, current_errstate()))
-        if len(self.env.data_symbols) > self._seen_symbols:
-            self._bind_symbols(op, [value])
-        return result
-
-    def emit(
-        self, op: Op, inputs: list[Any], like: list[Any] | None, no_grad: bool, line: str
-    ) -> list[Any]:
-        assert like is not None
-        if len(like) == 1 and type(first := like[0]) is not list and hasattr(first, "dtype"):
-            outputs = [Value(first.shape, first.dtype, first.device)]
+    def process(
+        self, op: Op, info: SchemaInfo, values: list[Any], device: Device, hint: Hint | None = None
+    ) -> Any:
+        likes, line = hint or (None, "")
+        assert likes is not None
+        if info.returns_one_fresh:
+            like = likes[0]
+            outputs = [Value(like.shape, like.dtype, like.device)]
         else:
-            outputs = map_leaves(lambda t: Value(t.shape, t.dtype, t.device), like, Tensor)
-        if not op.original._builtin:
-            inputs = self._keep_objects(op, inputs)
+            outputs = map_leaves(
+                lambda t: Value(t.shape, t.dtype, t.device), likes, (Tensor, Value)
+            )
+        if not (op._original or op)._builtin:
+            values = self._keep_objects(op, values)
             if self.on_custom_call is not None:
-                self.on_custom_call(op.original)
-        self.nodes.append(Node(op, inputs, outputs, line, not no_grad, current_errstate()))
+                unwatched((), self.on_custom_call, op.original)
+        self.nodes.append(Node(op, values, outputs, line, grad_enabled.get(), current_errstate()))
         if len(self.env.data_symbols) > self._seen_symbols:
             self._bind_symbols(op, outputs)
-        return outputs
+        return outputs[0] if len(outputs) == 1 else info.pack(outputs)
 
     def _keep_objects(self, op: Op, inputs: list[Any]) -> list[Any]:
         """Arguments that are no tensors, safe from what the function does to them later."""
@@ -140,10 +126,8 @@ class Recorder(Functionalizer):
         made = self.env._made_by_data
         return [s for s in symbols_of(term) if made(s) and s not in self._known_symbols]
 
-    def note_view(self, view: Tensor) -> None:
-        root = root_of(view)
-        if root._value is not None:
-            self.layouts.note_view(view._value, root._value, path_of(view))
+    def note_view(self, value: Value, base: Value, path: Path) -> None:
+        self.layouts.note_view(value, base, path)
 
     def can_replay(self, path: Path) -> bool:
         return not any(self._unknown(size) for size in leaves(path, Sym))
@@ -158,12 +142,12 @@ class Recorder(Functionalizer):
         message = f"the requirement {condition} at {line} does not hold"
         self.nodes.append(Node(REQUIRE, [condition, message], (), line))
 
-    def hold(self, tensor: Tensor) -> Value:
+    def lift(self, tensor: Tensor, device: Device) -> Value:
         return Value(tensor.shape, tensor.dtype, tensor.device)
 
     def freeze(self, array: Any, device: Device) -> Value:
         if not isinstance(array, np.ndarray):
-            array = hooks.transfer(wrap(array, device), CPU)._buffer
+            array = hooks.driver.transfer(wrap(array, device), CPU)._buffer
         small = array.nbytes <= _SMALL
         where = array.tobytes() if small else address(array)
         key = (where, array.shape, array.strides, array.dtype, device)
@@ -175,32 +159,25 @@ class Recorder(Functionalizer):
             value = self._constants[key] = Value(array.shape, array.dtype, device, array)
         return value
 
-    def concrete(self, tensor: Tensor) -> Tensor | None:
-        if tensor._origin == SIZED and tensor._owner is self:
-            array = self._folder.fold(self.read(tensor), self.layouts)
-            return None if array is None else wrap(array)
-        return tensor if tensor._bare and tensor._owner is None else None
+    def from_sizes(self, value: Value) -> Array | None:
+        return self._folder.fold(value, self.layouts)
 
-    def decided(self, tensor: Tensor) -> Array | None:
-        is_own_scalar = tensor._owner is self and tensor._scalar
-        return decide_scalar(self.nodes, self.read(tensor)) if is_own_scalar else None
+    def decided(self, value: Value) -> Array | None:
+        return decide_scalar(self.nodes, value)
 
-    def is_view(self, maybe_view: MaybeView) -> bool | None:
-        assert maybe_view.step is not None
-        old, new = maybe_view.values
-        answer = self.layouts.is_view(old, maybe_view.step)
+    def is_view(self, old: Value, step: Step, new: Value) -> bool | None:
+        answer = self.layouts.is_view(old, step)
         if answer is False:
             node = self.layouts.producer(new)
             node.op, node._values = RESHAPE_COPY, [old, list(new.shape)]
         return answer
 
-    def strides(self, tensor: Tensor) -> tuple[int, ...] | None:
-        value = self.read(tensor)
+    def strides(self, value: Value) -> tuple[int, ...] | None:
         self.layouts.assume_c_order(value)
         return self.layouts.strides(value)
 
-    def is_contiguous(self, tensor: Tensor) -> bool | None:
-        return self.layouts.is_contiguous(self.read(tensor)) or None
+    def is_contiguous(self, value: Value) -> bool:
+        return self.layouts.is_contiguous(value)
 
 
 def _unchanged(array: Array, frozen: Any) -> bool:

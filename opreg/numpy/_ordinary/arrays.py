@@ -13,7 +13,7 @@ from opreg._core import Op, Tensor
 from opreg._core.origins import ARRAY, apparent_class, mark, plain_class
 from opreg._core.results import wrap_bare
 from opreg._core.schema_info import info_of
-from opreg._core.stack import current_transform
+from opreg._core.stack import current_tracer
 from opreg._symbolic.callers import asks_class_for_user, is_indexed, is_probe, is_users
 from opreg.numpy._conversion import asarray
 from opreg.numpy._methods import ArrayMethods
@@ -184,7 +184,7 @@ def _call_op(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The call path hands over each call that has an array of either class."""
     info = info_of(op)
     written = [args[i] if i < len(args) else kwargs.get(info.names[i]) for i in info.written_at]
-    if current_transform() is not None:  # The op writes its result, whatever its arguments are.
+    if current_tracer() is not None:  # The op writes its result, whatever its arguments are.
         for array in leaves(written, OpenArray):
             memory.trace(array, (args, kwargs))
     args, kwargs = memory.ready(written, (args, kwargs))

@@ -69,7 +69,7 @@ def _numpys(scope: Scope, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in _OTHERS and args and type(args[0]) is Tensor:
         return _NUMPYS[name](*args, **kwargs)
     result = on_numpy(_NUMPYS[name], args, kwargs)
-    is_recorded = scope.transform is not None and not scope.is_abstract
+    is_recorded = scope.tracer is not None and not scope.is_abstract
     if name.startswith("empty") and type(result) is OpenArray and is_recorded:
         result.fill(0)  # As good as any elements, and a graph need not hold them.
     return result

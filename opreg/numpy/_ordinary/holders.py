@@ -15,7 +15,7 @@ import numpy as np
 
 from opreg._bits import VALUES
 from opreg._core import Array
-from opreg._core.memory.layout import address
+from opreg._core.memory.overlap import address
 from opreg._symbolic.callers import is_users
 
 Stamp = tuple[int, ...]

@@ -20,10 +20,11 @@ from typing import Any
 import numpy as np
 
 from opreg._C import array_class, leaves, map_leaves, set_class
-from opreg._core import CPU, Array, Tensor, needs_grad
+from opreg._core import CPU, Array, Tensor
 from opreg._core.describe import describe
 from opreg._core.origins import SIZED, mark
-from opreg._core.stack import current_transform, grad_enabled, setting
+from opreg._core.stack import current_tracer, grad_enabled, setting
+from opreg._core.tensor import is_taped
 from opreg._errors import CaptureError
 from opreg._ops.pointwise import kind
 from opreg.numpy._ordinary.holders import Stamp, foreign_view, stamp
@@ -144,7 +145,7 @@ def has_no_array(tensor: Tensor) -> bool:
     """Whether NumPy cannot get its data, or would lose a gradient or pin a size by that."""
     if tensor._origin == SIZED or tensor._device is not CPU or tensor._unsaved is not None:
         return True
-    return tensor._real() is None or bool(grad_enabled.get() and needs_grad(tensor))
+    return tensor._real() is None or is_taped(tensor)
 
 
 def is_traced(nest: Any) -> bool:
@@ -165,11 +166,11 @@ def trace(array: Any, operands: Any) -> bool:
 
     False if that memory is not open, or is a closed-over constant to the current transform.
     """
-    found, transform = _members.get(id(array)), current_transform()
+    found, tracer = _members.get(id(array)), current_tracer()
     if found is None or id(found.memory.owner) not in _memories:
         return False
     memory = found.memory
-    if memory.scope.transform is not transform:
+    if memory.scope.tracer is not tracer:
         return False
     _refuse_unknown_views(memory)
     members = _members_of(memory)
@@ -187,8 +188,8 @@ def trace(array: Any, operands: Any) -> bool:
         member.tensor, member.was_writeable = tensor, each.flags.writeable
         each.flags.writeable = False  # Some compiled code writes its `out` with no type check.
         set_class(each, TracedArray)
-        if transform is not None:
-            transform.must_not_outlive(each, tensor)
+        if tracer is not None:
+            tracer.must_not_outlive(each, tensor)
     return True
 
 

@@ -56,8 +56,8 @@ def _property(name: str, ours: Any) -> property:
         if not is_called(*at) and type(ours) is Factory:
             if name in ONLY_CALLED or is_compared(*at):
                 return found
-            if scope.transform is not None:
-                scope.transform.new_object_at = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            if scope.tracer is not None:
+                scope.tracer.new_object_at = f"{frame.f_code.co_filename}:{frame.f_lineno}"
         return ours
 
     get = functools.partial(for_others, numpys, read)

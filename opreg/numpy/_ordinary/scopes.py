@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from opreg._C import kernels_running
-from opreg._core.abstract_eval import AbstractScope
-from opreg._core.stack import Transform, current_transform
-from opreg._symbolic.callers import user_scope
+from opreg._context import context
+from opreg._core.abstract_eval import AbstractEval
+from opreg._core.interpreter import Tracer
+from opreg._core.stack import current_tracer
 
 MODULE_CLASS = type(np)
 
@@ -27,10 +28,10 @@ _lock = threading.RLock()
 class Scope:
     made_symbolic = False
 
-    def __init__(self, transform: Transform | None, pins_sizes: bool = False) -> None:
-        self.transform = transform
-        self.is_abstract = isinstance(transform, AbstractScope)
-        self.pins_sizes = pins_sizes or transform is None or transform.pins_sizes
+    def __init__(self, tracer: Tracer | None, pins_sizes: bool = False) -> None:
+        self.tracer = tracer
+        self.is_abstract = isinstance(tracer, AbstractEval)
+        self.pins_sizes = pins_sizes or tracer is None or tracer.pins_sizes
         self.kernels = kernels_running()
         self.thread = threading.get_ident()
         self.arrays: dict[int, Any] = {}  # A weak reference to each that it has opened, by id.
@@ -49,8 +50,8 @@ class Scope:
 
 def current_scope() -> Scope | None:
     """None in a kernel, and under a transform that began inside the scope."""
-    scope: Scope | None = user_scope.get()
-    if scope not in _open or scope is None or scope.transform is not current_transform():
+    scope: Scope | None = context.get().user_scope
+    if scope not in _open or scope is None or scope.tracer is not current_tracer():
         return None
     is_in_kernel = scope.thread == threading.get_ident() and kernels_running() > scope.kernels
     return None if is_in_kernel else scope

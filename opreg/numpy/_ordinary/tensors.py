@@ -9,7 +9,7 @@ import numpy as np
 from opreg._bits import same_bits
 from opreg._core import Array, Device, Tensor, constant
 from opreg._core.describe import describe
-from opreg._core.memory.layout import address
+from opreg._core.memory.overlap import address
 from opreg._errors import CaptureError
 from opreg._ops import basics, views
 from opreg._ops.strided import restride

@@ -18,7 +18,7 @@ import opreg.numpy as xp
 from opreg._compile import Graph, remove_dead_code
 from opreg._compile.capture import Capture
 from opreg._core import CPU, Tensor, abstract_tensor
-from opreg._core.stack import current_transform
+from opreg._core.stack import current_tracer
 from opreg._errors import CallError, UnsupportedError
 from opreg._ops.writes import assign
 from opreg._symbolic import ShapeEnv
@@ -115,7 +115,7 @@ class _Import:
             for step, tensor in self.constants.items():
                 given[step] = None if tensor is None else xp.asarray(state.constant(tensor))
             # All of them and in order, so that `graph.parameters` follows the program.
-            tracer: Any = current_transform()
+            tracer: Any = current_tracer()
             given.update({step: tracer.lift(tensor, CPU) for step, tensor in self.held.items()})
             outputs, values = Runner(self.flattener.steps, self.outputs, self.writes, given).run()
             for (target, _), value in zip(self.writes, values, strict=True):
@@ -123,7 +123,7 @@ class _Import:
             for step in deciding_steps(self.flattener.steps, self.outputs) & {*self.inputs}:
                 if type(tensor := given.get(step)) is Tensor and tensor.ndim:
                     source: Any = alias_state(tensor).source
-                    tracer.layouts.guards[source.index] = layout_of(step.like)
+                    tracer.parent.layouts.guards[source.index] = layout_of(step.like)
             return results.nest(outputs)
 
         forward.__signature__ = inspect.Signature(  # type: ignore[attr-defined]

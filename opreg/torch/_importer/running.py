@@ -18,7 +18,7 @@ from opreg._core import Tensor, root_of
 from opreg._core.accumulation import as_dtype
 from opreg._core.describe import describe
 from opreg._core.schema_info import leaves, map_leaves
-from opreg._core.stack import current_transform, grad_enabled, setting
+from opreg._core.stack import current_tracer, grad_enabled, setting
 from opreg._errors import CaptureError, OpregError, UnsupportedError
 from opreg._ops import views
 from opreg._ops.basics import copy, require
@@ -51,7 +51,7 @@ class Runner:
         self._mirrors: list[Mirror] = []
 
     def run(self) -> Any:
-        nodes = current_transform().nodes  # type: ignore[union-attr]
+        nodes = current_tracer().parent.nodes  # type: ignore[union-attr]
         for at, step in enumerate(self._steps):
             if step.fn is None:
                 continue
