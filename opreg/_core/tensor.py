@@ -87,17 +87,6 @@ class Tensor(TensorBase, _Members):
     def size(self) -> Any:
         return math.prod(self.shape)
 
-    @property
-    def grad(self) -> Tensor | None:
-        """The sum of the gradients that `backward` has found for this leaf. Set None to clear."""
-        return self._grad
-
-    @grad.setter
-    def grad(self, value: Tensor | None) -> None:
-        if value is not None and (type(value) is not Tensor or describe(value) != describe(self)):
-            raise GradientError(f"the grad of a {describe(self)} is None or a Tensor just like it")
-        self._grad = value
-
     def numpy(self) -> Array:
         """The data as a NumPy array: shared on the CPU, a copy from any other device."""
         return self._to_array(allow_transfer=True)

@@ -79,25 +79,47 @@ def grad(
 
 
 def backward(output: Tensor, gradient: Any, create_graph: bool) -> None:
-    tracer = current_tracer()
-    if tracer is not None and not isinstance(tracer, AbstractEval):
+    tracer, eager = current_tracer(), eager_functionalizer()
+    if tracer is not None and eager is None and not isinstance(tracer, AbstractEval):
         raise GradientError(
-            "backward() sets .grad, which a graph cannot do. Use opreg.grad and return its results."
+            "backward() sets .grad, which a graph cannot do, nor a function under vmap, jvp or "
+            "vjp. Use opreg.grad and return its results."
         )
-    _edge(_tensors("outputs", output)[0], "the output")
+    (output,) = _tensors("outputs", output)
+    _edge(output, "the output")
     with _backward_scope([output], create_graph):
-        found = propagate([_seed(output, gradient)], None)
+        seed = _seed(output, gradient)
+        found = propagate([seed], None) if eager is None else _on_both_tapes(eager, output, seed)
         with _grad_lock:
             totals = []
             for (node, _), value in found.items():
                 if type(node) is Leaf and (leaf := node.tensor()) is not None:
                     old = leaf._grad
                     total = copy(value, "K") if old is None else xp.add(old, value)
+                    if eager is not None and leaf._owner is None:
+                        total = eager.read(total)
                     total._scalar = False
                     totals.append((leaf, total))
             # Only now, so that a backward that fails changes no gradient.
             for leaf, total in totals:
                 leaf._grad = total
+
+
+def eager_functionalizer() -> Any:
+    """The current tracer if it is that of `functionalize`, whose values are real Tensors."""
+    tracer = current_tracer()
+    return tracer if getattr(tracer, "shares_grads", False) else None
+
+
+def _on_both_tapes(tracer: Any, output: Tensor, seed: Seed) -> dict[Edge, Tensor]:
+    """The caller's leaves are on the tape outside, and those that the function made on its own."""
+    nodes = _nodes_to_run([seed[0]], None)
+    own: set[Edge] = {(node, 0) for node in nodes if type(node) is Leaf and node.outer is None}
+    found = propagate([seed], own) if own else {}
+    value, weight = tracer.read(output), tracer.read(tracer.lift(seed[1], output.device))
+    with tracer.parent.outside():
+        edge = edge_of(value)
+        return found if edge is None else found | propagate([(edge, weight)], None)
 
 
 def leads_to(starts: list[Edge], targets: set[Edge]) -> bool:
@@ -342,19 +364,23 @@ def _through_composite(
             f"a backward inside a capture would repeat the effect of {op.name}. Give it an "
             "Autograd impl, or differentiate the graph from outside."
         )
-    junctions = [Junction([edge]) for edge in node.edges]
-    feed = iter(zip(junctions, node.edges, strict=True))
+    junctions: list[Junction] = []
+    tracer = current_tracer()
 
     def restore(kept: SavedTensor) -> Tensor:
         if kept.tensor is None or kept.watch is None:
             raise missing
         if (saved := recall(kept)) is None:
             raise GradientError(loss_of(kept, op, "its arguments"))
-        junction, edge = next(feed)
+        edge = outer = node.edges[len(junctions)]
+        if tracer is not None and saved._owner is not tracer:  # A pullback that is transformed.
+            saved = tracer.lift(saved, node.device)
+            outer = edge_of(saved)
+        junctions.append(Junction([outer]))
         tensor = snapshot(saved)
         if tensor.device != node.device:  # A constant, which an abstract call leaves where it is.
             tensor = abstract_tensor(tensor.shape, tensor.dtype, node.device)
-        tensor._edge = None if edge is None else (junction, 0)
+        tensor._edge = None if edge is None else (junctions[-1], 0)
         return tensor
 
     with setting(grad_enabled, True):
@@ -366,7 +392,7 @@ def _through_composite(
         raise missing
     outputs = tensors_in(functional_outputs(info, values, result))
     edges = [(edge_of(outputs[i]), value) for i, value in grads.items()]
-    targets: set[Edge] = {(j, 0) for j, want in zip(junctions, wanted, strict=True) if want}
+    targets: set[Edge] = {(j, 0) for j, want in zip(junctions, wanted, strict=False) if want}
     found = propagate([(edge, value) for edge, value in edges if edge is not None], targets)
     return [found.get((junction, 0)) for junction in junctions]
 

@@ -4,11 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from opreg._core import needs_grad
+from opreg._core import Tensor, needs_grad
+from opreg._core.describe import describe
 from opreg._core.memory.views import View
 from opreg._core.tensor import DETACH_FIRST, install_members
+from opreg._errors import GradientError
 from opreg._transforms.autograd.edges import is_leaf, is_view_of_leaf, set_requires_grad
-from opreg._transforms.autograd.engine import backward
+from opreg._transforms.autograd.engine import backward, eager_functionalizer
+
+
+def _grad_holder(tensor: Tensor) -> Tensor:
+    """Under `functionalize`, the `grad` of an argument is that of the caller's Tensor."""
+    source = tensor._aliasing and tensor._aliasing.source
+    return source.outer if source and tensor._owner is eager_functionalizer() else tensor
 
 
 class GradientMembers:
@@ -19,6 +27,20 @@ class GradientMembers:
     @requires_grad.setter
     def requires_grad(self: Any, flag: bool) -> None:
         set_requires_grad(self, bool(flag))
+
+    @property
+    def grad(self: Any) -> Tensor | None:
+        """The sum of the gradients that `backward` has found for this leaf. Set None to clear."""
+        return _grad_holder(self)._grad
+
+    @grad.setter
+    def grad(self: Any, value: Tensor | None) -> None:
+        if value is not None and (type(value) is not Tensor or describe(value) != describe(self)):
+            raise GradientError(f"the grad of a {describe(self)} is None or a Tensor just like it")
+        holder, tracer = _grad_holder(self), eager_functionalizer()
+        if tracer is not None and holder._owner is None and value is not None and value._owner:
+            value = tracer.read(value)
+        holder._grad = value
 
     def backward(self: Any, gradient: Any = None, *, create_graph: bool = False) -> None:
         """Adds this Tensor's gradient to the `grad` of each leaf that it depends on."""

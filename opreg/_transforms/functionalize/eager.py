@@ -35,7 +35,7 @@ def functionalize(fn: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(fn)
     def functionalized(*args: P.args, **kwargs: P.kwargs) -> R:
         if current_tracer() is not None:
-            return fn(*args, **kwargs)  # A capture does the same already.
+            return fn(*args, **kwargs)  # A capture, or any other transform, does the same.
         return _run(fn, args, kwargs)  # type: ignore[no-any-return]
 
     return functionalized
@@ -47,6 +47,7 @@ def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if overrides_ndarray(leaf):
             raise CallError(subclass_refusal(f"argument {i}", leaf))
     tracer = Functionalize(Transform(split_modes()[1]))
+    tracer.shares_grads = True
     inner = [
         tracer.add_source(f"argument {i}", outer := wrap_bare(leaf), outer)
         if is_array(leaf)

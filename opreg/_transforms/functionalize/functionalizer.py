@@ -19,6 +19,7 @@ from opreg._core import (
     Device,
     Op,
     Tensor,
+    abstract_like,
     abstract_tensor,
     bump_version,
     needs_grad,
@@ -74,6 +75,7 @@ _OWN_ARRAY = (
 
 class Functionalize(Tracer):
     parent: Interpreter
+    shares_grads = False  # True where `backward()` may set the `grad` of the caller's Tensors.
 
     def __init__(self, parent: Interpreter, sources: list[Source] | None = None) -> None:
         """It adds each source to `sources`, for a parent that must know them."""
@@ -184,7 +186,7 @@ class Functionalize(Tracer):
             assert link is not None
             value = top if link.parent is root else link.parent._value
             for step in link.steps:
-                like = view if len(link.steps) == 1 else shape_at(value, (step,))
+                like = view if len(link.steps) == 1 else shape_at(abstract_like(value), (step,))
                 hint, inputs = ([like], view._source or ""), [value, *step.args]
                 value = self._emit(step.op, inputs, root._device, hint, not link.detached)[0]
             view._value = value
