@@ -48,9 +48,11 @@ from opreg._errors import (
 )
 from opreg._native import from_tvm_ffi, get_include, load_inline, load_plugin
 from opreg._ops import functional_forms as _forms  # noqa: F401
+from opreg._ops import linearity as _linearity  # noqa: F401
 from opreg._ops.basics import require
 from opreg._schema import Schema, parse_schema
 from opreg._symbolic import Dim
+from opreg._transforms import gradient_marks as _marks  # noqa: F401
 from opreg._transforms.autograd import grad, no_grad
 from opreg.numpy._tensor import tensor
 
@@ -71,6 +73,9 @@ if _typing.TYPE_CHECKING:
     )
     from opreg._compile.capture import capture
     from opreg._transforms.functionalize.eager import functionalize
+    from opreg._transforms.jvp import jvp
+    from opreg._transforms.vjp import vjp
+    from opreg._transforms.vmap import vmap
     from opreg.testing import checked, opcheck
     from opreg.testing._profile import profile
 
@@ -84,6 +89,9 @@ _HOMES = {
     "checked": "testing",
     "functionalize": "_transforms.functionalize.eager",
     "opcheck": "testing",
+    "jvp": "_transforms.jvp",
+    "vjp": "_transforms.vjp",
+    "vmap": "_transforms.vmap",
 }
 
 if not _typing.TYPE_CHECKING:  # Or any misspelt name would pass the type check.
@@ -161,6 +169,7 @@ __all__ = [
     "grad",
     "impl",
     "impl_abstract",
+    "jvp",
     "leaf",
     "load_inline",
     "load_plugin",
@@ -178,4 +187,6 @@ __all__ = [
     "require",
     "rewrite",
     "tensor",
+    "vjp",
+    "vmap",
 ]

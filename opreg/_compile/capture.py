@@ -139,7 +139,7 @@ class Capture:
             tuple(env.input_symbols),
             tuple(env.guards),
             *self._state_guards(slots),
-            closure_guards(tracer) if is_joint else Guards(),
+            closure_guards(tracer),
             self._outer_symbols(flat_outputs),
             context.get().impl_dependencies or {},
             {

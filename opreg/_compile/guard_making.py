@@ -9,6 +9,7 @@ import numpy as np
 from opreg._compile.guards import overlaps_array
 from opreg._compile.recapture import Obstacle
 from opreg._compile.side_effects import SideEffects
+from opreg._context import context
 from opreg._core import Tensor, is_floating
 from opreg._core.reachable import reachable_from
 from opreg._ir.signature import CallGuards, Slot, tensor_field
@@ -42,8 +43,9 @@ def _is_data(guard: Guard) -> bool:
 
 def closure_guards(tracer: Functionalize) -> Guards:
     """For a joint graph, on what the Composites that gave its backward can read."""
-    ops = {closure.op for closure, taped in tracer.closures if taped and recomputes(closure.op)}
-    found = [reachable_from(op) for op in ops]
+    passed = context.get().impl_dependencies or {}  # A backward notes each op that it passes.
+    ops = {closure.op for closure, _ in tracer.closures if (closure.op, "Autograd") in passed}
+    found = [reachable_from(op) for op in ops if recomputes(op)]
     arrays = [place for reachable in found for place in reachable.arrays]
     elements = [
         Guard(Kind.ARRAY, p.holder, None, frozen_copy(p.holder), p.name, "") for p in arrays

@@ -60,6 +60,7 @@ def define_builtin(
     abstract: Function | None = None,
     autograd: Function | None = None,
     composite: Function | None = None,
+    vmap: Function | None = None,
     saves: Iterable[str | int] | None = None,
     **facts: Any,
 ) -> Op:
@@ -68,7 +69,7 @@ def define_builtin(
     `facts` are those of `OpFacts`, without the underscore.
     """
     given = {"CPU": cpu, "Abstract": abstract, "Autograd": autograd, "Composite": composite}
-    impls = {key: fn for key, fn in given.items() if fn is not None}
+    impls = {key: fn for key, fn in (*given.items(), ("Vmap", vmap)) if fn is not None}
     op = make_op(_builtin_schema(schema_text), effectful=effectful, impls=impls, saves=saves)
     op._builtin = True
     for name, fact in facts.items():

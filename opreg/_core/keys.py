@@ -1,7 +1,8 @@
-"""The keys that choose an impl: a device, or one of the three roles."""
+"""The keys that choose an impl: a device, or a role."""
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Final
 
 from opreg._errors import RegistrationError
@@ -9,9 +10,24 @@ from opreg._errors import RegistrationError
 if TYPE_CHECKING:
     from opreg._core.device import Device
 
-ROLE_KEYS: Final = frozenset({"Abstract", "Autograd", "Composite"})
-_SPELLINGS: Final = {key.lower(): key for key in ("CPU", "CUDA", *sorted(ROLE_KEYS))} | {
-    "meta": "Abstract"
+ROLE_KEYS: Final = frozenset({"Abstract", "Autograd", "Composite", "JVP", "Vmap"})
+_SPELLINGS: Final = {key.lower(): key for key in ("CPU", "CUDA", *sorted(ROLE_KEYS))}
+_SPELLINGS.update(meta="Abstract", fake="Abstract")
+
+# PyTorch's dispatch keys that are no device, and other names of a role, each with what to write.
+_BACKEND = r"(cpu|cuda|hip|xla|mps|ipu|xpu|hpu|ve|lazy|mtia|maia|meta|privateuse\d)?"
+_NOT_DEVICES: Final = {
+    r"(functorch)?(batched\w*|vmapmode)|batching": "Did you mean 'Vmap'?",
+    r"vjp|backward|functorchgradwrapper": "Did you mean 'Autograd'?",
+    r"forwardad": "Did you mean 'JVP'?",
+    r"autocast\w*": "Cast the arguments before the call, or in a Composite.",
+    r"functionalize|adinplaceorview": "Mark writes and views in the schema, as in Tensor(a!).",
+    r"catchall|dense|backendselect": "Use 'Composite' for all devices, or the name of one.",
+    r"python(tlssnapshot|dispatcher)?|predispatch|tracer|functorch\w+": "Subclass opreg.Mode.",
+    rf"(sparse(csr)?|quantized|nestedtensor|mkldnn){_BACKEND}|named|conjugate|negative|zerotensor"
+    r"|undefined|deferredinit|customrngkeyid|testing_only\w+|(start|end)of\w+": (
+        "opreg's arrays are all plain and dense, so use the name of a device, such as 'CPU'."
+    ),
 }
 
 
@@ -21,7 +37,7 @@ def key_of(device: Device) -> str:
 
 
 def canonical_key(text: str) -> str:
-    """One of "CPU", "CUDA", "Abstract", "Autograd" and "Composite", or a lower-case device name."""
+    """One of "CPU", "CUDA" and `ROLE_KEYS`, or a lower-case device name."""
     if not isinstance(text, str):
         raise RegistrationError(
             f'a key is a str such as "CPU" or "Autograd", not {type(text).__name__}'
@@ -31,12 +47,15 @@ def canonical_key(text: str) -> str:
         return _SPELLINGS[name]
     if not name.isidentifier():
         raise RegistrationError(
-            f"{text!r} is not a key. Use CPU, CUDA, Abstract, Autograd, Composite or the name of "
-            "a device, with no index."
+            f"{text!r} is not a key. Use CPU, CUDA, Abstract, Autograd, Composite, JVP, Vmap or "
+            "the name of a device, with no index."
         )
+    for pattern, cure in _NOT_DEVICES.items():
+        if re.fullmatch(pattern, name):
+            raise RegistrationError(f"{text!r} is not a key. {cure}")
     for spelling, key in _SPELLINGS.items():
         if _is_slip(name, spelling):
-            meant = "Meta" if spelling == "meta" else key
+            meant = key if spelling == key.lower() else spelling.title()
             raise RegistrationError(f"{text!r} is not a key. Did you mean {meant!r}?")
     return name
 

@@ -83,10 +83,10 @@ class Op(OpBase[P, R_co], OpFacts):
     ) -> Callable[[F], F]:
         """A decorator that registers a function for one key, and returns the function.
 
-        `key` is a device ("CPU", "CUDA", "npu"), "Abstract", "Autograd" or "Composite". A device
-        kernel with `when` gets only the calls that this predicate accepts, and one with
-        `contiguous` only C-ordered arrays. `saves` lists the arguments and the positions of the
-        outputs whose data an Autograd impl reads.
+        `key` is a device ("CPU", "CUDA", "npu"), "Abstract", "Autograd", "Composite", "JVP" or
+        "Vmap". A device kernel with `when` gets only the calls that this predicate accepts, and one
+        with `contiguous` only C-ordered arrays. `saves` lists the arguments and the positions of
+        the outputs whose data an Autograd impl reads.
         """
         return registrar(self, key, None, override, when, contiguous, saves)
 

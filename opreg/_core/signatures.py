@@ -46,14 +46,21 @@ def check_impl(schema: Schema, impl: Impl) -> None:
     attach = getattr(type(impl.fn), "_attach_to_schema", None)
     if attach and (problem := attach(impl.fn, schema, impl.key)):
         raise _error(schema, impl, f"the {impl.key} impl {problem}")
+    keywords: list[str]
     if impl.key == "Autograd":
         positional = ["ctx", *(f"grad_{name}" for name in output_names(schema))]
         keywords, more = [], schema.is_varret
         role = "ctx and one gradient for each fresh result, view and written argument"
+    elif impl.key == "JVP":
+        positional = ["ctx", *(f"d_{a.name}" for a in schema.arguments if a.type.holds_tensor)]
+        keywords, more = [], False
+        role = "ctx and one tangent for each tensor argument"
     else:
         positional = [a.name for a in schema.arguments if not a.kwarg_only]
         keywords, more = [a.name for a in schema.arguments if a.kwarg_only], schema.is_vararg
         role = "every argument of the schema"
+        if impl.key == "Vmap":
+            positional, role = ["ctx", *positional], f"ctx and {role}"
     for what, fn in ((f"the {impl.key} impl", impl.fn), ("the `when` predicate", impl.when)):
         if fn is not None and (problem := _misfit(fn, positional, keywords, more)):
             wanted = ", ".join(positional + ["*"] * bool(keywords) + keywords)

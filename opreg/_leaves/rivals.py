@@ -60,7 +60,7 @@ def _checksum(arguments: list[Any], calls: list[tuple[Op, list[Any]]]) -> int:
 
 def serving(body: Body, impl: Impl) -> Impl:
     """`impl`, or one that refuses if it is a kernel and the body has a rival."""
-    if body not in _RIVALS or impl.key in ("Abstract", "Autograd"):
+    if body not in _RIVALS or impl.key in ("Abstract", "Autograd", "JVP"):
         return impl
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:

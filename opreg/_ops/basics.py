@@ -29,6 +29,7 @@ from opreg._errors import CallError, RequirementError, ShapeError, UnsupportedEr
 from opreg._ops import views
 from opreg._ops.shapes import as_shape, check_sizes
 from opreg._symbolic import Sym, SymBool, SymFloat, data_symbol, expect
+from opreg._symbolic.nodes import Kind
 
 
 def _new(shape: Any, dtype: Any, device: Device) -> Tensor:
@@ -125,6 +126,7 @@ COPY = define_builtin(
     linear=UNARY_LINEAR,
     moves_data=True,
     layout=lambda x, order: {"C": "C", "F": None, "strides": "same"}.get(order, "K"),
+    vmap=lambda ctx, x, order: NotImplemented if order == "F" else copy(x, order),
 )
 
 
@@ -256,19 +258,20 @@ def as_tensor(x: Any) -> Tensor:
     return constant(array if isinstance(x, (np.ndarray, list, tuple)) else array[()], None)
 
 
-def _item_abstract(x: Tensor) -> Any:
+def kind_of_item(x: Tensor) -> Kind:
+    """What sort of symbol stands for `x.item()`."""
     expect(x.size == 1, lambda: ShapeError(f"item() needs one element, but got {describe(x)}"))
-    if x.dtype.kind in "iu":
-        return data_symbol("int", 0 if x.dtype.kind == "u" else None, None)
-    if x.dtype.kind == "b" or is_floating(x.dtype):
-        return data_symbol("bool" if x.dtype.kind == "b" else "float")
+    if x.dtype.kind in "iub":
+        return "bool" if x.dtype.kind == "b" else "int"
+    if is_floating(x.dtype):
+        return "float"
     raise UnsupportedError(f"item() of a {describe(x)} with no data: keep it a 0-d Tensor")
 
 
 ITEM = define_builtin(
     "prim::item(Tensor x) -> Scalar",
     cpu=lambda x: x.item(),
-    abstract=_item_abstract,
+    abstract=lambda x: data_symbol(kind_of_item(x), 0 if x.dtype.kind == "u" else None),
     nondifferentiable=True,
     tensor_rule=lambda x: hooks.driver.transfer(x, CPU)._buffer.item(),
 )

@@ -15,6 +15,7 @@ from opreg._core import Tensor, abstract_tensor, call, define_builtin, memo
 from opreg._core.accumulation import as_dtype, in_float32, widened, working_dtype
 from opreg._core.facts import UNARY_LINEAR
 from opreg._errors import CallError, IndexingError, ShapeError
+from opreg._ops import views
 from opreg._ops.basics import full, iota
 from opreg._ops.protocol import np_protocol
 from opreg._symbolic import Size, data_symbol, expect
@@ -115,6 +116,46 @@ def _take_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
     return {"x": scatter_add(zeros, ctx.inputs.indices, grad, ctx.inputs.axis)}
 
 
+def _merge_batch(x: Tensor, axis: int) -> Tensor:
+    """A batch as one array, in which the elements follow one another along their `axis`."""
+    size, *shape = x.shape
+    return views.reshape(views.moved(x, 0, axis), with_size(shape, axis, size * shape[axis]))
+
+
+def _split_batch(x: Tensor, axis: int, size: Size, count: Size) -> Tensor:
+    """Undoes `_merge_batch`, for elements with `count` along `axis`."""
+    shape = (*x.shape[:axis], size, count, *x.shape[axis + 1 :])
+    return views.moved(views.reshape(x, shape), axis, 0)
+
+
+def _merged_indices(indices: Tensor, limit: Size) -> Tensor:
+    """A batch of indices, for the result of `_merge_batch`. Those out of bounds stay so."""
+    starts = iota(indices.shape[0], np.int64, indices.device)[:, None] * limit
+    places = np_protocol.where((indices >= 0) & (indices < limit), indices + starts, -1)
+    return views.reshape(places, [indices.size])
+
+
+def _take_vmap(ctx: Any, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    if not ctx.batched.indices:
+        return take(x, indices, axis + 1)
+    if ctx.batched.x:
+        taken = take(_merge_batch(x, axis), _merged_indices(indices, x.shape[axis + 1]), axis)
+    else:
+        taken = take(x, views.reshape(indices, [indices.size]), axis)
+    return _split_batch(taken, axis, *indices.shape)
+
+
+def _scatter_vmap(ctx: Any, x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Any:
+    x = views.with_batch(x, ctx.batched.x, ctx.size)
+    updates = views.with_batch(updates, ctx.batched.updates, ctx.size)
+    if not ctx.batched.indices:
+        return call(ctx.op, x, indices, updates, axis + 1)
+    limit = x.shape[axis + 1]
+    places = _merged_indices(indices, limit)
+    merged = call(ctx.op, _merge_batch(x, axis), places, _merge_batch(updates, axis), axis)
+    return _split_batch(merged, axis, ctx.size, limit)
+
+
 TAKE = define_builtin(
     "prim::take(Tensor x, Tensor indices, int axis) -> Tensor",
     cpu=_take_cpu,
@@ -122,6 +163,7 @@ TAKE = define_builtin(
     autograd=_take_backward,
     saves=["indices"],
     linear=UNARY_LINEAR,
+    vmap=_take_vmap,
 )
 TAKE.__doc__ = """result[..., i, ...] = x[..., indices[i], ...] along `axis`, for 1-d int64 indices.
 An index outside 0 <= index < x.shape[axis] is an error."""
@@ -169,6 +211,7 @@ SCATTER = define_builtin(
     autograd=_scatter_backward,
     saves=["indices"],
     linear=(("x", "updates"),),
+    vmap=_scatter_vmap,
 )
 SCATTER.__doc__ = """A copy of x with result[..., indices[i], ...] = updates[..., i, ...].
 The indices are as for prim::take; of equal ones, the last wins."""
@@ -206,6 +249,7 @@ SCATTER_ADD = define_builtin(
     float32_form=scatter_add,
     saves=["indices"],
     linear=(("x", "updates"),),
+    vmap=_scatter_vmap,
 )
 SCATTER_ADD.__doc__ = """A copy of x with result[..., indices[i], ...] += updates[..., i, ...].
 The indices are as for prim::take; equal ones accumulate, floats in float32 or wider."""

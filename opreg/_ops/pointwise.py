@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from opreg._core import Op, Tensor, abstract_tensor, define_builtin, is_floating
+from opreg._core.facts import BILINEAR, UNARY_LINEAR
 from opreg._errors import CallError, ShapeError
 from opreg._ops.basics import full_like
 from opreg._ops.erf import erf
@@ -22,6 +23,7 @@ from opreg._symbolic import expect
 # operands, or `out`. None stands for an operand that has no gradient.
 Rule: TypeAlias = Callable[..., Any] | None
 
+JOINTLY_LINEAR = (("x", "y"),)
 _KIND_NAMES = {"b": "bool", "i": "signed integer", "u": "unsigned integer", "f": "floating"}
 
 
@@ -97,7 +99,12 @@ def _check(name: str, kinds: str, operands: Sequence[Any]) -> None:
 
 
 def _define(
-    signature: str, kinds: str, compute: Callable[..., Any], meaning: str, *rules: Rule
+    signature: str,
+    kinds: str,
+    compute: Callable[..., Any],
+    meaning: str,
+    *rules: Rule,
+    linear: tuple[tuple[str, ...], ...] = (),
 ) -> Pointwise:
     name, *names = signature.split()
     compares = name in ("less", "equal")
@@ -121,6 +128,7 @@ def _define(
         abstract=abstract,
         stacked=True,
         elementwise=True,
+        linear=linear,
         **autograd_options(names, rules),
     )
     op.__doc__ = meaning
@@ -144,9 +152,23 @@ def _share(g: Any, loses: Any, ties: Any) -> Any:
     return np_protocol.where(loses, 0, np_protocol.where(ties, g * 0.5, g))
 
 
-ADD = _define("add x y", "iuf", np.add, "x + y. Integers wrap around.", lambda g: g, lambda g: g)
+ADD = _define(
+    "add x y",
+    "iuf",
+    np.add,
+    "x + y. Integers wrap around.",
+    lambda g: g,
+    lambda g: g,
+    linear=JOINTLY_LINEAR,
+)
 SUBTRACT = _define(
-    "subtract x y", "iuf", np.subtract, "x - y. Integers wrap around.", lambda g: g, lambda g: -g
+    "subtract x y",
+    "iuf",
+    np.subtract,
+    "x - y. Integers wrap around.",
+    lambda g: g,
+    lambda g: -g,
+    linear=JOINTLY_LINEAR,
 )
 MULTIPLY = _define(
     "multiply x y",
@@ -155,6 +177,7 @@ MULTIPLY = _define(
     "x * y. Integers wrap around.",
     lambda g, y: g * y,
     lambda g, x: g * x,
+    linear=BILINEAR,
 )
 DIVIDE = _define(
     "divide x y",
@@ -163,6 +186,7 @@ DIVIDE = _define(
     "x / y as in C: an integer quotient is rounded towards zero, and its y is never 0 or -1.",
     lambda g, y: g / y,
     lambda g, y, out: -(g * out) / y,
+    linear=UNARY_LINEAR,
 )
 FMOD = _define(
     "fmod x y",
@@ -206,6 +230,7 @@ WHERE = _define(
     None,
     lambda g, condition: np_protocol.where(condition, g, 0),
     lambda g, condition: np_protocol.where(condition, 0, g),
+    linear=JOINTLY_LINEAR,
 )
 AND = _define("bitwise_and x y", "biu", np.bitwise_and, "x & y, of bools or integers.")
 OR = _define("bitwise_or x y", "biu", np.bitwise_or, "x | y, of bools or integers.")

@@ -19,6 +19,7 @@ from opreg._core.schema_info import leaves
 from opreg._errors import IndexingError, RequirementError, ShapeError, UnsupportedError
 from opreg._ops import gather
 from opreg._ops.basics import as_tensor, full, iota, scalar
+from opreg._ops.batching import StepRule
 from opreg._ops.protocol import np_protocol
 from opreg._ops.shapes import as_shape, check_sizes, show
 from opreg._ops.views import broadcast, getitem, reshape, transpose
@@ -106,6 +107,11 @@ def _one_to_one(shape: Any, moves: Any) -> bool:
     return True
 
 
+def _restride_batched(size: Any, shape: Any, moves: Any, start: Any, writeable: bool) -> Any:
+    along_batch = [1] + [0] * len(start)
+    return [size, *shape], [along_batch, *([0, *move] for move in moves)], [0, *start], writeable
+
+
 RESTRIDE = define_builtin(
     "opreg::restride(Tensor(a) x, SymInt[] shape, SymInt[][] moves, SymInt[] start, "
     "bool writeable) -> Tensor(a)",
@@ -117,6 +123,7 @@ RESTRIDE = define_builtin(
     linear=UNARY_LINEAR,
     read_only=lambda shape, moves, start, writeable: not writeable,
     repeats_elements=lambda shape, moves, start, writeable: not _one_to_one(shape, moves),
+    vmap=StepRule(_restride_batched),
 )
 
 

@@ -16,8 +16,11 @@ from opreg._core.memory.layout import inverse_order
 from opreg._core.memory.views import Step, link_step
 from opreg._core.registry import lookup
 from opreg._errors import GradientError, IndexingError, ShapeError
+from opreg._ops.batching import UNCHANGED_STEP, StepRule
 from opreg._ops.shapes import as_shape, as_size, check_broadcast, check_sizes, normalize_axis, show
 from opreg._symbolic import SymInt, expect, known, same, same_shape, sym_and, sym_or
+
+_LONGER_SHAPE = StepRule(lambda size, shape: ([size, *shape],))
 
 
 def _shaped(x: Tensor, shape: Any) -> Tensor:
@@ -48,6 +51,7 @@ TRANSPOSE = define_builtin(
     autograd=lambda ctx, grad: transpose(grad, inverse_order(ctx.inputs.axes)),
     saves=(),
     linear=UNARY_LINEAR,
+    vmap=StepRule(lambda size, axes: ([0, *(axis + 1 for axis in axes)],)),
 )
 TRANSPOSE.__doc__ = "Axis `i` of the result is axis `axes[i]` of `x`."
 
@@ -79,6 +83,7 @@ RESHAPE = define_builtin(
     linear=UNARY_LINEAR,
     may_copy=True,
     layout="view",
+    vmap=_LONGER_SHAPE,
 )
 RESHAPE.__doc__ = "The same elements, read in C order, in `shape`. No size is -1."
 
@@ -93,6 +98,7 @@ RESHAPE_COPY = define_builtin(
     linear=UNARY_LINEAR,
     layout="C",
     moves_data=True,
+    vmap=_LONGER_SHAPE,
 )
 
 CONTIGUOUS = define_builtin(
@@ -104,8 +110,8 @@ CONTIGUOUS = define_builtin(
     saves=(),
     linear=UNARY_LINEAR,
     may_copy=True,
-    stacked=True,
     layout="C",
+    vmap=UNCHANGED_STEP,
 )
 
 
@@ -165,6 +171,7 @@ BROADCAST = define_builtin(
     saves=(),
     linear=UNARY_LINEAR,
     read_only=lambda shape: True,
+    vmap=_LONGER_SHAPE,
 )
 BROADCAST.__doc__ = "Repeats each axis of size 1 to its size in `shape`, which has the rank of `x`."
 
@@ -214,6 +221,7 @@ SLICE: Op = define_builtin(
     ),
     saves=(),
     linear=UNARY_LINEAR,
+    vmap=StepRule(lambda size, starts, sizes, steps: ([0, *starts], [size, *sizes], [1, *steps])),
 )
 SLICE.__doc__ = (
     "Along each axis, the `size` elements at `start + i * step`. A step may be negative, and a "
@@ -268,6 +276,7 @@ GETITEM: Op = define_builtin(
     linear=UNARY_LINEAR,
     takes_key=True,
     layout=lambda x, key: "view" if _takes_a_block(x, key) else None,
+    vmap=StepRule(lambda size, key: ((slice(None), *key),)),
 )
 
 
@@ -319,11 +328,19 @@ BITCAST = define_builtin(
     abstract=_retyped,
     autograd=_retyped_backward,
     saves=(),
+    stacked=True,
 )
 BITCAST.__doc__ = (
     "A copy whose bytes, in C order, are read as `dtype`. The last axis makes up for another "
     "item size."
 )
+
+
+class _RetypedStep(StepRule):
+    def __call__(self, ctx: Any, x: Tensor, *args: Any) -> Any:
+        # Another item size needs the last axis dense, and the batch may lie inside that.
+        return view_dtype(x if args[0].itemsize == x.dtype.itemsize else contiguous(x), *args)
+
 
 VIEW_DTYPE = define_builtin(
     "opreg::view_dtype(Tensor(a) x, ScalarType dtype) -> Tensor(a)",
@@ -333,6 +350,7 @@ VIEW_DTYPE = define_builtin(
     composite=lambda x, dtype: call(BITCAST, x, dtype),
     saves=(),
     layout="view",
+    vmap=_RetypedStep(UNCHANGED_STEP.arguments),
 )
 
 
@@ -361,7 +379,7 @@ COMPLEX_PART = define_builtin(
     composite=_part_composite,
     saves=(),
     linear=UNARY_LINEAR,
-    stacked=True,
+    vmap=UNCHANGED_STEP,
 )
 
 
@@ -379,9 +397,9 @@ DETACH: Op = define_builtin(
     cpu=lambda x: x[...],
     abstract=lambda x: _shaped(x, x.shape),
     detaches=True,
-    stacked=True,
     layout="view",
     tensor_rule=_detached,
+    vmap=UNCHANGED_STEP,
 )
 DETACH.__doc__ = "`x` itself, marked so that no gradient passes. A device needs no kernel for it."
 
@@ -390,3 +408,21 @@ def detach(x: Tensor) -> Tensor:
     result: Tensor = call(DETACH, x)
     result._scalar = x._scalar
     return result
+
+
+def with_batch(x: Tensor, is_batched: bool, size: Any) -> Tensor:
+    """`x` with the batch as its first axis, along which it repeats if it had none."""
+    return x if is_batched else broadcast(x, [size, *x.shape])
+
+
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    """A batch whose elements have `rank` axes, the new ones first, as broadcasting adds them."""
+    extra = rank + 1 - x.ndim
+    return getitem(x, (slice(None), *[None] * extra)) if extra > 0 else x
+
+
+def moved(x: Tensor, source: int, destination: int) -> Tensor:
+    """The view with one axis in another place."""
+    axes = [axis for axis in range(x.ndim) if axis != source]
+    axes.insert(destination, source)
+    return x if source == destination else transpose(x, axes)

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Array, Tensor, abstract_like, call, define_builtin
+from opreg._core import Array, Tensor, abstract_like, abstract_tensor, call, define_builtin
 from opreg._core.describe import describe
 from opreg._core.memory.overlap import view_overlaps_itself
 from opreg._core.memory.views import Path, follow_tensor, shape_at
 from opreg._errors import GradientError, ShapeError
 from opreg._ops import views
 from opreg._ops.basics import copy, full
+from opreg._ops.batching import batched_path
 from opreg._ops.shapes import check_broadcast, show
 from opreg._symbolic import expect
 
@@ -39,6 +40,12 @@ def _update_slice_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
+def _update_slice_vmap(ctx: Any, x: Tensor, update: Tensor, starts: Any, steps: Any) -> Any:
+    x = views.with_batch(x, ctx.batched.x, ctx.size)
+    update = views.with_batch(update, ctx.batched.update, ctx.size)
+    return call(UPDATE_SLICE, x, update, [0, *starts], [1, *steps])
+
+
 UPDATE_SLICE = define_builtin(
     "prim::update_slice(Tensor x, Tensor update, SymInt[] starts, int[] steps) -> Tensor",
     cpu=_update_slice,
@@ -48,6 +55,7 @@ UPDATE_SLICE = define_builtin(
     linear=(("x", "update"),),
     moves_data=True,
     layout="first",
+    vmap=_update_slice_vmap,
 )
 UPDATE_SLICE.__doc__ = "A copy of `x` in which `slice(x, starts, update.shape, steps)` is `update`."
 
@@ -98,6 +106,14 @@ def _assign_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | No
     return old, new
 
 
+def _assign_vmap(ctx: Any, x: Tensor, value: Tensor, path: Path) -> None:
+    rank = shape_at(abstract_tensor(x.shape[1:], x.dtype), path).ndim
+    lead = [ctx.size] * ctx.batched.value
+    if value.ndim - len(lead) > rank:  # NumPy drops such leading axes, which have one element.
+        value = views.reshape(value, [*lead, *value.shape[value.ndim - rank :]])
+    call(ASSIGN, x, views.with_rank(value, rank) if lead else value, batched_path(path, ctx.size))
+
+
 ASSIGN = define_builtin(
     "opreg::assign(Tensor(a!) x, Tensor value, Any path) -> ()",
     cpu=assign_arrays,
@@ -106,6 +122,7 @@ ASSIGN = define_builtin(
     saves=(),
     linear=(("x", "value"),),
     moves_data=True,
+    vmap=_assign_vmap,
 )
 
 

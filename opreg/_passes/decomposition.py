@@ -29,9 +29,10 @@ from opreg._passes.alias_analysis import (
     shown_values,
 )
 from opreg._passes.editor import Editor, editing
-from opreg._passes.expansion import composite_of, expand
+from opreg._passes.expansion import expand
 from opreg._passes.kernel_layouts import AsWritten, Mends, restore_for_kernels
 from opreg._passes.no_ops import is_spare_copy, stores_own_view
+from opreg._transforms.decompose import composite_of
 
 if TYPE_CHECKING:
     from opreg._compile.graph import Graph

@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
-from opreg._core.results import wrap_typed
-from opreg._core.schema_info import info_of, map_leaves
 from opreg._ir.nodes import Block, Node, Value, operands, renamed, renamed_outputs
-from opreg._ops.marks import WITH_GRADIENT
+from opreg._ops.marks import WITH_GRADIENT, MarkedCall
 from opreg._transforms.autograd.edges import carries_grad
 
 
 def gradient_of(node: Node, results: list[Value]) -> Node:
     """A mark that gives `results`, one for each Value that `node` gives, that node's gradient."""
-    op = node.op.original
-    info = info_of(op)
-    values, positions = list(node._values), itertools.count()
-    views = values.pop() if op is not node.op else None
-    for i in info.tensor_at:
-        values[i] = wrap_typed(values[i], info.types[i], lambda _: next(positions))
-    positions = itertools.count()
-    outputs = map_leaves(lambda _: next(positions), list(node.outputs), Value)
-    return _mark(results, operands(node), (op.name, None if views else values, outputs), node)
+    call = MarkedCall.of(node.op, node._values, node.outputs, Value)
+    return _mark(results, operands(node), call.plain(), node)
 
 
 def keep_places(olds: list[Value], news: list[Value], nodes: list[Node], at: Node) -> list[Value]:
@@ -40,7 +30,13 @@ def keep_places(olds: list[Value], news: list[Value], nodes: list[Node], at: Nod
 
 def _mark(outputs: list[Value], inputs: list[Value], call: Any, node: Node) -> Node:
     results = [Value(value.shape, value.dtype, value.device) for value in outputs]
-    return Node(WITH_GRADIENT, [outputs, inputs, call], [results], node.source)
+    return Node(
+        WITH_GRADIENT,
+        [outputs, inputs, call],
+        [results],
+        node.source,
+        True if call is None else node._grad_mode,
+    )
 
 
 def without_marks(block: Block) -> Block:

@@ -72,7 +72,7 @@ def _replace(editor: Editor, node: Node, apply: Callable[[PieceTracer], Any]) ->
     wanted = node.outputs[0] if len(node.outputs) == 1 else node.outputs
     nodes, made = fit(editor, piece, wanted, node.source, f"the rule for {node.op.name}")
     results = values_in(made)
-    if node.no_grad and node.op._original is not None:
+    if node._grad_mode is False and node.op._original is not None:
         results = keep_places(node, nodes, results)
     editor.replace(nodes, values_in(node.outputs), results)
 

@@ -81,7 +81,7 @@ def _replace(editor: Editor, at: Node, match: Match, fn: Function) -> None:
     assert piece is not None
     wanted = [match.returned, *match.written.values()]
     nodes, made = fit(editor, piece, wanted, at.source, "the replacement")
-    if not match.grad_mode and match.written:
+    if match.grad_mode is False and match.written:
         olds = [match.inputs[i] for i in match.written]
         made[1:] = gradient_marks.keep_places(olds, made[1:], nodes, at)
     editor.replace(nodes, values_in(wanted), values_in(made))

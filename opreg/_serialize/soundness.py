@@ -22,7 +22,7 @@ from opreg._ir.nodes import Node, Passed, Value
 from opreg._ir.output_spec import OutputAlias
 from opreg._ir.symbols import GraphEnv
 from opreg._ir.verification import differs, verify
-from opreg._ops.marks import WITH_GRADIENT
+from opreg._ops.marks import WITH_GRADIENT, MarkedCall
 from opreg._ops.views import COMPLEX_PART, GETITEM
 from opreg._ops.writes import ASSIGN
 from opreg._schema import Type
@@ -164,7 +164,9 @@ def _check_mark(outputs: list[Value], inputs: list[Value], call: Any) -> None:
     if call is None:
         need(len(outputs) == len(inputs), "has more or fewer outputs than inputs")
         return
-    name, arguments, results = call
+    name, arguments, results, batched = MarkedCall(*call)
+    for flags in batched:
+        need([*map(type, flags)] == [bool] * len(inputs), "does not say which inputs are batched")
     need(type(name) is str and type(results) is list, "marks no call")
     if arguments is None or (op := find(name)) is None:
         return

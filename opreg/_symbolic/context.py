@@ -85,6 +85,16 @@ def _undecidable(node: Node) -> CaptureError:
     return CaptureError(f"{need}: {symbol.name}, from {symbol.origin}, {reason}. {cure}")
 
 
+def batch_of(node: Node, env: ShapeEnv | None) -> Any:
+    """The innermost batch among whose elements `node` varies, or None.
+
+    That has `expect` and `decide`, which apply to each element. A capture inside a `vmap` takes
+    such a symbol as an input like any other.
+    """
+    batches = [s.batch for s in node.symbols if s.batch and not (env and env.has_input(s))]
+    return max(batches, key=lambda batch: batch.serial) if batches else None
+
+
 def decide(term: Term) -> Any:
     """The Python value of a term, under a guard unless the facts imply it."""
     env = context.get().shape_env
@@ -97,6 +107,8 @@ def decide(term: Term) -> Any:
     if not isinstance(node, Node):
         return node
     refuse_leaks(node, env)
+    if (batch := batch_of(node, env)) is not None:
+        return batch.decide(node)
     value = example_of(node)
     if value is None:
         raise _undecidable(node)

@@ -11,7 +11,7 @@ from typing import Any
 from opreg._context import context
 
 from .._errors import CallError, CaptureError, ShapeError
-from .context import current_facts, decide, oldest_first, refuse_leaks, user_location
+from .context import batch_of, current_facts, decide, oldest_first, refuse_leaks, user_location
 from .facts import Facts
 from .nodes import Kind, Node, Symbol, Term, declared_symbol, key_of
 from .operators import as_condition, build
@@ -231,6 +231,9 @@ def expect(condition: Any, error: Callable[[], Exception]) -> None:
     env = context.get().shape_env
     if env is not None and env.closed:
         env = None
+    if isinstance(node, Node) and (batch := batch_of(node, env)) is not None:
+        batch.expect(wrap(node), error)
+        return
     if example_of(node) is False:
         failure = error()
         # The user's code may catch it, and other sizes may not fail.

@@ -47,10 +47,12 @@ class Node:
 class Symbol(Node):
     """An unknown: an input of a graph, or a value that data decides. Equal only to itself.
 
-    `min` and `max` are inclusive bounds of an integer: ints, symbolic sizes or None.
+    `min` and `max` are inclusive bounds of an integer: ints, symbolic sizes or None. Under
+    `vmap`, a symbol with a `batch` has one value for each element: see `batch_of`.
     """
 
     __slots__ = (
+        "batch",
         "declared",
         "example",
         "from_data",
@@ -82,6 +84,7 @@ class Symbol(Node):
         self.origin = origin
         self.declared = False  # by a Dim, which makes name and bounds its identity
         self.hashed = False  # so it may be in a key of a cache that outlives its capture
+        self.batch: Any = None
         # The ShapeEnv that made it. Weak, or the table of nodes would keep every capture alive.
         self.owner: Any = None
 

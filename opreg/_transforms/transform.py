@@ -10,7 +10,7 @@ from opreg._context import context
 from opreg._core import CPU, Device, Op, call, constant, wrap
 from opreg._core.interpreter import Hint, Interpreter
 from opreg._core.schema_info import SchemaInfo
-from opreg._core.stack import current_tracer, grad_enabled, nested_grad_mode, setting
+from opreg._core.stack import current_stack, current_tracer, grad_enabled, nested_grad_mode, setting
 from opreg._ops.basics import copy_with_strides
 from opreg._ops.functional_forms import expand_functional
 
@@ -53,3 +53,11 @@ def call_pure(op: Op, values: list[Any]) -> Any:
     if op._original is None or (current_tracer() is not None and grad_enabled.get()):
         return call(op, *values)
     return expand_functional(op, values)  # Its copies keep their places on the tape.
+
+
+def is_recording() -> bool:
+    """Whether the calls made here end up as the nodes of a graph."""
+    top = current_stack()
+    while top is not None and top.has_data:
+        top = top.parent
+    return top is not None

@@ -27,7 +27,7 @@ from opreg._transforms.autograd.recompute import (
     seen_now,
 )
 from opreg._transforms.autograd.saved import keep_input, snapshot
-from opreg._transforms.autograd.tape import _saves
+from opreg._transforms.autograd.tape import saves_of
 from opreg.jax._callbacks import Results, call_host
 from opreg.jax._calls import Call, Operand
 from opreg.jax._shards import varying_like
@@ -73,7 +73,7 @@ def with_gradient(call: Call, forward: Callable[..., Any]) -> Callable[..., Any]
     """
     op, info = call.op, call.info
     impl = op._impl("Autograd")
-    saves = _saves(op, info, impl)
+    saves = saves_of(op, info, impl)
     places = leaves(call.values, Operand)
     named = leaves(
         [v for name, v in zip(info.names, call.values, strict=False) if name in saves], Operand

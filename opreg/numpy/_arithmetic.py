@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opreg._core.facts import UNARY_LINEAR
 from opreg._ops import pointwise as p
 from opreg._ops.pointwise import flat, kind
 from opreg._ops.protocol import np_protocol
@@ -57,17 +58,17 @@ minimum = primitive(np.minimum, p.MINIMUM, on_bool=p.AND)
 rint = primitive(np.rint, p.RINT)
 
 
-@pointwise(np.positive, lambda g: g, widen=False)
+@pointwise(np.positive, lambda g: g, widen=False, linear=UNARY_LINEAR)
 def positive(x: Any) -> Any:
     return x
 
 
-@pointwise(np.conjugate, lambda g: g, widen=False)
+@pointwise(np.conjugate, lambda g: g, widen=False, linear=UNARY_LINEAR)
 def conjugate(x: Any) -> Any:
     return x
 
 
-@pointwise(np.negative, lambda g: -g, widen=False)
+@pointwise(np.negative, lambda g: -g, widen=False, linear=UNARY_LINEAR)
 def negative(x: Any) -> Any:
     return x * -1 if kind(x.dtype) == "f" else 0 - x
 

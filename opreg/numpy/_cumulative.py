@@ -10,6 +10,7 @@ import numpy as np
 
 from opreg._core import Tensor, abstract_tensor, call, define_builtin
 from opreg._core.accumulation import as_dtype, in_float32, widened, working_dtype
+from opreg._core.facts import UNARY_LINEAR
 from opreg._errors import CallError, ShapeError
 from opreg._ops import reductions as prims
 from opreg._ops.gather import along, take, with_size
@@ -124,6 +125,7 @@ CUMSUM = define_accumulating(
     composite=_cumsum_composite,
     autograd=prims.cumsum_backward,
     saves=[],
+    linear=UNARY_LINEAR,
 )
 
 

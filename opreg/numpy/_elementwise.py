@@ -15,7 +15,7 @@ from opreg._core.results import wrap_bare
 from opreg._errors import CallError, RangeError, ShapeError
 from opreg._ops import pointwise as p
 from opreg._ops.basics import copy
-from opreg._ops.pointwise import autograd_options, flat, kind
+from opreg._ops.pointwise import JOINTLY_LINEAR, autograd_options, flat, kind
 from opreg._ops.protocol import np_protocol
 from opreg._ops.writes import assign
 from opreg._symbolic import SymInt, sym_max, sym_min
@@ -65,6 +65,8 @@ WHERE = define_builtin(
     abstract=_where_abstract,
     composite=_where_composite,
     **autograd_options(("condition", "x", "y"), p.WHERE.rules),
+    elementwise=True,
+    linear=JOINTLY_LINEAR,
 )
 
 
@@ -176,6 +178,7 @@ ROUND = define_builtin(
     composite=_round_composite,
     autograd=lambda ctx, grad: flat(grad),
     saves=(),
+    elementwise=True,
 )
 
 

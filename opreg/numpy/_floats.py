@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opreg._core.facts import UNARY_LINEAR
 from opreg._ops.basics import bitcast, convert
 from opreg._ops.pointwise import flat, kind
 from opreg.numpy._arithmetic import floor, sign
@@ -88,7 +89,13 @@ def spacing(x: Any) -> Any:
     return where(abs(x) == far, math.nan, nextafter(x, where(below, -far, far)) - x)
 
 
-@pointwise(np.ldexp, lambda g, exponent: ldexp(g, exponent), None, names=("x", "exponent"))
+@pointwise(
+    np.ldexp,
+    lambda g, exponent: ldexp(g, exponent),
+    None,
+    names=("x", "exponent"),
+    linear=UNARY_LINEAR,
+)
 def ldexp(x: Any, exponent: Any) -> Any:
     info = np.finfo(x.dtype)
     # 2 ** exponent may not fit where the result does, so up to two steps go first. Those down stop

@@ -262,6 +262,7 @@ def pointwise(
     names: Sequence[str] = ("x", "y"),
     backward: Function | None = None,
     saves: Sequence[int] = (),
+    linear: tuple[tuple[str, ...], ...] = (),
 ) -> Callable[[Function], Function]:
     """Defines the op of a ufunc. The decorated name becomes the function that calls it.
 
@@ -276,7 +277,9 @@ def pointwise(
 
     def register(body: Function) -> Function:
         composite = _composite(ufunc, body, widen)
-        return define(ufunc, f"opreg::{ufunc.__name__}", names, composite=composite, **autograd)
+        return define(
+            ufunc, f"opreg::{ufunc.__name__}", names, composite=composite, linear=linear, **autograd
+        )
 
     return register
 
@@ -287,4 +290,4 @@ def primitive(ufunc: np.ufunc, same: Pointwise, on_bool: Pointwise | None = None
     def body(*operands: Tensor) -> Tensor:
         return run(on_bool if on_bool and operands[0].dtype.kind == "b" else same, *operands)
 
-    return pointwise(ufunc, *same.rules, widen=False)(body)
+    return pointwise(ufunc, *same.rules, widen=False, linear=same.op._linear)(body)

@@ -11,6 +11,7 @@ from opreg._core import Tensor, abstract_tensor, call, define_builtin
 from opreg._core.facts import BILINEAR
 from opreg._errors import ShapeError
 from opreg._ops import matmul as prims
+from opreg._ops import views
 from opreg._ops.protocol import np_protocol
 from opreg._ops.shapes import as_shape, broadcast_shapes, normalize_axis
 from opreg._symbolic import Size, expect, same_shape, sym_prod
@@ -98,6 +99,20 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
     return grads
 
 
+def _matmul_vmap(ctx: Any, x: Tensor, y: Tensor) -> Any:
+    x_rank, y_rank = x.ndim - ctx.batched.x, y.ndim - ctx.batched.y
+    # In these two the batch serves as the rows of one large product.
+    if not ctx.batched.y and y_rank <= 2 and x_rank:
+        return call(MATMUL, x, y)
+    if not ctx.batched.x and y_rank == 1 and x_rank <= 2:
+        return call(MATMUL, y, x.T)
+    x, y = x[..., None, :] if x_rank == 1 else x, y[..., None] if y_rank == 1 else y
+    rank = max(x_rank, y_rank, 2)
+    x = views.with_rank(x, rank) if ctx.batched.x else x
+    product = call(MATMUL, x, views.with_rank(y, rank) if ctx.batched.y else y)
+    return product[..., 0 if x_rank == 1 else slice(None), 0 if y_rank == 1 else slice(None)]
+
+
 MATMUL = define_builtin(
     "opreg::matmul(Tensor x, Tensor y) -> Tensor",
     # Not the ufunc itself, which the runtime would take for an elementwise one.
@@ -110,6 +125,7 @@ MATMUL = define_builtin(
     saves=["x", "y"],
     linear=BILINEAR,
     layout=lambda x, y: "C" if x.ndim == y.ndim == 2 else "K",
+    vmap=_matmul_vmap,
 )
 _short_matmul = short_way(MATMUL)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from opreg._core import Tensor, call, define_builtin
 from opreg._core.accumulation import FLOAT32, as_dtype, is_narrow, working_dtype
+from opreg._core.facts import UNARY_LINEAR
 from opreg._errors import ShapeError
 from opreg._ops import reductions as prims
 from opreg._ops.gather import with_size
@@ -64,7 +65,9 @@ def _arithmetic(name: str, primitive: Callable[..., Tensor], **gradient: Any) ->
     )
 
 
-SUM = _arithmetic("sum", prims.reduce_sum, autograd=prims.sum_backward, saves=[])
+SUM = _arithmetic(
+    "sum", prims.reduce_sum, autograd=prims.sum_backward, saves=[], linear=UNARY_LINEAR
+)
 PROD = _arithmetic("prod", prims.reduce_prod, autograd=prims.prod_backward, saves=["x"])
 
 

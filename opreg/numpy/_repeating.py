@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor, abstract_tensor, call, define_builtin, memo
+from opreg._core.facts import UNARY_LINEAR
 from opreg._errors import CallError, IndexingError, ShapeError
 from opreg._ops import basics, gather, views
 from opreg._ops.pointwise import kind
@@ -163,6 +164,7 @@ ROLL = define_builtin(
     autograd=_roll_backward,
     composite=_roll_composite,
     saves=[],
+    linear=UNARY_LINEAR,
 )
 
 

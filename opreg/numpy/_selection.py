@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor, abstract_tensor, as_scalar, call, define_builtin
+from opreg._core.facts import UNARY_LINEAR
 from opreg._errors import CallError, IndexingError, ShapeError
 from opreg._ops import gather, views
 from opreg._ops.pointwise import kind
@@ -88,6 +89,7 @@ TAKE = define_builtin(
     autograd=_take_backward,
     composite=lambda x, indices, axis: index_composite(x, [indices], axis),
     saves=["indices"],
+    linear=UNARY_LINEAR,
 )
 
 
@@ -320,6 +322,7 @@ BINCOUNT = define_builtin(
     autograd=lambda ctx, grad: {"weights": gather.take(grad, ctx.inputs.x, 0)},
     composite=_bincount_composite,
     saves=["x"],
+    linear=(("weights",),),
 )
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Shape, Tensor, abstract_tensor, define_builtin
+from opreg._core import Shape, Tensor, abstract_tensor, call, define_builtin
 from opreg._errors import LinAlgError, ShapeError
+from opreg._ops import views
 from opreg._ops.shapes import broadcast_shapes
 from opreg._symbolic import data_symbol, expect, sym_min
 from opreg.numpy import _solver_gradients as gradients
@@ -103,7 +104,9 @@ def _lstsq_abstract(a: Tensor, b: Tensor, rcond: Any) -> tuple[Tensor, ...]:
     )
 
 
-def _define(schema: str, kernel: Callable[..., Any], abstract: Any, saves: list[Any]) -> Any:
+def _define(
+    schema: str, kernel: Callable[..., Any], abstract: Any, saves: list[Any], **facts: Any
+) -> Any:
     name = schema.partition("(")[0]
 
     def cpu(*values: Any) -> Any:
@@ -114,12 +117,28 @@ def _define(schema: str, kernel: Callable[..., Any], abstract: Any, saves: list[
 
     backward = getattr(gradients, name)
     return define_builtin(
-        f"opreg::{schema}", cpu=cpu, abstract=abstract, autograd=backward, saves=saves
+        f"opreg::{schema}",
+        cpu=cpu,
+        abstract=abstract,
+        autograd=backward,
+        saves=saves,
+        **{"stacked": True, **facts},
     )
 
 
+def _pinv_vmap(ctx: Any, a: Tensor, rtol: Tensor) -> Any:
+    a = views.with_batch(a, ctx.batched.a, ctx.size)
+    return call(PINV, a, views.with_rank(rtol, a.ndim - 3) if ctx.batched.rtol else rtol)
+
+
 INV = _define("inv(Tensor a) -> Tensor", np.linalg.inv, lambda a: _same_square("inv", a), [0])
-SOLVE = _define("solve(Tensor a, Tensor b) -> Tensor", np.linalg.solve, _solve_abstract, ["a", 0])
+SOLVE = _define(
+    "solve(Tensor a, Tensor b) -> Tensor",
+    np.linalg.solve,
+    _solve_abstract,
+    ["a", 0],
+    linear=(("b",),),
+)
 DET = _define(
     "det(Tensor a) -> Tensor", np.linalg.det, lambda a: _like(a, *squares("det", a)[0]), ["a", 0]
 )
@@ -165,10 +184,13 @@ QR = _define(
     _qr_abstract,
     [0, 1],
 )
-PINV = _define("pinv(Tensor a, Tensor rtol) -> Tensor", _pinv_cpu, _pinv_abstract, ["a", 0])
+PINV = _define(
+    "pinv(Tensor a, Tensor rtol) -> Tensor", _pinv_cpu, _pinv_abstract, ["a", 0], vmap=_pinv_vmap
+)
 LSTSQ = _define(
     "lstsq(Tensor a, Tensor b, float rcond) -> (Tensor x, Tensor residuals, Tensor rank, Tensor s)",
     np.linalg.lstsq,
     _lstsq_abstract,
     ["a", "b", 0],
+    stacked=False,
 )

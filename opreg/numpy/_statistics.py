@@ -10,6 +10,7 @@ import numpy as np
 from opreg._core import Tensor, call
 from opreg._core.accumulation import as_dtype, in_float32, is_narrow, widened, working_dtype
 from opreg._core.dispatch import number_of
+from opreg._core.facts import UNARY_LINEAR
 from opreg._errors import CallError, DivisionError, ShapeError
 from opreg._ops.reductions import reduced_shape, sum_backward
 from opreg._ops.shapes import as_shape, normalize_axis
@@ -75,6 +76,7 @@ MEAN = define_accumulating(
     composite=lambda x, axes, keepdims, dtype: _mean(x, axes, keepdims, dtype),
     autograd=_mean_backward,
     saves=[],
+    linear=UNARY_LINEAR,
 )
 _short_mean = short_way(MEAN)
 

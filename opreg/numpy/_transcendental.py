@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor, as_scalar, call
+from opreg._core.facts import UNARY_LINEAR
 from opreg._ops import pointwise as p
 from opreg._ops.basics import as_tensor, convert
 from opreg.numpy._arithmetic import fmax, fmin, rint
@@ -260,7 +261,7 @@ def _to_degrees(x: Any) -> Any:
     return x * (1 / _DEGREE)
 
 
-deg2rad = pointwise(np.deg2rad, _to_radians)(_to_radians)
-radians = pointwise(np.radians, _to_radians)(_to_radians)
-rad2deg = pointwise(np.rad2deg, _to_degrees)(_to_degrees)
-degrees = pointwise(np.degrees, _to_degrees)(_to_degrees)
+deg2rad = pointwise(np.deg2rad, _to_radians, linear=UNARY_LINEAR)(_to_radians)
+radians = pointwise(np.radians, _to_radians, linear=UNARY_LINEAR)(_to_radians)
+rad2deg = pointwise(np.rad2deg, _to_degrees, linear=UNARY_LINEAR)(_to_degrees)
+degrees = pointwise(np.degrees, _to_degrees, linear=UNARY_LINEAR)(_to_degrees)

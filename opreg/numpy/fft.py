@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opreg._core import Tensor, abstract_tensor, call, define_builtin
+from opreg._core.facts import UNARY_LINEAR
 from opreg._errors import CallError, ShapeError
 from opreg._ops.gather import with_size
 from opreg._ops.reductions import check_axes
@@ -55,6 +56,7 @@ def _along_one(name: str, *, half_in: bool = False, half_out: bool = False) -> T
         f"opreg::{name}(Tensor x, SymInt n, int axis, str norm) -> Tensor",
         cpu=kernel,
         abstract=abstract,
+        linear=UNARY_LINEAR,
     )
 
     def function(

@@ -20,9 +20,9 @@ from opreg._ir.nodes import Node, Value, operands, values_in
 from opreg._ir.symbols import GraphEnv, symbols_given
 from opreg._ops.basics import REQUIRE
 from opreg._passes.decomposition import decompose_for
-from opreg._passes.expansion import composite_of
 from opreg._passes.gradient_marks import without_marks
 from opreg._symbolic import Sym, Symbol, as_symbol, same, simplify, symbols_of
+from opreg._transforms.decompose import composite_of
 from opreg.onnx import _movement, _pointwise, _reductions  # noqa: F401  (They fill the table.)
 from opreg.onnx._builder import SMALL, Call, Wire
 from opreg.onnx._dtypes import DType, Inexpressible, code_of

@@ -14,7 +14,7 @@ from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._errors import GradientError
 from opreg._transforms.autograd.bare_writes import ignored_gradients
 from opreg._transforms.autograd.recompute import seen_now
-from opreg._transforms.autograd.tape import _saves as saves_of
+from opreg._transforms.autograd.tape import saves_of as saves_of
 from opreg.torch._devices import shares_storage
 from opreg.torch._forwards import seen_by_forward
 from opreg.torch._kernels import torch_tensors, writes_overlap

@@ -22,7 +22,7 @@ from opreg._core.schema_info import info_of
 from tests.backends.cupy_stand_in import as_cupy
 from tests.backends.devices import Pure, Thrifty, installed
 from tests.fuzz.programs import Runner, Tally, campaign, check, gradients, oracle
-from tests.fuzz.programs.checking import Verdict, Wrong, _compare_arrays, _compare_lists, judged
+from tests.fuzz.programs.checking import Verdict, Wrong, _compare_lists, compare_arrays, judged
 from tests.fuzz.programs.custom_ops import OPS
 from tests.fuzz.programs.program import evaluate
 
@@ -72,9 +72,9 @@ def check_on_device(program, runner):
             return False
         buffers = [opreg.tensor(data, device=runner.device) for data in program.data(1)]
         found = oracle.observe(*runner.prepare(program, buffers), buffers)
-        _compare_arrays("outputs", wanted.outputs, [x.numpy() for x in found.outputs])
-        _compare_arrays("input buffers", wanted.buffers, [x.numpy() for x in buffers])
-        _compare_arrays("effects", *([data for _, data in o.effects] for o in (wanted, found)))
+        compare_arrays("outputs", wanted.outputs, [x.numpy() for x in found.outputs])
+        compare_arrays("input buffers", wanted.buffers, [x.numpy() for x in buffers])
+        compare_arrays("effects", *([data for _, data in o.effects] for o in (wanted, found)))
         _compare_lists("layouts seen by kernels", _layouts(wanted), _layouts(found))
         _compare_lists("aliasing", _sharing(wanted), _sharing(found))
         flags = [x.flags.writeable for x in wanted.outputs]
@@ -89,7 +89,7 @@ def check_gradient_on_device(program, runner):
         leaves = [opreg.tensor(x, device=runner.device, requires_grad=True) for x in data]
         work = [leaf * 1 for leaf in leaves]
         run, given = runner.prepare(program, work)
-        loss = gradients._loss(oracle.observe(run, given, work).outputs + work)
+        loss = gradients.loss_of(oracle.observe(run, given, work).outputs + work)
         found = opreg.grad(loss + sum(0 * leaf.sum() for leaf in leaves), leaves)
         _only_custom_ops_fell_back(runner)
         return [loss, *found]

@@ -36,6 +36,11 @@ def in_c_order(xp, x):
     return result
 
 
+def less_itself_is_zero(xp, x):
+    builtin.require_zero(x - x, "a number less itself is zero")
+    return x.copy()
+
+
 def with_modes_unchanged(xp, x):
     builtin.seterr(None, None, None, None)
     return x.copy()
@@ -97,6 +102,7 @@ ROWS = [
         grad=0,
     ),
     row("seterr", with_modes_unchanged, "n", dtypes=["float64"], oracle=np.copy, opaque=True),
+    row("require_zero", less_itself_is_zero, "n", dtypes=["float64"], oracle=np.copy),
     row("require", required, "n", dtypes=["float64"], oracle=np.copy),
     row(
         "to",

@@ -1,6 +1,6 @@
 """Reverse-mode gradients: `tape` records calls, and `engine` runs them backward."""
 
-from opreg._transforms.autograd import marks, members  # noqa: F401
+from opreg._transforms.autograd import members  # noqa: F401
 from opreg._transforms.autograd.engine import grad
 from opreg._transforms.autograd.switch import no_grad
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import keyword
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opreg._C import all_fit
-from opreg._core import CPU, Tensor, abstract_tensor, constant, is_floating
+from opreg._core import CPU, Op, Tensor, abstract_tensor, constant, is_floating
 from opreg._core.abstract_eval import run_impl
 from opreg._core.results import summarize
-from opreg._core.schema_info import SchemaInfo, leaves, map_leaves
+from opreg._core.schema_info import SchemaInfo, leaves, map_leaves, tensors_in
 from opreg._core.stack import current_tracer, grad_enabled
 from opreg._core.tensor import leaked
 from opreg._errors import CallError, GradientError, ResultError, UnknownNameError
@@ -26,7 +26,7 @@ from opreg._transforms.autograd.saved import loss_of, recall, snapshot
 class Context:
     """What a backward gets as `ctx`: `inputs.<name>`, `outputs[i]` and `needs_grad.<name>`."""
 
-    # No __init__: `run_autograd_impl` fills these in, which saves a call for each node.
+    # No __init__: `context_of` fills these in, which saves a call for each node.
     __slots__ = ("_node", "_wanted", "inputs")
     _node: Call
     _wanted: Sequence[Any]
@@ -132,8 +132,7 @@ class _Outputs(Sequence[Any]):
         return map_leaves(show_output, node.outputs[at], SavedTensor)
 
 
-def run_autograd_impl(node: Call, grads: dict[int, Tensor], wanted: Sequence[Any]) -> Sequence[Any]:
-    """The gradient for each of the node's edges, given those of its outputs by flat position."""
+def context_of(node: Call, wanted: Sequence[Any]) -> Context:
     info = node.info
     if info.inputs_class is None:
         info.inputs_class = _inputs_class(info)
@@ -141,32 +140,39 @@ def run_autograd_impl(node: Call, grads: dict[int, Tensor], wanted: Sequence[Any
     ctx.inputs = inputs = info.inputs_class()
     ctx._node = inputs._Inputs__node = node
     ctx._wanted = wanted
-    # Several nodes may share one gradient, so none may write it.
-    if info.returns_one_fresh:
+    return ctx
+
+
+def run_read_only(op: Op, fn: Callable[..., Any], ctx: Context, given: Sequence[Any]) -> Any:
+    """Calls an impl on gradients or tangents. Several nodes may share one, so none may write it."""
+    handed = [tensor for tensor in tensors_in(given) if not tensor._readonly]
+    for tensor in handed:
+        tensor._readonly = True
+    try:
+        return run_impl(op, fn, (ctx, *given), {})
+    finally:
+        for tensor in handed:
+            tensor._readonly = False
+
+
+def run_autograd_impl(node: Call, grads: dict[int, Tensor], wanted: Sequence[Any]) -> Sequence[Any]:
+    """The gradient for each of the node's edges, given those of its outputs by flat position."""
+    info, ctx = node.info, context_of(node, wanted)
+    if info.returns_one_fresh and info.is_builtin:  # Most nodes, so they are spared two calls.
         grad = grads[0]
         readonly, grad._readonly = grad._readonly, True
         try:
-            result = (
-                node.impl.fn(ctx, grad)
-                if info.is_builtin
-                else run_impl(node.op, node.impl.fn, (ctx, grad), {})
-            )
+            result = node.impl.fn(ctx, grad)
         finally:
             grad._readonly = readonly
     else:
-        handed = [grad for grad in grads.values() if not grad._readonly]
-        for grad in handed:
-            grad._readonly = True
-        try:
-            result = run_impl(node.op, node.impl.fn, (ctx, *_output_gradients(node, grads)), {})
-        finally:
-            for grad in handed:
-                grad._readonly = False
+        given = [grads[0]] if info.returns_one_fresh else _output_gradients(node, grads)
+        result = run_read_only(node.op, node.impl.fn, ctx, given)
     gradients = (result,) if type(result) is Tensor else result
     if info.tensors_are_plain and node.device is CPU and all_fit(gradients, node.values):
         return gradients
     found: list[Any] = []
-    for at, gradient in zip(node.info.tensor_at, _by_argument(node, result), strict=True):
+    for at, gradient in zip(node.info.tensor_at, by_argument(node, result), strict=True):
         _collect(node, at, node.values[at], gradient, wanted, found)
     return found
 
@@ -192,7 +198,7 @@ def _misfit(node: Call, problem: str) -> GradientError:
     return GradientError(f"the backward of {node.op.name}, at {node.impl.location}, {problem}")
 
 
-def _by_argument(node: Call, result: Any) -> Sequence[Any]:
+def by_argument(node: Call, result: Any) -> Sequence[Any]:
     at = node.info.tensor_at
     if len(at) == 1 and type(result) is Tensor:
         return (result,)

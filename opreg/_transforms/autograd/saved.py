@@ -18,7 +18,8 @@ from opreg._bits import is_frozen, same_bits
 from opreg._C import SavedTensor
 from opreg._core import CPU, Array, Op, Tensor, abstract_like, hooks, root_of, wrap
 from opreg._core.memory.overlap import address
-from opreg._core.memory.views import watch
+from opreg._core.memory.views import Watch, watch
+from opreg._core.schema_info import map_tensors
 
 _SMALL = 4096  # Bytes. Up to here a new copy is cheaper than the search for an old one.
 # The copies that some tape holds, so that a weight which a loop uses is there once.
@@ -170,3 +171,8 @@ class _Backup(NamedTuple):
 
 
 hooks.lend = lend
+
+
+def saved_as_is(nest: Any) -> Any:
+    """A nest with a `SavedTensor` for each Tensor, where nothing will write those."""
+    return map_tensors(lambda tensor: SavedTensor(tensor, tensor, Watch()), nest)

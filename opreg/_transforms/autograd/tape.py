@@ -100,10 +100,10 @@ def _record(
         result = _run_on_tape(op, info, values, tensors, device)
         if result is not NotImplemented:
             return result
-    saves = _saves(op, info, impl)
+    saves = saves_of(op, info, impl)
     # Eagerly this Composite would be on the tape, and no later write could spoil its arguments.
     lasting = opens and tracer is not None
-    kept = _keep_inputs(info, values, saves, written, lasting)
+    kept = keep_inputs(info, values, saves, written, lasting)
     if hidden:
         edges.append((Hidden([edge_of(tensor) for tensor in hidden]), 0))
     node = Call(op, kept, edges, device, [], info, impl)
@@ -142,7 +142,7 @@ def record_plain(op: Op, args: tuple[Any, ...]) -> Any:
     recipe = op._cache.get(record_plain)
     if recipe is None:
         info, impl = info_of(op), op._impl("Autograd")
-        saves = _saves(op, info, impl)
+        saves = saves_of(op, info, impl)
         saved = tuple(name in saves for name in (*info.names, 0))
         is_plain = impl is not None and not op._nondifferentiable and info.tensors_are_plain
         saved_at = tuple(i for i in info.tensor_at if saved[i])
@@ -183,10 +183,10 @@ def _should_decompose(op: Op, info: SchemaInfo, device: Device) -> bool:
     return op._builtin or op.effectful or info.has_views or op._impl(device._key) is None
 
 
-def _saves(op: Op, info: SchemaInfo, impl: Any) -> frozenset[str | int]:
+def saves_of(op: Op, info: SchemaInfo, impl: Any) -> frozenset[str | int]:
     """The names of the arguments, and the positions of the outputs, whose data is kept."""
     try:
-        return op._cache[_saves]  # type: ignore[no-any-return]
+        return op._cache[saves_of]  # type: ignore[no-any-return]
     except KeyError:
         pass
     saves: list[str | int]
@@ -197,10 +197,10 @@ def _saves(op: Op, info: SchemaInfo, impl: Any) -> frozenset[str | int]:
     else:
         saves = [name for i, name in enumerate(info.names) if i not in info.written_at]
         saves += range(len(info.returns) + len(info.written_at))
-    return op._cache.setdefault(_saves, frozenset(saves))  # type: ignore[no-any-return]
+    return op._cache.setdefault(saves_of, frozenset(saves))  # type: ignore[no-any-return]
 
 
-def _keep_inputs(
+def keep_inputs(
     info: SchemaInfo, values: list[Any], saves: Any, written: Any, lasting: bool
 ) -> list[Any]:
     def save(tensor: Tensor) -> SavedTensor:

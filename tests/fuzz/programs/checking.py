@@ -68,7 +68,7 @@ def _trial(program, runner):
     examples = program.data(0)
     fn = program.function(examples, opreg_names(program), runner.hold)
     run = runner.prepare(fn, program.given(examples))
-    _compare_arrays("examples", program.data(0), examples)
+    compare_arrays("examples", program.data(0), examples)
     first = _observe(program, run, examples, 1)
     _compare(wanted[0], first, runner)
     # A graph that kept one of these, to use or to return again, now shows it.
@@ -101,9 +101,9 @@ def _try_guards(program, runner, run, examples):
     except opreg.RequirementError:  # It is raised in mid-run.
         return
     except REFUSALS:
-        _compare_arrays("buffers after a failed guard", program.data(3), buffers)
+        compare_arrays("buffers after a failed guard", program.data(3), buffers)
         return
-    found.outputs = [_as_numpy(x) for x in found.outputs]
+    found.outputs = [as_numpy(x) for x in found.outputs]
     try:
         _compare(wanted, found, runner)
     except Wrong as error:
@@ -121,21 +121,21 @@ def _buffers(program, examples, run):
 def _observe(program, run, examples, number):
     buffers = _buffers(program, examples, number)
     outcome = oracle.observe(run, program.given(buffers), buffers)
-    outcome.outputs = [_as_numpy(x) for x in outcome.outputs]
+    outcome.outputs = [as_numpy(x) for x in outcome.outputs]
     return outcome
 
 
-def _as_numpy(x):
+def as_numpy(x):
     if not isinstance(x, opreg.Tensor):
         return x
     return x.numpy()[()] if x._scalar else x.numpy()
 
 
 def _compare(wanted, found, runner):
-    _compare_arrays("outputs", wanted.outputs, found.outputs)
-    _compare_arrays("input buffers", wanted.buffers, found.buffers)
+    compare_arrays("outputs", wanted.outputs, found.outputs)
+    compare_arrays("input buffers", wanted.buffers, found.buffers)
     _compare_lists("effects", *([name for name, _ in o.effects] for o in (wanted, found)))
-    _compare_arrays("effects", *([data for _, data in o.effects] for o in (wanted, found)))
+    compare_arrays("effects", *([data for _, data in o.effects] for o in (wanted, found)))
     if runner.aliasing:
         _compare_lists("kinds of outputs", *(list(map(type, o.outputs)) for o in (wanted, found)))
         if not np.array_equal(oracle.sharing(wanted), oracle.sharing(found)):
@@ -151,7 +151,7 @@ def _compare_lists(what, wanted, found):
         raise Wrong(f"{what} differ", f"NumPy: {wanted}\nopreg: {found}")
 
 
-def _compare_arrays(what, wanted, found):
+def compare_arrays(what, wanted, found):
     _compare_lists(
         f"types of {what}", *([(x.dtype, x.shape) for x in xs] for xs in (wanted, found))
     )

@@ -51,11 +51,11 @@ def _loss_and_gradients(program, names, leaves, prepare):
     work = [leaf * 1 for leaf in leaves]  # A leaf may not be written.
     run = prepare(program.function(work, names), work)
     JOURNAL.clear()
-    loss = _loss([*run(*program.given(work)), *work])
+    loss = loss_of([*run(*program.given(work)), *work])
     return [loss, *opreg.grad(loss + sum(0 * leaf.sum() for leaf in leaves), leaves)]
 
 
-def _loss(arrays):
+def loss_of(arrays):
     total = 0
     for i, x in enumerate(arrays):
         weights = np.cos(np.arange(int(x.size)) + i).reshape([int(size) for size in x.shape])
@@ -66,17 +66,29 @@ def _loss(arrays):
 
 
 def _trial(program, gradient):
+    found = []
+
+    def derivative(data, direction):
+        found[:] = found or [*map(_as_numpy, gradient(data)), len(JOURNAL.effects)]
+        loss, *gradients, effects = found
+        return (
+            loss,
+            np.concatenate([g * d for g, d in zip(gradients, direction, strict=True)]),
+            effects,
+        )
+
+    return check_slopes(program, derivative)
+
+
+def check_slopes(program, derivative):
+    """`derivative(data, direction)` gives the loss, the terms of its slope, and its effects."""
+
     def loss_at(buffers):
         outcome = oracle.expected(program, buffers)
-        return outcome and (_loss(outcome.outputs + outcome.buffers), len(outcome.effects))
+        return outcome and (loss_of(outcome.outputs + outcome.buffers), len(outcome.effects))
 
     if (wanted := loss_at(program.data(1))) is None:
         return False
-    loss, *gradients = map(_as_numpy, gradient(program.data(1)))
-    if len(JOURNAL.effects) != wanted[1]:
-        raise Wrong("the effects differ in number")
-    if not np.isclose(loss, wanted[0], rtol=1e-9, atol=1e-9):
-        raise Wrong("the losses differ", f"NumPy: {wanted[0]}\nopreg: {loss}")
 
     def slope(direction, step):
         ends = [
@@ -86,7 +98,11 @@ def _trial(program, gradient):
         return (ends[0] - ends[1]) / (2 * step)
 
     for direction in (program.data(2), program.data(3)):
-        terms = np.concatenate([g * d for g, d in zip(gradients, direction, strict=True)])
+        loss, terms, effects = derivative(program.data(1), direction)
+        if effects != wanted[1]:
+            raise Wrong("the effects differ in number")
+        if not np.isclose(loss, wanted[0], rtol=1e-9, atol=1e-9):
+            raise Wrong("the losses differ", f"NumPy: {wanted[0]}\nopreg: {loss}")
         tolerance = 1e-6 * (np.abs(terms).sum() + abs(loss) + 1)
         if not any(abs(terms.sum() - slope(direction, step)) <= tolerance for step in _STEPS):
             detail = f"differences: {slope(direction, _STEPS[0])}\nopreg: {terms.sum()}"

@@ -13,7 +13,12 @@ import numpy as np
 class Journal:
     def __init__(self):
         self.watching = True  # Off while memory is measured.
+        # For the oracle of `vmap`, under which each effect happens for all elements in turn.
+        self.position, self.batch = 0, 1
         self.clear()
+
+    def count(self):
+        return (len(self.effects) - 1) * self.batch + self.position + 1
 
     def clear(self):
         self.calls = []  # A kernel's name, its arguments' strides, and which of them overlap.
@@ -155,7 +160,7 @@ def note(x):
 @kernel("(Tensor x) -> Tensor")
 def tick(x):
     JOURNAL.effects.append(("tick", x.copy() if JOURNAL.watching else None))
-    return np.asarray(x + len(JOURNAL.effects))
+    return np.asarray(x + JOURNAL.count())
 
 
 def blend(out, x):

@@ -1,0 +1,25 @@
+"""`require_zero`: the part of a linearity check that only data can settle."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opreg._core import call, define_builtin
+from opreg._errors import GradientError
+from opreg._ops.basics import REQUIRE, item
+
+
+def _check(x: Any, message: str) -> None:
+    if (abs(x) > 0).any():  # A NaN passes, as that is what a linear map gives for 0 * inf.
+        raise GradientError(message)
+
+
+# A backward that is transposed must give zeros for zero gradients: see `_transforms/jvp`.
+REQUIRE_ZERO = define_builtin(
+    "opreg::require_zero(Tensor x, str message) -> ()",
+    cpu=_check,
+    abstract=lambda x, message: None,
+    composite=lambda x, message: call(REQUIRE, item(~(abs(x) > 0).any()), message),
+    nondifferentiable=True,
+    stacked=True,
+)

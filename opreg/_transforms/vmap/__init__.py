@@ -1,0 +1,267 @@
+"""`vmap`: a function of one element as a function of a batch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opreg._core import Tensor
+from opreg._core.describe import describe
+from opreg._core.memory.overlap import share_memory
+from opreg._core.pytree import Tree, flatten, leaf_names, sketch, unflatten
+from opreg._core.results import is_array, summarize
+from opreg._core.stack import current_stack
+from opreg._errors import CallError, ShapeError, UnsupportedError
+from opreg._ir.sources import Source
+from opreg._ops.basics import as_tensor, full_like
+from opreg._ops.views import getitem, moved, with_batch
+from opreg._symbolic import Sym, expect, known
+from opreg._transforms.running import (
+    NUMBERS,
+    Run,
+    argument_tensor,
+    beside_abstract,
+    check_function,
+    spread,
+)
+from opreg._transforms.vmap.batch import Batch
+from opreg._transforms.vmap.loop import stack
+from opreg._transforms.vmap.values import Batched, Ragged
+
+
+def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+    """`fn` for each position along an axis of its arguments, with the results stacked.
+
+    `in_axes` has the axis of each positional argument, or None for one that all elements share. An
+    entry may be a nest that follows its argument, and one int serves for all. Keyword arguments are
+    mapped along axis 0. `out_axes` says in the same way where the batch goes in each result.
+
+    The Python of `fn` runs once. What it writes into a mapped argument reaches the caller's array.
+    """
+    check_function("vmap", fn)
+    in_spec, out_spec = _axes("in_axes", in_axes), _axes("out_axes", out_axes)
+
+    @functools.wraps(fn, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        leaves, tree = flatten((args, kwargs))
+        assert tree is not None
+        positional, keywords = tree.children
+        axes = _axes_of_leaves("in_axes", in_spec, "the arguments", positional)
+        axes += [0] * (len(leaves) - len(axes))
+        names = leaf_names(positional, "args") + leaf_names(keywords, "kwargs")
+        with beside_abstract(leaves):
+            return _map(fn, tree, list(zip(names, leaves, axes, strict=True)), out_spec)
+
+    return mapped
+
+
+def for_each_element(
+    fn: Callable[[list[Any], Any], Any],
+    levels: Sequence[Sequence[bool]],
+    inputs: list[Any],
+    others: Any,
+) -> Any:
+    """`fn(inputs, others)` under one `vmap` for each level, which says which inputs it maps."""
+    for flags in reversed(levels):
+        fn = vmap(fn, ([0 if flag else None for flag in flags], 0))
+    return fn(inputs, others)
+
+
+Axes = tuple[list[int | None], Tree | None]
+
+
+def _axes(name: str, given: Any) -> Axes:
+    axes, tree = flatten(given)
+    for axis in axes:
+        if axis is not None and (isinstance(axis, bool) or not isinstance(axis, (int, np.integer))):
+            raise CallError(f"vmap: {name} holds ints and None, but got {axis!r}")
+    return [None if axis is None else int(axis) for axis in axes], tree
+
+
+def _axes_of_leaves(name: str, axes: Axes, what: str, tree: Tree | None) -> list[Any]:
+    found = spread(axes[1], iter(axes[0]), tree)
+    if found is None:
+        raise CallError(
+            f"vmap: {name} has the structure {sketch(axes[1])}, which does not fit {what}: "
+            f"{sketch(tree)}. Give it one entry for each, or a single int."
+        )
+    return found
+
+
+def _map(fn: Callable[..., Any], tree: Tree, arguments: list[Any], out_spec: Axes) -> Any:
+    axes = [
+        None if leaf is None else _checked_axis(name, leaf, axis) for name, leaf, axis in arguments
+    ]
+    batch = Batch(current_stack(), _batch_size(arguments, axes))
+    with contextlib.closing(batch.numbers):
+        return _run(fn, tree, arguments, axes, batch, out_spec)
+
+
+def _run(
+    fn: Callable[..., Any],
+    tree: Tree,
+    arguments: list[Any],
+    axes: list[int | None],
+    batch: Batch,
+    out_spec: Axes,
+) -> Any:
+    run, inner = Run(batch, [leaf for _, leaf, _ in arguments]), []
+    mapped: dict[int, int] = {}  # The axis of each source that has one.
+    for (name, leaf, _), axis in zip(arguments, axes, strict=True):
+        if not is_array(leaf):
+            inner.append(leaf)
+            continue
+        whole = argument_tensor(name, leaf)
+        if axis is None:
+            inner.append(run.add(name, leaf, whole, run.value_for(whole)))
+            continue
+        mapped[len(run.tracer.sources)] = axis
+        first = _first_element(moved(whole, axis, 0))
+        inner.append(
+            run.add(name, leaf, first, batch.input(moved(run.value_for(whole), axis, 0), first))
+        )
+    results, out_tree = run.call(fn, tree, inner)
+    out_axes = _axes_of_leaves("out_axes", out_spec, "the result", out_tree)
+    outputs = zip(leaf_names(out_tree, "result"), results, out_axes, run.scalars, strict=True)
+    made = [_stacked(run, batch, *each) for each in outputs]
+    _store_writes(run, batch, mapped)
+    return unflatten(out_tree, iter(made))
+
+
+def _checked_axis(name: str, leaf: Any, axis: int | None) -> int | None:
+    if axis is None:
+        return None
+    if not is_array(leaf):
+        raise CallError(
+            f"vmap: {name} is {summarize(leaf)}, which has no axis to map. Pass an array, or give "
+            "it None in in_axes and pass it by position."
+        )
+    rank = len(leaf.shape)
+    if not -rank <= axis < rank:
+        raise ShapeError(
+            f"vmap: {name} is {describe(leaf)}, which has no axis {axis}. Give it another in "
+            "in_axes, or None."
+        )
+    return axis % rank
+
+
+def _batch_size(arguments: list[Any], axes: list[int | None]) -> Any:
+    pairs = zip(arguments, axes, strict=True)
+    sizes = {name: leaf.shape[axis] for (name, leaf, _), axis in pairs if axis is not None}
+    if not sizes:
+        raise CallError("vmap: no argument is mapped. Give at least one array an axis in in_axes.")
+    (first, size), *others = sizes.items()
+    for name, other in others:
+        expect(size == other, partial(_differing_sizes, first, size, name, other))
+    return size
+
+
+def _differing_sizes(first: str, size: Any, name: str, other: Any) -> ShapeError:
+    return ShapeError(
+        f"vmap: the mapped axes must have one size, but that of {first} has {size} and that of "
+        f"{name} has {other}. For an argument that all elements share, give None in in_axes."
+    )
+
+
+def _first_element(whole: Tensor) -> Tensor:
+    """It stands for each element, as to layout, overlap and whether it needs a gradient."""
+    if known(whole.shape[0] == 0):
+        whole = full_like(whole, 0, shape=[1, *whole.shape[1:]]) + whole.sum(
+            axis=0, dtype=whole.dtype
+        )
+    return getitem(whole, (0, ...))
+
+
+def _stacked(
+    run: Run, batch: Batch, name: str, result: Any, axis: int | None, is_scalar: bool
+) -> Any:
+    result = _as_one_array(batch, name, result)
+    is_batched = type(result) is Batched
+    if axis is None:
+        if is_batched:
+            raise ShapeError(
+                f"vmap: out_axes has None for {name}, but that differs among the elements. Give it "
+                "an axis."
+            )
+        return run.kinds.to_caller(run.own(result), is_scalar) if type(result) is Tensor else result
+    if not (is_batched or is_array(result) or isinstance(result, (*NUMBERS, Sym))):
+        return result
+    whole = with_batch(result.data if is_batched else as_tensor(result), is_batched, batch.size)
+    if not -whole.ndim <= axis < whole.ndim:
+        raise ShapeError(
+            f"vmap: out_axes has {axis} for {name}, which has {whole.ndim} axes with the batch"
+        )
+    return run.kinds.to_caller(run.own(moved(whole, 0, axis % whole.ndim)))
+
+
+def _as_one_array(batch: Batch, name: str, result: Any) -> Any:
+    if isinstance(result, Sym) and batch.numbers.varies(result):
+        numbers = [batch.numbers.for_element(result, at) for at in range(int(batch.size))]
+        return Batched(stack([as_tensor(number) for number in numbers]))
+    if type(result) is not Ragged:
+        return result
+    first, *others = result.elements
+    for other in others:
+        for size, wanted in zip(other.shape, first.shape, strict=True):
+            expect(size == wanted, partial(_unstackable, name, first, other))
+    return Batched(stack(result.elements))
+
+
+def _unstackable(name: str, first: Tensor, other: Tensor) -> UnsupportedError:
+    return UnsupportedError(
+        f"vmap: {name} is a {describe(first)} for one element and a {describe(other)} for another, "
+        "which cannot be stacked. Return a fixed shape, as np.where gives in place of a mask."
+    )
+
+
+def _store_writes(run: Run, batch: Batch, mapped: dict[int, int]) -> None:
+    """Either all reach the caller's arrays, or none."""
+    if not run.writes:
+        return
+    writes = [(source, _as_one_array(batch, source.name, new)) for source, new in run.writes]
+    wholes = [run.whole_of(source) for source in run.tracer.sources]
+    batches = {index: moved(wholes[index], axis, 0) for index, axis in mapped.items()}
+    for source, new in writes:
+        if source.index in mapped:
+            _refuse_overlap(source, run.tracer.sources, wholes, batches)
+        elif type(new) is Batched or batch.has_read(source.value):
+            how = "a batched value" if type(new) is Batched else "after reading it, a new value"
+            raise UnsupportedError(
+                f"under vmap, the function writes {how} into {source.name}, which all elements "
+                "share, so that each would see the others' writes. Return the value, or pass an "
+                "array with a place for each element and map it."
+            )
+    for source, new in writes:
+        target = run.target_of(source)
+        if source.index in mapped:
+            target = moved(target, mapped[source.index], 0)
+        run.store(source, target, new.data if type(new) is Batched else new)
+
+
+def _refuse_overlap(
+    written: Source, sources: list[Source], wholes: list[Tensor], batches: dict[int, Tensor]
+) -> None:
+    """Each element must have the overlaps of the first, and none with another element."""
+    own = batches[written.index]
+    if known(own.shape[0] <= 1):
+        return
+    for other in sources:
+        if not share_memory(own, wholes[other.index]):
+            continue
+        twin = batches.get(other.index)
+        if (
+            twin is None
+            or share_memory(own[:1], twin[1:])
+            or share_memory(own[1:], twin[:1])
+            or (twin is not own and own.strides[0] != twin.strides[0])
+        ):
+            whose = "its other elements" if other is written else other.name
+            raise UnsupportedError(
+                f"under vmap, the function writes {written.name}, which shares memory with "
+                f"{whose}, so that one element would see the writes of another. Pass a copy."
+            )

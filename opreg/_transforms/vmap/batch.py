@@ -1,0 +1,322 @@
+"""`Batch`: the interpreter that makes one call on a batch of each call on its elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from opreg._context import using
+from opreg._core import Device, Op, Tensor, abstract_like, constant
+from opreg._core.abstract_eval import run_impl
+from opreg._core.describe import describe
+from opreg._core.interpreter import Hint, Interpreter
+from opreg._core.memory.overlap import path_overlaps_itself
+from opreg._core.memory.views import Path, Step, shape_at
+from opreg._core.reachable import may_hide_gradient, reachable_from
+from opreg._core.registry import find
+from opreg._core.results import conform
+from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves, map_tensors
+from opreg._core.stack import depend_on_impl, grad_enabled, setting
+from opreg._errors import ResultError
+from opreg._ir.nodes import Value
+from opreg._ops.basics import ITEM, copy
+from opreg._ops.marks import WITH_GRADIENT, MarkedCall
+from opreg._ops.views import with_batch
+from opreg._ops.writes import ASSIGN
+from opreg._pystate.watch import Watch
+from opreg._symbolic import expect, same
+from opreg._transforms.autograd.edges import carries_grad
+from opreg._transforms.autograd.tape import functional_outputs
+from opreg._transforms.decompose import Decompose, composite_of
+from opreg._transforms.vmap.element_layouts import ElementLayouts
+from opreg._transforms.vmap.loop import call_for_each, call_for_none, unstack
+from opreg._transforms.vmap.numbers import ElementNumbers
+from opreg._transforms.vmap.rules import rule_from_facts
+from opreg._transforms.vmap.values import VARYING, Batched, Ragged
+
+
+class VmapContext(NamedTuple):
+    """What a Vmap impl gets as `ctx`: the `size` of the batch, and `batched.<name>`."""
+
+    size: Any
+    batched: Any  # True, False, or for a list of tensors a list of those.
+    op: Op
+
+
+class Batch(Decompose):
+    """A value that is the same for all elements is a plain Tensor of the parent."""
+
+    value_types = (Tensor, *VARYING)
+
+    def __init__(self, parent: Interpreter | None, size: Any) -> None:
+        super().__init__(parent)
+        self.size = size
+        self.numbers = ElementNumbers(size, self.outside)
+        self._elements = ElementLayouts()
+        self._read: set[int] = set()  # The ids of the shared values that an op has read.
+        # For a shared value that is assigned in part, by its id: itself, and what it was at first.
+        self._assigned: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def input(self, data: Tensor, first: Tensor) -> Batched:
+        value = Batched(data)
+        self._elements.add_example(value.like, first)
+        return value
+
+    def lift(self, tensor: Tensor, device: Device) -> Any:
+        value = super().lift(tensor, device)
+        self._read.discard(id(value))  # A value that has ended may have had this id.
+        return value
+
+    def has_read(self, value: Tensor) -> bool:
+        """Whether anything was computed from a shared value, or from what is left of it."""
+        return id(value) in self._read
+
+    def process(
+        self, op: Op, info: SchemaInfo, values: list[Any], device: Device, hint: Hint | None = None
+    ) -> Any:
+        if not op._nondifferentiable or not op._moves_data:
+            self._note_reads(values[1:] if op._original is ASSIGN else values)
+        # An effect happens once for each element, whether or not its arguments differ.
+        repeats = op.effectful and not op.original._builtin
+        varies = leaves(values, VARYING) or self.numbers.varies(values)
+        if not (repeats or varies or self.closes_over_values(op)):
+            outputs = self.pass_on(op, values)
+            if op._original is ASSIGN and not _covers(values[0], values[2]):
+                self._assigned[id(outputs[0])] = outputs[0], self._first_form(values[0])
+            return info.pack(outputs)
+        if op is ITEM and type(values[0]) is Batched:
+            return self.numbers.item(values[0].data)
+        result = super().process(op, info, values, device)
+        if op._original is not None and grad_enabled.get() is False:
+            result = self._keep_derivatives(op, values, info.unpack(result))
+        if op.original._builtin or op._original is not None:
+            self._note_call(op, values, info.unpack(result))
+        return result
+
+    def _note_call(self, op: Op, values: list[Any], outputs: list[Any]) -> None:
+        self._elements.add_call(op, *map_leaves(self._like, [values, outputs], self.value_types))
+
+    def _is_ragged(self, values: list[Any]) -> bool:
+        return bool(leaves(values, Ragged)) or self.numbers.varies(values)
+
+    def _note_reads(self, values: list[Any]) -> None:
+        for tensor in leaves(values, Tensor):
+            first = self._first_form(tensor)
+            self._read.add(id(first))
+
+    def _first_form(self, tensor: Tensor) -> Tensor:
+        return self._assigned.get(id(tensor), (None, tensor))[1]
+
+    def apply_rule(self, op: Op, values: list[Any], device: Device) -> Any:
+        original, info = op.original, info_of(op.original)
+        overlaps = op is not original and values[-1] is not None
+        if overlaps or not leaves(values, Batched) or self._is_ragged(values):
+            return NotImplemented
+        if self.closes_over_values(op):
+            return NotImplemented
+        impl, flags = depend_on_impl(original, "Vmap"), _flags(info, values)
+        rule = rule_from_facts(original, flags) if impl is None else impl.fn
+        if rule is None:
+            return NotImplemented
+        arguments = values if op is original else values[:-1]
+        run = partial(self._run_rule, original, rule, arguments, flags, device)
+        outputs = self._keeping_gradient(op, values, device, run)
+        if outputs is not NotImplemented and not op._builtin and op is original:
+            self._note_call(op, values, outputs)
+        return outputs
+
+    def _run_rule(
+        self,
+        op: Op,
+        rule: Callable[..., Any],
+        values: list[Any],
+        flags: dict[str, Any],
+        device: Device,
+    ) -> Any:
+        info = info_of(op)
+        with self.outside(), using(device=device):
+            arguments = self.unwrapped(values)
+            for i in info.written_at:
+                arguments[i] = map_leaves(self._writable, values[i], self.value_types)
+                flags[info.names[i]] = map_leaves(lambda _: True, arguments[i], Tensor) or False
+            ctx = VmapContext(self.size, SimpleNamespace(**flags), op)
+            args, kwargs = info.split(arguments)
+            result = run_impl(op, rule, (ctx, *args), kwargs)
+            if result is NotImplemented:
+                return result
+            if not op._builtin:
+                result = self._checked(op, result, device)
+            return map_tensors(Batched, functional_outputs(info, arguments, result))
+
+    def _writable(self, value: Any) -> Tensor:
+        if type(value) is Batched:
+            return copy(value.data, "strides")
+        return copy(with_batch(value, False, self.size))
+
+    def _checked(self, op: Op, result: Any, device: Device) -> Any:
+        info = info_of(op)
+        if result is None and all(role.kind == "written" for role in info.returns):
+            return info.pack([None] * len(info.returns))
+        results = conform(op, info, "Vmap", result)
+
+        def checked(tensor: Tensor) -> Tensor:
+            def misfit() -> ResultError:
+                return ResultError(
+                    f"{op.name}: each result of the Vmap impl at {op._impls['Vmap'][0].location} "
+                    f"must have the batch of {self.size} as its first axis, but one is "
+                    f"{describe(tensor)}"
+                )
+
+            expect(tensor.ndim > 0 and tensor.shape[0] == self.size, misfit)
+            return constant(tensor, device) if tensor._bare else tensor
+
+        return info.pack(map_tensors(checked, results))
+
+    def decompose(self, op: Op, values: list[Any], device: Device) -> Any:
+        if op.effectful and not op.original._builtin:
+            return NotImplemented
+        if self._is_ragged(values) and not self.closes_over_values(op):
+            return NotImplemented
+        run = partial(super().decompose, op, values, device)
+        if not op.original._builtin and composite_of(op) is not None:
+            run = partial(_unless_it_draws, op.original, run)
+        return self._keeping_gradient(op, values, device, run)
+
+    def fall_back(self, op: Op, values: list[Any], device: Device) -> Any:
+        count, is_custom = int(self.size), not op.original._builtin
+        elements_of = self._as_in_a_loop if is_custom else self.elements_of
+        with self.outside():
+            if count:
+                outputs = call_for_each(op, values, elements_of, count, self.numbers)
+            else:
+                outputs = call_for_none(op, values, device)
+        if is_custom and op._original is None:
+            self._note_call(op, values, outputs)
+        fresh = outputs[: len(outputs) - len(info_of(op.original).written_at)] if is_custom else []
+        for value in leaves(fresh, Batched):
+            if value.elements and value.elements[0]._buffer is not None:
+                self._elements.add_example(value.like, value.elements[0])
+        return outputs
+
+    def elements_of(self, value: Any) -> list[Tensor]:
+        """This pins a symbolic size of the batch."""
+        return value.elements or unstack(value.data, int(self.size))
+
+    def _as_in_a_loop(self, value: Any) -> list[Tensor]:
+        """The elements in the memory order of a plain loop, on which a kernel may rest."""
+        elements = self.elements_of(value)
+        if value.elements is not None:
+            return elements
+        return self._elements.in_order(value.like, elements)
+
+    def _keeping_gradient(
+        self, op: Op, values: list[Any], device: Device, run: Callable[[], Any]
+    ) -> Any:
+        """`run()`, which batches a call by other ops, marked with the op's own derivatives."""
+        original = op.original
+        if original._builtin or grad_enabled.get() is False:
+            return run()
+        has_backward = depend_on_impl(original, "Autograd") is not None
+        if not has_backward and depend_on_impl(original, "JVP") is None:
+            return run()
+        # A mark finds its op by name, and knows nothing of a closure.
+        if find(original.name) is not original or (
+            original._has_closure and may_hide_gradient(original)
+        ):
+            return NotImplemented
+        with setting(grad_enabled, False if has_backward else grad_enabled.get()):
+            outputs = run()
+        if outputs is NotImplemented:
+            return outputs
+        marked = MarkedCall.of(op, values, outputs, self.value_types)
+        return self._marked(outputs, leaves(values, self.value_types), marked.plain(), device)
+
+    def _keep_derivatives(self, op: Op, values: list[Any], outputs: list[Any]) -> Any:
+        """A write under `no_grad` leaves its target's gradient and tangent as they are."""
+        written_at = info_of(op.original).written_at
+        olds, first = (
+            leaves([values[i] for i in written_at], self.value_types),
+            len(outputs) - len(written_at),
+        )
+        if olds:
+            with setting(grad_enabled, True):
+                outputs[first:] = self._marked(outputs[first:], olds, None, olds[0].device)
+        return info_of(op).pack(outputs)
+
+    def _marked(self, outputs: list[Any], inputs: list[Any], call: Any, device: Device) -> Any:
+        flat = leaves(outputs, self.value_types)
+        if not any(carries_grad(value.dtype) for value in flat):
+            return outputs
+        marked = self.process(WITH_GRADIENT, info_of(WITH_GRADIENT), [flat, inputs, call], device)
+        for new, old in zip(marked, flat, strict=True):
+            if type(new) is not Tensor:
+                new.like = self._like(old)
+        feed = iter(marked)
+        return map_leaves(lambda _: next(feed), outputs, self.value_types)
+
+    def _like(self, value: Any) -> Value:
+        return self._elements.value_of(value) if type(value) is Tensor else value.like
+
+    def concrete(self, value: Any) -> Tensor | None:
+        if type(value) is not Tensor:
+            return None
+        self._note_reads([value])
+        return super().concrete(value)
+
+    def carries_derivative(self, value: Any) -> bool:
+        parts = value.elements if type(value) is Ragged else [value]
+        return any(map(super().carries_derivative, parts))
+
+    def strides(self, value: Any) -> tuple[int, ...] | None:
+        if type(value) is Tensor:
+            return super().strides(value)
+        return self._elements.layouts.strides(value.like)
+
+    def is_contiguous(self, value: Any) -> bool:
+        if type(value) is Tensor:
+            return super().is_contiguous(value)
+        return self._elements.layouts.is_contiguous(value.like)
+
+    def is_view(self, old: Any, step: Step, new: Any) -> bool | None:
+        if type(old) is Tensor:
+            return super().is_view(old, step, new)
+        return self._elements.layouts.is_view(old.like, step)
+
+    def note_view(self, value: Any, base: Any, path: Path) -> None:
+        if type(value) is not Tensor:
+            self._elements.layouts.note_view(value.like, self._like(base), path)
+
+
+def _flags(info: SchemaInfo, values: list[Any]) -> dict[str, Any]:
+    """For `ctx.batched`."""
+    flags: dict[str, Any] = dict.fromkeys(info.names, False)
+    for i in info.tensor_at:
+        if values[i] is not None:
+            flags[info.names[i]] = map_leaves(
+                lambda v: type(v) is Batched, values[i], Batch.value_types
+            )
+    return flags
+
+
+def _covers(base: Tensor, path: Path) -> bool:
+    return not path_overlaps_itself(path) and same(
+        shape_at(abstract_like(base), path).size, base.size
+    )
+
+
+def _unless_it_draws(op: Op, run: Callable[[], Any]) -> Any:
+    """`run()`, which runs a Composite once. NotImplemented where each element must run its own."""
+    reachable = reachable_from(op)
+    if reachable.is_pure:
+        return run()
+    watch = Watch()
+    for root in reachable.roots:
+        watch.add(root, "self")
+    outputs = watch.run(run)
+    draws = any(change.kind == "draw" for change in watch.changes)
+    if outputs is NotImplemented or draws or any(effect.varies for effect in watch.effects):
+        watch.undo()
+        return NotImplemented
+    return outputs
