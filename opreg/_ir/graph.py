@@ -46,16 +46,26 @@ class GraphBase:
         graph._output_spec, graph._tree = output_spec, tree
         return graph
 
-    def _with(self, nodes: Sequence[Node], flat_outputs: Sequence[Any], **changed: Any) -> Self:
-        """The same function by other nodes. `changed` are fields of the signature."""
+    def _with(
+        self,
+        nodes: Sequence[Node],
+        flat_outputs: Sequence[Any],
+        new_parameters: Sequence[Tensor] = (),
+        output_spec: OutputSpec | None = None,
+        **changed: Any,
+    ) -> Self:
+        """The result of every pass: the same function by other nodes.
+
+        `changed` are fields of the signature.
+        """
         signature = dataclasses.replace(self._signature, **changed)
         return self._make(
             self._name,
             signature,
-            self.parameters,
+            [*self.parameters, *new_parameters],
             nodes,
             flat_outputs,
-            self._output_spec,
+            output_spec or self._output_spec,
             self._tree,
         )
 

@@ -289,16 +289,15 @@ class Editor:
         output_spec, flat_outputs = changed_output_spec(
             graph, self.out, self.names, self.replaced, self._latest
         )
-        changed = graph._with(
+        return graph._with(
             self.out,
             flat_outputs,
+            [source.outer for source in self.sources[count:]],
+            output_spec,
             sources=tuple(specs),
             guards=(*old.guards, *self.env.guards),
             impl_dependencies=self.impl_dependencies,
         )
-        changed.parameters += tuple(source.outer for source in self.sources[count:])
-        changed._output_spec = output_spec
-        return changed
 
 
 def _example_of(spec: SourceSpec, seen: tuple[int, ...] | None) -> Tensor:
