@@ -29,6 +29,21 @@ def _private_build_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _verify_after_every_pass():
+    from opreg._ir.graph import GraphBase
+
+    def verified(*args, **kwargs):
+        graph = result_of_pass(*args, **kwargs)
+        graph.verify()
+        return graph
+
+    result_of_pass = GraphBase._with
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(GraphBase, "_with", verified)
+        yield
+
+
 @pytest.fixture
 def captures(monkeypatch):
     """The arguments of each capture that `compile` makes. A function cannot count them itself."""

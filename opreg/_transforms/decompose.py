@@ -28,6 +28,9 @@ class Decompose(Transform):
 
     above: Functionalize  # A Composite may write and take views, so it runs up there.
 
+    def close(self) -> None:
+        del self.above
+
     def process(
         self, op: Op, info: SchemaInfo, values: list[Any], device: Device, hint: Hint | None = None
     ) -> Any:

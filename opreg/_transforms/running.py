@@ -87,6 +87,10 @@ class Run:
         self._taken = {id(root_of(tensor)) for tensor in tensors}
         self._given: dict[int, Any] = {}  # By the index of a source.
 
+    def close(self) -> None:
+        self.tracer.close()
+        self.transform.close()
+
     def value_for(self, outer: Tensor) -> Tensor:
         own = copy(outer, "strides") if self._copies else outer
         return self.transform.lift(own, outer.device)  # type: ignore[no-any-return]

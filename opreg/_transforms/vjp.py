@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 from opreg._core import Tensor, abstract_like, needs_grad
@@ -51,11 +52,18 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
     """
     check_function("vjp", fn)
     leaves, tree = flatten((primals, {}))
-    with beside_abstract(leaves):
-        return _vjp(fn, leaves, tree, has_aux)
+    with beside_abstract(leaves), closing(_run_for(leaves)) as run:
+        return _vjp(run, fn, leaves, tree, has_aux)
 
 
-def _vjp(fn: Callable[..., Any], leaves: list[Any], tree: Any, has_aux: bool) -> tuple[Any, ...]:
+def _run_for(leaves: list[Any]) -> Run:
+    with setting(grad_enabled, True):  # A `no_grad` around the call is for the tape outside.
+        return Run(_Taping(split_modes()[1]), leaves)
+
+
+def _vjp(
+    run: Run, fn: Callable[..., Any], leaves: list[Any], tree: Any, has_aux: bool
+) -> tuple[Any, ...]:
     names = leaf_names(tree.children[0], "primals")
     outers = [
         argument_tensor(name, leaf) if is_array(leaf) or is_float(leaf) else None
@@ -70,7 +78,6 @@ def _vjp(fn: Callable[..., Any], leaves: list[Any], tree: Any, has_aux: bool) ->
         starts.append(None if value is None else value._edge)
     try:
         with setting(grad_enabled, True):
-            run = Run(_Taping(split_modes()[1]), leaves)
             inner = [
                 leaf if outer is None else run.add(name, leaf, outer, value)
                 for name, leaf, outer, value in zip(names, leaves, outers, values, strict=True)

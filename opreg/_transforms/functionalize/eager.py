@@ -1,9 +1,10 @@
-"""`functionalize`: the same transform as in a capture, with each pure op run at once."""
+"""`functionalize`: the same tracer as in a capture, with each pure op run at once."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any, ParamSpec, TypeVar
 
 from opreg._core import Tensor
@@ -35,18 +36,18 @@ def functionalize(fn: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(fn)
     def functionalized(*args: P.args, **kwargs: P.kwargs) -> R:
         if current_tracer() is not None:
-            return fn(*args, **kwargs)  # A capture, or any other transform, does the same.
-        return _run(fn, args, kwargs)  # type: ignore[no-any-return]
+            return fn(*args, **kwargs)  # That tracer functionalizes already.
+        with closing(Functionalize(Transform(split_modes()[1]))) as tracer:
+            return _run(tracer, fn, args, kwargs)  # type: ignore[no-any-return]
 
     return functionalized
 
 
-def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _run(tracer: Functionalize, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     given, tree = flatten((args, kwargs))
     for i, leaf in enumerate(given):
         if overrides_ndarray(leaf):
             raise CallError(subclass_refusal(f"argument {i}", leaf))
-    tracer = Functionalize(Transform(split_modes()[1]))
     tracer.shares_grads = True
     inner = [
         tracer.add_source(f"argument {i}", outer := wrap_bare(leaf), outer)
@@ -56,13 +57,13 @@ def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     ]
     output_spec, flat_outputs, out_tree = run_traced(tracer, fn, tree, inner)
     outers = [source.outer for source in tracer.sources]
-    for source, final in output_spec.writes:
-        write_back(outers[source], flat_outputs[final], outers[source])
+    for source, at in output_spec.writes:
+        write_back(outers[source], flat_outputs[at], outers[source])
     made = take_results(
         output_spec,
         outers,
         flat_outputs,
-        lambda parent, h, _: view_of_tensor(parent, h, h.steps, flat_outputs),
+        lambda parent, alias, _: view_of_tensor(parent, alias, alias.steps, flat_outputs),
     )
     bare = not any(type(leaf) is Tensor for leaf in given)
     pairs = zip(made, output_spec.aliases, strict=True)

@@ -78,7 +78,7 @@ class Functionalize(Tracer):
     shares_grads = False  # True where `backward()` may set the `grad` of the caller's Tensors.
 
     def __init__(self, parent: Interpreter, sources: list[Source] | None = None) -> None:
-        """It adds each source to `sources`, for a parent that must know them."""
+        """Each new source is added to `sources`, for a parent that must know them."""
         super().__init__(parent)
         self.enclosing = context.get()
         self.sources = [] if sources is None else sources
@@ -147,7 +147,7 @@ class Functionalize(Tracer):
         return tensor
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        """Calls the user's function. No proxy stays in its result, so one that lives was stored."""
+        """Calls the user's function. No proxy stays in the result, so a live proxy was stored."""
 
         def call() -> Any:
             result = fn(*args, **kwargs)
@@ -178,7 +178,7 @@ class Functionalize(Tracer):
         """The present value of one of its own Tensors."""
         if tensor._base is None:
             value = tensor._value
-            return self._read_tied(tensor) if value is None else value
+            return self._read_wrapped(tensor) if value is None else value
         root = root_of(tensor)
         top = self.read(root)
         for view in stale_views(tensor, "_stamp", root._version):
@@ -193,7 +193,7 @@ class Functionalize(Tracer):
             view._stamp = root._version
         return tensor._value
 
-    def _read_tied(self, root: Tensor) -> Any:
+    def _read_wrapped(self, root: Tensor) -> Any:
         aliasing = alias_state(root)
         if aliasing.poison is not None:
             raise CaptureError(aliasing.poison)
@@ -255,7 +255,7 @@ class Functionalize(Tracer):
 
     def _call(self, op: Op, info: SchemaInfo, values: list[Any], device: Device, line: str) -> Any:
         """A call with several results, views or writes."""
-        kept = [i for i, role in enumerate(info.returns) if role.kind != "written"]
+        returned = [i for i, role in enumerate(info.returns) if role.kind != "written"]
         may_overlap = info.written_at and not op._builtin
         targets, views = group_overlapping(info, values) if may_overlap else (values, None)
         inputs = map_leaves(self.read, targets, Tensor) + [views] * bool(info.written_at)
@@ -263,17 +263,17 @@ class Functionalize(Tracer):
         if shapes is None and any(role.sources for role in info.returns):
             shapes = infer(op, info, values, device)  # Only this shows what the results alias.
         written = [targets[i] for i in info.written_at]
-        like = shapes and [shapes[0][i] for i in kept] + written
+        like = shapes and [shapes[0][i] for i in returned] + written
         outputs = self._emit(op.functional, inputs, device, (like, line), grad_enabled.get())
-        self._write_all(op, info, values, targets, outputs[len(kept) :], line)
+        self._write_all(op, info, values, targets, outputs[len(returned) :], line)
         results = list(shapes[0]) if shapes else [None] * len(info.returns)
-        for i, output in zip(kept, outputs, strict=False):
+        for i, output in zip(returned, outputs, strict=False):
             results[i] = map_leaves(
                 lambda value: self.track(value, line), output, self.parent.value_types
             )
         if shapes and shapes[1]:
-            made = tensors_in([results[i] for i in kept])
-            pairs = zip(tensors_in([shapes[0][i] for i in kept]), made, strict=True)
+            made = tensors_in([results[i] for i in returned])
+            pairs = zip(tensors_in([shapes[0][i] for i in returned]), made, strict=True)
             results = self._link_views(op, results, {id(a): b for a, b in pairs}, shapes[1], line)
         return info.pack(results)
 
@@ -426,6 +426,13 @@ class Functionalize(Tracer):
         ]
         bump_version(root)
 
+    def close(self) -> None:
+        """Breaks its cycles, so that the arrays behind its values need not wait for a collection."""
+        for source in self.sources:
+            source.tensor._aliasing = None
+        self.closed, self.sources, self.closures = True, [], []
+        self._held, self._bare_writes = {}, BareWrites()
+
     def check_closures(self) -> None:
         """A Composite that serves as a kernel would miss the writes, which come at the end."""
         written = [s for s in self.sources if s.written and s.outer._buffer is not None]
@@ -441,4 +448,4 @@ class Functionalize(Tracer):
 
     def check_bare_writes(self) -> None:
         """A traced write never reaches a bare array, so nobody may still hold that."""
-        self._bare_writes.refuse_kept()
+        self._bare_writes.refuse_escaped()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -50,8 +51,8 @@ def jvp(
     leaves, tree = flatten((tuple(primals), {}))
     assert tree is not None
     directions = matching_leaves("the tangents of a jvp", tuple(tangents), tree.children[0])
-    with beside_abstract([*leaves, *directions]):
-        run = Run(JVP(current_stack()), [*leaves, *directions])
+    given = [*leaves, *directions]
+    with beside_abstract(given), closing(Run(JVP(current_stack()), given)) as run:
         names = leaf_names(tree.children[0], "")
         inner = [_argument(run, *each) for each in zip(names, leaves, directions, strict=True)]
         # A `no_grad` around this call is for the tape outside, and stops no tangent in it.

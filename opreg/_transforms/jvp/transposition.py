@@ -28,8 +28,8 @@ from opreg._transforms.decompose import Decompose
 from opreg._transforms.functionalize.functionalizer import Functionalize
 
 
-class _NotTransposable(Exception):
-    """Its text says what the backward does."""
+class _NotTransposable(BaseException):
+    """Its text says what the backward does. No `except Exception` in that may swallow it."""
 
 
 class Tracked:
@@ -108,6 +108,9 @@ class Linearize(Decompose):
             raise _NotTransposable(f"it reads their data at {user_line()}")
         return super().concrete(value)
 
+    def carries_derivative(self, value: Any) -> bool:
+        return type(value) is Tracked or super().carries_derivative(value)
+
     def backward(
         self,
         op: Op,
@@ -130,10 +133,11 @@ class Linearize(Decompose):
                 found = op_vjp(op, saved[0], saved[1], traced(gradients), wanted, device)
                 results = map_tensors(lambda g: tracer.read(tracer.lift(g, device)), found)
         finally:
-            tracer.closed = True
-        for source in tracer.sources:
-            if source.written:
-                raise _NotTransposable(f"it writes {source.name}")
+            written = [source.name for source in tracer.sources if source.written]
+            tracer.close()
+            self.close()
+        if written:
+            raise _NotTransposable(f"it writes {written[0]}")
         return results  # type: ignore[no-any-return]
 
 

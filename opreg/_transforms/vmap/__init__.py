@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -12,17 +12,14 @@ import numpy as np
 
 from opreg._core import Tensor
 from opreg._core.describe import describe
-from opreg._core.memory.overlap import share_memory
 from opreg._core.pytree import Tree, flatten, leaf_names, sketch, unflatten
 from opreg._core.results import is_array, summarize
 from opreg._core.stack import current_stack
-from opreg._errors import CallError, ShapeError, UnsupportedError
-from opreg._ir.sources import Source
-from opreg._ops.basics import as_tensor, full_like
-from opreg._ops.views import getitem, moved, with_batch
-from opreg._symbolic import Sym, expect, known
+from opreg._errors import CallError, ShapeError
+from opreg._ops.basics import full_like
+from opreg._ops.views import getitem, moved
+from opreg._symbolic import expect, known
 from opreg._transforms.running import (
-    NUMBERS,
     Run,
     argument_tensor,
     beside_abstract,
@@ -30,8 +27,7 @@ from opreg._transforms.running import (
     spread,
 )
 from opreg._transforms.vmap.batch import Batch
-from opreg._transforms.vmap.loop import stack
-from opreg._transforms.vmap.values import Batched, Ragged
+from opreg._transforms.vmap.outputs import stacked, store_writes
 
 
 def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -98,39 +94,27 @@ def _map(fn: Callable[..., Any], tree: Tree, arguments: list[Any], out_spec: Axe
         None if leaf is None else _checked_axis(name, leaf, axis) for name, leaf, axis in arguments
     ]
     batch = Batch(current_stack(), _batch_size(arguments, axes))
-    with contextlib.closing(batch.numbers):
-        return _run(fn, tree, arguments, axes, batch, out_spec)
-
-
-def _run(
-    fn: Callable[..., Any],
-    tree: Tree,
-    arguments: list[Any],
-    axes: list[int | None],
-    batch: Batch,
-    out_spec: Axes,
-) -> Any:
-    run, inner = Run(batch, [leaf for _, leaf, _ in arguments]), []
-    mapped: dict[int, int] = {}  # The axis of each source that has one.
-    for (name, leaf, _), axis in zip(arguments, axes, strict=True):
-        if not is_array(leaf):
-            inner.append(leaf)
-            continue
-        whole = argument_tensor(name, leaf)
-        if axis is None:
-            inner.append(run.add(name, leaf, whole, run.value_for(whole)))
-            continue
-        mapped[len(run.tracer.sources)] = axis
-        first = _first_element(moved(whole, axis, 0))
-        inner.append(
-            run.add(name, leaf, first, batch.input(moved(run.value_for(whole), axis, 0), first))
-        )
-    results, out_tree = run.call(fn, tree, inner)
-    out_axes = _axes_of_leaves("out_axes", out_spec, "the result", out_tree)
-    outputs = zip(leaf_names(out_tree, "result"), results, out_axes, run.scalars, strict=True)
-    made = [_stacked(run, batch, *each) for each in outputs]
-    _store_writes(run, batch, mapped)
+    with closing(Run(batch, [leaf for _, leaf, _ in arguments])) as run:
+        mapped: dict[int, int] = {}  # The axis of each source that has one.
+        inner = []
+        for (name, leaf, _), axis in zip(arguments, axes, strict=True):
+            if axis is not None:
+                mapped[len(run.tracer.sources)] = axis
+            inner.append(_argument(run, batch, name, leaf, axis) if is_array(leaf) else leaf)
+        results, out_tree = run.call(fn, tree, inner)
+        out_axes = _axes_of_leaves("out_axes", out_spec, "the result", out_tree)
+        outputs = zip(leaf_names(out_tree, "result"), results, out_axes, run.scalars, strict=True)
+        made = [stacked(run, batch, *each) for each in outputs]
+        store_writes(run, batch, mapped)
     return unflatten(out_tree, iter(made))
+
+
+def _argument(run: Run, batch: Batch, name: str, leaf: Any, axis: int | None) -> Tensor:
+    whole = argument_tensor(name, leaf)
+    if axis is None:
+        return run.add(name, leaf, whole, run.value_for(whole))
+    first = _first_element(moved(whole, axis, 0))
+    return run.add(name, leaf, first, batch.input(moved(run.value_for(whole), axis, 0), first))
 
 
 def _checked_axis(name: str, leaf: Any, axis: int | None) -> int | None:
@@ -175,93 +159,3 @@ def _first_element(whole: Tensor) -> Tensor:
             axis=0, dtype=whole.dtype
         )
     return getitem(whole, (0, ...))
-
-
-def _stacked(
-    run: Run, batch: Batch, name: str, result: Any, axis: int | None, is_scalar: bool
-) -> Any:
-    result = _as_one_array(batch, name, result)
-    is_batched = type(result) is Batched
-    if axis is None:
-        if is_batched:
-            raise ShapeError(
-                f"vmap: out_axes has None for {name}, but that differs among the elements. Give it "
-                "an axis."
-            )
-        return run.kinds.to_caller(run.own(result), is_scalar) if type(result) is Tensor else result
-    if not (is_batched or is_array(result) or isinstance(result, (*NUMBERS, Sym))):
-        return result
-    whole = with_batch(result.data if is_batched else as_tensor(result), is_batched, batch.size)
-    if not -whole.ndim <= axis < whole.ndim:
-        raise ShapeError(
-            f"vmap: out_axes has {axis} for {name}, which has {whole.ndim} axes with the batch"
-        )
-    return run.kinds.to_caller(run.own(moved(whole, 0, axis % whole.ndim)))
-
-
-def _as_one_array(batch: Batch, name: str, result: Any) -> Any:
-    if isinstance(result, Sym) and batch.numbers.varies(result):
-        numbers = [batch.numbers.for_element(result, at) for at in range(int(batch.size))]
-        return Batched(stack([as_tensor(number) for number in numbers]))
-    if type(result) is not Ragged:
-        return result
-    first, *others = result.elements
-    for other in others:
-        for size, wanted in zip(other.shape, first.shape, strict=True):
-            expect(size == wanted, partial(_unstackable, name, first, other))
-    return Batched(stack(result.elements))
-
-
-def _unstackable(name: str, first: Tensor, other: Tensor) -> UnsupportedError:
-    return UnsupportedError(
-        f"vmap: {name} is a {describe(first)} for one element and a {describe(other)} for another, "
-        "which cannot be stacked. Return a fixed shape, as np.where gives in place of a mask."
-    )
-
-
-def _store_writes(run: Run, batch: Batch, mapped: dict[int, int]) -> None:
-    """Either all reach the caller's arrays, or none."""
-    if not run.writes:
-        return
-    writes = [(source, _as_one_array(batch, source.name, new)) for source, new in run.writes]
-    wholes = [run.whole_of(source) for source in run.tracer.sources]
-    batches = {index: moved(wholes[index], axis, 0) for index, axis in mapped.items()}
-    for source, new in writes:
-        if source.index in mapped:
-            _refuse_overlap(source, run.tracer.sources, wholes, batches)
-        elif type(new) is Batched or batch.has_read(source.value):
-            how = "a batched value" if type(new) is Batched else "after reading it, a new value"
-            raise UnsupportedError(
-                f"under vmap, the function writes {how} into {source.name}, which all elements "
-                "share, so that each would see the others' writes. Return the value, or pass an "
-                "array with a place for each element and map it."
-            )
-    for source, new in writes:
-        target = run.target_of(source)
-        if source.index in mapped:
-            target = moved(target, mapped[source.index], 0)
-        run.store(source, target, new.data if type(new) is Batched else new)
-
-
-def _refuse_overlap(
-    written: Source, sources: list[Source], wholes: list[Tensor], batches: dict[int, Tensor]
-) -> None:
-    """Each element must have the overlaps of the first, and none with another element."""
-    own = batches[written.index]
-    if known(own.shape[0] <= 1):
-        return
-    for other in sources:
-        if not share_memory(own, wholes[other.index]):
-            continue
-        twin = batches.get(other.index)
-        if (
-            twin is None
-            or share_memory(own[:1], twin[1:])
-            or share_memory(own[1:], twin[:1])
-            or (twin is not own and own.strides[0] != twin.strides[0])
-        ):
-            whose = "its other elements" if other is written else other.name
-            raise UnsupportedError(
-                f"under vmap, the function writes {written.name}, which shares memory with "
-                f"{whose}, so that one element would see the writes of another. Pass a copy."
-            )

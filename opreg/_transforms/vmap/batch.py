@@ -59,6 +59,10 @@ class Batch(Decompose):
         # For a shared value that is assigned in part, by its id: itself, and what it was at first.
         self._assigned: dict[int, tuple[Tensor, Tensor]] = {}
 
+    def close(self) -> None:
+        super().close()
+        self.numbers.close()
+
     def input(self, data: Tensor, first: Tensor) -> Batched:
         value = Batched(data)
         self._elements.add_example(value.like, first)

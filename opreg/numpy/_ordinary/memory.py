@@ -6,7 +6,7 @@ Such an array is a real ndarray, so Python and compiled libraries can read and f
 class differs, by which it learns of its views and of writes. When traced data first reaches its
 memory, it and all its views turn, in place, into proxies of Tensors. These are no ndarrays, so
 nothing can read the old elements. When its scope ends an array turns into a plain ndarray, wherever
-it has been stored. If it had become a proxy, the transform refuses that.
+it has been stored. If it had become a proxy, the tracer refuses that.
 """
 
 from __future__ import annotations
@@ -145,7 +145,7 @@ def has_no_array(tensor: Tensor) -> bool:
     """Whether NumPy cannot get its data, or would lose a gradient or pin a size by that."""
     if tensor._origin == SIZED or tensor._device is not CPU or tensor._unsaved is not None:
         return True
-    return tensor._real() is None or is_taped(tensor)
+    return is_taped(tensor) or tensor._real() is None
 
 
 def is_traced(nest: Any) -> bool:
@@ -164,7 +164,7 @@ def ready(written: Any, operands: Any) -> Any:
 def trace(array: Any, operands: Any) -> bool:
     """Turns the arrays over the memory of `array` into Tensors, on the device of `operands`.
 
-    False if that memory is not open, or is a closed-over constant to the current transform.
+    False if that memory is not open, or is a closed-over constant to the current tracer.
     """
     found, tracer = _members.get(id(array)), current_tracer()
     if found is None or id(found.memory.owner) not in _memories:
@@ -175,7 +175,7 @@ def trace(array: Any, operands: Any) -> bool:
     _refuse_unknown_views(memory)
     members = _members_of(memory)
     device = device_among(leaves(with_tensors(operands), Tensor))
-    # A Tensor's own array is a constant of the graph already, and the planner elides its copy.
+    # A Tensor's own array is a constant of the graph already, and reinplacing elides its copy.
     may_fill = all(member.on_trace is None for member, _ in members)
     with setting(grad_enabled, True):
         root, dense = root_for(memory.owner, device, may_fill)

@@ -111,9 +111,10 @@ def test_a_duplicate_shows_both_places_and_changes_nothing(ns):
     assert (op(), registry.epoch()) == (1, epoch)
 
 
-def test_meta_is_the_abstract_key(ns):
+@pytest.mark.parametrize("key", ["META", "Fake"])
+def test_meta_and_fake_are_the_abstract_key(ns, key):
     op = opreg.define(f"{ns}::f(Tensor x) -> Tensor")
-    assert op.impl_abstract(np.empty_like) is op.kernel("META") is np.empty_like
+    assert op.impl_abstract(np.empty_like) is op.kernel(key) is np.empty_like
     with pytest.raises(opreg.DuplicateRegistrationError):
         opreg.impl_abstract(op.name)(np.empty_like)
 
@@ -295,11 +296,23 @@ def test_device_names_are_keys(name):
         *[("cdua", "CUDA"), ("cud", "CUDA"), ("cudaa", "CUDA"), ("cup", "CPU"), ("mtea", "Meta")],
         *[("autgrad", "Autograd"), ("AutogradCPU", "Autograd"), ("abstarct", "Abstract")],
         *[("composit", "Composite"), ("CompositeImplicitAutograd", "Composite")],
+        *[("vamp", "Vmap"), ("FuncTorchBatched", "Vmap"), ("jpv", "JVP"), ("vjp", "Autograd")],
     ],
 )
 def test_slips_in_keys(slip, meant):
     with pytest.raises(opreg.RegistrationError, match=f"Did you mean '{meant}'"):
         canonical_key(slip)
+
+
+@pytest.mark.parametrize(
+    ("key", "wanted"), [("vmap", r"\(ctx, x, by, \*, n\)"), ("jvp", r"\(ctx, d_x, d_by\)")]
+)
+def test_an_impl_for_a_transform_must_fit_and_is_no_device(ns, key, wanted):
+    op = opreg.define(f"{ns}::f(Tensor x, Tensor[] by, *, int n) -> Tensor")
+    with pytest.raises(opreg.RegistrationError, match=wanted):
+        op.impl(key)(lambda x: x)
+    with pytest.raises(opreg.OpregError, match="not a device"):
+        opreg.Device(key)
 
 
 def test_threads_that_race_for_names_have_one_winner_each(ns):
