@@ -62,7 +62,7 @@ class TensorBase:
     _watch: Watch | None
     _memo: tuple[int, dict[Any, Any]] | None
 
-    # What a transform or a device without views holds for it, as of version `_stamp`.
+    # What a tracer or a device without views holds for it, as of version `_stamp`.
     _owner: Tracer | None
     _value: Any
     _stamp: int
@@ -89,7 +89,7 @@ def abstract_tensor(shape: Any, dtype: Any, device: Device = ..., /) -> Tensor:
     """A new abstract Tensor. `dtype` is an `np.dtype`."""
 
 def call_plain(op: Any, values: tuple[Any, ...], /) -> Any:
-    """Runs or records a call with one fresh result, real CPU Tensors and plain numbers.
+    """The fast path: runs or records a call with one fresh result, real CPU Tensors and numbers.
 
     No interpreter may be current. Any other call gives NotImplemented.
     """
@@ -109,7 +109,7 @@ class SavedTensor:
 def keep_plain(
     values: tuple[Any, ...], saved: tuple[bool, ...], watch: type, edge_of: Any, result: Tensor, /
 ) -> tuple[list[Any], list[Any], list[Any]]:
-    """What the tape keeps of a plain call: its values, its Tensors' edges, and its outputs."""
+    """What the tape saves of a fast-path call: its values, its Tensors' edges, and its outputs."""
 
 def neighbours(array: Any, tensors: list[Tensor], /) -> list[int]:
     """The positions of the Tensors that hold a NumPy array whose bounds meet this one's."""
@@ -133,7 +133,7 @@ def note_collection(phase: str, info: Any, /) -> None:
     """For `gc.callbacks`: that hook reports nothing of what the collector runs."""
 
 def unwatched(operands: Any, fn: Callable[..., Any], /, *args: Any) -> Any:
-    """`fn(*args)`, a built-in function of arrays. It pauses that hook if `operands` are plain."""
+    """`fn(*args)`, a built-in function. That hook pauses unless `operands` can run user code."""
 
 def unwatched_method(fn: _F, /) -> _F:
     """A method that is `unwatched`, with all its arguments as the operands."""
@@ -150,8 +150,9 @@ def fingerprint(
     """All that a guard can see of a nest and some Tensors, their arrays, and the other objects.
 
     The bytes hold containers, numbers, text and each array's dtype, shape, strides and
-    writeability. Any other object is there by its address. None if a parameter is no plain CPU
-    Tensor, if an array at a position in `written` may overlap another, or for a rare dtype.
+    writeability. Any other object is there by its address. None for a rare dtype, if an array at a
+    position in `written` may overlap another, or if a parameter is no real CPU Tensor or, without
+    `may_have_edges`, may need a gradient.
     """
 
 def check_result(shape: Any, dtype: Any, check: Any, result: Any, bindings: Any, /) -> None:
@@ -243,7 +244,7 @@ def configure(
     """Says which calls leave the call path, and where they go."""
 
 def configure_tape(grad_var: ContextVar[Any], record_plain: Callable[[Any, Any], Any]) -> None:
-    """Says where a plain call goes if it may need a gradient and the variable is True."""
+    """Says where a fast-path call goes if it may need a gradient and the variable is True."""
 
 def set_foreign_handler(type: type, handler: _Handler | None) -> None:
     """Sends a call that holds a value of this type to `handler`, unbound and unchecked."""

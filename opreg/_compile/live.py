@@ -20,7 +20,7 @@ from opreg._compile.recapture import CHANGE, FILL, Obstacle
 from opreg._compile.shared_state import KernelState
 from opreg._core import CPU, Tensor, as_scalar, needs_grad, root_of, wrap
 from opreg._core.describe import describe
-from opreg._core.origins import plain_class
+from opreg._core.origins import untraced_class
 from opreg._core.pytree import Tree, container_pairs, flatten
 from opreg._errors import OpregError
 from opreg._ir.output_spec import PLAIN
@@ -47,26 +47,26 @@ class Given(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """What each call does after the graph's run."""
+    """The epilogue for Python state: the stores that each call makes after the graph has run."""
 
     stores: tuple[tuple[Callable[[Any], None], Any], ...]  # How each is made, and of what.
     are_bare: tuple[bool, ...]  # For each further result.
     positional: tuple[str, ...]
-    kept: frozenset[int] | None  # The ids of the state in a result that has a `Given`.
+    state_ids: frozenset[int] | None  # The ids of the state in a result that has a `Given`.
 
     def after(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         result, values = run()
-        values = _as_plain(values, self.are_bare)
+        values = _as_untraced(values, self.are_bare)
         for put, value in self.stores:
             put(_mapped(value, lambda item: values[item.at] if type(item) is Stored else item))
         return self.with_arguments(result, args, kwargs)
 
     def with_arguments(self, result: Any, args: Any, kwargs: Any) -> Any:
-        if self.kept is None:
+        if self.state_ids is None:
             return result
         call = canonical(self.positional, args, kwargs)
         given = [container for container, _ in container_pairs(call, call)]
-        return Substitution(lambda v: given[v.at] if type(v) is Given else ABSENT, self.kept)(
+        return Substitution(lambda v: given[v.at] if type(v) is Given else ABSENT, self.state_ids)(
             result
         )
 
@@ -79,7 +79,7 @@ class Entry(NamedTuple):
     epilogue: Epilogue | None
 
 
-class Waste(NamedTuple):
+class Rerun(NamedTuple):
     text: str
     cost: int = CHANGE
 
@@ -94,7 +94,7 @@ class LiveCapture(WatchedCapture):
         self.record.on_custom_call = self._kernels.note
 
     def _failed(self, error: Exception) -> None:
-        """What it did up to an exception of its own is done, as in the plain function."""
+        """What it did up to an exception of its own is done, as it is untraced."""
         has_done = self.effects.changes or any(source.written for source in self.tracer.sources)
         if isinstance(error, OpregError) or not has_done:
             raise error
@@ -109,30 +109,30 @@ class LiveCapture(WatchedCapture):
         )
 
         # What outlives the call is returned itself, so that a write to the result reaches it.
-        def is_kept(value: Any) -> bool:
+        def is_opaque(value: Any) -> bool:
             is_given = id(value) in places and not isinstance(value, tuple)
             return is_given or effects.outlives(value) or effects.is_argument(value)
 
-        leaves, tree = flatten((result, stored), is_kept)
-        if any(map(self._is_new_leaf, leaves)):
+        leaves, tree = flatten((result, stored), is_opaque)
+        if any(map(self._is_new_grad_leaf, leaves)):
             cure = "Make that Tensor outside it."
             effects.obstacle = Obstacle(
                 "makes a Tensor with requires_grad, and keeps it", cure, FILL
             )
             self._refuse_obstacle(None)
         # Only what the graph keeps alive, as a later object can get the id of any other.
-        state = frozenset(id(leaf) for leaf in leaves if is_kept(leaf) and id(leaf) not in places)
-        kept = state if any(id(leaf) in places for leaf in leaves) else None
-        are_bare = tuple(type(value) is Tensor and bool(plain_class(value)) for value in stored)
-        self._epilogue = Epilogue((), are_bare, positional_names(self.fn), kept)
-        self.has_epilogue = bool(effects.changes or kept is not None or self.error)
+        state = frozenset(id(leaf) for leaf in leaves if is_opaque(leaf) and id(leaf) not in places)
+        state_ids = state if any(id(leaf) in places for leaf in leaves) else None
+        are_bare = tuple(type(value) is Tensor and bool(untraced_class(value)) for value in stored)
+        self._epilogue = Epilogue((), are_bare, positional_names(self.fn), state_ids)
+        self.has_epilogue = bool(effects.changes or state_ids is not None or self.error)
         leaves = [Given(places[id(leaf)]) if id(leaf) in places else leaf for leaf in leaves]
         assert tree is not None
         tree = tree if self.has_epilogue else tree.children[0]
-        return leaves, tree, lambda leaf: type(leaf) is Given or is_kept(leaf)
+        return leaves, tree, lambda leaf: type(leaf) is Given or is_opaque(leaf)
 
-    def _is_new_leaf(self, value: Any) -> bool:
-        """A graph's result is computed, so it could not be where a tape begins."""
+    def _is_new_grad_leaf(self, value: Any) -> bool:
+        """A graph's result is computed, so it cannot be an autograd leaf."""
         is_own = type(value) is Tensor and value._owner is self.tracer and needs_grad(value)
         is_source = is_own and any(
             source.tensor is root_of(value) for source in self.tracer.sources
@@ -150,16 +150,16 @@ class LiveCapture(WatchedCapture):
         super()._refuse_obstacle(cause or self.error)
 
     def obstacle_to_pass(self) -> Obstacle | None:
-        """After a refusal: its reason, if the plain function can run in place of a graph."""
+        """After a refusal: its reason, if the untraced function can run in place of a graph."""
         can_run = hasattr(self, "effects") and self.effects.watch.can_run_again
         return self.effects.obstacle if can_run else None
 
-    def reason_to_rerun(self) -> Waste | None:
+    def reason_to_rerun(self) -> Rerun | None:
         """Why the graph does not stand for the next call, unless the function has raised."""
         if self.error is not None:
             return None
         for effect in self.effects.watch.effects:
-            return Waste(f"it {effect}. Do that outside it, and pass the result as an argument.")
+            return Rerun(f"it {effect}. Do that outside it, and pass the result as an argument.")
         changes = [change for change in self.effects.changes if not self._is_replayed(change)]
         if not changes:
             return None
@@ -170,7 +170,7 @@ class LiveCapture(WatchedCapture):
             cure = "Pass the numbers as an argument, or pass the Generator to a custom op."
         else:
             cure = "Keep that state in a Tensor and write into it, or change it outside."
-        return Waste(f"it {change}. {cure}", FILL if change.kind == "fill" else CHANGE)
+        return Rerun(f"it {change}. {cure}", FILL if change.kind == "fill" else CHANGE)
 
     def entry(self, runner: Graph | Placed, graph: Graph) -> Entry:
         places = {key: Stored(i) for i, key in enumerate(self.effects.stored)}
@@ -193,7 +193,7 @@ class LiveCapture(WatchedCapture):
         except BaseException:
             self.effects.watch.undo()
             raise
-        self.effects.hand_over(_as_plain(values, self._epilogue.are_bare))
+        self.effects.hand_over(_as_untraced(values, self._epilogue.are_bare))
         if self.error is not None:
             raise self.error
         return self._epilogue.with_arguments(result, args, kwargs)
@@ -212,7 +212,7 @@ class LiveCapture(WatchedCapture):
         return can_repeat and not change.is_read and is_value(_stored_by(change))
 
 
-def _as_plain(values: list[Any], are_bare: tuple[bool, ...]) -> list[Any]:
+def _as_untraced(values: list[Any], are_bare: tuple[bool, ...]) -> list[Any]:
     """A graph gives only bare arrays or only Tensors, where the function may store some of each."""
 
     def convert(value: Any, is_bare: bool) -> Any:

@@ -18,7 +18,7 @@ import numpy as np
 from opreg._compile.guards import added_names
 from opreg._compile.recapture import CHANGE, Obstacle
 from opreg._core import Tensor
-from opreg._core.origins import plain_class
+from opreg._core.origins import untraced_class
 from opreg._pystate.native import is_installed, namespace_of
 from opreg._pystate.stores import holds
 from opreg._symbolic import Sym, SymBool
@@ -30,14 +30,14 @@ if TYPE_CHECKING:
 
 
 class StandIns:
-    """Those of one run. `is_live` is for `compile`, which can run the plain function instead.
+    """The stand-ins of one run. `is_live` is for `compile`, which can fall back to eager.
 
     A snapshot can only refuse, so it takes a library's `is` and `id` to be of other things.
     """
 
     def __init__(self, effects: SideEffects, is_live: bool) -> None:
         self._effects, self._is_live = effects, is_live
-        self._ids: list[str] = []  # The lines that have taken the `id` of one.
+        self._ids: list[str] = []  # The lines that have taken the `id` of a stand-in.
         self._bools: list[str] = []  # Those that may have asked `is True` of one.
         self._types: list[str] = []  # Those that were given another type than its own.
 
@@ -49,7 +49,7 @@ class StandIns:
             if holds((value, *(parts or {}).values()), lambda item: type(item) is SymBool, known):
                 self._bools.append(where)
             return None
-        cls = self._plain_type(value)
+        cls = self._untraced_type(value)
         if function is id:
             if cls is not None or id(value) in self._effects.originals:
                 self._ids.append(where)
@@ -68,18 +68,18 @@ class StandIns:
         self._types += [where] * (Tensor in members)
         return issubclass(cls, tuple(members))
 
-    def _plain_type(self, value: Any) -> type | None:
+    def _untraced_type(self, value: Any) -> type | None:
         if type(value) in (OpenArray, TracedArray):
             return np.ndarray
         if not self._effects.is_traced(value):
             return None
         if issubclass(type(value), Sym):
             return NUMBER_TYPES[value.node.kind]
-        return plain_class(value) or Tensor
+        return untraced_class(value) or Tensor
 
     @property
     def arrays(self) -> dict[int, Argument]:
-        """The array arguments, by their places among the leaves."""
+        """The array arguments, by their places among the pytree leaves."""
         leaves = enumerate(self._effects.leaves)
         return {i: leaf for i, leaf in leaves if type(leaf.inner) is Tensor}
 
@@ -117,7 +117,7 @@ class StandIns:
         if self._is_live:
             yield from self._of_text(error is not None)
             for code in self._effects.watch.reach.ran.values():
-                if "geterr" in code.co_names:  # A trace has modes of its own: see errstate.py.
+                if "geterr" in code.co_names:  # A trace sets its own: see _ir/errstate.py.
                     where = f"{code.co_filename}:{code.co_firstlineno}"
                     yield Obstacle(f"reads np.geterr() at {where}", "Pass the setting to it.")
             # A function that asks may have one way for arrays, and a traceable one for Tensors.

@@ -1,4 +1,4 @@
-"""Shapes without data: abstract Tensors, and running an op's Abstract impl."""
+"""Abstract evaluation (shape inference): Tensors with no data, and running an Abstract impl."""
 
 from __future__ import annotations
 
@@ -99,7 +99,7 @@ def run_impl(op: Op, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
 
 
 class AbstractEval(Tracer):
-    """The bottom while an Abstract impl runs, so that factories and bare calls make no data."""
+    """The bottom interpreter while an Abstract impl runs: factories and bare calls make no data."""
 
     def process(
         self, op: Op, info: SchemaInfo, values: list[Any], device: Device, hint: Hint | None = None
@@ -194,7 +194,7 @@ def infer(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Inferr
 
 
 def _run_abstract_impl(op: Op, info: SchemaInfo, stand_ins: list[Any], device: Device) -> list[Any]:
-    from opreg._core.shape_runs import run_for_shapes  # Spares `import opreg` the watching.
+    from opreg._core.shape_runs import run_for_shapes  # Spares `import opreg` `_pystate`.
 
     key = "Abstract"
     impl = depend_on_impl(op, key)

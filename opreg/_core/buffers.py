@@ -75,5 +75,5 @@ def buffer_ops(key: str) -> BufferOps:
 
 
 def set_buffer_ops(key: str, ops: BufferOps | None) -> None:
-    """Sets how the buffers of a canonical device key are handled. None restores the default."""
+    """Sets the `BufferOps` of a canonical device key. None restores the default."""
     _by_key[key] = ops or _default

@@ -1,4 +1,4 @@
-"""Words the errors of the call path. Each function returns the exception, and C++ raises it."""
+"""The error messages of the call path. Each function returns the exception, and C++ raises it."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ from opreg._core.call_errors import (
 )
 from opreg._core.contiguous import run_contiguous
 from opreg._core.device import CPU, Device, device_of_buffer
-from opreg._core.origins import plain_class
+from opreg._core.origins import untraced_class
 from opreg._core.values import sources_of
 from opreg._errors import CallError, DeviceError, UnsupportedError
 from opreg._schema import Type, call_default
@@ -75,7 +75,7 @@ def _type_layout(type: Type) -> tuple[Any, ...]:
 
 
 def to_number(value: Any) -> bool | int | float | complex | None:
-    """The plain Python number that an enum, a NumPy scalar or a 0-d array stands for."""
+    """The Python number that an enum, a NumPy scalar or a 0-d array stands for."""
     if isinstance(value, np.generic | np.ndarray):
         if value.ndim or value.dtype.kind in "mMOSUT" or is_masked(value):
             return None
@@ -114,7 +114,7 @@ def to_generator(value: object) -> object:
 
 
 def accepted_device(value: object) -> Device | None:
-    """The device of something other than a plain array, if it may stand for a Tensor."""
+    """The device of something other than an exact ndarray, if it may stand for a Tensor."""
     if bridge_for(value) or is_masked(value):
         return None
     device = device_of_buffer(value)
@@ -145,6 +145,6 @@ def unshared(op: Op, key: str, result: Any, others: tuple[Any, ...]) -> Any:
 
 
 def apparent_device(tensor: Any) -> Device | str:
-    """Of a traced Tensor on the CPU. NumPy's arrays have the text "cpu" for their device."""
-    is_array = tensor._origin and is_traced_code(sys._getframe(1)) and plain_class(tensor)
+    """The `device` that a traced CPU Tensor shows: the text "cpu" if it stands for an ndarray."""
+    is_array = tensor._origin and is_traced_code(sys._getframe(1)) and untraced_class(tensor)
     return "cpu" if is_array else CPU

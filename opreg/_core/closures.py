@@ -1,4 +1,4 @@
-"""The Tensors that an op's Composite closes over, which a transform does not see at the call."""
+"""The Tensors that an op's Composite closes over, which a tracer does not see at the call."""
 
 from __future__ import annotations
 
@@ -39,20 +39,20 @@ def try_out(op: Op, run: Callable[[], object]) -> bool:
 
 
 class Closure(AbstractEval):
-    """One call of an op that has a Composite. That runs, with no data, only if someone asks."""
+    """One call of an op that has a Composite, which runs, with no data, only for `tensors`."""
 
     def __init__(self, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> None:
         super().__init__()
         self.op, self.device = op, device
         self._values = map_arguments(abstract_like, info, values)
         self._found: list[tuple[Tensor, bool]] | None = None
-        self._open_ops: set[Op] = set()
+        self._active_ops: set[Op] = set()
         # These two are known once `tensors` has been called.
-        self.is_complete = True  # It needed no data, so nothing is missing.
+        self.is_complete = True  # The Composite needed no data, so no Tensor is missing.
         self.written: list[Tensor] = []
 
     def tensors(self) -> list[tuple[Tensor, bool]]:
-        """Each real Tensor that it reads, and whether a gradient can pass that use."""
+        """Each real Tensor that the Composite reads, and whether a gradient can pass that use."""
         if self._found is None:
             self._found = []
             with (
@@ -63,7 +63,7 @@ class Closure(AbstractEval):
                 ),
                 setting(grad_enabled, None),
             ):
-                has_run = try_out(self.op, partial(self._open, self.op, self._values, self.device))
+                has_run = try_out(self.op, partial(self._trace, self.op, self._values, self.device))
             if not has_run:
                 self.is_complete = False
                 self._found = [
@@ -71,19 +71,19 @@ class Closure(AbstractEval):
                 ]
         return self._found
 
-    def _open(self, op: Op, values: list[Any], device: Device) -> None:
-        if op._builtin or op in self._open_ops or op._impl("Composite") is None:
+    def _trace(self, op: Op, values: list[Any], device: Device) -> None:
+        if op._builtin or op in self._active_ops or op._impl("Composite") is None:
             return
         if op.effectful and op._impl("Abstract"):
             self.is_complete = False
             return
-        self._open_ops.add(op)
-        # One that needs data is seen as far as it gets.
+        self._active_ops.add(op)
+        # A Composite that needs data is traced as far as it gets.
         try:
             run_composite(op, info_of(op), list(values), device)
         except OpregError:
             self.is_complete = False
-        self._open_ops.remove(op)
+        self._active_ops.remove(op)
 
     def _note(self, tensor: Tensor, passes: bool) -> None:
         if self._found is not None and tensor._buffer is not None and not tensor._bare:
@@ -102,5 +102,5 @@ class Closure(AbstractEval):
         for tensor in tensors_at(values, info.written_at):
             if (root := root_of(tensor))._buffer is not None and not root._bare:
                 self.written.append(root)
-        self._open(op, values, device)
+        self._trace(op, values, device)
         return super().process(op, info, values, device)

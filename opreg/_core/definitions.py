@@ -119,8 +119,8 @@ def add_definition(
         if stack and not rerun and not override:
             raise _duplicate_error(stack[-1].op, site.location)
         previous = (rerun or stack)[-1].op if stack else None
-        kept = previous and _is_unchanged(previous, schema, effectful)
-        op = previous if previous and kept else Op(schema, effectful)
+        reuses = previous and _is_unchanged(previous, schema, effectful)
+        op = previous if previous and reuses else Op(schema, effectful)
         records = _gather(schema, op._records, site, body)
 
         definition = Definition(op, site, scope, body, fn)

@@ -90,7 +90,7 @@ def bind(top: Interpreter, op: Op, info: SchemaInfo, values: list[Any]) -> Any:
             break
     else:
         if tensors and tensors[0]._bare and context.get().device not in (None, device):
-            device = _admit(op, info, values, tensors, tracer)  # Constants follow an impl.
+            device = _admit(op, info, values, tensors, tracer)  # An impl's constants follow it.
     if info.written_at:
         _prepare_writes(op, info, values, tracer)
     elif info.has_views and True in [t._scalar for t in tensors]:
@@ -112,7 +112,7 @@ def number_of(tensor: Tensor) -> Any:
 
 
 def default_device() -> Device:
-    """Where a factory puts its result: the CPU, but for an impl, which follows its call."""
+    """Where a factory puts its result: inside an impl the device of that call, else the CPU."""
     return context.get().device or CPU
 
 
@@ -167,7 +167,7 @@ def _follows(op: Op, tensor: Tensor, here: Device | None) -> bool:
 def _admit(
     op: Op, info: SchemaInfo, values: list[Any], tensors: list[Tensor], tracer: Tracer | None
 ) -> Device:
-    """Brings each Tensor to the call's device and transform, in `values` and in `tensors`."""
+    """Brings each Tensor to the call's device and tracer, in `values` and in `tensors`."""
     device = _device_of(op, info, values, tensors)
     abstract = any(t._buffer is None for t in tensors)
     for i in info.written_at:

@@ -151,23 +151,23 @@ def run_composite(op: Op, info: SchemaInfo, values: list[Any], device: Device) -
     impl = depend_on_impl(op, "Composite")
     if impl is None:
         return NotImplemented
-    args, kwargs = info.split(map_arguments(_held, info, values))
+    args, kwargs = info.split(map_arguments(_non_bare, info, values))
     with using(device=device):
         result = run_impl(op, impl.fn, args, kwargs)
         if result is NotImplemented:
             return result
         results = conform(op, info, "Composite", result)
-        held = info.join(args, kwargs)
-        taken = {id(root_of(t)) for t in tensors_at(held, info.tensor_at)}
+        given = info.join(args, kwargs)
+        taken = {id(root_of(t)) for t in tensors_at(given, info.tensor_at)}
         for i, (kind, sources) in enumerate(info.returns):
             if kind == "fresh":
                 results[i] = map_tensors(partial(fresh_result, taken=taken), results[i])
             elif kind == "written":
-                _check_written(op, results[i], tensors_at(held, sources))
+                _check_written(op, results[i], tensors_at(given, sources))
     return info.pack(results)
 
 
-def _held(tensor: Tensor) -> Tensor:
+def _non_bare(tensor: Tensor) -> Tensor:
     """A Composite always gets Tensors proper, whatever the caller passed."""
     if tensor._bare and tensor._buffer is not None:
         return borrow(tensor._buffer, tensor._device)

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from opreg._core.tensor import Tensor
 
 # "C": the result is in C order. "K": it is if all operands are, as with NumPy's order="K".
-# "first": it has the order of the first operand. "same": it has that one's very strides.
+# "first": it has the order of the first operand. "same": it has that operand's strides.
 # "view": a view that is in C order if its operand is.
 LayoutRule = Literal["C", "K", "first", "same", "view"] | None
 
@@ -21,7 +21,7 @@ BILINEAR = (("x",), ("y",))
 class OpFacts:
     """Tags and rules, each with the value that claims nothing. `define_builtin` sets them.
 
-    A rule takes the op's arguments. That of a view step takes those after the Tensor.
+    A rule takes the op's arguments. A view step's rule takes those after the Tensor.
     """
 
     # Each element of a result comes from the same one of the operands, which broadcast.
@@ -44,7 +44,7 @@ class OpFacts:
     _read_only: Callable[..., bool] | None = None
     _repeats_elements: Callable[..., bool] | None = None  # It may show one element twice.
 
-    # What it does to Tensors on any device, which so needs no kernel for it.
+    # What the op does to Tensors on any device, so that no device needs a kernel for it.
     _tensor_rule: Callable[..., Any] | None = None
     # Of a write: the new value of the written argument, by pure ops.
     _pure_form: Callable[..., Tensor] | None = None

@@ -44,7 +44,7 @@ class Impl:
 
 
 class Vacancy(NamedTuple):
-    """Keeps the rank of an impl from before a reload for the one that takes its place."""
+    """Holds the rank of an impl that a reload dropped, for the impl that takes its place."""
 
     key: str
     site: Site
@@ -144,7 +144,7 @@ def _takes_place_of(impl: Impl, record: Registration) -> bool:
 
 
 def may_replace_in_cell(scope: object, override: bool, old_scope: object) -> bool:
-    """A Library restores what it covers, so it replaces only what a Library made, unasked."""
+    """A Library restores what it overrides, so it replaces only another's, without `override`."""
     return scope is None or (old_scope is not None and not override)
 
 

@@ -1,4 +1,4 @@
-"""The one shape of all that handles op calls.
+"""`Interpreter` and `Tracer`: the base classes of everything that processes op calls.
 
 The interpreter stack
 ---------------------
@@ -145,7 +145,7 @@ class Tracer(Interpreter):
     asked_types = False
     # An array has given out its array namespace, which untraced would be NumPy's.
     gave_namespace = False
-    # A line that got a new object where the plain function may have an old one, or else "".
+    # A line that got a new object where the untraced function may have an old one, or else "".
     new_object_at = ""
     made_symbolic = False  # Its function failed after NumPy's factories had taken symbolic sizes.
     pins_sizes = False  # Those factories pin the sizes, and make real arrays.
@@ -177,7 +177,7 @@ class Tracer(Interpreter):
         raise NotImplementedError
 
     def constant(self, array: Array) -> Tensor | None:
-        """What `opreg.numpy.asarray` makes of a bare array, if not a plain wrapper."""
+        """What `opreg.numpy.asarray` makes of a bare array, if more than a wrapper."""
         return None
 
 
@@ -192,7 +192,7 @@ def split_modes() -> tuple[list[Interpreter], Interpreter | None]:
 
 
 def traced_by(tracer: Tracer) -> Interpreter:
-    """The stack of a tracer under the current modes, which so see the calls that it traces."""
+    """The stack of a tracer with the current modes on top, so that they see the traced calls."""
     stack = tracer.stack
     for mode in split_modes()[0]:
         stack = mode.over(stack)

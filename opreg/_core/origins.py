@@ -123,8 +123,8 @@ def text_of(tensor: Any) -> str:
     return repr(tensor)
 
 
-def plain_class(tensor: Any) -> type | None:
-    """The class of what the running function has in place of `tensor`, unless it is Tensor."""
+def untraced_class(tensor: Any) -> type | None:
+    """The class of what the untraced function has in place of `tensor`. None if that is Tensor."""
     owner = tensor._owner
     if owner is None or owner.closed:
         return None
@@ -138,7 +138,7 @@ def apparent_class(tensor: Any, frame: FrameType) -> type:
     """What `__class__` is to the code in `frame`. `isinstance` goes by that."""
     if tensor._owner is None or not asks_class_for_user(frame):
         return type(tensor)
-    cls = plain_class(tensor)
+    cls = untraced_class(tensor)
     if cls is not None and frame.f_globals.get("__name__") == "abc":
         _check_abstract_base(tensor, cls, frame)
     return cls or type(tensor)
@@ -158,7 +158,7 @@ def _check_abstract_base(tensor: Any, cls: type, frame: FrameType) -> None:
         raise CaptureError("NumPy cannot shuffle a traced array. Use x[rng.permutation(len(x))].")
 
 
-class IfPlainHasIt:
+class IfUntracedHasIt:
     """A member of Tensor that `hasattr` finds only if the untraced value has it."""
 
     def __init__(self, name: str, member: Any) -> None:
@@ -168,7 +168,7 @@ class IfPlainHasIt:
         if tensor is not None and tensor._owner is not None:
             frame = sys._getframe(1)
             if is_users(frame) and is_probe(frame.f_code, frame.f_lasti):
-                getattr(plain_class(tensor) or cls, self._name)
+                getattr(untraced_class(tensor) or cls, self._name)
         return self._member.__get__(tensor, cls)
 
     def __set__(self, tensor: Any, value: Any) -> None:

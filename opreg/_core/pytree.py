@@ -1,4 +1,4 @@
-"""Nests of containers, taken apart into leaves and a structure that builds them again."""
+"""Pytrees: nests of containers, flattened into leaves and a `Tree` (JAX's treedef)."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _WITH_ATTRIBUTES = "attributes"
 
 
 class Tree(NamedTuple):
-    """One container. A leaf's structure is None."""
+    """The structure of one container. That of a pytree leaf is None."""
 
     kind: type
     keys: tuple[Any, ...] | None  # Of a dict, or the attributes of a record.
@@ -68,7 +68,7 @@ def _parts(value: Any) -> tuple[tuple[Any, ...] | None, Any, Any] | None:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """Those in its `__dict__` and its slots. None for a dict that is its own `__dict__`."""
+    """The entries of its `__dict__` and its slots. Empty for a dict that is its own `__dict__`."""
     state: Any = object.__getstate__(value)
     own, slots = state if type(state) is tuple else (state, {})
     return {} if getattr(value, "__dict__", None) is value else {**(own or {}), **slots}
@@ -137,7 +137,7 @@ def unflatten(tree: Tree | None, leaves: Iterator[Any]) -> Any:
 
 
 def key_types(tree: Tree | None) -> list[type]:
-    """Those of the keys that are no text. Equal trees can differ in them, as 2 and 2.0 do."""
+    """The types of the keys that are not str. Equal trees can differ in them, as 2 and 2.0 do."""
     if tree is None:
         return []
     own = [type(part) for key in tree.keys or () for part in flatten(key)[0]]

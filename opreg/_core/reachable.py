@@ -17,20 +17,20 @@ if TYPE_CHECKING:
 
 
 def survey(op: Op, key: str = "Composite", given: Sequence[Any] = ()) -> Survey:
-    """It takes in the Composites of the ops that it finds, and the opaque arguments `given`."""
+    """What the impl, the Composites of the ops that it reaches, and the objects `given` read."""
     from opreg._pystate.guards import Guards
     from opreg._pystate.survey import Survey
 
     found = Survey([op.original._python_of(key), *given], _inside)
     found.is_pure &= not any(_is_op(v) and v.effectful for v in (op, *found.objects))
-    if op._leaf and key == "Composite":  # Its body gets its Tensors from the node.
+    if op._leaf and key == "Composite":  # Its Tensors are lifted into the node's inputs.
         found.tensors = []
         found.guards = Guards(g for g in found.guards if type(g.value) is not Tensor)
     return found
 
 
 def _is_op(value: Any) -> TypeGuard[Op]:
-    return isinstance(value, OpBase)  # An op asks this module, which so cannot import its class.
+    return isinstance(value, OpBase)  # `op.py` imports this module, so `Op` is out of reach.
 
 
 def _inside(value: Any, names: Collection[str]) -> list[Any]:

@@ -23,7 +23,7 @@ _INTS = (int, np.integer, SymInt)
 _FLOATS = (*_INTS, float, np.floating, SymFloat)
 _BOOLS = (bool, np.bool_, SymBool)
 _NUMBERS = (*_FLOATS, *_BOOLS, complex, np.complexfloating)
-# The Python values of each type, and the plain one to which a NumPy scalar is turned.
+# The Python values of each type, and the function that converts a NumPy scalar to one.
 _VALUES: dict[str, tuple[tuple[type, ...], Any]] = {
     "int": (_INTS, int),
     "SymInt": (_INTS, int),
@@ -36,7 +36,7 @@ _VALUES: dict[str, tuple[tuple[type, ...], Any]] = {
 }
 
 
-# What a subclass may define and still compute as a plain array does.
+# What a subclass may define and still compute as an ndarray does.
 _HARMLESS = frozenset(
     f"__{name}__"
     for name in (
@@ -73,7 +73,7 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def wrap_bare(value: Any) -> Tensor:
-    """A Tensor as it is, or a handle for one call on a bare array or a NumPy scalar."""
+    """A Tensor as it is, or a wrapper, for one call, of a bare array or a NumPy scalar."""
     if type(value) is Tensor:
         return value
     if type(value) is np.ndarray:
@@ -142,12 +142,12 @@ def _fit(value: Any, type: Type) -> Any:
         return {key: _fit(v, type.elements[1]) for key, v in value.items()}
     if kind not in _VALUES:
         return value
-    accepted, plain = _VALUES[kind]
+    accepted, convert = _VALUES[kind]
     if isinstance(value, Tensor) and not value.shape:
         value = value.item()
     if not isinstance(value, accepted):
         raise _Misfit
-    return plain(value) if isinstance(value, np.generic) else value
+    return convert(value) if isinstance(value, np.generic) else value
 
 
 def summarize(value: Any) -> str:

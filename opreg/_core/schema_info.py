@@ -31,7 +31,7 @@ class SchemaInfo:
         self.types = tuple(a.type for a in arguments)
         self.keywords = tuple(a.name for a in arguments if a.kwarg_only)
         self.tensor_at = tuple(i for i, a in places if a.type.holds_tensor)
-        self.tensors_are_plain = all(self.types[i].kind == "Tensor" for i in self.tensor_at)
+        self.tensors_are_flat = all(self.types[i].kind == "Tensor" for i in self.tensor_at)
         self.is_builtin = builtin
         self.inputs_class: type | None = None  # Of a backward's `ctx.inputs`, once one has run.
         self.written_at = tuple(i for i, a in places if a.is_mutable)
@@ -46,7 +46,7 @@ class SchemaInfo:
         self.has_views = "view" in kinds
         # The common case, which each layer serves first: one new Tensor and no write.
         self.returns_one_fresh = one_tensor and kinds == ["fresh"] and not self.written_at
-        # See "The model of views" in views.py.
+        # See "The model of views" in memory/views.py.
         self.is_view_step = builtin and one_tensor and kinds == ["view"]
 
     def split(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

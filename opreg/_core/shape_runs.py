@@ -1,4 +1,4 @@
-"""Runs a user's impl for its shapes. The plain function makes no such run, so it must not show."""
+"""Runs a user's impl for its shapes. Untraced code makes no such run, so it must leave no trace."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def run_for_shapes(op: Op, key: str, objects: Sequence[Any], call: Callable[[], 
         return call()
     fn = op._python_of(key)
     survey = reachable_from(op, key)
-    if survey.is_pure and all(map(_is_plain, objects)):
+    if survey.is_pure and all(map(_is_inert, objects)):
         if guards is not None:
             guards += survey.guards
         return call()
@@ -33,9 +33,9 @@ def run_for_shapes(op: Op, key: str, objects: Sequence[Any], call: Callable[[], 
     return watch.run(call)
 
 
-def _is_plain(value: Any) -> bool:
+def _is_inert(value: Any) -> bool:
     if type(value) in (list, tuple):
-        return all(map(_is_plain, value))
+        return all(map(_is_inert, value))
     return (
         type(value).__module__.partition(".")[0] in ("builtins", "opreg")
         and type(value) is not dict

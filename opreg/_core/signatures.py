@@ -18,7 +18,7 @@ _CONSTANT: Final = {"LOAD_CONST", "RETURN_CONST", "LOAD_COMMON_CONSTANT"}
 
 
 class OpenSchema(Schema):
-    """That of a leaf's name. Only a call shows the arguments that its impls are checked against."""
+    """That of an `opreg.leaf`. Only a call shows the arguments to check its impls against."""
 
 
 def does_nothing(fn: object) -> bool:

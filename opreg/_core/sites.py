@@ -21,7 +21,7 @@ class Run:
         self.origin = origin  # The same for every run of one module, or of one notebook.
         self.number = next(_numbers)
         self.is_cell = not isinstance(origin, tuple)
-        self._namespace = frame.f_globals if self.is_cell else None  # Keeps its id its own.
+        self._namespace = frame.f_globals if self.is_cell else None  # So its id is not reused.
         self._loops: list[range] | None = None
         self._code = frame.f_code
         self.advance(frame)

@@ -50,7 +50,7 @@ def current_tracer() -> Tracer | None:
 
 
 def isolated() -> setting:
-    """Hides opreg's own work from the caller's modes, transforms, sizes and `no_grad`."""
+    """Hides opreg's own work from the caller's interpreters, sizes and `no_grad`."""
     hidden = context.get()._replace(stack=None, device=None, shape_env=None, impl_dependencies=None)
     return setting(context, hidden, grad_enabled, True)
 

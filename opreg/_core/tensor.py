@@ -1,4 +1,4 @@
-"""`Tensor`: a handle on an array, or on the shape of one."""
+"""`Tensor`: a wrapper of an array, or the shape and dtype of one."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from opreg._C import wrap as wrap
 from opreg._core import hooks
 from opreg._core.describe import describe, user_line
 from opreg._core.device import CPU, Device
-from opreg._core.origins import IfPlainHasIt, apparent_class
+from opreg._core.origins import IfUntracedHasIt, apparent_class
 from opreg._core.stack import current_tracer, grad_enabled, setting
 from opreg._errors import (
     CallError,
@@ -112,7 +112,7 @@ class Tensor(TensorBase, _Members):
         note_refusal(error)
         raise error
 
-    def _keep_gradient(self, action: str, cure: str) -> None:
+    def _refuse_if_taped(self, action: str, cure: str) -> None:
         """Refuses an action that would take this value off the tape."""
         if is_taped(self):
             raise ConversionError(
@@ -124,7 +124,7 @@ class Tensor(TensorBase, _Members):
         real = self._real()
         if real is None:
             self._refuse("turn a Tensor into a bare array", _KEEP_A_TENSOR)
-        self._keep_gradient("turn a Tensor into a bare array", f"{DETACH_FIRST} {_KEEP_A_TENSOR}")
+        self._refuse_if_taped("turn a Tensor into a bare array", f"{DETACH_FIRST} {_KEEP_A_TENSOR}")
         if real._device is not CPU and not allow_transfer:
             raise ConversionError(
                 f"NumPy cannot read a Tensor on {real._device}: call numpy() or to('cpu')"
@@ -172,7 +172,7 @@ class Tensor(TensorBase, _Members):
         cure = f"item() gives a symbolic number that ops and sizes take. {_KEEP_A_TENSOR}"
         array = self._number("turn a Tensor into a Python number", cure)
         if convert in (float, complex):  # An int is a step function, whose gradient is 0.
-            self._keep_gradient(
+            self._refuse_if_taped(
                 "turn a Tensor into a Python number",
                 "If that is meant, call item(). Else use NumPy's functions, not those of math. "
                 + _KEEP_A_TENSOR,
@@ -243,7 +243,7 @@ class Tensor(TensorBase, _Members):
 
 
 for _name in vars(Tensor).keys() & _NOT_OF_ALL_ARRAYS:
-    setattr(Tensor, _name, IfPlainHasIt(_name, vars(Tensor)[_name]))
+    setattr(Tensor, _name, IfUntracedHasIt(_name, vars(Tensor)[_name]))
 
 
 class _Unknown:
@@ -264,9 +264,8 @@ def install_members(members: type) -> None:
             "__weakref__",
             "__annotate_func__",
         ):
-            setattr(
-                Tensor, name, IfPlainHasIt(name, member) if name in _NOT_OF_ALL_ARRAYS else member
-            )
+            is_hidden = name in _NOT_OF_ALL_ARRAYS
+            setattr(Tensor, name, IfUntracedHasIt(name, member) if is_hidden else member)
 
 
 def borrow(buffer: Any, device: Device) -> Tensor:

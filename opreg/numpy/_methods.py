@@ -13,7 +13,7 @@ from opreg._C import unwatched_method
 from opreg._core import Device
 from opreg._core.describe import describe
 from opreg._core.memory.layout import strides_of
-from opreg._core.origins import data_of, follow, inherit, plain_class, text_of
+from opreg._core.origins import data_of, follow, inherit, text_of, untraced_class
 from opreg._core.stack import grad_enabled, setting
 from opreg._core.tensor import Tensor, host_array, install_members, is_taped
 from opreg._errors import ConversionError, ShapeError, UnsupportedError
@@ -101,7 +101,7 @@ def _refused(name: str, cure: str) -> Any:
         if (data := data_of(self)) is not self:
             return getattr(data, name)
         # For an array `hasattr` would give True, so it must not give False.
-        stands_for_array = is_users(sys._getframe(1)) and plain_class(self)
+        stands_for_array = is_users(sys._getframe(1)) and untraced_class(self)
         error = UnsupportedError if stands_for_array else NoSuchMember
         raise error(f"A Tensor does not have ndarray's `{name}`. {cure}")
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from opreg._C import leaves, map_leaves
 from opreg._core import Tensor
-from opreg._core.origins import plain_class
+from opreg._core.origins import untraced_class
 from opreg._errors import CallError, OpregError, UnsupportedError
 from opreg._symbolic import SymBool, example
 from opreg._symbolic.callers import tests_identity
@@ -99,7 +99,7 @@ def array_function(
 
 def _as_bool(result: Tensor, operands: list[Tensor]) -> Any:
     """Of bare arrays NumPy gives Python's bool, and `is True` needs one of Tensors too."""
-    stand_for_arrays = all(map(plain_class, operands))
+    stand_for_arrays = all(map(untraced_class, operands))
     return result.item() if stand_for_arrays or tests_identity(sys._getframe(1)) else result
 
 

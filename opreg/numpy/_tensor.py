@@ -23,7 +23,7 @@ def tensor(
     """
     source = asarray(data, dtype=None if dtype is None else as_dtype(dtype))
     if requires_grad and needs_grad(source):
-        source._keep_gradient("make a new leaf", "If that is meant, call detach() first.")
+        source._refuse_if_taped("make a new leaf", "If that is meant, call detach() first.")
     if device is None:
         device = source.device if isinstance(data, Tensor) or source.device.type != "cpu" else None
     place = default_device() if device is None else Device(device)

@@ -90,5 +90,5 @@ def interleave(a: tuple[Any, ...], b: tuple[Any, ...], ndim: int) -> bool:
 
 
 def same_structure(a: Any, b: Any) -> bool:
-    """Whether two nests of plain arguments are the same. Unlike `==`, it makes no guard."""
+    """Whether two nests of non-tensor arguments are the same. Unlike `==`, it makes no guard."""
     return bool(map_leaves(structure_key, a, Sym) == map_leaves(structure_key, b, Sym))

@@ -40,7 +40,7 @@ def strides_of(tensor: Tensor) -> tuple[int, ...]:
 
 
 def is_contiguous(tensor: Tensor) -> bool:
-    """Whether it is in C order. Under capture this pins no size, where the answer is plain."""
+    """Whether it is in C order. Under capture this pins no size, where structure decides it."""
     return is_surely_contiguous(tensor) or bool(
         phantom(tensor.shape, tensor.dtype, strides_of(tensor)).flags.c_contiguous
     )

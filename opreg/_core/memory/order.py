@@ -1,9 +1,9 @@
 """The one model of how the result of a built-in op lies in memory.
 
 That decides whether a `reshape` aliases, and what a custom kernel sees. An op's `layout` fact says
-it where that is plain. Otherwise the op's CPU kernel runs on miniatures: zeros that have the order
-of the operands, and at most two elements along each axis. Devices, captures, passes and `vmap` all
-ask here.
+it where a simple rule holds. Otherwise the op's CPU kernel runs on miniatures: zeros that have the
+order of the operands, and at most two elements along each axis. Devices, captures, passes and
+`vmap` all ask here.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def result_orders(
 ) -> list[Order | None] | None:
     """The order of each result, given their shapes. None if the kernel rejects miniatures.
 
-    With `insists` it then gets zeros of the full size, as it must where an argument names a size.
+    With `insists` the kernel then gets full-size zeros, as it must where an argument names a size.
     """
     rule = layout_rule(op, values)
     if rule == "C" or all(sum(size > 1 for size in shape) < 2 for shape in shapes):

@@ -3,7 +3,7 @@
 The model of views
 ------------------
 A Tensor is a root, or a view: a parent and the steps from it. A step is a call of a built-in
-view op with plain arguments, so it can be replayed on any value and undone by `assign`. Each
+view op with non-tensor arguments, so it can be replayed on any value and undone by `assign`. Each
 write gives the root a new version. Whatever a view caches (its value in a graph, its edge on the
 tape, its buffer on a device without views) carries the version that it was made at, and is made
 again from the parent when that is out of date. So a write costs the same however many views

@@ -1,4 +1,4 @@
-"""Reverse-mode gradients: `tape` records calls, and `engine` runs them backward."""
+"""Reverse-mode gradients: `tape` records calls, and `engine` runs their VJPs backward."""
 
 from opreg._transforms.autograd import members  # noqa: F401
 from opreg._transforms.autograd.engine import grad

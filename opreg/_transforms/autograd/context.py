@@ -1,4 +1,4 @@
-"""Runs one node's Autograd impl: the `ctx` that it gets, and the checks on what it returns."""
+"""Runs one node's Autograd impl (its VJP rule): builds its `ctx`, and checks what it returns."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ class _Needs:
         at = _position(node, name)
         if at not in node.info.tensor_at or node.values[at] is None:
             return False
-        if node.info.tensors_are_plain:
+        if node.info.tensors_are_flat:
             return bool(self.__wanted[node.info.tensor_at.index(at)])
         flags = iter(self.__wanted[len(leaves(node.values[:at], SavedTensor)) :])
         return map_leaves(lambda _: bool(next(flags)), node.values[at], SavedTensor)
@@ -145,13 +145,13 @@ def context_of(node: Call, wanted: Sequence[Any]) -> Context:
 
 def run_read_only(op: Op, fn: Callable[..., Any], ctx: Context, given: Sequence[Any]) -> Any:
     """Calls an impl on gradients or tangents. Several nodes may share one, so none may write it."""
-    handed = [tensor for tensor in tensors_in(given) if not tensor._readonly]
-    for tensor in handed:
+    writable = [tensor for tensor in tensors_in(given) if not tensor._readonly]
+    for tensor in writable:
         tensor._readonly = True
     try:
         return run_impl(op, fn, (ctx, *given), {})
     finally:
-        for tensor in handed:
+        for tensor in writable:
             tensor._readonly = False
 
 
@@ -169,7 +169,7 @@ def run_autograd_impl(node: Call, grads: dict[int, Tensor], wanted: Sequence[Any
         given = [grads[0]] if info.returns_one_fresh else _output_gradients(node, grads)
         result = run_read_only(node.op, node.impl.fn, ctx, given)
     gradients = (result,) if type(result) is Tensor else result
-    if info.tensors_are_plain and node.device is CPU and all_fit(gradients, node.values):
+    if info.tensors_are_flat and node.device is CPU and all_fit(gradients, node.values):
         return gradients
     found: list[Any] = []
     for at, gradient in zip(node.info.tensor_at, by_argument(node, result), strict=True):

@@ -1,4 +1,4 @@
-"""A Tensor's place on the tape, which a view takes anew from its base after each write."""
+"""A Tensor's edge (PyTorch's `grad_fn`), which a view derives from its base after each write."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def _edge_through_integers(view: Tensor) -> Edge | None:
 
 
 def is_leaf(tensor: Tensor) -> bool:
-    """Whether it has no history: it needs no gradient, or gradients end at it."""
+    """Whether it is an autograd leaf: it needs no gradient, or gradients end at it."""
     edge = edge_of(tensor)
     return edge is None or type(edge[0]) is Leaf
 
@@ -96,7 +96,7 @@ def mirror_edge(traced: Tensor, outer: Tensor) -> None:
     """Starts a tape inside a capture, at the stand-in for a Tensor that needs a gradient."""
     edge = edge_of(outer)
     assert edge is not None
-    # A view of a leaf cannot be written either.
+    # A view of an autograd leaf cannot be written either.
     root = root_of(outer)._edge
     is_fixed = type(edge[0]) is Leaf or (root is not None and type(root[0]) is Leaf)
     traced._edge = ((Leaf if is_fixed else Entrance)(traced, edge), 0)

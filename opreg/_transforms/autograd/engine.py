@@ -112,7 +112,7 @@ def eager_functionalizer() -> Any:
 
 
 def _on_both_tapes(tracer: Any, output: Tensor, seed: Seed) -> dict[Edge, Tensor]:
-    """The caller's leaves are on the tape outside, and those that the function made on its own."""
+    """The caller's autograd leaves are on the outer tape, and the function's own on the inner."""
     nodes = _nodes_to_run([seed[0]], None)
     own: set[Edge] = {(node, 0) for node in nodes if type(node) is Leaf and node.outer is None}
     found = propagate([seed], own) if own else {}
@@ -231,7 +231,7 @@ def _seed(output: Tensor, weight: Any) -> Seed:
 
 
 def propagate(seeds: list[Seed], targets: set[Edge] | None) -> dict[Edge, Tensor]:
-    """The gradients that reach `targets`, or with None those that reach each leaf."""
+    """The gradients that reach `targets`, or with None those that reach each autograd leaf."""
     nodes = _nodes_to_run([edge for edge, _ in seeds], targets)
     useful = None if targets is None else set(nodes)
     pending: dict[Node, dict[int, Tensor]] = {}
@@ -340,8 +340,8 @@ def _check_passable(node: Call) -> None:
     op = node.op
     if node.problem is not None:
         raise no_backward(op, node.problem)
-    for kept in leaves((node.values, node.outputs), SavedTensor) if op._builtin else ():
-        if kept.dtype.kind == "c":
+    for saved in leaves((node.values, node.outputs), SavedTensor) if op._builtin else ():
+        if saved.dtype.kind == "c":
             raise GradientError(
                 f"no backward can pass through {op.name} on complex values. Compute with the real "
                 "and imaginary parts, or wrap that part in a custom op with an Autograd impl."
@@ -367,17 +367,17 @@ def _through_composite(
     junctions: list[Junction] = []
     tracer = current_tracer()
 
-    def restore(kept: SavedTensor) -> Tensor:
-        if kept.tensor is None or kept.watch is None:
+    def restore(saved: SavedTensor) -> Tensor:
+        if saved.tensor is None or saved.watch is None:
             raise missing
-        if (saved := recall(kept)) is None:
-            raise GradientError(loss_of(kept, op, "its arguments"))
+        if (data := recall(saved)) is None:
+            raise GradientError(loss_of(saved, op, "its arguments"))
         edge = outer = node.edges[len(junctions)]
-        if tracer is not None and saved._owner is not tracer:  # A pullback that is transformed.
-            saved = tracer.lift(saved, node.device)
-            outer = edge_of(saved)
+        if tracer is not None and data._owner is not tracer:  # The backward is being traced.
+            data = tracer.lift(data, node.device)
+            outer = edge_of(data)
         junctions.append(Junction([outer]))
-        tensor = snapshot(saved)
+        tensor = snapshot(data)
         if tensor.device != node.device:  # A constant, which an abstract call leaves where it is.
             tensor = abstract_tensor(tensor.shape, tensor.dtype, node.device)
         tensor._edge = None if edge is None else (junctions[-1], 0)

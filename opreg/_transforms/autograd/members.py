@@ -47,13 +47,13 @@ class GradientMembers:
         backward(self, gradient, create_graph)
 
     def _history(self: Any) -> View | None:
-        """What a deep copy must keep of it: nothing for a leaf, and the link for a view of one."""
+        """The history for a deep copy: none for an autograd leaf, the `View` for a view of one."""
         if is_leaf(self):
             return None
         if is_view_of_leaf(self):
             return self._view  # type: ignore[no-any-return]
         cure = f"{DETACH_FIRST} copy() keeps the gradient."
-        self._keep_gradient("pickle or deep-copy a computed Tensor", cure)
+        self._refuse_if_taped("pickle or deep-copy a computed Tensor", cure)
         return None
 
 

@@ -31,7 +31,7 @@ Edge = tuple[Node, int]
 
 
 class Leaf(Node):
-    """Where gradients end. Its Tensor may not be written while the tape is on."""
+    """An autograd leaf (PyTorch's `AccumulateGrad`). No write to its Tensor may be taped."""
 
     __slots__ = ("outer", "reached", "tensor", "wanted")
 
@@ -39,12 +39,12 @@ class Leaf(Node):
         super().__init__(())
         self.tensor = weakref.ref(tensor)
         self.outer = outer  # Inside a capture, the edge of the Tensor that it stands in for.
-        # Whether a `grad` in that capture came to it, and asked for it.
+        # Whether a `grad` in that capture reached this node, and had it among its inputs.
         self.reached = self.wanted = False
 
 
 class Entrance(Leaf):
-    """Where a capture's gradients end at a Tensor that is no leaf outside, and may be written."""
+    """Where a capture's gradients end at a Tensor with a history outside, which may be written."""
 
     __slots__ = ()
 
@@ -89,7 +89,7 @@ def blocked(op: Op, edges: Sequence[Edge | None], problem: str) -> Rule:
 class Call(Node):
     """One op call, as its functional form. `edges` has an entry for each Tensor argument.
 
-    A last one may lead to a `Hidden`.
+    A further, last edge may lead to a `Hidden`.
     """
 
     __slots__ = (

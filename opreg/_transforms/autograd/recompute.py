@@ -1,4 +1,4 @@
-"""Holds a Composite that runs again for a backward to what the forward saw through its closure."""
+"""Recomputes a Composite in backward, and checks that its closure is as the forward saw it."""
 
 from __future__ import annotations
 
@@ -55,12 +55,12 @@ class Seen:
 class _SeenTensor:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self._version = tensor, root_of(tensor)._version
-        self._kept = keep_input(tensor) if tensor._device is CPU else None
+        self._saved = keep_input(tensor) if tensor._device is CPU else None
 
     def has_changed(self) -> bool:
         if root_of(self.tensor)._version != self._version:
             return True
-        old = self.tensor if self._kept is None else recall(self._kept)
+        old = self.tensor if self._saved is None else recall(self._saved)
         return old is None or not (
             old is self.tensor or same_bits(self.tensor._buffer, old._buffer)
         )
@@ -115,7 +115,7 @@ def changed_since_forward(op: Op, what: str) -> GradientError:
 
 def closed_over(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> list[Tensor]:
     """The Tensors that need a gradient, and reach the results of this call through the closure."""
-    # A Generator holds no Tensor, and a survey on each call is dear.
+    # A Generator holds no Tensor, and a survey on each call is slow.
     opaque = [v for v in opaque_arguments(op, values) if type(v) is not np.random.Generator]
     reachable = survey(op, given=opaque) if opaque else reachable_from(op)
     candidates = [t for t in reachable.tensors if t._owner is None and needs_grad(t)]

@@ -40,12 +40,12 @@ def keep_output(tensor: Tensor) -> SavedTensor:
     return SavedTensor(tensor, own, watch(own))
 
 
-def recall(kept: SavedTensor) -> Tensor | None:
+def recall(saved: SavedTensor) -> Tensor | None:
     """A saved Tensor with the data that it had. None if that is gone, or was never saved."""
-    tensor = kept.tensor
-    if tensor is None or kept.watch is None or kept.watch.overwritten_by is None:
+    tensor = saved.tensor
+    if tensor is None or saved.watch is None or saved.watch.overwritten_by is None:
         return tensor
-    backup = kept.watch.backup
+    backup = saved.watch.backup
     if backup is None or root_of(tensor)._version > backup.version:
         return None
     old = _like(tensor, wrap(backup.memory.view(tensor._buffer)))
@@ -53,17 +53,17 @@ def recall(kept: SavedTensor) -> Tensor | None:
     return old
 
 
-def loss_of(kept: SavedTensor, op: Op, what: str) -> str:
+def loss_of(saved: SavedTensor, op: Op, what: str) -> str:
     """Why a saved Tensor can no longer be read."""
-    assert kept.watch is not None
+    assert saved.watch is not None
     return (
-        f"the backward of {op.name} reads {what}, which {kept.watch.overwritten_by} has "
+        f"the backward of {op.name} reads {what}, which {saved.watch.overwritten_by} has "
         "overwritten since. Write to a copy instead, or pass the op a copy."
     )
 
 
 def snapshot(tensor: Tensor) -> Tensor:
-    """A read-only root with the present data of `tensor` and no edge, and no tie to `tensor`."""
+    """A read-only root with the present data of `tensor` and no edge. It is no view of `tensor`."""
     if tensor._owner is not None:
         result = tensor._owner.snapshot(tensor)
     elif tensor._buffer is None:
@@ -105,7 +105,7 @@ def is_exposed(tensor: Tensor) -> bool:
 
 
 def _is_sole_holder(root: Tensor, tensor: Tensor) -> bool:
-    """Whether all who borrowed the memory have let go. Each view of it would hold its owner."""
+    """Whether no lent array is left. Each NumPy view would hold a reference to its owner."""
     alone = 2  # The Tensor's reference, and the argument of `getrefcount`.
     views = 0
     while tensor._view is not None:

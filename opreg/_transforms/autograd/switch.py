@@ -40,7 +40,7 @@ class no_grad(setting):
 def _wrapper(fn: Callable[..., Any]) -> Callable[..., Any]:
     """A function of the same kind as `fn`, since frameworks choose by that how to call it."""
 
-    def plain(*args: Any, **kwargs: Any) -> Any:
+    def function(*args: Any, **kwargs: Any) -> Any:
         with no_grad():
             result = fn(*args, **kwargs)
         # Another decorator may hide what kind of function is inside.
@@ -52,7 +52,7 @@ def _wrapper(fn: Callable[..., Any]) -> Callable[..., Any]:
         return _of_kind(types.GeneratorType, fn)
     if inspect.iscoroutinefunction(fn):
         return _of_kind(types.CoroutineType, fn)
-    return _of_kind(types.AsyncGeneratorType, fn) if inspect.isasyncgenfunction(fn) else plain
+    return _of_kind(types.AsyncGeneratorType, fn) if inspect.isasyncgenfunction(fn) else function
 
 
 def _of_kind(kind: type, fn: Callable[..., Any]) -> Callable[..., Any]:

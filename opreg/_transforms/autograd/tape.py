@@ -94,29 +94,29 @@ def _record(
             result = parent.process(op, info, values, device)
         op._tape_rule(result, values, device)
         return result
-    opens = impl is None and _should_decompose(op, info, device)
+    decomposes = impl is None and _should_decompose(op, info, device)
     # Only on the tape does a Composite give a gradient to what it closes over.
-    if tracer is None and (opens or (hidden and (impl is None or not any(edges)))):
+    if tracer is None and (decomposes or (hidden and (impl is None or not any(edges)))):
         result = _run_on_tape(op, info, values, tensors, device)
         if result is not NotImplemented:
             return result
     saves = saves_of(op, info, impl)
     # Eagerly this Composite would be on the tape, and no later write could spoil its arguments.
-    lasting = opens and tracer is not None
-    kept = keep_inputs(info, values, saves, written, lasting)
+    snapshots = decomposes and tracer is not None
+    saved_values = keep_inputs(info, values, saves, written, snapshots)
     if hidden:
         edges.append((Hidden([edge_of(tensor) for tensor in hidden]), 0))
-    node = Call(op, kept, edges, device, [], info, impl)
+    node = Call(op, saved_values, edges, device, [], info, impl)
     if written and not op._builtin and _overlap(written, tensors):
         node.problem = "its written arguments overlap others. Pass copies that do not."
     # A Composite that serves in place of a kernel must stay off the tape, and so must transfers. A
-    # transform runs none, and notes with each call whether the tape was on. A kernel by itself runs
+    # tracer runs neither, and notes with each call whether the tape was on. A kernel by itself runs
     # with the tape on, so that a Tensor which it closes over refuses to lose its gradient.
     is_kernel = device is CPU and not op._builtin and op._impl("Composite") is None
     with setting(grad_enabled, True if is_kernel or tracer is not None else None):
         result = parent.process(op, info, values, device)
     if info.has_others and not info.is_builtin:
-        node.values = _as_now(kept)  # Only now, as the kernel may leave its backward a note there.
+        node.values = _as_now(saved_values)  # After the kernel, which may store data there.
     if impl is None:
         node.seen = seen_now(op, values)
     if info.returns_one_fresh:
@@ -138,15 +138,15 @@ def _run_on_tape(
 
 
 def record_plain(op: Op, args: tuple[Any, ...]) -> Any:
-    """`Tape.process`, for the calls that C++ has found to be plain: see `call_plain`."""
+    """`Tape.process`, for the calls that take the C++ fast path: see `call_plain`."""
     recipe = op._cache.get(record_plain)
     if recipe is None:
         info, impl = info_of(op), op._impl("Autograd")
         saves = saves_of(op, info, impl)
         saved = tuple(name in saves for name in (*info.names, 0))
-        is_plain = impl is not None and not op._nondifferentiable and info.tensors_are_plain
+        is_fast = impl is not None and not op._nondifferentiable and info.tensors_are_flat
         saved_at = tuple(i for i in info.tensor_at if saved[i])
-        recipe = op._cache[record_plain] = (info, impl, saved, saved_at) if is_plain else ()
+        recipe = op._cache[record_plain] = (info, impl, saved, saved_at) if is_fast else ()
     if not recipe:
         return NotImplemented
     info, impl, saved, saved_at = recipe
@@ -184,7 +184,7 @@ def _should_decompose(op: Op, info: SchemaInfo, device: Device) -> bool:
 
 
 def saves_of(op: Op, info: SchemaInfo, impl: Any) -> frozenset[str | int]:
-    """The names of the arguments, and the positions of the outputs, whose data is kept."""
+    """The names of the arguments, and the positions of the outputs, whose data is saved."""
     try:
         return op._cache[saves_of]  # type: ignore[no-any-return]
     except KeyError:
@@ -201,19 +201,19 @@ def saves_of(op: Op, info: SchemaInfo, impl: Any) -> frozenset[str | int]:
 
 
 def keep_inputs(
-    info: SchemaInfo, values: list[Any], saves: Any, written: Any, lasting: bool
+    info: SchemaInfo, values: list[Any], saves: Any, written: Any, snapshots: bool
 ) -> list[Any]:
     def save(tensor: Tensor) -> SavedTensor:
-        if lasting and tensor._owner is not None:
+        if snapshots and tensor._owner is not None:
             tensor = tensor._owner.snapshot(tensor)
         elif written and any(root_of(tensor) is root_of(t) for t in written):
             tensor = copy(tensor, "K")
         return keep_input(tensor)
 
-    kept = list(values)
+    saved_values = list(values)
     for i in info.tensor_at:
-        kept[i] = map_tensors(save if info.names[i] in saves else SavedTensor, values[i])
-    return kept
+        saved_values[i] = map_tensors(save if info.names[i] in saves else SavedTensor, values[i])
+    return saved_values
 
 
 def _as_now(value: Any) -> Any:

@@ -21,7 +21,7 @@ from opreg.numpy._ordinary.holders import local_arrays, stamp
 class BareWrites:
     def __init__(self) -> None:
         self.memory: list[weakref.ref[Any]] = []  # Of written sources and wrapped arrays.
-        self.arrays: list[weakref.ref[Any]] = []  # Those that must end with the function.
+        self.arrays: list[weakref.ref[Any]] = []  # Arrays that must not outlive the function.
         self.tensors: dict[int, tuple[weakref.ref[Any], Tensor]] = {}  # By the id of such an array.
         self._began = stamp()
 
@@ -54,7 +54,7 @@ class BareWrites:
             ):
                 raise CaptureError(_stale(array))
 
-    def refuse_kept(self) -> None:
+    def refuse_escaped(self) -> None:
         if any(ref() is not None for ref in self.arrays):
             gc.collect()
         for ref in self.arrays:

@@ -1,11 +1,11 @@
-"""Roots that may share memory, and how a write settles whether they do.
+"""May-alias analysis: roots that may share memory, and how a write resolves whether they do.
 
-Settling late
--------------
+Resolving aliasing late
+-----------------------
 Whether `reshape` gives a view depends on a layout, and whether two inputs overlap depends on the
 caller. Neither matters until one side is written, so until then both are roots and nothing is
-guarded. The first write asks. If they share memory, one becomes a view of the other. If nobody can
-tell, the side that is not written is *poisoned*: reading it from then on is refused.
+guarded. The first write resolves it. If they share memory, one becomes a view of the other. If
+nobody can tell, the side that is not written is *poisoned*: reading it from then on is refused.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class MaybeView:
 class AliasState:
     source: Source | None = None
     maybe_views: list[MaybeView] = field(default_factory=list)
-    dependents: list[weakref.ref[Tensor]] = field(default_factory=list)  # Roots in doubt about it.
+    dependents: list[weakref.ref[Tensor]] = field(default_factory=list)  # Roots that may view it.
     poison: str | None = None
     wrapped: Array | None = None  # The bare array behind `asarray`, until the first write.
     custom: Any = None  # The value that a custom view op gave for it.
@@ -57,7 +57,7 @@ def add_maybe_view(child: Tensor, maybe_view: MaybeView) -> None:
 
 
 def pop_maybe_view(root: Tensor) -> tuple[Tensor, MaybeView] | None:
-    """Takes away one doubt that `root` is part of, and gives it with the root that had it."""
+    """Removes one `MaybeView` with `root` on either side, and gives it with its child."""
     aliasing = alias_state(root)
     if aliasing.maybe_views:
         return root, aliasing.maybe_views.pop()

@@ -27,10 +27,10 @@ from opreg._transforms.functionalize.may_alias import alias_state
 
 
 def output_spec_of(
-    tracer: Functionalize, returned: list[Any], is_kept: Callable[[Any], bool]
+    tracer: Functionalize, returned: list[Any], is_opaque: Callable[[Any], bool]
 ) -> tuple[OutputSpec, list[Any]]:
-    """The ending of a function that returned these leaves, and the final values that it needs."""
-    made = [leaf for leaf in returned if not is_kept(leaf)]
+    """The output spec and the flat outputs of a function that returned these pytree leaves."""
+    made = [leaf for leaf in returned if not is_opaque(leaf)]
     _refuse_shared_constants([leaf for leaf in made if isinstance(leaf, np.ndarray)])
     lifted: dict[int, Tensor] = {}
     for leaf in made:
@@ -45,7 +45,7 @@ def output_spec_of(
         elif isinstance(leaf, Sym):
             numbers[id(leaf)] = len(flat_outputs)
             flat_outputs.append(leaf)
-        elif not _is_plain(leaf) and not is_kept(leaf):
+        elif not _is_plain_data(leaf) and not is_opaque(leaf):
             raise CaptureError(
                 f"a graph cannot return a {type(leaf).__name__}. Return arrays and numbers, in "
                 "tuples, lists, dicts or dataclasses."
@@ -66,9 +66,9 @@ def output_spec_of(
     return OutputSpec(results, tuple(aliases.made), writes, public), flat_outputs
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain_data(value: Any) -> bool:
     if type(value) is slice:
-        return all(map(_is_plain, (value.start, value.stop, value.step)))
+        return all(map(_is_plain_data, (value.start, value.stop, value.step)))
     if type(value) is frozenset:
         return not leaves(list(value), Sym)
     return isinstance(value, PLAIN)
@@ -106,10 +106,10 @@ class _Aliases:
                 self.made.append(self._root(at))
                 continue
             custom = None if at._aliasing is None else at._aliasing.custom
-            final = (
-                None if custom is None or custom is not self.tracer.read(at) else self._final(at)
+            flat = (
+                None if custom is None or custom is not self.tracer.read(at) else self._flat_at(at)
             )
-            self.made.append(OutputAlias("view", self._known[id(parent)], steps, detached, final))
+            self.made.append(OutputAlias("view", self._known[id(parent)], steps, detached, flat))
         return self._known[id(tensor)]
 
     def _root(self, tensor: Tensor) -> OutputAlias:
@@ -117,13 +117,13 @@ class _Aliases:
         if aliasing is not None and aliasing.source is not None:
             return OutputAlias("source", aliasing.source.index)
         if tensor._scalar:
-            return OutputAlias("scalar", self._final(tensor))
+            return OutputAlias("scalar", self._flat_at(tensor))
         return OutputAlias(
             "loose" if aliasing is not None and aliasing.maybe_views else "fresh",
-            self._final(tensor),
+            self._flat_at(tensor),
         )
 
-    def _final(self, tensor: Tensor) -> int:
+    def _flat_at(self, tensor: Tensor) -> int:
         value = self.tracer.read(tensor)
         if id(value) not in self._places:
             self._places[id(value)] = len(self.flat_outputs)
@@ -153,7 +153,7 @@ def take_results(
     flat_outputs: Sequence[Any],
     view: Callable[[Any, OutputAlias, int], Any],
 ) -> list[Any]:
-    """The object behind each handle, given the caller's sources and the run's final values."""
+    """The object behind each `OutputAlias`, given the caller's sources and the flat outputs."""
     made: list[Any] = []
     for alias in output_spec.aliases:
         if alias.kind == "view":
@@ -180,7 +180,7 @@ def view_of_tensor(
 
 
 def write_back(target: Tensor, new: Tensor, old: Tensor) -> None:
-    """Stores a source's final value. `old` is the value that the run started from."""
+    """Stores a written source's last value. `old` is the value that the run started from."""
     # An edge that has not changed means that all the writes were made under no_grad.
     # With no edge at all that is not known, and an enclosing graph may be differentiated later.
     edge = edge_of(old)

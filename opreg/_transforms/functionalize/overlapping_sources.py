@@ -1,4 +1,4 @@
-"""Gives the sources of a traced function one root where they overlap, before one is written."""
+"""Gives overlapping sources one root: see "Resolving aliasing late" in may_alias.py."""
 
 from __future__ import annotations
 
@@ -51,9 +51,9 @@ def resolve_aliasing(source: Source, sources: list[Source], by: str) -> None:
     with seen_from_outside(sources) as outers:
         written = outers[source.index]
         if written._owner is not None and not written._bare and is_writeable(written):
-            # The enclosing capture, too, has yet to settle what shares this memory.
+            # The enclosing capture, too, has yet to resolve what shares this memory.
             written._owner.prepare_write(written, ASSIGN)
-        group = _closure(source, sources, outers)
+        group = _overlap_group(source, sources, outers)
         twins = not repeats_elements(written) and all(
             is_same(written, outers[member.index]) for member in group[1:]
         )
@@ -73,11 +73,11 @@ def admit_late(source: Source, sources: list[Source]) -> None:
         return
     with seen_from_outside(sources) as outers:
         own = outers[source.index]
-        touched = [s for s in sources if s.is_resolved and share_memory(own, outers[s.index])]
-        if not touched:
+        overlapped = [s for s in sources if s.is_resolved and share_memory(own, outers[s.index])]
+        if not overlapped:
             return
-        group = _closure(source, sources, outers)
-        leader = next((s for s in touched if s.tensor._base is None), None)
+        group = _overlap_group(source, sources, outers)
+        leader = next((s for s in overlapped if s.tensor._base is None), None)
         twins = leader is not None and is_same(own, outers[leader.index])
         arrays = None if twins else stand_ins([outers[member.index] for member in group])
     if leader is not None and twins:
@@ -88,7 +88,7 @@ def admit_late(source: Source, sources: list[Source]) -> None:
         member.is_resolved = True
 
 
-def _closure(source: Source, sources: list[Source], outers: list[Tensor]) -> list[Source]:
+def _overlap_group(source: Source, sources: list[Source], outers: list[Tensor]) -> list[Source]:
     """`source`, those that overlap it, those that overlap one of these, and so on."""
     group = [source]
     for member in group:

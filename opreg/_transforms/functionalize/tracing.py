@@ -18,7 +18,7 @@ from opreg._symbolic import Sym
 from opreg._transforms.functionalize.functionalizer import Functionalize
 from opreg._transforms.functionalize.outputs import output_spec_of
 
-# The ending of a function, its final values and the structure of its result.
+# A function's output spec, its flat outputs and the pytree structure of its result.
 Traced = tuple[OutputSpec, list[Any], Tree | None]
 
 
@@ -54,16 +54,16 @@ def _is_among(leaf: Any, leaves: list[Any]) -> bool:
 
 
 def tracing(tracer: Functionalize, keeps_modes: bool = True) -> setting:
-    """Without `keeps_modes`, the current modes stay below it, and see the calls it makes."""
+    """Without `keeps_modes`, the current modes stay below the tracer and see the calls it makes."""
     return using(stack=traced_by(tracer) if keeps_modes else tracer.stack, device=None)
 
 
 def finish(
-    tracer: Functionalize, returned: list[Any], tree: Tree | None, is_kept: Callable[[Any], bool]
+    tracer: Functionalize, returned: list[Any], tree: Tree | None, is_opaque: Callable[[Any], bool]
 ) -> Traced:
-    """A leaf for which `is_kept` is returned as it is."""
+    """Ends a trace. A pytree leaf for which `is_opaque` is true is returned as that very object."""
     _refuse_symbolic_keys(tree)
-    output_spec, flat_outputs = output_spec_of(tracer, returned, is_kept)
+    output_spec, flat_outputs = output_spec_of(tracer, returned, is_opaque)
     tracer.check_closures()
     tracer.check_bare_writes()
     return output_spec, flat_outputs, tree

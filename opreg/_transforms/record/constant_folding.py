@@ -1,4 +1,4 @@
-"""Values that NumPy computed from symbolic numbers alone: `np.ceil(n / 2)`, `np.arange(n)`.
+"""Constant folding, on demand, of values that only sizes make: `np.ceil(n / 2)`, `np.arange(n)`.
 
 They are nodes, so that they stay symbolic. A branch on one is still a branch on sizes: a guard.
 """
@@ -25,7 +25,7 @@ class Folder:
 
     def __init__(self) -> None:
         self._arrays: dict[Value, Array] = {}
-        self._opaque: set[Value] = set()  # Those in which data has a say.
+        self._opaque: set[Value] = set()  # The values that depend on data.
 
     def fold(self, value: Value, layouts: Layouts) -> Array | None:
         nodes = self._nodes_to(value, layouts)
@@ -47,7 +47,7 @@ class Folder:
         return self._arrays[argument] if argument.constant is None else argument.constant
 
     def _nodes_to(self, value: Value, layouts: Layouts) -> list[Node] | None:
-        """Those yet to run, each after the nodes of its operands."""
+        """The nodes yet to run, each after the nodes of its operands."""
         order: dict[Node, None] = {}
         ready: set[Value] = set()
         path = [value]
@@ -77,7 +77,7 @@ def _can_fold(node: Node) -> bool:
 
 
 def decide_scalar(nodes: Sequence[Node], value: Value) -> Array | None:
-    """What `value` is in this capture, with guards on the sizes. None if data has a say."""
+    """What `value` is in this capture, with guards on the sizes. None if it depends on data."""
     steps = _steps_to(nodes, value)
     numbers = [number for node in steps for number in leaves(node._values, Sym)]
     if not numbers or any(example(number) is None for number in numbers):

@@ -38,7 +38,7 @@ _SMALL = 64  # Bytes. Constants up to this size are found again by content, othe
 
 
 class Record(Interpreter):
-    """The bottom of a capture. It takes calls only from a `Functionalize`, with their hints."""
+    """A capture's bottom interpreter. Only a `Functionalize` calls it, with a hint."""
 
     value_types = (Value,)
     has_data = False
@@ -83,7 +83,7 @@ class Record(Interpreter):
                 lambda t: Value(t.shape, t.dtype, t.device), likes, (Tensor, Value)
             )
         if not (op._original or op)._builtin:
-            values = self._keep_objects(op, values)
+            values = self._freeze_objects(op, values)
             if self.on_custom_call is not None:
                 unwatched((), self.on_custom_call, op.original)
         self.nodes.append(Node(op, values, outputs, line, grad_enabled.get(), current_errstate()))
@@ -91,19 +91,19 @@ class Record(Interpreter):
             self._bind_symbols(op, outputs)
         return outputs[0] if len(outputs) == 1 else info.pack(outputs)
 
-    def _keep_objects(self, op: Op, inputs: list[Any]) -> list[Any]:
+    def _freeze_objects(self, op: Op, inputs: list[Any]) -> list[Any]:
         """Arguments that are no tensors, safe from what the function does to them later."""
 
-        def keep(value: Any) -> Any:
+        def frozen(value: Any) -> Any:
             if type(value) in (list, tuple):
-                return type(value)(map(keep, value))
+                return type(value)(map(frozen, value))
             if type(value) is dict:
-                return {key: keep(item) for key, item in value.items()}
+                return {key: frozen(item) for key, item in value.items()}
             if isinstance(value, np.ndarray):
                 return value if is_frozen(value) else value.copy()
             return self.passed.get(id(value), value)
 
-        return [keep(value) for value in inputs] if info_of(op).has_others else inputs
+        return [frozen(value) for value in inputs] if info_of(op).has_others else inputs
 
     def _bind_symbols(self, op: Op, outputs: list[Any]) -> None:
         """Notes the sizes that this node's results give, and asserts what waited for them."""

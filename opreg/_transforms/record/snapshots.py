@@ -22,7 +22,7 @@ RETURN_IT = "Return it, or write into a Tensor that is there already: x[...] = n
 
 
 class UnsteadyError(CaptureError):
-    """The refusals of this module, for a caller that has another way."""
+    """The refusals of this module, which a caller with a fallback can catch."""
 
 
 def steady(who: str, trace: Callable[[], tuple[T, Watch]], summary: Callable[[T], object]) -> T:
@@ -58,10 +58,10 @@ def steady(who: str, trace: Callable[[], tuple[T, Watch]], summary: Callable[[T]
 def summary_of(nodes: Sequence[Node]) -> list[Any]:
     """The calls with their constants, for `steady`."""
 
-    def plain(value: Value) -> Any:
+    def bytes_of(value: Value) -> Any:
         return None if value.constant is None else value.constant.tobytes()
 
-    return [(node.op.name, repr(map_leaves(plain, list(node._values), Value))) for node in nodes]
+    return [(node.op.name, repr(map_leaves(bytes_of, list(node._values), Value))) for node in nodes]
 
 
 def refuse_stores(who: str, watch: Watch, is_traced: Callable[[Any], bool]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from opreg._C import leaves, map_leaves, set_foreign_handler
 from opreg._core import Op, Tensor
-from opreg._core.origins import ARRAY, apparent_class, mark, plain_class
+from opreg._core.origins import ARRAY, apparent_class, mark, untraced_class
 from opreg._core.results import wrap_bare
 from opreg._core.schema_info import info_of
 from opreg._core.stack import current_tracer
@@ -167,7 +167,7 @@ def _traced_attribute(self: Any, name: str) -> Any:
         is_real = tensor._owner is None and asks_class_for_user(frame)
         return np.ndarray if is_real else apparent_class(tensor, frame)
     if is_users(frame) and is_probe(frame.f_code, frame.f_lasti):
-        getattr(plain_class(tensor) or Tensor, name)
+        getattr(untraced_class(tensor) or Tensor, name)
     return getattr(tensor, name)
 
 

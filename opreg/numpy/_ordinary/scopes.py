@@ -49,7 +49,7 @@ class Scope:
 
 
 def current_scope() -> Scope | None:
-    """None in a kernel, and under a transform that began inside the scope."""
+    """None in a kernel, and under a tracer that began inside the scope."""
     scope: Scope | None = context.get().user_scope
     if scope not in _open or scope is None or scope.tracer is not current_tracer():
         return None
