@@ -1,4 +1,4 @@
-"""Graphs: their form, their capture, and the way from one back to a program that runs."""
+"""Captures functions as graphs, guards them, and runs them."""
 
 from opreg._compile.capture import capture
 from opreg._compile.compiled import compile

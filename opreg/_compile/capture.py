@@ -168,7 +168,7 @@ class Capture:
         return self.is_live and isinstance(leaf, (Tensor, np.ndarray))
 
     def _admit(self, name: str, leaf: Any) -> tuple[Slot, Any]:
-        """The slot for one leaf of the arguments, and what the function gets in its place."""
+        """The slot for one pytree leaf of the arguments, and what the function gets for it."""
         tracer = self.tracer
         if is_array(leaf):
             try:
@@ -247,7 +247,7 @@ class WatchedCapture(Capture):
                 except Exception as error:
                     if self._needs_real_arrays(error):
                         raise
-                    self._refuse_obstacle(error)  # It may be what the error comes of.
+                    self._refuse_obstacle(error)  # An obstacle may have caused the error.
                     self._failed(error)
                     result = None
                 self._refuse_obstacle(None)
@@ -256,14 +256,14 @@ class WatchedCapture(Capture):
             self.tracer.closed, self.tracer.refusal = True, None
 
     def _results(self, result: Any) -> tuple[list[Any], Tree | None, Callable[[Any], bool]]:
-        """The leaves of the graph's result, its structure, and which leaves go out as they are."""
+        """The result's pytree leaves, its structure, and which leaves are returned as they are."""
         raise NotImplementedError
 
     def _attribute_names(self) -> frozenset[str]:
         return self.effects.watch.reach.attributes
 
     def _failed(self, error: Exception) -> None:
-        """For an exception from the function."""
+        """Called with an exception that the function has raised."""
         raise error
 
     def _refuse_obstacle(self, cause: Exception | None) -> None:

@@ -1,4 +1,4 @@
-"""Holds a node's results against what the capture was told, and learns the sizes that they give."""
+"""Checks a node's results against its Abstract impl's, and binds the sizes that they give."""
 
 from __future__ import annotations
 

@@ -73,9 +73,9 @@ class Compiled(Generic[P, R]):
         self._untried: Entry | None = None  # The newest, until it serves a second call.
         self._budget = Budget()
         self._residents: Residents | None = None
-        # By process, as a thread that holds one does not live on in the child of a fork.
+        # By process, as a thread that holds a lock does not live on in the child of a fork.
         self._locks: dict[int, threading.RLock] = {}
-        self._may_run_plain = device in (None, CPU)
+        self._may_run_eager = device in (None, CPU)
         self._warned = False
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -83,7 +83,7 @@ class Compiled(Generic[P, R]):
             return self._fn(*args, **kwargs)  # It becomes part of the enclosing graph.
         entries = self._graphs
         found = self._find(entries, args, kwargs)
-        if type(found) is _Miss and (self._budget.allows_capture() or not self._may_run_plain):
+        if type(found) is _Miss and (self._budget.allows_capture() or not self._may_run_eager):
             with self._locks.setdefault(os.getpid(), threading.RLock()):
                 # Another thread may have captured it meanwhile.
                 if self._graphs is not entries:
@@ -108,13 +108,13 @@ class Compiled(Generic[P, R]):
                 self._untried = None
                 self._budget.renew()
             if entry is not entries[0]:
-                self._keep(entry)
+                self._move_to_front(entry)
             if entry.epilogue is None:
                 return run
             return partial(entry.epilogue.after, run, args, kwargs)
         return _Miss(failure, stale)
 
-    def _keep(self, entry: Entry) -> None:
+    def _move_to_front(self, entry: Entry) -> None:
         """Of two threads here at once, one may lose its entry, which costs a capture."""
         self._graphs = (entry, *[e for e in self._graphs if e is not entry])[:_CACHE_SIZE]
 
@@ -126,7 +126,7 @@ class Compiled(Generic[P, R]):
             with using(stack=None):  # A mode sees the run, and must not shape the graph.
                 graph = capture.run(args, kwargs)
         except CaptureError:
-            if not self._may_run_plain or (obstacle := capture.obstacle_to_pass()) is None:
+            if not self._may_run_eager or (obstacle := capture.obstacle_to_pass()) is None:
                 raise
             reason = f"it {obstacle.problem}. {obstacle.cure}"
             self._spend(obstacle.cost, capture.effects.watch.guards, reason)
@@ -137,11 +137,11 @@ class Compiled(Generic[P, R]):
         except BaseException:
             capture.effects.watch.undo()
             raise
-        if (waste := capture.reason_to_rerun()) is not None:
-            self._spend(waste.cost, capture.effects.watch.guards, waste.text)
+        if (rerun := capture.reason_to_rerun()) is not None:
+            self._spend(rerun.cost, capture.effects.watch.guards, rerun.text)
         elif capture.error is None:
             self._untried = capture.entry(placed, graph)
-            self._keep(self._untried)
+            self._move_to_front(self._untried)
         if not capture.has_epilogue:
             return run
         # The state holds traced values until this ends, so no other capture may begin before.
@@ -159,20 +159,20 @@ class Compiled(Generic[P, R]):
             self._spend(STALE, entry.guards, f"{guard.name}{where} keeps changing. {cure}")
         elif miss.stale is None and len(self._graphs) >= _CACHE_SIZE // 2:
             cure = "" if self._dynamic else " If sizes or numbers vary, pass dynamic=True."
-            failure, _, _ = miss.failure.partition(". ")  # Its own cure is to use compile.
+            failure, _, _ = miss.failure.partition(". ")  # Drops the advice to use compile.
             self._warn(
                 f"has captured {{}} {len(self._graphs)} times,",
                 f"and keeps at most {_CACHE_SIZE} graphs. The guard that failed last: "
                 f"{failure}.{cure}",
             )
-        return not (self._budget.is_spent and self._may_run_plain)
+        return not (self._budget.is_spent and self._may_run_eager)
 
     def _spend(self, cost: int, guards: Guards, reason: str) -> None:
         self._budget.spend(cost, guards)
         if self._budget.is_spent:
-            is_plain = self._may_run_plain
+            is_eager = self._may_run_eager
             self._warn(
-                "runs {} as plain Python:" if is_plain else "captures {} on each call:", reason
+                "runs {} as plain Python:" if is_eager else "captures {} on each call:", reason
             )
 
     def _warn(self, action: str, reason: str) -> None:
@@ -185,7 +185,7 @@ class Compiled(Generic[P, R]):
             warnings.warn(f"opreg.compile {action.format(name)} {reason}", stacklevel=level)
 
     def _placed(self, graph: Graph) -> Graph | Placed:
-        if self._device is None or self._may_run_plain:
+        if self._device is None or self._may_run_eager:
             return graph
         from opreg._compile.placed import Placed, Residents
 

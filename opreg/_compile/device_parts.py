@@ -1,4 +1,4 @@
-"""Gathers the nodes that run on a device into parts, for `Backend.compile` to make one call of."""
+"""Gathers the nodes that run on a device into parts: `Backend.compile` fuses each into one call."""
 
 from __future__ import annotations
 
@@ -81,8 +81,8 @@ def _fits(node: Node, target: Target) -> bool:
     ):
         return False
     gives_arrays = all(role.kind != "value" for role in info_of(op).returns)
-    is_plain = gives_arrays and not leaves(list(node._values), Passed)
-    return is_plain and device_of(node) is target.device and target.runs(node)
+    only_arrays = gives_arrays and not leaves(list(node._values), Passed)
+    return only_arrays and device_of(node) is target.device and target.runs(node)
 
 
 def _part(nodes: list[Node], results: list[Value], target: Target) -> Node:
@@ -103,20 +103,20 @@ def _part(nodes: list[Node], results: list[Value], target: Target) -> Node:
 def _with_own_results(nodes: list[Node], results: list[Value]) -> tuple[list[Node], list[Value]]:
     """Without `detach`, and with a copy of each result that is a view."""
     names: dict[Value, Value] = {}
-    kept = []
+    rewritten = []
     for node in nodes:
         if node.op is DETACH:
             names[node.outputs[0]] = names.get(node._values[0], node._values[0])
         else:
-            kept.append(renamed(node, names))
+            rewritten.append(renamed(node, names))
     shared = set(values_in([node.outputs for node in nodes if info_of(node.op).has_views]))
     own = []
     for value in results:
         own.append(Value(value.shape, value.dtype, value.device) if value in shared else value)
         if value in shared:
             arguments = [names.get(value, value), value.dtype]
-            kept.append(Node(CONVERT, arguments, own[-1:], nodes[-1].source))
-    return kept, own
+            rewritten.append(Node(CONVERT, arguments, own[-1:], nodes[-1].source))
+    return rewritten, own
 
 
 class _Part:

@@ -58,7 +58,7 @@ class Graph(GraphBase):
         return _serialize.load(Graph, path)
 
     def to_dot(self) -> str:
-        """A picture in Graphviz's language, with leaves, writes and copies marked."""
+        """A picture in Graphviz's language, with `leaf` nodes, writes and copies marked."""
         from opreg._compile import visualize
 
         return visualize.to_dot(self)

@@ -1,7 +1,7 @@
-"""Recognises a call on bare CPU arrays that is just like one which passed a graph's guards.
+"""The guard cache: recognises a call on bare CPU arrays like one that passed a graph's guards.
 
-Its fingerprint holds all that the guards can see of it, so they would give the same answer. The
-one exception is Python state and the identity of arrays, which the caller checks each time.
+A call's fingerprint holds all that the guards can see of it, so they would give the same answer.
+The one exception is Python state and the identity of arrays, which the caller checks each time.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from opreg._ir.signature import Signature, canonical
 
 _LIMIT = 64
 
-Known = tuple[Bindings, tuple[bool, ...]]  # The second tells which sources are NumPy scalars.
+CacheEntry = tuple[Bindings, tuple[bool, ...]]  # With which sources are NumPy scalars.
 
 
 class GuardCache:
@@ -27,24 +27,24 @@ class GuardCache:
         self._is_joint = any(spec.differentiated for spec in signature.sources)
         # The signature keeps these alive, so no other object can come to have their addresses.
         self._constants = {id(slot.content) for slot in signature.slots if slot.kind == "constant"}
-        self._known: dict[bytes, Known] = {}
+        self._entries: dict[bytes, CacheEntry] = {}
 
-    def find(self, args: Any, kwargs: Any) -> tuple[list[Array], Known] | None:
+    def find(self, args: Any, kwargs: Any) -> tuple[list[Array], CacheEntry] | None:
         """The call's sources, and what `add` was told of a call like it."""
-        if not self._known or (taken := self._take(args, kwargs)) is None:
+        if not self._entries or (found := self._fingerprint(args, kwargs)) is None:
             return None
-        known = self._known.get(taken[0])
-        return known and (taken[1], known)
+        entry = self._entries.get(found[0])
+        return entry and (found[1], entry)
 
     def add(self, args: Any, kwargs: Any, sources: list[Tensor], bindings: Bindings) -> None:
-        taken = self._take(args, kwargs)
-        if taken is None or not self._constants.issuperset(map(id, taken[2])):
+        found = self._fingerprint(args, kwargs)
+        if found is None or not self._constants.issuperset(map(id, found[2])):
             return
-        if len(self._known) >= _LIMIT:
-            self._known.clear()
-        self._known[taken[0]] = dict(bindings), tuple(tensor._scalar for tensor in sources)
+        if len(self._entries) >= _LIMIT:
+            self._entries.clear()
+        self._entries[found[0]] = dict(bindings), tuple(tensor._scalar for tensor in sources)
 
-    def _take(self, args: Any, kwargs: Any) -> tuple[bytes, list[Array], list[Any]] | None:
+    def _fingerprint(self, args: Any, kwargs: Any) -> tuple[bytes, list[Array], list[Any]] | None:
         call = canonical(self._positional, args, kwargs) if kwargs else (args, kwargs)
         ignores_edges = not self._is_joint and not grad_enabled.get()
         return fingerprint(call, self._parameters, self._written, ignores_edges)

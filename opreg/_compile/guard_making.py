@@ -31,7 +31,7 @@ def argument_state_guards(effects: SideEffects) -> Guards:
 
 
 def _is_data(guard: Guard) -> bool:
-    """False for one on code, which a snapshot has as it was."""
+    """False for a guard on code, which a snapshot keeps as it was captured."""
     is_code = {type(guard.owner), type(guard.holder)} & {types.FunctionType}
     if is_code or guard.kind is Kind.ENTRIES or isinstance(guard.owner, types.ModuleType):
         return False
@@ -83,7 +83,7 @@ def call_guards(effects: SideEffects, slots: tuple[Slot, ...], is_live: bool) ->
 
 
 def reads_floats(record: Record) -> bool:
-    """Whether it takes a number out of a float, as `tolist` does only if no gradient is needed."""
+    """Whether the trace calls `item` on a float, as `tolist` does only without a gradient."""
     return any(node.op is ITEM and is_floating(node._values[0].dtype) for node in record.nodes)
 
 

@@ -1,4 +1,4 @@
-"""Holds a call against a graph's signature. It writes nothing."""
+"""Checks a call against the guards in a graph's signature. Nothing here writes."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def check_call(signature: Signature, leaves: Sequence[Any], call: Any) -> None:
     if kinds:
         given = [id(each) for each, _ in container_pairs(call, call) if type(each) in kinds]
         if len({*given, *map(id, containers)}) < len(given) + len(containers):
-            raise _moved("a container among the arguments is one that the function has otherwise")
+            raise _differs("a container among the arguments is one that the function has otherwise")
     for i, j in twins:
         if leaves[i] is not leaves[j]:
             raise GuardError(f"{slots[i].name} and {slots[j].name} were one object in the capture")
@@ -92,16 +92,16 @@ def check_call(signature: Signature, leaves: Sequence[Any], call: Any) -> None:
         seen = dict.fromkeys(map(id, others), "an array that the function holds")
         for i in distinct:
             if (other := seen.setdefault(id(leaves[i]), slots[i].name)) is not slots[i].name:
-                raise _moved(f"{slots[i].name} is {other}, which the function may test with `is`")
+                raise _differs(f"{slots[i].name} is {other}, which the function may test with `is`")
     for i, kind in types:
         if type(leaves[i]) is not kind:
             raise GuardError(f"{slots[i].name} was a {kind.__name__}, which the function asked")
     for i, name, value in fields:
         if tensor_field(leaves[i], name) is not value:
-            raise _moved(f"{slots[i].name}.{name} has changed since the capture")
+            raise _differs(f"{slots[i].name}.{name} has changed since the capture")
     for i, array in apart:
         if overlaps_array(leaves[i], array):
-            raise _moved(
+            raise _differs(
                 f"{slots[i].name} is written, and overlaps an array that the function holds"
             )
 
@@ -187,7 +187,7 @@ def _other(slot: Slot, leaf: Any, bindings: Bindings) -> None:
 
 
 def _solve(sizes: list[Any], bindings: Bindings) -> None:
-    """Binds plain symbols first, as a size such as `n + m` needs them."""
+    """Binds lone symbols first, as a size such as `n + m` needs them."""
     while sizes:
         later = []
         for entry in sizes:
@@ -213,7 +213,7 @@ def _where(term: Any, bindings: Bindings) -> str:
 
 
 def _holds(condition: Any, error: Callable[[], Exception]) -> None:
-    # Under another capture a condition may be open, and becomes a guard of that one.
+    # Under another capture a condition may be undecided, and becomes a guard of that capture.
     if condition is not True:
         expect(condition, error)
 
@@ -253,7 +253,7 @@ def check_memory(
     """Checks layouts, and that the written sources can be written and overlap as they did."""
     if tracer is not None:
         tensors = [tracer.lift(t, t.device) if not t._bare else t for t in tensors]
-        # Until it is asked, an enclosing capture has not settled which of them share memory.
+        # Until it is asked, an enclosing capture has not resolved which of them share memory.
         for spec, tensor in zip(specs, tensors, strict=True):
             if spec.written:
                 tracer.prepare_write(tracer.lift(tensor, tensor.device), ASSIGN)
@@ -265,25 +265,25 @@ def check_memory(
     for i, (spec, tensor) in enumerate(zip(specs, tensors, strict=True)):
         if spec.layout is not None and not _has_layout(tensor, spec.layout):
             want = "C order" if spec.layout == "C" else f"the strides {spec.layout}"
-            raise _moved(f"{spec.name} must have {want}, which decided what shares its memory")
+            raise _differs(f"{spec.name} must have {want}, which decided what shares its memory")
         if spec.placement is not None and not _is_placed(spec, tensor, tensors):
             other = specs[spec.placement.leader].name
-            raise _moved(f"{spec.name} must overlap {other} just as it did in the capture")
+            raise _differs(f"{spec.name} must overlap {other} just as it did in the capture")
         if not spec.written:
             continue
         if not is_writeable(tensor):
             raise GuardError(f"{spec.name} is written, but is read-only. Pass a copy of it.")
         if spec.placement is None and repeats_elements(tensor):
-            raise _moved(f"{spec.name} is written, but has elements that share memory")
+            raise _differs(f"{spec.name} is written, but has elements that share memory")
         for j in _overlapping(tensor, tensors):
             if j != i and (groups[i] is None or groups[i] != groups[j]):
-                raise _moved(
+                raise _differs(
                     f"{spec.name} is written and overlaps {specs[j].name}, which it did not in "
                     "the capture"
                 )
 
 
-def _moved(problem: str) -> GuardError:
+def _differs(problem: str) -> GuardError:
     return GuardError(f"{problem}. Capture again with these arguments, or use opreg.compile.")
 
 

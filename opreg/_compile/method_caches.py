@@ -25,14 +25,14 @@ class _Unshared:
 
 
 def caches_of(instance: Any) -> dict[Any, Any] | None:
-    """None for an object that must share those of its class."""
+    """The object's own graph caches. None if it must share those of its class."""
     kind = type(getattr(instance, "__dict__", None))
     if kind is Attributes:
         return instance.__dict__.caches  # type: ignore[no-any-return]
     # A record is taken apart as an argument, so one graph serves many.
     if kind is not dict or hasattr(instance, "__dataclass_fields__") or context.get().watch:
         return None
-    if _holders(instance) > _holders(_Unshared()):  # They would be left with the old one.
+    if _holders(instance) > _holders(_Unshared()):  # Other holders would keep the old dict.
         return None
     attributes = Attributes(instance.__dict__)
     attributes.caches = {}

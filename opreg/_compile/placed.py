@@ -26,7 +26,7 @@ from opreg._ir.layouts import old_value
 from opreg._ir.liveness import live_nodes
 from opreg._ir.nodes import Block, Node, values_in
 from opreg._ir.signature import SourceSpec
-from opreg._passes.gradient_marks import keep_places, without_marks
+from opreg._passes.gradient_marks import keep_history, without_marks
 from opreg._passes.partition import partition
 from opreg._passes.target import Target
 from opreg._pystate.guards import Guard, merged
@@ -113,28 +113,28 @@ class _Version:
         state: list[Guard] = []
         with using(state_guards=state):
             graph = target.lower(placed.graph)
-        self.state = merged(state)  # What the Composites and leaves that were opened have read.
+        self.state = merged(state)  # What the expanded Composites and leaf bodies have read.
         signature, output_spec = graph._signature, graph._output_spec
         block = graph._block
         if not taped:
             block = without_marks(block)
             # A custom view is taken again from its base, and only a gradient needs the op's own.
             output_spec = output_spec._replace(
-                aliases=tuple(h._replace(custom=None) for h in output_spec.aliases)
+                aliases=tuple(alias._replace(custom=None) for alias in output_spec.aliases)
             )
         needed = output_spec.needed(block.outputs)
         sizes = leaves([alias.steps for alias in output_spec.aliases], Sym)
         block = Block(block.inputs, live_nodes(block.nodes, [needed, sizes]), needed)
 
         parameters = zip(signature.sources[len(graph.inputs) :], graph.parameters, strict=True)
-        steady = {spec.value: tensor for spec, tensor in parameters if _is_steady(spec)}
-        block, copies = partition(block, target, steady)
+        stable = {spec.value: tensor for spec, tensor in parameters if _may_reside(spec)}
+        block, copies = partition(block, target, stable)
         nodes = fuse(block, target) if target.fuses else list(block.nodes)
         flat_outputs = list(block.outputs)
         if taped:
-            _keep_places(placed.graph, nodes, flat_outputs)
+            _keep_histories(placed.graph, nodes, flat_outputs)
         self.residents = [
-            placed.residents.setdefault(id(steady[value]), Resident(steady[value], target.device))
+            placed.residents.setdefault(id(stable[value]), Resident(stable[value], target.device))
             for value in copies
         ]
         extra = [SourceSpec("a parameter", value) for value in copies.values()]
@@ -153,16 +153,16 @@ class _Version:
         return self.runtime.run([*tensors, *copies], bindings, bare)
 
 
-def _is_steady(spec: SourceSpec) -> bool:
+def _may_reside(spec: SourceSpec) -> bool:
     return spec.value.device is CPU and not spec.written and spec.placement is None
 
 
-def _keep_places(graph: Graph, nodes: list[Node], flat_outputs: list[Any]) -> None:
-    """A source that is only written under `no_grad` keeps its place on the tape, if it moves."""
+def _keep_histories(graph: Graph, nodes: list[Node], flat_outputs: list[Any]) -> None:
+    """A source that is only written under `no_grad` keeps its autograd history if it moves."""
     producers = {value: node for node in graph.nodes for value in values_in(node.outputs)}
     for source, i in graph._output_spec.writes:
         value, last = graph._block.outputs[i], producers.get(graph._block.outputs[i])
         while (node := producers.get(value)) is not None and node.no_grad:
             value = old_value(node, value)
         if last is not None and value is graph._signature.sources[source].value:
-            (flat_outputs[i],) = keep_places([value], [flat_outputs[i]], nodes, last)
+            (flat_outputs[i],) = keep_history([value], [flat_outputs[i]], nodes, last)

@@ -1,4 +1,4 @@
-"""When `compile` stops capturing a function that keeps needing its Python, and tries again."""
+"""The recapture limit: when `compile` falls back to eager Python, and when it tries again."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ class Obstacle(NamedTuple):
 
 
 class Budget:
-    """One graph that is used again renews it."""
+    """What `compile` may spend on captures in vain. A graph that is used again renews it."""
 
     def __init__(self) -> None:
         self._spent = 0
         self.is_retrying = False  # The next capture is free, whatever has changed.
         self._guards = Guards()  # On what the last capture read and left alone.
-        self._changed: Guard | None = None  # One of those that has failed, with the new value.
+        self._changed: Guard | None = None  # A guard of those that has failed, with the new value.
         self._calls, self._patience = 0, 2
 
     @property

@@ -1,8 +1,8 @@
 """Runs a graph, in the cheapest of three ways that is right for the call.
 
-With nothing watching, its plan runs on NumPy arrays. Under a mode or a capture, or on another
-device, its plan runs on Tensors. Where a gradient is needed, its functional nodes run as they are,
-since the tape saves values that the plan would overwrite.
+On the eager stack, its plan (see `_passes/reinplace.py`) runs on NumPy arrays. Under a mode or a
+capture, or on another device, its plan runs on Tensors. Where a gradient is needed, its functional
+nodes run as they are, since the tape saves values that the plan would overwrite.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import numpy as np
 
 from opreg._compile import guards
 from opreg._compile.fusing import own_kernel
-from opreg._compile.guard_cache import GuardCache, Known
+from opreg._compile.guard_cache import CacheEntry, GuardCache
 from opreg._compile.program import Program
 from opreg._context import context, using
 from opreg._core import CPU, Array, Tensor, bump_version, needs_grad, root_of, wrap
@@ -69,14 +69,14 @@ class Runtime:
         values = values_in([*self.block, *(node.outputs for node in graph.nodes)])
         self.on_cpu = all(value.device is CPU for value in values)
         self._guard_cache = GuardCache(self.signature, self.parameters)
-        self._may_repeat = self.on_cpu and not self.signature.outer_symbols
-        self._may_repeat &= all(spec.placement is None for spec in specs)
+        self._caches_guards = self.on_cpu and not self.signature.outer_symbols
+        self._caches_guards &= all(spec.placement is None for spec in specs)
         first = len(specs) - len(self.parameters)
         self._written = [
             self.parameters[i - first] for i, _ in self.output_spec.writes if i >= first
         ]
         aliases = self.output_spec.aliases
-        shown = [h.at - first for h in aliases if h.kind == "source" and h.at >= first]
+        shown = [a.at - first for a in aliases if a.kind == "source" and a.at >= first]
         self._shown = [self.parameters[i] for i in shown]  # Results share their memory.
         self._gives_one = self.tree is None and len(aliases) == 1 and aliases[0].kind == "fresh"
         self._state = Guards((*self.signature.state, *self.signature.closures))
@@ -87,9 +87,9 @@ class Runtime:
 
     @property
     def plan(self) -> Plan:
-        return self._planned(False)
+        return self._reinplaced(False)
 
-    def _planned(self, marked: bool) -> Plan:
+    def _reinplaced(self, marked: bool) -> Plan:
         """Gradient marks stay only for an enclosing capture, whose graph may be differentiated."""
         if marked not in self._plans:
             block = without_marks(self.block) if self.has_marks and not marked else self.block
@@ -101,7 +101,7 @@ class Runtime:
 
     def _program(self, way: str) -> Program:
         if way not in self._programs:
-            block = self.block if way == "tape" else self._planned(way == "marked").block
+            block = self.block if way == "tape" else self._reinplaced(way == "marked").block
             steps = [alias.steps for alias in self.output_spec.aliases]
             block = block._replace(outputs=[list(block.outputs), steps])
             symbols = (*self.signature.symbols, *self.signature.outer_symbols)
@@ -111,26 +111,26 @@ class Runtime:
 
     def accept(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
         """The run of this call, or else `GuardError`. Nothing is written yet."""
-        plain = self._may_repeat and context.get().stack is None
-        if plain and (found := self._guard_cache.find(args, kwargs)):
+        use_cache = self._caches_guards and context.get().stack is None
+        if use_cache and (found := self._guard_cache.find(args, kwargs)):
             if self.signature.call is not None:
                 given = args if self._is_flat and not kwargs else self._leaves(args, kwargs)
                 guards.check_call(self.signature, given, (args, kwargs))
             if self._state:
                 guards.check_state(self._state)
-            return partial(self._repeat, *found)
+            return partial(self._run_cached, *found)
         tensors, bindings, bare = self.bind(args, kwargs)
-        if plain and bare:
+        if use_cache and bare:
             self._guard_cache.add(args, kwargs, tensors, bindings)
         return partial(self.run, tensors, bindings, bare)
 
     def _leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return flatten(canonical(self.signature.positional, args, kwargs))[0]
 
-    def _repeat(self, arrays: list[Array], known: Known) -> Any:
+    def _run_cached(self, arrays: list[Array], entry: CacheEntry) -> Any:
         for parameter in self._written:
             bump_version(parameter, "a graph")
-        return self._on_bare(arrays, dict(known[0]), known[1])
+        return self._on_bare(arrays, dict(entry[0]), entry[1])
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
         """Checks every guard."""
@@ -185,8 +185,8 @@ class Runtime:
 
     def _compute(self, arrays: list[Array], bindings: Any) -> tuple[Any, Any]:
         flat_outputs, paths = self._program("arrays")(bindings, arrays)
-        for source, final in self.plan.writes:
-            arrays[source][...] = flat_outputs[final]
+        for source, at in self.plan.writes:
+            arrays[source][...] = flat_outputs[at]
         return flat_outputs, paths
 
     def _on_bare(self, arrays: list[Array], bindings: Any, scalars: Sequence[bool]) -> Any:
@@ -212,17 +212,15 @@ class Runtime:
     ) -> tuple[Any, Any]:
         if not taped:
             marked = self.has_marks and current_tracer() is not None
-            planned = self._planned(marked)
+            plan = self._reinplaced(marked)
             flat_outputs, paths = self._program("marked" if marked else "tensors")(
                 bindings, tensors
             )
-            for source, final in planned.writes:
-                assign(tensors[source], flat_outputs[final])
+            for source, at in plan.writes:
+                assign(tensors[source], flat_outputs[at])
             # With no copy in between, a custom view is the real thing, gradient and all.
-            return self._epilogue(
-                tensors, flat_outputs, paths, bare, not planned.copies
-            ), flat_outputs
-        # The final write would spoil whatever the tape had saved of the caller's own array.
+            return self._epilogue(tensors, flat_outputs, paths, bare, not plan.copies), flat_outputs
+        # The epilogue's write would spoil whatever the tape had saved of the caller's own array.
         specs = self.signature.sources
         starts = [
             copy(tensor, "strides") if spec.written or spec.placement else tensor
@@ -234,8 +232,8 @@ class Runtime:
         for alias in self.output_spec.aliases:
             if alias.kind == "fresh":
                 flat_outputs[alias.at] = fresh_result(flat_outputs[alias.at], taken)
-        for source, final in self.output_spec.writes:
-            write_back(tensors[source], flat_outputs[final], starts[source])
+        for source, at in self.output_spec.writes:
+            write_back(tensors[source], flat_outputs[at], starts[source])
         return self._epilogue(tensors, flat_outputs, paths, bare, by_kernel=False), flat_outputs
 
     def _epilogue(

@@ -1,6 +1,6 @@
 """Finds Python state that a function shares with the kernels of its custom ops.
 
-A graph runs its kernels after all of the function's Python, and the plain function runs them in
+A graph runs its kernels after all of the function's Python, and the untraced function runs them in
 between. That shows only where one of the two stores what the other uses.
 """
 
@@ -32,7 +32,7 @@ class KernelState:
 
     def obstacle(self, effects: SideEffects) -> Obstacle | None:
         ours = dict(effects.watch.reach.uses()) if self._seen else {}
-        # Of other stores the guards tell, as those are in place when the graph runs.
+        # The guards detect all other stores, as those are in place when the graph runs.
         moved = {id(change.holder) for change in effects.watch.changes if change.is_whole}
         traced = {change.name for change in effects.holders}
         for found, op in [*self._seen.items(), *_of_arguments(effects)]:

@@ -29,7 +29,7 @@ from opreg.numpy._ordinary.numpy_module import Factory
 
 
 class Argument(NamedTuple):
-    """One leaf of the arguments."""
+    """One pytree leaf of the arguments."""
 
     name: str
     given: Any
@@ -117,10 +117,10 @@ class SideEffects:
             change.put(substitute(change.after))
 
     def _copy_array(self, array: Any) -> Any:
-        plain = np.ndarray.view(array, np.ndarray)
-        if plain.dtype.kind in "biuc" or is_floating(plain.dtype):
-            return self.record.freeze(plain, CPU).constant  # The graph's constant, if it is one.
-        return plain.copy("K")
+        exact = np.ndarray.view(array, np.ndarray)
+        if exact.dtype.kind in "biuc" or is_floating(exact.dtype):
+            return self.record.freeze(exact, CPU).constant  # The graph's constant, if it is one.
+        return exact.copy("K")
 
     def _changed(self, pairs: list[Any], before: list[Any]) -> Iterator[Change]:
         for (original, copy), old in zip(pairs, before, strict=True):

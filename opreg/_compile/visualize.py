@@ -1,4 +1,4 @@
-"""A graph as a picture: DOT for Graphviz, and an SVG that needs no other program."""
+"""Visualizes a graph: DOT for Graphviz, and an SVG that needs no other program."""
 
 from __future__ import annotations
 
@@ -71,8 +71,8 @@ def boxes_of(graph: Graph) -> list[Box]:
         marks = ["leaf"] * node.op.original._leaf + ["write"] * (node.op is not node.op.original)
         notes = [*marks, os.path.basename(node.source)]
         add((*marks, "op")[0], format_node(node, names), notes, node._values, node.outputs, node)
-    for source, final in graph._output_spec.writes:
-        value = graph._block.outputs[final]
+    for source, at in graph._output_spec.writes:
+        value = graph._block.outputs[at]
         text = f"{names[specs[source].value]} <- {format_argument(value, names)}"
         add("write", text, ["write"], value, (), None)
     results = graph.outputs[: len(graph.outputs) - len(graph._output_spec.writes)]

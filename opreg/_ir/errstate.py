@@ -1,8 +1,8 @@
 """`np.errstate` in a graph.
 
-A node keeps the modes that the function itself had set when it made the call, and takes the others
-from whoever runs the graph. To tell the two apart, tracing starts with every mode at "log" and a
-logger of ours: whatever is no longer "log" was set by the function, even to what the caller had.
+A node holds the error modes that the function itself had set at the call, and takes the others from
+whoever runs the graph. To tell the two apart, tracing starts with every mode at "log" and a logger
+of ours: whatever is no longer "log" was set by the function, even to what the caller had.
 """
 
 from __future__ import annotations

@@ -22,11 +22,11 @@ class GraphBase:
     parameters: tuple[Tensor, ...]
     _name: str
     _signature: Signature
-    # Its inputs are the arguments' arrays, then the parameters. Its outputs are `outputs`, then the
-    # bases of those that are views.
+    # Its inputs are the arguments' arrays, then the parameters. Its *flat outputs* are `outputs`,
+    # then the bases of those that are views.
     _block: Block
     _output_spec: OutputSpec
-    _tree: Tree | None  # Of the function's result.
+    _tree: Tree | None  # The pytree structure of the function's result.
 
     @classmethod
     def _make(

@@ -1,8 +1,8 @@
 """How the values of a block lie in memory in an eager run.
 
-The first way is structural: a value is in C order if the inputs behind it are, which becomes their
-guard and leaves all sizes free. Failing that, the nodes are followed on phantoms with the examples'
-strides (see `_core/memory/order.py`), which pins those strides and sizes.
+The first method is structural: a value is in C order if the inputs behind it are, which becomes
+their guard and leaves all sizes free. Failing that, the nodes are followed on phantoms with the
+examples' strides (see `_core/memory/order.py`), which pins those strides and sizes.
 
 A custom view lies as its Abstract impl says. Nothing is known of a custom kernel's fresh result.
 Where the function cannot go on without its strides, it is taken to be in C order, and each run
@@ -89,8 +89,8 @@ class Layouts:
         while stack:
             at: Value | None = stack.pop()
             assert at is not None
-            settled = self._in_c_order.get(at)
-            needs = self._needs(at) if settled is None else [] if settled else None
+            cached = self._in_c_order.get(at)
+            needs = self._needs(at) if cached is None else [] if cached else None
             if needs is None:
                 while at is not None:
                     self._in_c_order[at] = False
@@ -208,7 +208,7 @@ def phantom_of_result(
 ) -> Array | None:
     """How `value` lies, given the phantoms of the operands. None if that is unknown.
 
-    `number` puts a number to a symbolic one, and `insists` is as for `result_orders`.
+    `number` makes a symbolic number concrete, and `insists` is as for `result_orders`.
     """
     if (old := old_value(node, value)) is not None:
         return arrays[old]

@@ -1,4 +1,4 @@
-"""Which nodes a graph, or a part of one, cannot do without."""
+"""Liveness analysis: which nodes a graph, or a part of one, cannot do without."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
 """How the flat outputs of a block become the results and the writes of a function.
 
-A result that is a view is not returned as it was computed. It is taken again, at the very end, from
-the caller's own argument or from the fresh array that it is a view of. So results alias as they do
-eagerly, whatever a pass or the runtime did with the values in between.
+A result that is a view is not returned as it was computed. The *epilogue* of a run takes it again
+from the caller's own argument or from the fresh array that it is a view of. So results alias as
+they do eagerly, whatever a pass or the runtime did with the values in between.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from opreg._core import Device
 from opreg._core.memory.views import Path
 from opreg._ir.nodes import Value
 
+# Plain data: immutable values that hold no array, which a graph keeps as constants.
 PLAIN = (
     *(type(None), bool, int, float, complex, str, bytes, range, slice, frozenset, type(...)),
     *(np.generic, np.dtype, Device, enum.Enum, type),
@@ -26,7 +27,7 @@ PLAIN = (
 class OutputAlias(NamedTuple):
     """One array that the caller gets, or that such an array is a view of.
 
-    `at` is the index of a source, of the parent's handle for a view, or else of a final value. A
+    `at` is the index of a source, of the parent's alias for a view, or else of a flat output. A
     "fresh" array must share no memory. A "loose" one shares what a custom kernel made it share.
     """
 
@@ -34,23 +35,23 @@ class OutputAlias(NamedTuple):
     at: int
     steps: Path = ()
     detached: bool = False
-    custom: int | None = None  # For the result of a custom view op, the index of its final value.
+    custom: int | None = None  # For the result of a custom view op, the index of its flat output.
 
 
 class Result(NamedTuple):
-    """One leaf of what the function returns: a handle, a final value or a plain constant."""
+    """One pytree leaf of the result: the index of an alias or of a flat output, or a constant."""
 
     kind: Literal["array", "number", "constant"]
     content: Any
 
 
 class OutputSpec(NamedTuple):
-    """All that is left to do when the last op has run."""
+    """What the epilogue does when the last op has run."""
 
     results: tuple[Result, ...]
     aliases: tuple[OutputAlias, ...]
-    writes: tuple[tuple[int, int], ...]  # The index of a source, and that of its final value.
-    public: int  # How many of the final values are outputs. The rest are bases of views.
+    writes: tuple[tuple[int, int], ...]  # The index of a source, and that of its flat output.
+    public: int  # How many of the flat outputs are `Graph.outputs`. The rest are bases of views.
 
     def needed(self, flat_outputs: Sequence[Any]) -> list[Any]:
         """The flat outputs, with None for each array that the epilogue makes again as a view."""

@@ -67,9 +67,9 @@ def format_graph(graph: Graph) -> str:
             lines.append(f"  guard {names[spec.value]} {verb} {names[leader]}")
     lines += [f"  guard {g.condition}  # {_short(g.location)}" for g in signature.guards]
     lines += [f"  {format_node(node, names)}  # {_short(node.source)}" for node in graph.nodes]
-    for source, final in graph._output_spec.writes:
+    for source, at in graph._output_spec.writes:
         target = names[signature.sources[source].value]
-        lines.append(f"  {target} <- {format_argument(graph._block.outputs[final], names)}")
+        lines.append(f"  {target} <- {format_argument(graph._block.outputs[at], names)}")
     outputs = iter(graph._block.outputs)
     results = [
         format_argument(content if kind == "constant" else next(outputs), names)

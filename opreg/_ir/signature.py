@@ -1,4 +1,4 @@
-"""What a graph assumes of its arguments. `guards` holds a call against it."""
+"""What a graph assumes of its arguments. `_compile/guards.py` checks a call against it."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class SourceSpec(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """One leaf of the arguments.
+    """One pytree leaf of the arguments.
 
     Its kind is "array" (the content is the index of a source), "number" (a symbolic one),
     "passed" (a `Passed`) or "constant" (the value itself).
@@ -46,14 +46,14 @@ class Slot(NamedTuple):
 
 
 class CallGuards(NamedTuple):
-    """What the function saw of its arguments beside shape and dtype. A number is a leaf's."""
+    """What the function saw of its arguments beside shape and dtype. Each int indexes a slot."""
 
     same: tuple[tuple[int, int], ...] = ()  # These pairs are one object.
     distinct: tuple[int, ...] = ()  # These are different objects, and none is among `others`.
     others: tuple[Any, ...] = ()
     types: tuple[tuple[int, type], ...] = ()
     fields: tuple[tuple[int, str, Any], ...] = ()  # A `grad` or a `requires_grad`.
-    # Each of these written ones shares no memory with its bare array, which the graph has frozen.
+    # Each written argument here shares no memory with its bare array, a constant of the graph.
     apart: tuple[tuple[int, Any], ...] = ()
     # The containers of these classes are different objects, and none is among `containers`.
     kinds: frozenset[type] = frozenset()
@@ -76,7 +76,7 @@ class Signature:
     # The rest hold within one process, and are not saved.
     state: Guards = field(default_factory=Guards)
     call: CallGuards | None = None
-    # On what the Composites of a joint graph read: their forward runs anew, and not their backward.
+    # On what the Composites of a joint graph read: their forward reruns, but their VJP is fixed.
     closures: Guards = field(default_factory=Guards)
     outer_symbols: tuple[Symbol, ...] = ()  # Of an enclosing capture.
     impl_dependencies: dict[tuple[Op, str], Any] = field(default_factory=dict)

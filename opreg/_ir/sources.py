@@ -30,10 +30,8 @@ class Source:
     written: bool = False
     is_resolved: bool = False
     placement: Placement | None = None
-    enclosing: Context = field(
-        default_factory=Context
-    )  # What was current where the function was called.
-    leaf: Any = None  # Where its tape begins, if it needs a gradient.
+    enclosing: Context = field(default_factory=Context)  # What was current at the function's call.
+    leaf: Any = None  # The autograd `Leaf` at which its tape begins, if it needs a gradient.
 
 
 @contextmanager

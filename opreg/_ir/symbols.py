@@ -1,4 +1,4 @@
-"""The symbols of a finished graph, opened again so that a pass can reason about them."""
+"""The symbols of a finished graph, in a `ShapeEnv` again so that a pass can reason about them."""
 
 from __future__ import annotations
 
@@ -53,10 +53,10 @@ class GraphEnv(ShapeEnv):
     def forget(self, learnt: int, guards: int) -> None:
         """Goes back to the time when it had this many facts and guards."""
         if len(self.learnt) > learnt:
-            kept, self.learnt = self.learnt[:learnt], []
+            earlier, self.learnt = self.learnt[:learnt], []
             del self.guards[guards:]
             self.facts = Facts(self.parent.facts if self.parent else None)
-            for condition in kept:
+            for condition in earlier:
                 self.assume(condition)
 
 

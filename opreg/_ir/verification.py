@@ -1,4 +1,4 @@
-"""What must hold of every graph."""
+"""The verifier: the invariants of every graph."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ def verify(graph: Graph) -> None:
         wanted = [graph._block.outputs, [alias.steps for alias in graph._output_spec.aliases]]
         if problem := _missing(values_in(wanted), symbols_in(sizes_in(wanted)), defined, bound):
             raise GraphError(f"the graph's end {problem}")
-        for source, final in graph._output_spec.writes:
-            spec, value = signature.sources[source], graph._block.outputs[final]
+        for source, output in graph._output_spec.writes:
+            spec, value = signature.sources[source], graph._block.outputs[output]
             if differs(spec.value, value):
                 raise GraphError(f"{spec.name}, a {describe(spec.value)}, gets a {describe(value)}")
 

@@ -1,4 +1,4 @@
-"""Keeps what shares memory as it is in NumPy, where an expansion may change a layout.
+"""Alias analysis for `decompose`: an expansion may change a layout, but not what shares memory.
 
 Whether a reshape gives a view depends on its operand's layout. That shows in two places: between
 results, and between the overlapping arguments of a call. There the operand is put back in the order
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def ordered_values(graph: Graph) -> set[Value]:
-    """Those whose layout decides what shares memory."""
+    """The values whose layout decides what shares memory."""
     found = set(_shared_roots(graph))
     for node in graph.nodes:
         if node.op._original is not None:
@@ -94,7 +94,7 @@ def in_order(value: Value, axes: list[int], source: str, copies: bool = False) -
 
 def sharing_nodes(graph: Graph) -> set[Node]:
     """The views behind a result that shares whatever a custom kernel made it share."""
-    values = {graph._block.outputs[h.at] for h in graph._output_spec.aliases if h.kind == "loose"}
+    values = {graph._block.outputs[a.at] for a in graph._output_spec.aliases if a.kind == "loose"}
     found = set()
     for node in reversed(graph.nodes) if values else ():
         if not values.isdisjoint(values_in(node.outputs)) and (bases := viewed(node)):
@@ -103,15 +103,15 @@ def sharing_nodes(graph: Graph) -> set[Node]:
     return found
 
 
-def shown_values(graph: Graph, stays: Callable[[Op], bool]) -> set[Value]:
-    """Those whose memory a custom kernel gets, now or after further writes."""
-    shown: set[Value] = set()
+def visible_to_kernels(graph: Graph, stays: Callable[[Op], bool]) -> set[Value]:
+    """The values whose memory a custom kernel gets, now or after further writes."""
+    visible: set[Value] = set()
     for node in reversed(graph.nodes):
         if not node.op.original._builtin and stays(node.op.original):
-            shown.update(operands(node))
-        elif shown and (outputs := shown.intersection(values_in(node.outputs))):
-            shown.update(viewed(node), filter(None, [old_value(node, new) for new in outputs]))
-    return shown
+            visible.update(operands(node))
+        elif visible and (outputs := visible.intersection(values_in(node.outputs))):
+            visible.update(viewed(node), filter(None, [old_value(node, new) for new in outputs]))
+    return visible
 
 
 def restore_place(editor: Editor, node: Node, new: Value) -> list[Node]:

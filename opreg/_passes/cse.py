@@ -76,8 +76,8 @@ def _first_like(node: Node, first: list[Node | None]) -> Node:
 
 
 def _private_values(graph: Graph) -> set[Value]:
-    """Those whose memory is written later, or is handed out as a custom kernel shares it."""
-    private = {graph._block.outputs[h.at] for h in graph._output_spec.aliases if h.kind == "loose"}
+    """The values whose memory is written later, or is returned as a "loose" `OutputAlias`."""
+    private = {graph._block.outputs[a.at] for a in graph._output_spec.aliases if a.kind == "loose"}
     for node in reversed(graph.nodes):
         if node.op._original is not None:
             written_at = info_of(node.op._original).written_at

@@ -26,11 +26,11 @@ from opreg._passes.alias_analysis import (
     restore_order,
     restore_place,
     sharing_nodes,
-    shown_values,
+    visible_to_kernels,
 )
 from opreg._passes.editor import Editor, editing
 from opreg._passes.expansion import expand
-from opreg._passes.kernel_layouts import AsWritten, Mends, restore_for_kernels
+from opreg._passes.kernel_layouts import AsWritten, MayReorder, restore_for_kernels
 from opreg._passes.no_ops import is_spare_copy, stores_own_view
 from opreg._transforms.decompose import composite_of
 
@@ -45,7 +45,7 @@ _UNTRACEABLE = (CaptureError, ConversionError, MissingKernelError, UnsupportedEr
 
 
 def primitives() -> tuple[Op, ...]:
-    """The ops into which `decompose` opens all others. The `__doc__` of each gives its meaning."""
+    """The ops to which `decompose` lowers all others. The `__doc__` of each gives its meaning."""
     found = [op for op in all_ops() if op._builtin and op.name.startswith("prim::")]
     return tuple(sorted(found, key=lambda op: op.name))
 
@@ -53,36 +53,36 @@ def primitives() -> tuple[Op, ...]:
 def decompose(
     graph: Graph, *, keep: Iterable[Op | str] = (), to: Device | str | Target | None = None
 ) -> Graph:
-    """The graph with each op that has a Composite impl opened, down to `primitives()`.
+    """The graph with each op that has a Composite impl expanded, down to `primitives()`.
 
-    Leaves and the ops in `keep` stay whole. `to` is a device, or a function that says whether the
-    target runs a node. With it, the ops that the target runs stay too, and another is opened only
-    if the target runs all that it opens to. Custom gradients, effects and symbolic sizes survive.
+    Each `opreg.leaf` and the ops in `keep` stay whole. `to` is a device, or a function that says
+    whether the target runs a node. Then the ops that it runs stay too, and another is expanded only
+    if it runs the whole expansion. Custom gradients, effects and symbolic sizes survive.
     """
-    kept, runs = _ops_of(keep), _target_of(to)
+    whole, runs = _ops_of(keep), _target_of(to)
     return _decompose(
         graph,
-        lambda op: op in kept or op._leaf,
+        lambda op: op in whole or op._leaf,
         runs,
         lambda kernel, steps: runs is None or all(map(runs, steps)),
     )
 
 
 def decompose_for(graph: Graph, runs: Target, has_host: bool = False) -> Graph:
-    """For a run on a device, which opens the leaves that it has no kernel for as well.
+    """For a run on a device. It also expands each `opreg.leaf` that has no kernel there.
 
     With `has_host`, the custom ops that the device does not run go to their CPU kernels.
     """
-    mends: Mends = lambda kernel, steps: not runs(kernel)  # noqa: E731
-    return _decompose(graph, lambda op: False, runs, mends if has_host else None)
+    may_reorder: MayReorder = lambda kernel, steps: not runs(kernel)  # noqa: E731
+    return _decompose(graph, lambda op: False, runs, may_reorder if has_host else None)
 
 
 def _decompose(
-    graph: Graph, keeps: Callable[[Op], bool], runs: Target | None, mends: Mends | None
+    graph: Graph, keeps: Callable[[Op], bool], runs: Target | None, may_reorder: MayReorder | None
 ) -> Graph:
     with editing(graph, "decompose") as editor:
         ordered, sharing = ordered_values(graph), sharing_nodes(graph)
-        shown = shown_values(graph, lambda op: keeps(op) or composite_of(op) is None)
+        visible = visible_to_kernels(graph, lambda op: keeps(op) or composite_of(op) is None)
         written = AsWritten(editor)
         for node in graph.nodes:
             written.note(node)
@@ -92,13 +92,13 @@ def _decompose(
                 editor.rename(node.outputs[0], node._values[0])
             else:
                 _lower(editor, node, keeps, runs, written)
-            for value in values_in(node.outputs) if ordered or shown else ():
-                if value in shown:
+            for value in values_in(node.outputs) if ordered or visible else ():
+                if value in visible:
                     _follow_with(editor, value, restore_place(editor, node, value), runs)
                 if value in ordered and (runs is None or value in editor.names):
                     _follow_with(editor, value, restore_order(editor, value, node.source), runs)
-        if mends is not None:
-            restore_for_kernels(editor, written, mends)
+        if may_reorder is not None:
+            restore_for_kernels(editor, written, may_reorder)
         return editor.finish()
 
 
@@ -128,8 +128,8 @@ def _lower(
             editor.rename(node.outputs[0], node._values[0])
         elif keeps(op) or op in _NEED_NO_KERNEL or (runs is not None and runs(node)):
             written.emit(node)
-        elif (opened := _open(editor, node, depth, hidden, runs is not None)) is not None:
-            (nodes, results), cut = opened
+        elif (expanded := _try_expand(editor, node, depth, hidden, runs is not None)) is not None:
+            (nodes, results), cut = expanded
             written.note_expansion(node, nodes, results)
             stack.append(zip(values_in(node.outputs), results, strict=True))
             stack += [(inner, depth + 1, hidden or cut) for inner in reversed(nodes)]
@@ -141,7 +141,7 @@ def _lower(
             return
 
 
-def _open(editor: Editor, node: Node, depth: int, hidden: bool, on_trial: bool) -> Any:
+def _try_expand(editor: Editor, node: Node, depth: int, hidden: bool, on_trial: bool) -> Any:
     if composite_of(node.op) is None or node._traps:
         return None
     name = node.op.original.name
@@ -152,7 +152,7 @@ def _open(editor: Editor, node: Node, depth: int, hidden: bool, on_trial: bool) 
         )
     undo = editor.savepoint()
     try:
-        opened = expand(editor, node, hidden)
+        expanded = expand(editor, node, hidden)
     except Exception as error:
         if not (on_trial and isinstance(error, _UNTRACEABLE)):
             error.add_note(
@@ -160,10 +160,10 @@ def _open(editor: Editor, node: Node, depth: int, hidden: bool, on_trial: bool) 
                 "that op whole, name it in `keep`."
             )
             raise
-        opened = None
-    if opened is None:
+        expanded = None
+    if expanded is None:
         undo()
-    return opened
+    return expanded
 
 
 def _ops_of(keep: Any) -> set[Op]:

@@ -136,7 +136,7 @@ class Editor:
         self.graph, self.env = graph, env
         self.out: list[Node] = []
         self.names: dict[Value, Value] = {}
-        self.replaced: set[Value] = set()  # Those that may now have other elements.
+        self.replaced: set[Value] = set()  # The values that may have other elements than before.
         self.bound: dict[Symbol, None] = {}  # The symbols of data that the nodes so far give.
         self.history = list(graph.nodes)  # Every node that has been seen, emitted or not.
         self.constants: dict[Any, Value] = {}
@@ -188,7 +188,7 @@ class Editor:
                     if results is NotImplemented:
                         return None
                     results = tracer.values_of(results)
-                    written = [self._keep_write(tracer, s, may_write) for s in tracer.sources]
+                    written = [self._record_write(tracer, s, may_write) for s in tracer.sources]
                     record_seterr(self.history, errstate)
                 tracer.check_bare_writes()
         finally:
@@ -205,7 +205,7 @@ class Editor:
         return Piece(nodes, results)
 
     def record_steady(self, who: str, fn: Any, record: Callable[[], Piece | None]) -> Piece | None:
-        """`record()`, which traces the user's `fn`. `UnsteadyError` if none can stand for it."""
+        """`record()`, which traces the user's `fn`. `UnsteadyError` if no piece stands for it."""
         undo = self.savepoint()
 
         def trace() -> tuple[Piece | None, Watch]:
@@ -234,7 +234,7 @@ class Editor:
             self.sources.append(source)
         return self._latest.get(source.index, source.value)
 
-    def _keep_write(self, tracer: PieceTracer, inner: Source, may_write: bool) -> Value | None:
+    def _record_write(self, tracer: PieceTracer, inner: Source, may_write: bool) -> Value | None:
         if not inner.written:
             return None
         source = self._held[id(inner.outer)]
@@ -271,9 +271,9 @@ class Editor:
             if len(self.sources) > sources or len(self.layouts.guards) > layouts:
                 while len(self.sources) > sources:
                     del self._held[id(self.sources.pop().outer)]
-                kept = list(self.layouts.guards.items())[:layouts]
+                earlier = list(self.layouts.guards.items())[:layouts]
                 self.layouts = Layouts(self.history, self.sources)
-                self.layouts.guards.update(kept)
+                self.layouts.guards.update(earlier)
 
         return undo
 

@@ -1,4 +1,4 @@
-"""One node, opened by its op's Composite."""
+"""Expands one node by its op's Composite."""
 
 from __future__ import annotations
 
@@ -54,15 +54,15 @@ def expand(editor: Editor, node: Node, hidden: bool) -> tuple[Piece, bool] | Non
         nodes.append(gradient_marks.gradient_of(node, results))
         results = list(nodes[-1].outputs[0])
     elif op is not node.op and not hidden and node._grad_mode is False:
-        results = keep_places(node, nodes, results)
+        results = keep_history(node, nodes, results)
     return Piece(nodes, results), cut
 
 
-def keep_places(node: Node, nodes: list[Node], results: list[Value]) -> list[Value]:
-    """The results of the piece for a functional node with `no_grad`."""
+def keep_history(node: Node, nodes: list[Node], results: list[Value]) -> list[Value]:
+    """The results of the piece for a `no_grad` write, with the history of what they overwrite."""
     olds = values_in([node._values[i] for i in info_of(node.op.original).written_at])
     first = len(results) - len(olds)
-    return results[:first] + gradient_marks.keep_places(olds, results[first:], nodes, node)
+    return results[:first] + gradient_marks.keep_history(olds, results[first:], nodes, node)
 
 
 def _keeps_effect(op: Op, piece: Piece) -> bool:

@@ -15,8 +15,8 @@ def gradient_of(node: Node, results: list[Value]) -> Node:
     return _mark(results, operands(node), call.plain(), node)
 
 
-def keep_places(olds: list[Value], news: list[Value], nodes: list[Node], at: Node) -> list[Value]:
-    """`news`, marked at the end of `nodes` with the places that `olds` have on the tape.
+def keep_history(olds: list[Value], news: list[Value], nodes: list[Node], at: Node) -> list[Value]:
+    """`news`, given the autograd history of `olds` by a mark that is appended to `nodes`.
 
     That is what a write under `no_grad` does: it leaves its target's gradient as it is.
     """
@@ -42,11 +42,11 @@ def _mark(outputs: list[Value], inputs: list[Value], call: Any, node: Node) -> N
 def without_marks(block: Block) -> Block:
     """The same values with no gradient marks, for a run that nothing will differentiate."""
     names: dict[Value, Value] = {}
-    kept = []
+    unmarked = []
     for node in block.nodes:
         if node.op is WITH_GRADIENT:
             for result, value in zip(node.outputs[0], node._values[0], strict=True):
                 names[result] = names.get(value, value)
         else:
-            kept.append(renamed(node, names))
-    return Block(block.inputs, kept, renamed_outputs(block, names))
+            unmarked.append(renamed(node, names))
+    return Block(block.inputs, unmarked, renamed_outputs(block, names))

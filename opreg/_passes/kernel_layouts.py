@@ -1,6 +1,6 @@
 """After decomposition, restores the eager memory order of custom kernels' inputs.
 
-An expansion keeps values but not strides, and a kernel may rest on those. So both programs are
+An expansion keeps values but not strides, and a kernel may depend on strides. So both programs are
 followed on arrays with no memory, and an operand that differs is put back in order. Sizes stay
 free, since an order does not depend on them.
 """
@@ -21,7 +21,7 @@ from opreg._passes.editor import Editor
 from opreg._symbolic import evaluate, symbols_of
 
 # Whether these nodes, which put an operand in order, may go before that call of a kernel.
-Mends = Callable[[Node, list[Node]], bool]
+MayReorder = Callable[[Node, list[Node]], bool]
 
 _SOME_SIZE = 12  # For a symbol with no example.
 
@@ -49,22 +49,22 @@ class Orders:
         return self._arrays[value]
 
     def _made(self, value: Value, origin: Node | Value | None) -> Array:
-        plain = phantom([max(_number(size), 0) for size in value.shape], value.dtype)
+        c_ordered = phantom([max(_number(size), 0) for size in value.shape], value.dtype)
         if isinstance(origin, Node):
-            return self._result(origin, value, plain)
+            return self._result(origin, value, c_ordered)
         if origin is not None:
             return self._arrays[origin]
         given = self._given.get(value)
         if given is not None and given._buffer is not None and given.device is CPU:
             return phantom(given.shape, value.dtype, strides_of(given))
-        return plain if value.constant is None else value.constant
+        return c_ordered if value.constant is None else value.constant
 
-    def _result(self, node: Node, value: Value, plain: Array) -> Array:
-        # In a plan this writes its operand in place.
+    def _result(self, node: Node, value: Value, c_ordered: Array) -> Array:
+        # After reinplacing, this writes its operand in place.
         if node.op is UPDATE_SLICE and not overlaps_itself(self._arrays[node._values[0]]):
             return self._arrays[node._values[0]]
         result = phantom_of_result(node, value, self._arrays, _number)
-        return plain if result is None else result
+        return c_ordered if result is None else result
 
 
 class AsWritten(Orders):
@@ -99,7 +99,7 @@ def _number(size: Any) -> Any:
         return _SOME_SIZE
 
 
-def restore_for_kernels(editor: Editor, eager: AsWritten, mends: Mends) -> None:
+def restore_for_kernels(editor: Editor, eager: AsWritten, may_reorder: MayReorder) -> None:
     if not (kernels := eager.kernels):
         return
     lowered, nodes, editor.out = Orders(editor), editor.out, []
@@ -109,8 +109,8 @@ def restore_for_kernels(editor: Editor, eager: AsWritten, mends: Mends) -> None:
         for old, new in pairs:
             if new in names or new.device is not CPU:
                 continue
-            steps = _mending(eager.array(old), lowered.array(new), new, node.source)
-            if steps and mends(node, steps):
+            steps = _reordering(eager.array(old), lowered.array(new), new, node.source)
+            if steps and may_reorder(node, steps):
                 names[new] = steps[-1].outputs[0]
                 editor.out += steps
                 for step in steps:
@@ -121,7 +121,7 @@ def restore_for_kernels(editor: Editor, eager: AsWritten, mends: Mends) -> None:
         lowered.note(editor.out[-1])
 
 
-def _mending(wanted: Array, found: Array, value: Value, source: str) -> list[Node]:
+def _reordering(wanted: Array, found: Array, value: Value, source: str) -> list[Node]:
     order = order_of(wanted.shape, wanted.strides)
     is_apart = _is_dense(wanted) and not _is_dense(found)
     if overlaps_itself(wanted) or (not is_apart and order == order_of(found.shape, found.strides)):

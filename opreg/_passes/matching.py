@@ -1,4 +1,4 @@
-"""Finds the places in a graph that compute what a pattern does, and that can be replaced."""
+"""Pattern matching: finds the replaceable subgraphs that compute what a pattern does."""
 
 from __future__ import annotations
 
@@ -148,8 +148,8 @@ def _is_effect(node: Node) -> bool:
 
 
 def _key(arguments: Any) -> Hashable:
-    plain = map_leaves(lambda v: v if v.constant is None else v.constant, arguments, Value)
-    return key_of(map_leaves(simplify, plain, Sym), id)
+    inlined = map_leaves(lambda v: v if v.constant is None else v.constant, arguments, Value)
+    return key_of(map_leaves(simplify, inlined, Sym), id)
 
 
 def _exact(trace: Trace, pairs: Pairs) -> Match | None:

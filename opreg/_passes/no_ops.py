@@ -1,4 +1,4 @@
-"""Calls that change nothing, which `decompose` leaves out. The planner copies where it must."""
+"""Calls that change nothing, which `decompose` leaves out. Reinplacing copies where it must."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""The ending of a changed graph.
+"""The `OutputSpec` of a graph that a pass has changed.
 
-A run takes a result that is a view again from its root, by the steps in the ending. Where a pass
-has given such a view another meaning, those steps are read anew from the nodes.
+The epilogue takes a result that is a view again from its root, by the steps in its alias. Where a
+pass has given such a view another meaning, those steps are read anew from the nodes.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 
 
 def returned(graph: Graph) -> Iterator[tuple[int, Value]]:
-    """The handle and the Value of each array that the graph returns."""
+    """The alias index and the Value of each array that the graph returns."""
     results = [result for result in graph._output_spec.results if result.kind != "constant"]
-    for (kind, alias), final in zip(results, graph._block.outputs, strict=False):
+    for (kind, alias), output in zip(results, graph._block.outputs, strict=False):
         if kind == "array":
-            yield alias, final
+            yield alias, output
 
 
 def viewed(node: Node | None) -> list[Value]:
@@ -34,7 +34,7 @@ def viewed(node: Node | None) -> list[Value]:
 
 
 def roots_of(aliases: Sequence[OutputAlias]) -> list[int]:
-    """For each handle, the one that it is a view of in the end, or itself."""
+    """For each alias, the index of the one that it is a view of in the end, or its own."""
     roots: list[int] = []
     for at, alias in enumerate(aliases):
         roots.append(roots[alias.at] if alias.kind == "view" else at)
@@ -48,7 +48,7 @@ def changed_output_spec(
     replaced: Container[Value],
     written: Mapping[int, Value],
 ) -> tuple[OutputSpec, list[Any]]:
-    """The ending and the final values. `written` has the last value of each new written source."""
+    """The output spec and the flat outputs. `written` has each new written source's last value."""
     old = graph._output_spec
     builder = _Builder(graph, names, list(written.values()))
     stale = _stale_views(graph, replaced) if replaced else set()
@@ -63,7 +63,7 @@ def changed_output_spec(
 
 
 def _stale_views(graph: Graph, replaced: Container[Value]) -> set[int]:
-    """The handles of the views that a replaced node had a part in."""
+    """The alias indices of the views that a replaced node had a part in."""
     changed: set[Value] = set()
     for node in graph.nodes:
         if bases := viewed(node):
@@ -89,15 +89,15 @@ class _Builder:
         ]
         self.aliases: list[OutputAlias] = []
         self._carried: dict[int, int] = {}
-        self._known: dict[Value, int] = {}  # The handle of each value that has one.
+        self._known: dict[Value, int] = {}  # The alias index of each value that has one.
         self._sources: dict[Value, int] = {}
         self._steps: dict[Value, Node] = {}
         self._loose: set[Value] = set()  # The results of custom views.
 
-    def _name(self, final: Any) -> Any:
-        return self.names.get(final, final) if type(final) is Value else final
+    def _name(self, output: Any) -> Any:
+        return self.names.get(output, output) if type(output) is Value else output
 
-    def _final(self, at: Any) -> Any:
+    def _carry_output(self, at: Any) -> Any:
         if at is None or at < self.old.public:
             return at
         self.flat_outputs.append(self._name(self.graph._block.outputs[at]))
@@ -108,7 +108,7 @@ class _Builder:
         return len(self.aliases) - 1
 
     def carry(self, at: int) -> int:
-        """The new index of an old handle."""
+        """The new index of an old alias."""
         chain = [at]
         while chain[-1] not in self._carried and self.old.aliases[chain[-1]].kind == "view":
             chain.append(self.old.aliases[chain[-1]].at)
@@ -116,10 +116,10 @@ class _Builder:
             if index not in self._carried:
                 alias = self.old.aliases[index]
                 if alias.kind == "view":
-                    parent, custom = self._carried[alias.at], self._final(alias.custom)
+                    parent, custom = self._carried[alias.at], self._carry_output(alias.custom)
                     alias = alias._replace(at=parent, custom=custom)
                 elif alias.kind != "source":
-                    alias = alias._replace(at=self._final(alias.at))
+                    alias = alias._replace(at=self._carry_output(alias.at))
                 self._carried[index] = self._add(alias)
         return self._carried[at]
 
@@ -140,7 +140,7 @@ class _Builder:
                 self._known.setdefault(self._name(value), aliases[at])
 
     def derive(self, value: Value) -> int:
-        """A handle for what the new nodes make of an old result."""
+        """The index of an alias for what the new nodes make of an old result."""
         value, chain = self._name(value), []
         while value not in self._known and value not in self._sources and value in self._steps:
             chain.append(self._steps[value])

@@ -1,4 +1,4 @@
-"""Gives each node a side, and puts a transfer wherever a value crosses.
+"""Partitions a graph between the CPU and a device, with a transfer wherever a value crosses.
 
 A node that computes runs on the device if it can. One that only moves or makes data, such as a
 view, is as cheap on either side, so those are placed by a minimum cut: first by the number of
@@ -39,7 +39,7 @@ class Partition(NamedTuple):
 
 def partition(block: Block, target: Target, resident: Container[Value]) -> Partition:
     """`resident` are sources that a run finds on both sides. Outputs stay where they are."""
-    homes = [final.device if type(final) is Value else None for final in block.outputs]
+    homes = [output.device if type(output) is Value else None for output in block.outputs]
     nodes, flat_outputs = _without_transfers(block, target.device)
     sides = {node: _side(node, target) for node in nodes}
     nets: dict[Value, set[Any]] = {}
@@ -48,16 +48,16 @@ def partition(block: Block, target: Target, resident: Container[Value]) -> Parti
             if value.constant is None and value not in resident:
                 nets.setdefault(value, {value.device}).add(side or node)
         nets.update({value: {side or node} for value in values_in(node.outputs)})
-    for final, home in zip(flat_outputs, homes, strict=True):
-        if home is not None and final.constant is None and final not in resident:
-            nets.setdefault(final, {final.device}).add(home)
+    for output, home in zip(flat_outputs, homes, strict=True):
+        if home is not None and output.constant is None and output not in resident:
+            nets.setdefault(output, {output.device}).add(home)
     costs = [(members, _TRANSFER + _bytes(value)) for value, members in nets.items()]
     on_cpu = cheapest_side(costs, CPU, target.device)
     mover = _Mover(resident, target.device)
     for node, side in sides.items():
         mover.emit(node, side or (CPU if node in on_cpu else target.device))
     pairs = zip(flat_outputs, homes, strict=True)
-    moved = [final if home is None else mover.at(final, home, "") for final, home in pairs]
+    moved = [output if home is None else mover.at(output, home, "") for output, home in pairs]
     return Partition(
         Block([*block.inputs, *mover.copies.values()], mover.nodes, moved), mover.copies
     )
@@ -66,16 +66,16 @@ def partition(block: Block, target: Target, resident: Container[Value]) -> Parti
 def _without_transfers(block: Block, device: Device) -> tuple[list[Node], list[Any]]:
     """The function's own transfers between the two sides are placed anew, like all others."""
     names: dict[Value, Value] = {}
-    kept = []
+    nodes = []
     for node in block.nodes:
         node = renamed(node, names)
         if node.op is not basics.TO or {node._values[0].device, node._values[1]} - {CPU, device}:
-            kept.append(node)
+            nodes.append(node)
         elif node.no_grad:
-            kept.append(Node(DETACH, node._values[:1], node.outputs, node.source, False))
+            nodes.append(Node(DETACH, node._values[:1], node.outputs, node.source, False))
         else:
             names[node.outputs[0]] = node._values[0]
-    return kept, renamed_outputs(block, names)
+    return nodes, renamed_outputs(block, names)
 
 
 def _side(node: Node, target: Target) -> Device | None:

@@ -97,7 +97,7 @@ class Pattern:
             elif self._calls:
                 absent = absent or self._calls[-1][0] not in calls
                 queue += _better_guesses(guess, self._calls, calls)
-            else:  # The body of a leaf fails before its call is seen.
+            else:  # The body of an `opreg.leaf` fails before its call is seen.
                 taken = [given for op in calls if op._leaf for given in calls[op].values()]
                 queue += [[*given, *guess[len(given) :]][: len(guess)] for given in taken]
         if not found and not absent and self.editor.graph.nodes:

@@ -1,6 +1,6 @@
 """Reinplacing: turns a graph's functional nodes back into calls that write in place.
 
-The result is a plan: a list of nodes again, but of the original ops, in which a value that was
+The result is a *plan*: a list of nodes again, but of the original ops, in which a value that was
 written keeps its name. Nothing here trusts that the graph came straight from a capture. A node
 writes in place only where the graph itself shows that nobody reads the old data afterwards, and
 gets a copy otherwise.
@@ -43,7 +43,7 @@ class Copy(NamedTuple):
 
 class Plan(NamedTuple):
     block: Block  # Its nodes may write. An output that no run needs is None.
-    writes: tuple[tuple[int, int], ...]  # Those of the output spec that were not made in place.
+    writes: tuple[tuple[int, int], ...]  # The output spec's writes that the epilogue must make.
     copies: list[Copy]
 
 
@@ -149,12 +149,12 @@ class _Reinplacer:
                     self._put(value, _Place(buffers, None, all(map(_is_writable, candidates))))
 
     def _write(self, node: Node, at: int) -> int:
-        """Plans a functional node and the write-backs after it. Gives the last one's index."""
+        """Reinplaces a functional node and the write-backs after it. Gives the last one's index."""
         op = node.op.original
         info = info_of(op)
         *values, views = node._values
         if op is ASSIGN and self._is_no_change(*values):
-            self._continue(values[0], node.outputs[0])
+            self._overwrite(values[0], node.outputs[0])
             return at
         count = len(node.outputs) - len(info.written_at)
         olds = values_in([values[i] for i in info.written_at])
@@ -177,13 +177,13 @@ class _Reinplacer:
                         flat[other] = own
         self._emit_write(node, info, values, flat, views, count)
         for position, new in zip(written_at, news, strict=True):
-            self._continue(flat[position], new)
+            self._overwrite(flat[position], new)
         for back in backs:
             base, _, path, _ = back._values
             if any(step.op._may_copy for step in path):
                 # Nothing is moved if the step gave a view, as it does on the captured layouts.
                 self.out.append(back._with(ASSIGN, self._rename(back._values[:3]), ()))
-            self._continue(base, back.outputs[0])
+            self._overwrite(base, back.outputs[0])
         return end
 
     def _emit_write(
@@ -210,7 +210,7 @@ class _Reinplacer:
             self.out[-2:] = self.out[-1], self.out[-2]
         self.out.append(node._with(op, self._rename(values), results))
 
-    def _continue(self, old: Value, new: Value) -> None:
+    def _overwrite(self, old: Value, new: Value) -> None:
         self.names[new] = self.names.get(old, old)
         self._put(new, self._place(old))
 
@@ -286,9 +286,9 @@ class _Reinplacer:
     def _finish(self) -> tuple[tuple[int, int], ...]:
         """Gives fresh results memory of their own, and finds the write-backs that remain."""
         flat_outputs, taken = self.flat_outputs, set[_Buffer]()
-        fresh = [h.at for h in self.output_spec.aliases if h.kind == "fresh"]
+        fresh = [alias.at for alias in self.output_spec.aliases if alias.kind == "fresh"]
         for i in dict.fromkeys(
-            fresh + [h.at for h in self.output_spec.aliases if h.kind == "scalar"]
+            fresh + [alias.at for alias in self.output_spec.aliases if alias.kind == "scalar"]
         ):
             place = self._place(flat_outputs[i])
             owner = next((b.owner for b in place.buffers if b.owner is not None), None)
@@ -314,7 +314,7 @@ class _Reinplacer:
         return tuple(writes)
 
 
-_UNUSED = ...  # In a planned node's outputs, for a returned written argument.
+_UNUSED = ...  # In a reinplaced node's outputs, for a returned written argument.
 
 
 def _live_nodes(nodes: Any, wanted: list[Any]) -> tuple[list[Node], dict[Value, float]]:

@@ -12,7 +12,7 @@ from opreg._errors import CallError, GraphError
 from opreg._ir.nodes import Node, Value, device_of, values_in
 from opreg._passes.cse import key_of
 from opreg._passes.editor import Editor, PieceTracer, editing
-from opreg._passes.expansion import keep_places
+from opreg._passes.expansion import keep_history
 from opreg._passes.fitting import fit
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def _replace(editor: Editor, node: Node, apply: Callable[[PieceTracer], Any]) ->
     nodes, made = fit(editor, piece, wanted, node.source, f"the rule for {node.op.name}")
     results = values_in(made)
     if node._grad_mode is False and node.op._original is not None:
-        results = keep_places(node, nodes, results)
+        results = keep_history(node, nodes, results)
     editor.replace(nodes, values_in(node.outputs), results)
 
 

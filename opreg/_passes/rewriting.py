@@ -83,6 +83,6 @@ def _replace(editor: Editor, at: Node, match: Match, fn: Function) -> None:
     nodes, made = fit(editor, piece, wanted, at.source, "the replacement")
     if match.grad_mode is False and match.written:
         olds = [match.inputs[i] for i in match.written]
-        made[1:] = gradient_marks.keep_places(olds, made[1:], nodes, at)
+        made[1:] = gradient_marks.keep_history(olds, made[1:], nodes, at)
     editor.replace(nodes, values_in(wanted), values_in(made))
     editor.replaced.update(value for node in match.nodes for value in values_in(node.outputs))

@@ -1,4 +1,4 @@
-"""What a device runs, and a graph opened so far that it runs the most."""
+"""What a device runs, and a graph decomposed until the device runs as much as it can."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _ASSIGN_NEEDS = {basics.CONVERT, UPDATE_SLICE, views.RESHAPE, views.BROADCAST, views.SLICE}
 _ASSIGN_NEEDS |= {views.TRANSPOSE}
-_PLAIN_STEPS = {views.GETITEM, views.SLICE, views.TRANSPOSE, views.RESHAPE, views.CONTIGUOUS}
+_SIMPLE_STEPS = {views.GETITEM, views.SLICE, views.TRANSPOSE, views.RESHAPE, views.CONTIGUOUS}
 
 
 class Target:
@@ -39,7 +39,7 @@ class Target:
         if not all(backend._holds(v.dtype) for v in values_in([node._values, node.outputs])):
             return False
         if self._takes_primitives and op.name.startswith("prim::"):
-            # A part has plain sizes, and the data decides that of `nonzero`.
+            # A part has static sizes, and the data decides that of `nonzero`.
             results = values_in(node.outputs)
             return op is not gather.NONZERO and not needs_float32(backend, op, results)
         if backend._has_views:
@@ -51,8 +51,8 @@ class Target:
     def _assigns(self, node: Node) -> bool:
         """An assignment stays whole where that lets it be made in place."""
         in_place = self.backend._overrides("write_slice")
-        plain = all(step.op in _PLAIN_STEPS for step in node._values[2])
-        return in_place and plain and all(map(self._registers, _ASSIGN_NEEDS))
+        is_simple = all(step.op in _SIMPLE_STEPS for step in node._values[2])
+        return in_place and is_simple and all(map(self._registers, _ASSIGN_NEEDS))
 
     def lower(self, graph: Graph) -> Graph:
         def stays(node: Node) -> bool:
@@ -60,7 +60,7 @@ class Target:
             is_whole = op._builtin or "CPU" in op._impls or "Composite" not in op._impls
             return is_whole or self.runs(node)
 
-        # An op that is only a Composite, or a leaf, is no faster whole: its parts may go apart.
+        # A Composite-only op or an `opreg.leaf` is no faster whole: its nodes may change sides.
         if not all(map(stays, graph.nodes)):
             graph = decompose_for(graph, stays)
         return decompose_for(graph, self.runs, has_host=True)
