@@ -11,7 +11,7 @@ struct Site {
   bool written;
   Py_ssize_t index;
 
-  // `array` is a plain ndarray.
+  // `array` is an exact ndarray.
   PyObject* take_array(const Type& type, PyObject* array, PyObject* original) {
     if (written && !PyArray_ISWRITEABLE(as_array(array))) {
       return frame.refuse("read-only", array, type);

@@ -9,7 +9,7 @@ namespace opreg {
 // second `configure`.
 struct Config {
   // Set by `connect`. No op exists before that.
-  PyObject* support = nullptr;  // The module opreg._core.call_support: all that is rare or wordy.
+  PyObject* support = nullptr;  // opreg._core.call_support: rare cases and error messages.
   PyTypeObject* device_type = nullptr;
   PyObject* cpu = nullptr;
   PyObject* cpu_key = nullptr;

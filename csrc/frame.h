@@ -67,7 +67,7 @@ struct Frame {
     return refused_at(step.get());
   }
 
-  // Raises the fault, unless the failure was an exception. `function` words it.
+  // Raises the fault, unless the failure was an exception. `function` builds the error.
   OPREG_COLD std::nullptr_t raise_fault(const char* function, PyObject* key, Py_ssize_t position) {
     if (PyErr_Occurred()) return nullptr;
     return raise(function, "(OOnOOOs)", op, key, position, fault.path.get(), fault.value.get(),

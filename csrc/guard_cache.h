@@ -1,4 +1,4 @@
-// What lets a graph recognise a call that its guards have passed before.
+// The key of the guard cache, by which a graph recognises a call that has passed its guards.
 #pragma once
 
 #include "common.h"

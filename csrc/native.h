@@ -5,7 +5,7 @@
 
 namespace opreg {
 
-// `opreg._C.KernelBase`. Its one subclass, NativeKernel, does all that is rare or wordy.
+// `opreg._C.KernelBase`. Its one subclass, NativeKernel, has the rare cases and the error messages.
 extern PyTypeObject KernelType;
 bool add_native_kernels(PyObject* module);
 
@@ -22,7 +22,7 @@ struct NativeRequest {
   PyObject* key;
   PyObject* const* values;  // One for each argument of the schema, owned by the caller.
   bool contiguous;          // It was registered with `contiguous=True`.
-  PyObject* options;        // A `native.kernel.Options`, or null.
+  PyObject* options;        // A `_native.kernel.Options`, or null.
 };
 
 // Gives what a Python kernel would return, or null after an exception.

@@ -26,7 +26,7 @@ struct KernelObject {
   OpregKernel function;
   void* context;
   unsigned int flags;
-  bool quick;  // Its last call on small arguments was. See "Letting go of the GIL".
+  bool quick;  // The last small call was quick. See "Letting go of the GIL".
   ShapeCache* shapes;
 };
 
@@ -68,7 +68,7 @@ class Arena {
 struct FreshTensor {
   OpregTensor tensor;
   PyObject* dtype;   // Borrowed from the specs.
-  PyObject* object;  // Borrowed from `kept`. Null until it is allocated.
+  PyObject* object;  // Borrowed from `kept_`. Null until it is allocated.
 };
 
 // A method that gives false has set an exception.
@@ -125,7 +125,7 @@ class NativeCall : public OpregCall {
     return PyObject_CallMethod(request_.kernel, method, format, args...);
   }
 
-  // Raises the error that `native.errors` has under this name.
+  // Raises the error that `_native.errors` has under this name.
   OPREG_COLD bool refuse(const char* reason, PyObject* detail = Py_None) const {
     Py_XDECREF(ask("_refuse", "(OsnO)", request_.op, reason, argument_, detail));
     return false;

@@ -136,7 +136,7 @@ bool NativeCall::find_specs() {
   return static_cast<bool>(specs_);
 }
 
-// For all but a plain NumPy call.
+// For all but a call on NumPy arrays alone.
 PyObject* NativeCall::new_buffer(const FreshTensor& result) {
   PyObject* empty = option(kEmpty);
   if (exchange_ && !empty) return allocate_by_exchange(*exchange_, result.tensor);

@@ -1,4 +1,4 @@
-// Walks over nests of plain arguments, and over the call stack. Every layer does both on each call.
+// Walks over nests of arguments, and over the call stack. Every layer does both on each call.
 #pragma once
 
 #include "common.h"

@@ -1,4 +1,4 @@
-// Plain calls on Tensors, and what the tape keeps of them: the inner loop of eager training.
+// The fast path of calls on Tensors, and what the tape saves of them: eager training's inner loop.
 
 #include "common.h"
 #include "config.h"
@@ -129,8 +129,8 @@ PyObject* keep_result(TensorObject* result, bool saved, PyObject* make_watch) {
 }
 
 // keep_plain(values, saved, Watch, edge_of, result) gives the values with a SavedTensor for each
-// Tensor, their edges, and the outputs. `saved` says for each value, then for the result, if it is
-// kept.
+// Tensor, their edges, and the outputs. `saved` says for each value, then for the result, whether
+// its data is saved.
 PyObject* keep_plain(PyObject*, PyObject* const* args, Py_ssize_t count) {
   TensorObject* result = count == 5 ? as_tensor(args[4]) : nullptr;
   if (!result || !is_real(result) || !PyTuple_Check(args[0]) || !PyTuple_Check(args[1]) ||

@@ -1,4 +1,4 @@
-// A schema in the form that the call path reads. An op builds it at its first call and keeps it.
+// A call plan: a schema in the form that the call path reads. An op builds it once, on first use.
 #pragma once
 
 #include "common.h"

@@ -102,7 +102,7 @@ int hook(PyObject*, PyFrameObject* frame, int what, PyObject* argument) {
   return self->event(frame, what, argument) ? 0 : -1;
 }
 
-// `type`, `isinstance` and `id` go by the real object, so they can tell a stand-in from the plain
+// `type`, `isinstance` and `id` go by the object itself, so they can tell a stand-in from the real
 // value, and no hook gets their arguments. While a hook of ours is set in any thread, their calls
 // pass through `ask`. Python takes its shortcuts for them only where no hook is set.
 struct Question {

@@ -1,4 +1,4 @@
-// Holds what a kernel returned against the schema.
+// Checks what a kernel returned against the schema.
 #pragma once
 
 #include "frame.h"

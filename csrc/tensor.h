@@ -1,4 +1,4 @@
-// The fields of a Tensor, and the short way of a call on Tensors that hold NumPy arrays.
+// The fields of a Tensor, and the fast path of a call on Tensors that hold NumPy arrays.
 #pragma once
 
 #include "common.h"
@@ -62,7 +62,7 @@ PyObject* shape_of(TensorObject* tensor);
 PyObject* dtype_of(TensorObject* tensor);
 PyObject* wrap_array(PyObject* array);
 
-// Runs a call that has one fresh result, real CPU Tensors and plain numbers, with no interpreter
+// Runs a call that has one fresh result, real CPU Tensors and Python numbers, with no interpreter
 // current. Gives NotImplemented for any other, which the Python dispatcher then takes.
 PyObject* call_plain(PyObject* op, PyObject* const* values, Py_ssize_t count);
 

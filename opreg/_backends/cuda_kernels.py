@@ -58,7 +58,7 @@ _PRIMITIVE_UFUNCS = _UFUNCS | _FLOAT_UFUNCS | {"left_shift", "right_shift"}
 
 
 class Kernels:
-    """A method that is named for an op is its kernel: `prim_take`, `opreg_full`."""
+    """A method that is named for an op is its kernel: `prim_take`, `opreg_solve`."""
 
     def __init__(self, cupy: Any) -> None:
         self.cp = cupy

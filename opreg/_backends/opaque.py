@@ -1,4 +1,4 @@
-"""Calls on a device whose buffers have no views: see "The model of views" in `opreg._core.views`.
+"""Calls on a device with no views: see "The model of views" in `_core/memory/views.py`.
 
 A root holds its buffer in `_buffer`. A view costs nothing until it is read. Then the device's pure
 kernels make its buffer, which it keeps in `_value` until the root is next written. Each Tensor also

@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
     schema: str
     effectful: bool
     tree: Tree | None
-    results: tuple[Any, ...]  # For each leaf of the result: ARRAY, SCALAR or a constant.
+    results: tuple[Any, ...]  # For each pytree leaf of the result: ARRAY, SCALAR or a constant.
     # For each array that shares the memory of another: that one's place, and the steps from it.
     views: tuple[tuple[int, int, Path], ...] = ()
 
@@ -89,7 +89,7 @@ class Body:
             )
         copy = lifted.rebound(dict(zip(layout.paths, parameters, strict=True)))
         result = copy.fn(*args, **kwargs)
-        copy.hand_back(self.name, is_real)
+        copy.copy_back(self.name, is_real)
         return result
 
     def probe(self, layout: Layout, values: list[Any]) -> Outcome:
@@ -155,7 +155,7 @@ class Body:
 def register_body(
     name: str, fn: Any, written: tuple[str, ...], effectful: bool, override: bool = False
 ) -> Body:
-    """Defines the op of the name, unless a body with the same code has."""
+    """Defines the op of the name, unless a body with the same code has defined it."""
     site = caller_site()
     with registry.lock:
         op, other = registry.find(name), NEWEST.get(name)

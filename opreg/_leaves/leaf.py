@@ -34,7 +34,7 @@ def leaf(
     effectful: bool = False,
     override: bool = False,
 ) -> Leaf[P, R]:
-    """`fn` as one node named `name`, such as "mylib::dense", which `decompose` never opens.
+    """`fn` as one node named `name`, such as "mylib::dense", which `decompose` never expands.
 
     `fn` is a function or a callable object. The Tensors that it holds become inputs of the node,
     after its positional arguments. Shapes, writes and gradients come from the body. One that cannot

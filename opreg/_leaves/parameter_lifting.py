@@ -1,4 +1,4 @@
-"""The Tensors that a callable holds, and a copy of it that holds others in their places.
+"""Parameter lifting: the Tensors that a callable holds, and a copy that holds others instead.
 
 The search follows attributes, containers, partials, bound methods, closures, and the globals that
 a function names. Only the objects on the way to a Tensor are copied.
@@ -88,12 +88,12 @@ def _global_reads(code: types.CodeType) -> tuple[str, ...]:
 
 
 class LiftedParameters:
-    """All that a callable holds just now."""
+    """The Tensors, settings and other objects that a callable holds at present."""
 
     def __init__(self, fn: Any) -> None:
         self.fn, self.home = fn, package_of(fn)
         self.tensors: dict[tuple[Any, ...], Tensor] = {}  # By path, each Tensor once.
-        self.settings: list[tuple[tuple[Any, ...], Any]] = []  # Plain values and bare arrays.
+        self.settings: list[tuple[tuple[Any, ...], Any]] = []  # Plain data and bare arrays.
         self.others: list[tuple[tuple[Any, ...], Any]] = []  # All else, at each of its paths.
         self._parts: dict[int, tuple[Any, dict[Any, Any]]] = {}
         self._holders: dict[int, list[int]] = {}
@@ -150,8 +150,8 @@ class Rebound:
     def _changes(self, part: Any) -> bool:
         return id(part) in self._parts or id(part) in self._new
 
-    def hand_back(self, name: str, is_real: bool) -> None:
-        """Gives the originals the plain values that a run has set on their copies."""
+    def copy_back(self, name: str, is_real: bool) -> None:
+        """Gives the originals the non-tensor values that a run has set on their copies."""
         for item, made, before in self._made:
             for key, part in parts_of(made, self._home).items():
                 if key in before and before[key] is part:

@@ -47,7 +47,7 @@ def note_trace(body: Body, arguments: list[Any], calls: list[tuple[Op, list[Any]
 def _checksum(arguments: list[Any], calls: list[tuple[Op, list[Any]]]) -> int:
     numbers: dict[int, int] = {}
 
-    def plain(tensor: Tensor) -> Any:
+    def key_of(tensor: Tensor) -> Any:
         if isinstance(tensor._buffer, np.ndarray):
             return tensor.shape, tensor.dtype, zlib.crc32(tensor._buffer.tobytes())
         return numbers.setdefault(id(tensor), len(numbers))
@@ -55,7 +55,7 @@ def _checksum(arguments: list[Any], calls: list[tuple[Op, list[Any]]]) -> int:
     named = [arguments, *[[op.name, values] for op, values in calls]]
     # A size that data decides has a new name in each run.
     named = map_leaves(lambda n: any(s.from_data for s in symbols_of(n)) or n, named, Sym)
-    return zlib.crc32(repr(map_leaves(plain, named, Tensor)).encode())
+    return zlib.crc32(repr(map_leaves(key_of, named, Tensor)).encode())
 
 
 def serving(body: Body, impl: Impl) -> Impl:

@@ -128,7 +128,7 @@ def leaf_key(op: Op) -> dict[str, Any]:
         "schema": str(op.schema),
         "effectful": op.effectful,
         "given": [
-            [g.name, g.by_keyword, _plain(g.tree), list(g.types)] for g in op._call_layout.given
+            [g.name, g.by_keyword, _encode(g.tree), list(g.types)] for g in op._call_layout.given
         ],
         "settings": _fingerprint(body),
         "alone": len(set(map(_fingerprint, BODIES[body.name]))) == 1,
@@ -138,14 +138,14 @@ def leaf_key(op: Op) -> dict[str, Any]:
 def leaf_op(key: dict[str, Any]) -> Op:
     schema = parse_schema(key["schema"])
     name = schema.full_name
-    given = tuple(Given(a, bool(b), _tree(c), tuple(d)) for a, b, c, d in key["given"])
+    given = tuple(Given(a, bool(b), _decode(c), tuple(d)) for a, b, c, d in key["given"])
     wanted = [argument.name for argument in schema.arguments]
     found: dict[int, tuple[Body, Layout]] = {}
     for body in BODIES.get(name, ()):
         layout = Layout(given, tuple(LiftedParameters(body.fn).tensors))
         if body.declaration is find(name) and [a[0] for a in layout.arguments()] == wanted:
             found[_fingerprint(body)] = body, layout
-    # Where a name has one body, that is today's kernel, whatever its settings.
+    # Where a name has one body, that body serves, whatever its settings.
     only = next(iter(found)) if key["alone"] and len(found) == 1 else None
     if (chosen := found.get(key["settings"] if only is None else only)) is None:
         raise UnknownOpError(
@@ -155,7 +155,7 @@ def leaf_op(key: dict[str, Any]) -> Op:
     return variant(*chosen, key["schema"], bool(key["effectful"]))
 
 
-def _plain(tree: Any) -> Any:
+def _encode(tree: Any) -> Any:
     if tree is None:
         return None
     if tree.kind not in (tuple, list, dict) or not all(type(k) is str for k in tree.keys or ()):
@@ -163,14 +163,14 @@ def _plain(tree: Any) -> Any:
             f"a leaf that takes arrays in a {tree.kind.__name__} cannot be saved. Use tuples, "
             "lists, and dicts with string keys."
         )
-    return [tree.kind.__name__, list(tree.keys or ()), list(map(_plain, tree.children))]
+    return [tree.kind.__name__, list(tree.keys or ()), list(map(_encode, tree.children))]
 
 
-def _tree(data: Any) -> Tree | None:
+def _decode(data: Any) -> Tree | None:
     if data is None:
         return None
     kind = {"tuple": tuple, "list": list, "dict": dict}[data[0]]
-    return Tree(kind, tuple(data[1]) if kind is dict else None, tuple(map(_tree, data[2])))
+    return Tree(kind, tuple(data[1]) if kind is dict else None, tuple(map(_decode, data[2])))
 
 
 def _function_variant(module: str | None, key: dict[str, Any]) -> Op:

@@ -1,4 +1,4 @@
-"""The built-in views: the steps of "The model of views" in `opreg._core.views`."""
+"""The built-in views: the steps of "The model of views" in `_core/memory/views.py`."""
 
 from __future__ import annotations
 

@@ -75,7 +75,7 @@ def resolve(module: str, qualname: str, form: str, fields: list[str]) -> type | 
 
 def stand_in(module: str, qualname: str, form: str, fields: list[str]) -> type:
     name = qualname.rpartition(".")[2]
-    if not all(map(_is_plain_name, (name, *fields))):
+    if not all(map(_is_safe_name, (name, *fields))):
         raise damaged("a class has a bad name, or bad fields")
     if form == "namedtuple":
         base: type = _namedtuple(name, fields, rename=True)
@@ -86,7 +86,7 @@ def stand_in(module: str, qualname: str, form: str, fields: list[str]) -> type:
     return StandIn(name, (base,), {"__module__": module, "__qualname__": qualname, "__slots__": ()})
 
 
-def _is_plain_name(name: Any) -> bool:
+def _is_safe_name(name: Any) -> bool:
     return type(name) is str and name.isidentifier() and not name.startswith("__")
 
 

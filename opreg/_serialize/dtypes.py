@@ -10,7 +10,7 @@ import numpy as np
 from opreg._serialize.container import Refusal, damaged
 
 MAX_ITEMSIZE = 1 << 16
-_PLAIN = re.compile(r"[<>|]([biufcSUV]\d{1,5}|[mM]8(\[\d{0,9}[A-Za-z]{1,2}\])?)(/\d+)?", re.ASCII)
+_NUMPY = re.compile(r"[<>|]([biufcSUV]\d{1,5}|[mM]8(\[\d{0,9}[A-Za-z]{1,2}\])?)(/\d+)?", re.ASCII)
 _EXTENDED = re.compile(r"(bfloat|float|u?int|b?complex)\d+(_\w+)?", re.ASCII)
 
 
@@ -23,7 +23,7 @@ def encode(dtype: np.dtype[Any]) -> Any:
             return {"base": encode(dtype.base), "shape": list(dtype.shape)}
         if dtype.type.__module__ == "ml_dtypes" and dtype.isnative:
             return dtype.name
-        if _PLAIN.fullmatch(dtype.str) and np.dtype(dtype.str) == dtype:
+        if _NUMPY.fullmatch(dtype.str) and np.dtype(dtype.str) == dtype:
             return _spelled(dtype)
     raise Refusal(f"the dtype {dtype}")
 
@@ -37,7 +37,7 @@ def _spelled(dtype: np.dtype[Any]) -> str:
 def decode(data: Any) -> np.dtype[Any]:
     dtype: np.dtype[Any]
     match data:
-        case str() if _PLAIN.fullmatch(data):
+        case str() if _NUMPY.fullmatch(data):
             dtype = np.dtype(data.partition("/")[0])
             if _spelled(dtype) != data:
                 raise Refusal(f"it holds the dtype {data}, which this machine lacks.")

@@ -111,7 +111,7 @@ class GraphReader:
                 f"{str(error)[:2000] or type(error).__name__}\nThe file is damaged, or an op's "
                 "Abstract impl is not what it was. Capture and save the graph again."
             ) from error
-        _bake(graph)
+        _record_dependencies(graph)
         return graph
 
     def _tree(self, data: Any, is_result: bool, depth: int) -> Tree | None:
@@ -182,8 +182,8 @@ def _strides(data: Any, value: Value) -> tuple[int, ...]:
     return tuple(fields(data, *[int] * value.ndim))
 
 
-def _bake(graph: Graph) -> None:
-    """Notes the impls that its shapes were held against, so that replacing one fails a guard."""
+def _record_dependencies(graph: Graph) -> None:
+    """Notes the impls that its shapes were checked against, so that replacing one fails a guard."""
     impl_dependencies = graph._signature.impl_dependencies
     for op in {node.op.original for node in graph.nodes}:
         if not op._builtin:

@@ -32,7 +32,7 @@ class PickleWriter(Writer):
     def __init__(self) -> None:
         super().__init__()
         self.objects: list[Any] = []
-        self._ordinary: set[int] = set()  # The parameters of which their own pickle loses nothing.
+        self._ordinary: set[int] = set()  # The parameters that pickle on their own without loss.
 
     def opaque(self, item: Any) -> list[Any]:
         self.objects.append(item)

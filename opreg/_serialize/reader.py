@@ -55,7 +55,7 @@ class Reader(Decoder):
         self.kinds: list[str] = []
         self.entries: list[Any] = []
         self._symbols: dict[int, Symbol] = {}
-        self._writable: set[int] = set()  # The buffers that must stay so.
+        self._writable: set[int] = set()  # The buffers that must stay writable.
         self._uploadable = sum(map(len, memory))
         self._stand_ins: list[int] = []  # How many fields each has.
         self._budget = Budget()

@@ -1,7 +1,7 @@
 """What a captured graph has by construction, and a loaded one must show before `verify` sees it.
 
 A run hands arguments to the built-in kernels unchecked, and follows paths on arrays that have a
-layout but no memory. So each argument must have its schema's type, and each step be a plain view.
+layout but no memory. So each argument must have its schema's type, and each step be a view op.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ def check(graph: Graph) -> None:
             _check_node(node, passed)
         except ValueError as error:
             raise ValueError(f"node {at}, {node.op.name} at {node.source}, {error}") from None
-    _check_ending(graph)
+    _check_output_spec(graph)
     verify(graph)
     _check_views(graph)
 
@@ -219,7 +219,7 @@ def _check_sources(graph: Graph) -> None:
             need(is_root and not differs(spec.value, leader.value), f"{spec.name} has no twin")
 
 
-def _check_ending(graph: Graph) -> None:
+def _check_output_spec(graph: Graph) -> None:
     output_spec, flat_outputs, specs = (
         graph._output_spec,
         graph._block.outputs,
@@ -233,10 +233,10 @@ def _check_ending(graph: Graph) -> None:
         len(results) + len(output_spec.writes) == output_spec.public <= len(flat_outputs),
         "it lacks outputs",
     )
-    for at, final in enumerate(flat_outputs):
+    for at, output in enumerate(flat_outputs):
         kind, content = results[at] if at < len(results) else ("array", -1)
         if kind == "array":
-            need(type(final) is Value, f"final value {at} is no array")
+            need(type(output) is Value, f"final value {at} is no array")
             need(
                 at >= len(results) or _is_index(content, output_spec.aliases),
                 "a result has no handle",
@@ -252,7 +252,7 @@ def _check_ending(graph: Graph) -> None:
         sorted(source for source, _ in output_spec.writes) == written,
         "it lacks a write, or adds one",
     )
-    ends = [final for _, final in output_spec.writes]
+    ends = [at for _, at in output_spec.writes]
     need(ends == list(range(len(results), output_spec.public)), "a write has no final value")
     for at, alias in enumerate(output_spec.aliases):
         need(_is_sound(alias, at, graph), f"handle {at} leads nowhere")
@@ -264,8 +264,8 @@ def _is_index(index: Any, items: Any) -> bool:
 
 
 def _is_sound(alias: OutputAlias, at: int, graph: Graph) -> bool:
-    def is_array(final: int) -> bool:
-        return _is_index(final, graph._block.outputs) and type(graph._block.outputs[final]) is Value
+    def is_array(index: int) -> bool:
+        return _is_index(index, graph._block.outputs) and type(graph._block.outputs[index]) is Value
 
     if alias.kind == "view":
         return 0 <= alias.at < at and (alias.custom is None or is_array(alias.custom))
@@ -277,7 +277,7 @@ def _is_sound(alias: OutputAlias, at: int, graph: Graph) -> bool:
 
 
 def _check_views(graph: Graph) -> None:
-    """A run takes its results by the handles, which must give what the nodes do."""
+    """The epilogue takes the results by their aliases, which must give what the nodes do."""
     output_spec, flat_outputs, specs = (
         graph._output_spec,
         graph._block.outputs,
@@ -295,5 +295,5 @@ def _check_views(graph: Graph) -> None:
                     abstract_like(specs[at].value if kind == "source" else flat_outputs[at])
                 )
         results = [result for result in output_spec.results if result.kind != "constant"]
-        for (form, at), final in zip(results, flat_outputs, strict=False):
-            need(form != "array" or not differs(likes[at], final), "a result is not its handle")
+        for (form, at), output in zip(results, flat_outputs, strict=False):
+            need(form != "array" or not differs(likes[at], output), "a result is not its handle")

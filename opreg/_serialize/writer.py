@@ -243,7 +243,7 @@ class Writer(Encoder):
     def _tensor(self, tensor: Tensor, held: set[int]) -> list[Any]:
         if (link := parameters.link_of(tensor, held)) is not None:
             parent, steps, detached = link
-            is_leaf = detached and needs_grad(tensor)
+            is_leaf = detached and needs_grad(tensor)  # An autograd leaf.
             return ["view", self.tensor(parent, held), self.encode(list(steps)), detached, is_leaf]
         return self.unlinked(tensor)
 

@@ -52,7 +52,7 @@ class Rule:
     # Given the arguments by name, those that it writes, where the schema does not say so.
     writes: Callable[[dict[str, Any]], list[Any]] | None = None
     # For a result that is a view only where the layout allows: `undo(result, first argument)`
-    # gives the argument's value. See "Views that a layout decides" in running.py.
+    # gives the argument's value. See "Views that a layout decides" in ../running.py.
     undo: Function | None = None
 
     def bind(self, schema: Any, dtype: Any) -> Function:
