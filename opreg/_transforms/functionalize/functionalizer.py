@@ -427,7 +427,7 @@ class Functionalize(Tracer):
         bump_version(root)
 
     def close(self) -> None:
-        """Breaks its cycles, so that the arrays behind its values need not wait for a collection."""
+        """Breaks its reference cycles, so that its arrays need not wait for the collector."""
         for source in self.sources:
             source.tensor._aliasing = None
         self.closed, self.sources, self.closures = True, [], []
