@@ -9,15 +9,16 @@ from typing import Any, Final
 import numpy as np
 
 from opreg._core import Array
+from opreg._core.results import native
 from opreg.testing._cases import Case, fingerprint, show
 from opreg.testing._memory import changed_elements, first_of, show_elements
 from opreg.testing._open_orders import OPEN_ORDERS
-from opreg.testing._running import Output, Run, Runner
+from opreg.testing._running import Output, Run
 from opreg.testing._values import Rng, epsilon, is_inexact, widened
 
 _NUDGES: Final = 12
-# Runs a case, and gives None if it is rejected.
-Attempt = Callable[[Runner, Case], Run | None]
+# Repeats a run on another case, and gives None if that is rejected.
+Attempt = Callable[[Run, Case], Run | None]
 
 
 def numbers_of(output: Output) -> Array | None:
@@ -34,7 +35,8 @@ def numbers_of(output: Output) -> Array | None:
 def _form(run: Run) -> list[Any]:
     arrays = [(output, numbers_of(output)) for output in run.outputs]
     return [
-        (o.name, None if a is None else (a.shape, o.kind == "value" or a.dtype)) for o, a in arrays
+        (o.name, None if a is None else (a.shape, o.kind == "value" or native(a.dtype)))
+        for o, a in arrays
     ]
 
 
@@ -80,6 +82,11 @@ def _show(name: str, a: Array, b: Array, mask: Array) -> str:
 def _other_form(first: Run, second: Run) -> str:
     a, b = (", ".join(show(output.value) for output in run.outputs) for run in (first, second))
     return f"the outputs are ({b}) against ({a})"
+
+
+def misfit(first: Run, second: Run) -> str | None:
+    """How the outputs of `second` differ from those of `first` in count, shape or dtype."""
+    return None if _form(first) == _form(second) else _other_form(first, second)
 
 
 def drift(first: Run, second: Run) -> str | None:
@@ -173,7 +180,7 @@ def _nudged(first: Run, second: Run, attempt: Attempt, rng: Rng) -> list[tuple[i
             for a, step in zip(arrays, steps, strict=True)
         ]
         for side, run in enumerate((first, second)):
-            runs.append((side, attempt(run.runner, run.case.derive("", moved))))
+            runs.append((side, attempt(run, run.case.derive("", moved))))
     return runs
 
 
@@ -189,8 +196,7 @@ def _agree_when_wide(first: Run, second: Run, attempt: Attempt) -> bool:
             return False
     arrays = [widened(a) if is_inexact(a.dtype) else a for a in case.arrays]
     one, two = (
-        attempt(run.runner, run.case.derive("", arrays, layouts=_layouts(run)))
-        for run in (first, second)
+        attempt(run, run.case.derive("", arrays, layouts=_layouts(run))) for run in (first, second)
     )
     if one is None or two is None or _form(one) != _form(two):
         return False

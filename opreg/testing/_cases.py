@@ -10,7 +10,7 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from opreg._core import CPU, Array, Op, Tensor, hooks, is_floating, needs_grad
+from opreg._core import CPU, Array, Device, Op, Tensor, hooks, is_floating, needs_grad
 from opreg._core.describe import describe
 from opreg._core.results import wrap_bare, wrap_typed
 from opreg._core.schema_info import info_of, leaves
@@ -102,6 +102,14 @@ class Case:
         """The values with these in place of the arrays."""
         feed = iter(tensors)
         return map_slots(self.op, self.values, lambda _: next(feed))
+
+    def values_on(self, device: Device, tensors: Sequence[Any]) -> list[Any]:
+        """The values for a call on a device's tensors, with private copies of all others."""
+        info, values = info_of(self.op), self.holding(tensors)
+        for i, value in enumerate(values):
+            if i not in info.tensor_at:
+                values[i] = device if i in info.device_at and value is not None else private(value)
+        return values
 
     def derive(self, label: str, arrays: Sequence[Array] | None = None, **changes: Any) -> Case:
         if arrays is not None:

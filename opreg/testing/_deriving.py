@@ -21,6 +21,7 @@ from opreg.testing._memory import LAYOUTS
 from opreg.testing._values import (
     Rng,
     drawn,
+    is_constant,
     is_inexact,
     is_permutation,
     is_sorted,
@@ -166,6 +167,28 @@ def like_values(case: Case, rng: Rng) -> Case:
     return case.derive("other values", arrays)
 
 
+def other_indices(case: Case, rng: Rng) -> Case:
+    """Other indices and masks, from the example's own. They may break a precondition."""
+
+    def make(array: Array) -> Array:
+        if is_constant(array):
+            low, high = sorted((0, int(array.flat[0]) or 1))
+            return np.asarray(rng.integers(low, high, array.shape, endpoint=True))
+        if rng.random() < 0.5:
+            return np.asarray(rng.choice(array.ravel(), array.shape))
+        for axis, size in enumerate(array.shape):
+            array = array.take(rng.permutation(size), axis)
+        return array
+
+    arrays = [
+        np.asarray(make(a), a.dtype)
+        if may_index(a, case.arrays) or (a.dtype.kind == "b" and a.size)
+        else a
+        for a in case.arrays
+    ]
+    return case.derive("other indices", arrays, wild=True)
+
+
 def mixed_signs(case: Case, rng: Rng) -> Case:
     def make(array: Array) -> Array:
         return -array if array.size == 1 else _spread(array, rng, -2, 2)
@@ -256,6 +279,16 @@ def other_axes(case: Case) -> Iterator[Case]:
         if name in _AXES and type(value) is int and -rank <= value < rank:
             others = [axis for axis in range(rank) if axis != value % rank]
             yield from (case.assign(i, axis, wild=True) for axis in others[:2])
+
+
+def axes_from_other_end(case: Case) -> Iterator[Case]:
+    """Each axis argument with the other sign, which a batch in front shifts differently."""
+    rank = next((array.ndim for array in case.arrays if array.ndim), 0)
+    for i, name in enumerate(info_of(case.op).names):
+        axes = _ints_in(case.values[i]) if name in _AXES else []
+        if axes and all(-rank <= axis < rank for axis in axes):
+            other = map_leaves(lambda n: n + rank if n < 0 else n - rank, [case.values[i]], int)
+            yield case.assign(i, other[0], wild=True)
 
 
 def without_optionals(case: Case) -> Iterator[Case]:

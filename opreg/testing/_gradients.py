@@ -1,4 +1,4 @@
-"""Holds an op's backward against finite differences.
+"""Holds an op's derivatives against finite differences.
 
 A gradient is wrong only where the differences can be believed: they settle as the step shrinks,
 agree from the left and the right, and stand above the rounding of the outputs. So a kink, a jump
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from opreg._transforms.autograd import grad
 from opreg._transforms.autograd.tape import functional_outputs
 from opreg.numpy._tensor import tensor
 from opreg.testing._agreement import coarsest
-from opreg.testing._cases import Case, private
+from opreg.testing._cases import Case
 from opreg.testing._running import Run
 from opreg.testing._values import (
     Rng,
@@ -35,6 +35,8 @@ from opreg.testing._values import (
 
 _STEPS: Final = (1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 4e-3, 1.6e-2, 6e-2, 0.2)
 _MOST_ELEMENTS: Final = 24  # That are probed one by one.
+# A direction for some of a case's tensors, by their positions.
+Moves = Mapping[int, Array]
 
 
 class Tape:
@@ -47,10 +49,8 @@ class Tape:
         ]
         self.leaves = {k: made[k] for k in wanted}
         pairs = zip(made, case.slots, strict=True)
-        values = case.holding([copy(t) if s.at in info.written_at else t for t, s in pairs])
-        for i, value in enumerate(values):
-            if i not in info.tensor_at:
-                values[i] = device if i in info.device_at and value is not None else private(value)
+        given = [copy(t) if s.at in info.written_at else t for t, s in pairs]
+        values = case.values_on(device, given)
         args, kwargs = info.split(values)
         outputs = tensors_in(functional_outputs(info, values, op(*args, **kwargs)))
         self.outputs = [output for output in outputs if is_floating(output.dtype)]
@@ -83,7 +83,7 @@ def jittered(case: Case, wanted: Sequence[int], rng: Rng) -> Case:
     for k in wanted:
         array = arrays[k]
         wide, (low, high) = widened(array), span(array)
-        move = _direction(array, rng) * max(0.01, 4 * epsilon(array.dtype))
+        move = random_direction(array, rng) * max(0.01, 4 * epsilon(array.dtype))
         if is_constant(array) or not is_symmetric(array):
             inward = np.where(wide - low < high - wide, 1, -1)
             move = np.where((wide + move < low) | (wide + move > high), inward * np.abs(move), move)
@@ -101,7 +101,7 @@ def _sizes(array: Array) -> Array:
     return np.asarray(np.minimum(np.maximum(sizes, 0.1 * typical), near))
 
 
-def _direction(array: Array, rng: Rng, only: tuple[int, ...] | None = None) -> Array:
+def random_direction(array: Array, rng: Rng, only: tuple[int, ...] | None = None) -> Array:
     """A random move of all elements, or of one. A symmetric or triangular matrix stays so."""
     signs = rng.choice([-1, 1], array.shape) * rng.uniform(0.25, 1, array.shape)
     if only is not None:
@@ -115,7 +115,7 @@ def _direction(array: Array, rng: Rng, only: tuple[int, ...] | None = None) -> A
 
 
 class Slope(NamedTuple):
-    """A central difference, and the same by the backward."""
+    """A central difference, and the same by the impl."""
 
     step: float
     numeric: float
@@ -142,7 +142,7 @@ class Differences:
         self.case, self.evaluate, self.rng = run.case, evaluate, rng
         outputs = float_outputs(run)
         self.eps = max(coarsest([*outputs, *run.case.arrays]), 1e-12)
-        self.blur = max(self.eps, *map(_inner_epsilon, outputs))
+        self.blur = max(self.eps, *map(inner_epsilon, outputs))
         self.base = [widened(output) for output in outputs]
         self.is_finite = all(np.isfinite(y).all() for y in self.base)
         choices = [-1.5, -1.25, -1, -0.75, -0.5, 0.5, 0.75, 1, 1.25, 1.5]  # Exact in any dtype.
@@ -160,13 +160,13 @@ class Differences:
         broken = ~np.isfinite(gradient)
         if broken.any() and not self.is_finite:
             return Verdict(False)
-        directions = (_direction(array, self.rng) for _ in range(2))
+        directions = (random_direction(array, self.rng) for _ in range(2))
         overall = [] if broken.any() else [self._along(k, gradient, d) for d in directions]
         if overall and all(agrees for agrees, _ in overall):
             return Verdict(True)
         proven = False
-        for at in self._elements(gradient):
-            direction = _direction(array, self.rng, at)
+        for at in self.elements(gradient):
+            direction = random_direction(array, self.rng, at)
             agrees, slope = (
                 self._along(k, gradient, direction) if direction.any() else (False, None)
             )
@@ -187,7 +187,8 @@ class Differences:
             )
         return Verdict(proven)
 
-    def _elements(self, gradient: Array) -> Iterator[tuple[int, ...]]:
+    def elements(self, gradient: Array) -> Iterator[tuple[int, ...]]:
+        """The places to probe one by one."""
         size, broken = gradient.size, np.flatnonzero(~np.isfinite(gradient))
         some = self.rng.choice(size, min(size, _MOST_ELEMENTS), replace=False)
         # The largest is there for a sparse gradient, whose few elements chance would miss.
@@ -196,13 +197,22 @@ class Differences:
             yield tuple(map(int, np.unravel_index(i, gradient.shape)))
 
     def _along(self, k: int, gradient: Array, direction: Array) -> tuple[bool, Slope | None]:
-        """Whether the slopes agree, and else the one that proves the backward wrong, if any."""
         finite = np.nan_to_num(gradient, nan=0, posinf=0, neginf=0)
         floor = max(8 * self.blur, 1e-7) * np.abs(finite).max() * np.linalg.norm(direction.ravel())
         tolerance = self.rtol * np.linalg.norm((finite * direction).ravel()) + floor
+
+        def analytic(moves: Moves) -> float:
+            return float((gradient * moves[k])[moves[k] != 0].sum())
+
+        return self.compare({k: direction}, analytic, tolerance)
+
+    def compare(
+        self, moves: Moves, analytic: Callable[[Moves], float], tolerance: float
+    ) -> tuple[bool, Slope | None]:
+        """Whether the slopes agree, and else the one that proves `analytic` wrong, if any."""
         slopes = []
         for step in self.steps:
-            if (slope := self._slope(k, gradient, direction, step)) is not None:
+            if (slope := self._slope(moves, analytic, step)) is not None:
                 if abs(slope.residual) <= tolerance:
                     return True, None
                 slopes.append(slope)
@@ -222,17 +232,18 @@ class Differences:
             return False, best
         return doubt <= 0.05 * abs(best.numeric), None
 
-    def _slope(self, k: int, gradient: Array, direction: Array, step: float) -> Slope | None:
-        array = self.case.arrays[k]
+    def _slope(self, moves: Moves, analytic: Callable[[Moves], float], step: float) -> Slope | None:
         points, sides = [], []
         for sign in (1, -1):
             arrays = list(self.case.arrays)
-            arrays[k] = np.asarray(widened(array) + sign * step * direction).astype(array.dtype)
+            for k, direction in moves.items():
+                moved = widened(arrays[k]) + sign * step * direction
+                arrays[k] = np.asarray(moved).astype(arrays[k].dtype)
             run = self.evaluate(self.case.derive("", arrays))
             outputs = [] if run is None else [widened(y) for y in float_outputs(run)]
             if [y.shape for y in outputs] != [y.shape for y in self.base]:
                 return None
-            points.append(widened(arrays[k]))
+            points.append({k: widened(arrays[k]) for k in moves})
             sides.append(
                 [
                     np.where(w != 0, w * (y - y0), 0)
@@ -240,18 +251,21 @@ class Differences:
                 ]
             )
         right, left = (sum(float(part.sum()) for part in side) / step for side in sides)
-        moved = (direction != 0) & (points[0] != points[1])
-        if not math.isfinite(right + left) or not moved.any():
+        # The directions as the dtype has rounded the steps.
+        taken = {
+            k: np.where(direction != 0, (points[0][k] - points[1][k]) / (2 * step), 0)
+            for k, direction in moves.items()
+        }
+        if not math.isfinite(right + left) or not any(each.any() for each in taken.values()):
             return None
-        # The steps as the dtype has rounded them.
-        analytic = float((gradient * (points[0] - points[1]))[moved].sum()) / (2 * step)
         terms = [
             np.abs(np.where(w != 0, w * y, 0)) for w, y in zip(self.weights, self.base, strict=True)
         ]
         changed = [t[(a != 0) | (b != 0)] for t, a, b in zip(terms, *sides, strict=True)]
         size = math.sqrt(sum(float((part**2).sum()) for part in changed))
         size = size or max(float(part.max(initial=0)) for part in terms)
-        return Slope(step, (right - left) / 2, analytic, right + left, self.blur * size / step / 2)
+        noise = self.blur * size / step / 2
+        return Slope(step, (right - left) / 2, analytic(taken), right + left, noise)
 
 
 def _doubt(small: Slope, large: Slope) -> float:
@@ -263,7 +277,7 @@ def _doubt(small: Slope, large: Slope) -> float:
     return abs(apart) + abs(kink) + small.noise
 
 
-def _inner_epsilon(output: Array) -> float:
+def inner_epsilon(output: Array) -> float:
     """The precision that a kernel has worked in, going by the bits that its output uses."""
     values: Any = widened(output).ravel()[:4096]
     values = values[np.isfinite(values) & (values != np.rint(values))]

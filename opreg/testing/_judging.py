@@ -52,6 +52,10 @@ class Judge:
         except (Exception, TooSlow):
             return None
 
+    def repeat(self, run: Run, case: Case) -> Run | None:
+        """`attempt` by the impl that made `run`."""
+        return self.attempt(run.runner, case)
+
     def shapes(self, case: Case, device: Device) -> Shapes | Exception | None:
         """What the Abstract impl says of a case, or its error. None if nothing gives shapes."""
         if shapes_source(self.op) is None:

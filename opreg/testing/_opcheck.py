@@ -26,10 +26,12 @@ from opreg.testing._backward import BackwardCheck, reason
 from opreg.testing._cases import Case, example_of, show
 from opreg.testing._contract import Call, Shapes, shapes_source
 from opreg.testing._judging import Judge
+from opreg.testing._jvp import JVPCheck, note_refusal
 from opreg.testing._patterns import check_cache_by_shape, check_other_ints
 from opreg.testing._report import Findings, OpReport
 from opreg.testing._running import Declined, Misreturned, Run, Runner, TooSlow
 from opreg.testing._searching import constants_of, inputs_for, write_provokers
+from opreg.testing._vmap import VmapCheck
 
 _CLAIMS: Final = {
     "composite": "the Composite must agree with {}",
@@ -126,7 +128,9 @@ class _Session:
         self._provoke_writes(base[0].case)
         for run in first:  # State may have been left by the other inputs.
             self.judge.is_steady(run, 1)
-        self._check_backward(runs, [k for k, flag in enumerate(wanted) if flag])
+        floats = [k for k, flag in enumerate(wanted) if flag]
+        self._check_backward(runs, floats)
+        self._check_transforms(runs, floats)
         self.judge.conclude()
         for (who, kind), labels in self.rejected.items():
             self.found.note_untried(f"{who} rejected {'; '.join(labels)} ({kind})")
@@ -331,7 +335,7 @@ class _Session:
             text = f"comparing {second.runner.name} with {first.runner.name}: they draw differently"
             self.found.note_untried(text)
             return
-        problem = disagreement(first, second, self.judge.attempt, self.rng)
+        problem = disagreement(first, second, self.judge.repeat, self.rng)
         if problem is not None and self._is_steady(first) and self._is_steady(second):
             claim = _CLAIMS[check].format(first.runner.name)
             happened = f"from {second.runner.name} {problem}"
@@ -406,12 +410,44 @@ class _Session:
         if not wanted or {"gradient", "saves"} <= set(self.found.skipped):
             return
         if not (self.op._impl("Autograd") or self.op._impl("Composite")):
-            self.found.note_untried("gradients: the op has no Autograd impl and no Composite")
+            self.found.note_untried(
+                "reverse mode: the op's JVP impl serves forward mode only"
+                if self.op._impl("JVP")
+                else "gradients: the op has no Autograd impl and no Composite"
+            )
             return
         check = BackwardCheck(self.found, self._forward, self.rng)
         for run in runs:
-            numeric = self.judge.has_values(run) and (not self.op.effectful or self._is_steady(run))
-            check.check(run, wanted, is_example=run is runs[0], numeric=numeric)
+            check.check(run, wanted, is_example=run is runs[0], numeric=self._is_numeric(run))
         if self.varies_numbers and self.judge.has_values(runs[0]):
             for reordered, repeated in derive.repeated_indices(runs[0].case):
                 check.check_repeats(reordered, repeated, wanted)
+
+    def _is_numeric(self, run: Run) -> bool:
+        return self.judge.has_values(run) and (not self.op.effectful or self._is_steady(run))
+
+    def _check_transforms(self, runs: list[Run], wanted: list[int]) -> None:
+        jvp, vmap = (self.found.wants(k.lower()) and self.op._impl(k) for k in ("JVP", "Vmap"))
+        example = runs[0].case
+        if jvp or vmap:
+            runs = runs + self._other_calls(example)
+        if jvp:
+            check = JVPCheck(self.found, jvp, self._forward, self.rng, example, wanted)
+            for run in runs:
+                check.check(run, numeric=self._is_numeric(run))
+            if self.varies_numbers and self.judge.has_values(runs[0]):
+                for reordered, repeated in derive.repeated_indices(example):
+                    check.check_repeats(reordered, repeated)
+        elif self.found.wants("jvp") and self.op._impl("Autograd") and not self.op._builtin:
+            note_refusal(self.found, runs[0], wanted)
+        if vmap:
+            VmapCheck(self.judge, vmap, self._forward, self.rng, self.varies_numbers).check(runs)
+
+    def _other_calls(self, example: Case) -> list[Run]:
+        """Calls that are all one to a kernel, and that a Vmap or JVP impl must tell apart."""
+        cases = [] if self.careful else [*derive.without_optionals(example)]
+        cases += derive.axes_from_other_end(example) if self.varies_numbers else ()
+        if self._shapes_work:
+            device = self.runners[0].device
+            cases = [case for case in cases if isinstance(self.judge.shapes(case, device), Shapes)]
+        return [run for case in cases if (run := self._forward(case))]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -233,15 +233,25 @@ class Runner:
         else:
             pairs = zip(results, op.schema.returns, strict=True)
             run.results = [wrap_typed(value, r.type, to_host) for value, r in pairs]
-        for slot in result_slots(op, run.results):
-            if kinds[slot.at] != "written":
-                run.outputs.append(Output(slot.name, kinds[slot.at], np.asarray(slot.value)))
-        for k, slot in enumerate(run.case.slots):
-            if slot.at in info.written_at:
-                run.outputs.append(Output(f"argument {slot.name!r}", "argument", views[k]))
-        for i, kind in enumerate(kinds):
-            if kind == "value":
-                run.outputs.append(Output(result_name(op, i), kind, private(results[i])))
+        run.outputs = outputs_of(run.case, run.results, views)
+
+
+def outputs_of(case: Case, results: list[Any], arguments: Mapping[int, Array]) -> list[Output]:
+    """Of a call, from its results and its tensor arguments as it left them, all on the host."""
+    op, info = case.op, info_of(case.op)
+    kinds = [role.kind for role in info.returns]
+    outputs = [
+        Output(slot.name, kinds[slot.at], np.asarray(slot.value))
+        for slot in result_slots(op, results)
+        if kinds[slot.at] != "written"
+    ]
+    for k, slot in enumerate(case.slots):
+        if slot.at in info.written_at:
+            outputs.append(Output(f"argument {slot.name!r}", "argument", arguments[k]))
+    for i, kind in enumerate(kinds):
+        if kind == "value":
+            outputs.append(Output(result_name(op, i), kind, private(results[i])))
+    return outputs
 
 
 def _with_tensors(op: Op, values: list[Any]) -> list[Any]:

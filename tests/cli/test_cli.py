@@ -104,6 +104,19 @@ def test_ops_of_files_that_import_each_other(tmp_path):
         assert (row[:2], row[-1]) == (["two::f", "first.py:2"], "second.py:2")
 
 
+def test_ops_has_columns_for_jvp_and_vmap_where_an_op_has_them(tmp_path):
+    (tmp_path / "rules.py").write_text(
+        "import opreg\n"
+        "f = opreg.define('rules::f(Tensor x) -> Tensor')\n"
+        "f.impl('npu')(lambda x: x)\n"
+        "f.impl('Vmap')(lambda ctx, x: x)\n"
+        "f.impl('JVP')(lambda ctx, dx: dx)\n"
+    )
+    header, row = (line.split() for line in output(tmp_path, "ops", "rules").splitlines())
+    assert header[-4:] == ["Composite", "JVP", "Vmap", "npu"]
+    assert row[-4:] == ["-", "rules.py:5", "rules.py:4", "rules.py:3"]
+
+
 def test_ops_shows_kernels_that_wait_for_their_op(tmp_path):
     (tmp_path / "vendor.py").write_text("import opreg\nopreg.impl('later::f', 'npu')(lambda x: x)")
     row = output(tmp_path, "ops", "vendor").splitlines()[1].split()
