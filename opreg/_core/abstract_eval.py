@@ -153,11 +153,13 @@ def infer(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Inferr
 
     A returned written argument is that argument itself.
     """
-    if op._builtin and (impl := op._impl("Abstract")) is not None:
+    if info.is_builtin and (impl := op._impl("Abstract")) is not None:
         result = impl.fn(*values)
-        if info.returns_one_fresh and not info.device_at:
+        if not info.returns_one_fresh:
+            return info.unpack(result), ()
+        if not info.device_at:
             result._device = device  # The first argument may be a bare constant on the CPU.
-        return info.unpack(result), ()
+        return [result], ()
     stand_ins = map_arguments(lambda t: abstract_tensor(t.shape, t.dtype, device), info, values)
     originals = dict(
         zip(

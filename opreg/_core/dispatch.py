@@ -32,9 +32,10 @@ if TYPE_CHECKING:
 
 def dispatch(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Takes a bound call from the C++ call path. Bare arrays in give bare arrays out."""
-    top, info = current_stack(), info_of(op)
+    top: Any = context.get().stack and current_stack()
     if top is not None and top.takes_arrays:
-        return top.process(op, info, info.join(args, kwargs), CPU)
+        return top.dispatch(op, args, kwargs)
+    info = info_of(op)
     return dispatch_to(top or hooks.tape, op, info, info.join(args, kwargs))
 
 

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from opreg._errors import RegistrationError
-
-if TYPE_CHECKING:
-    from opreg._core.device import Device
 
 ROLE_KEYS: Final = frozenset({"Abstract", "Autograd", "Composite", "JVP", "Vmap"})
 _SPELLINGS: Final = {key.lower(): key for key in ("CPU", "CUDA", *sorted(ROLE_KEYS))}
@@ -29,11 +26,6 @@ _NOT_DEVICES: Final = {
         "opreg's arrays are all plain and dense, so use the name of a device, such as 'CPU'."
     ),
 }
-
-
-def key_of(device: Device) -> str:
-    """The key of the kernels that run on this device."""
-    return device._key
 
 
 def canonical_key(text: str) -> str:

@@ -83,7 +83,9 @@ class ModeInterpreter(Interpreter):
     def process(
         self, op: Op, info: SchemaInfo, values: list[Any], device: Device, hint: Hint | None = None
     ) -> Any:
-        args, kwargs = info.split(values)
+        return self.dispatch(op, *info.split(values))
+
+    def dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with using(stack=self.parent):
             return self.entry.mode.dispatch(op, args, kwargs)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 import keyword
@@ -18,6 +19,7 @@ from opreg._core.keys import ROLE_KEYS, canonical_key
 from opreg._core.reachable import may_hide_gradient
 from opreg._core.registration import registrar
 from opreg._core.registry import find, overload_of
+from opreg._core.schema_info import SchemaInfo
 from opreg._core.sites import Site
 from opreg._errors import UnknownOpError, UnsupportedError
 from opreg._schema import Schema, Type, call_default
@@ -71,6 +73,10 @@ class Op(OpBase[P, R_co], OpFacts):
         self._cache: dict[Any, Any] = {}  # Derived from the impls, so emptied when they change.
         # As `_cache`, but it outlasts a change of device kernels, on which no compiler depends.
         self._derived: dict[str, Any] = {}
+
+    @functools.cached_property
+    def _info(self) -> SchemaInfo:
+        return SchemaInfo(self.schema, self._builtin)
 
     def impl(
         self,

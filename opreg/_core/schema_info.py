@@ -6,6 +6,7 @@ Past the call path, a call's arguments travel as one list of *values* in schema 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from opreg._C import leaves as leaves
@@ -75,12 +76,7 @@ def _role_of(result: Argument, schema: Schema) -> Return:
     return Return("fresh" if not sources else "written" if result.is_mutable else "view", sources)
 
 
-def info_of(op: Op) -> SchemaInfo:
-    try:
-        return op._cache[SchemaInfo]  # type: ignore[no-any-return]
-    except KeyError:
-        info = op._cache[SchemaInfo] = SchemaInfo(op.schema, op._builtin)
-        return info
+info_of: Callable[[Op], SchemaInfo] = attrgetter("_info")
 
 
 def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:

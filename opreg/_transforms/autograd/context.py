@@ -158,16 +158,15 @@ def run_read_only(op: Op, fn: Callable[..., Any], ctx: Context, given: Sequence[
 def run_autograd_impl(node: Call, grads: dict[int, Tensor], wanted: Sequence[Any]) -> Sequence[Any]:
     """The gradient for each of the node's edges, given those of its outputs by flat position."""
     info, ctx = node.info, context_of(node, wanted)
-    if info.returns_one_fresh and info.is_builtin:  # Most nodes, so they are spared two calls.
-        grad = grads[0]
+    if info.returns_one_fresh:  # Most nodes, so `run_read_only` is spelled out for them.
+        grad, fn = grads[0], node.impl.fn
         readonly, grad._readonly = grad._readonly, True
         try:
-            result = node.impl.fn(ctx, grad)
+            result = fn(ctx, grad) if info.is_builtin else run_impl(node.op, fn, (ctx, grad), {})
         finally:
             grad._readonly = readonly
     else:
-        given = [grads[0]] if info.returns_one_fresh else _output_gradients(node, grads)
-        result = run_read_only(node.op, node.impl.fn, ctx, given)
+        result = run_read_only(node.op, node.impl.fn, ctx, _output_gradients(node, grads))
     gradients = (result,) if type(result) is Tensor else result
     if info.tensors_are_flat and node.device is CPU and all_fit(gradients, node.values):
         return gradients

@@ -56,8 +56,8 @@ class Tape(Interpreter):
                     return _record(self.parent, op, info, values, tensors, device)
                 break
         # A Composite that runs in place of a kernel is on the tape by itself.
-        is_opaque = op._has_closure and (info.written_at or device._key in op._impls)
-        if is_opaque and self.tracer is None and may_hide_gradient(op):
+        may_hide = self.tracer is None and op._has_closure
+        if may_hide and (info.written_at or device._key in op._impls) and may_hide_gradient(op):
             return _record(self.parent, op, info, values, tensors, device)
         return self.parent.process(op, info, values, device)
 

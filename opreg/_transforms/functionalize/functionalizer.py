@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from opreg._C import unwatched
 from opreg._context import context
 from opreg._core import (
     Array,
@@ -210,7 +211,7 @@ class Functionalize(Tracer):
         self, op: Op, info: SchemaInfo, values: list[Any], device: Device, hint: Hint | None = None
     ) -> Any:
         line = user_line()
-        if info.returns_one_fresh and op._builtin:  # Most calls, so they pass no other test.
+        if info.returns_one_fresh and info.is_builtin:  # Most calls, so they pass no other test.
             return self._call_fresh(op, info, values, device, line)
         if info.has_views:
             hold_open_memory(tensors_at(values, info.tensor_at))
@@ -223,6 +224,14 @@ class Functionalize(Tracer):
             return None
         if op._builtin:
             return self._call(op, info, values, device, line)
+        if self.parent.has_data:
+            return self._call_custom(op, info, values, device, line)
+        # Of the user's code only an Abstract impl runs, and that has a watch of its own.
+        return unwatched(values, self._call_custom, op, info, values, device, line)
+
+    def _call_custom(
+        self, op: Op, info: SchemaInfo, values: list[Any], device: Device, line: str
+    ) -> Any:
         if op._impl("Composite") is not None:
             self.closures.append((Closure(op, info, values, device), bool(grad_enabled.get())))
         emit = self._call_fresh if info.returns_one_fresh else self._call
@@ -236,8 +245,12 @@ class Functionalize(Tracer):
         """A call with one fresh result."""
         parent, inputs = self.parent, map_leaves(self.read, values, Tensor)
         shapes = parent.infer(op, info, values, device)
-        value = parent.process(op, info, inputs, device, (shapes and shapes[0], line))
-        return self.track(value, line)
+        if shapes is None:
+            return self.track(parent.process(op, info, inputs, device, (None, line)), line)
+        result: Tensor = shapes[0][0]  # It is new, so it can be the traced Tensor.
+        result._value = parent.process(op, info, inputs, device, (shapes[0], line))
+        result._owner, result._source = self, line
+        return result
 
     def _view(self, child: Tensor, parent: Tensor, step: Step, line: str) -> Tensor:
         """Makes the abstract `child` the result of a step. No node is needed until it is read."""

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from opreg._bits import is_frozen, same_bits
-from opreg._C import unwatched
 from opreg._core import CPU, Array, Device, Op, Tensor, hooks, wrap
 from opreg._core.abstract_eval import Inferred, infer
 from opreg._core.describe import user_line
@@ -58,12 +57,12 @@ class Record(Interpreter):
         env.on_assertion = self._assert
 
     def infer(self, op: Op, info: SchemaInfo, values: list[Any], device: Device) -> Inferred:
-        if op._builtin:
+        if info.is_builtin:
             return infer(op, info, values, device)
         if op.schema.is_varret:
             raise CaptureError(f"{op.name} returns `...`: spell out its returns to capture it")
         depend_on_impl(op, "Abstract")
-        results, aliases = unwatched(values, infer, op, info, values, device)
+        results, aliases = infer(op, info, values, device)
         for i, declared in enumerate(op.schema.returns):
             if "float" in str(declared.type):
                 # No shape rule can know such a result, whatever stand-in it returns.
@@ -77,15 +76,15 @@ class Record(Interpreter):
         assert likes is not None
         if info.returns_one_fresh:
             like = likes[0]
-            outputs = [Value(like.shape, like.dtype, like.device)]
+            outputs = [Value(like._shape, like._dtype, like._device)]
         else:
             outputs = map_leaves(
                 lambda t: Value(t.shape, t.dtype, t.device), likes, (Tensor, Value)
             )
-        if not (op._original or op)._builtin:
+        if not info.is_builtin and not op.original._builtin:
             values = self._freeze_objects(op, values)
             if self.on_custom_call is not None:
-                unwatched((), self.on_custom_call, op.original)
+                self.on_custom_call(op.original)
         self.nodes.append(Node(op, values, outputs, line, grad_enabled.get(), current_errstate()))
         if len(self.env.data_symbols) > self._seen_symbols:
             self._bind_symbols(op, outputs)
