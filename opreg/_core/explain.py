@@ -25,45 +25,43 @@ class Route(NamedTuple):
     falls_back: bool = False
 
 
+class Choice(NamedTuple):
+    kernel: str  # In a word or two.
+    reasons: list[str]
+    impl: Impl | None = None  # If it is a registered kernel of the device.
+
+
 def explain(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """`args` and `kwargs` are bound. Runs `when` predicates, and no kernel."""
     device, why = _device(op, args, kwargs)
-    tensors = tensor_arguments(op.schema, args, kwargs)
     lines = [f"defined at {op._location}", f"device: {device}, {why}"]
-    if op._retired:
-        lines.append(f"runs nothing: it {op._retired}")
-    elif abstract := [a.name for a, t in tensors if getattr(t, "_buffer", t) is None]:
-        lines.append(f"{abstract[0]!r} has no data, so no kernel runs")
-        lines.append(f"shapes: {_first_of(op, 'Abstract', 'Composite')}")
-    else:
-        route = Route() if device is CPU else hooks.driver.route_of(op, device, args, kwargs)
-        lines += _choice(op, device._key, args, kwargs, route)
+    _, reasons, impl = choose(op, device, args, kwargs)
+    lines += reasons
+    tensors = tensor_arguments(op.schema, args, kwargs)
+    if impl and (impl.contiguous or (isinstance(impl.fn, KernelBase) and not impl.fn.strided)):
+        lines += [
+            f"copies {argument.name!r} to C order{' and back' * argument.is_mutable}"
+            for argument, tensor in tensors
+            if not buffer_ops(device._key).is_contiguous(tensor)
+        ]
     if any(getattr(tensor, "requires_grad", False) for _, tensor in tensors):
         lines.append(f"gradient: {_first_of(op, 'Autograd', 'Composite')}")
+    if not op._builtin:
+        roles = {"JVP": "tangents", "Vmap": "batching"}
+        lines += [f"{what}: {_first_of(op, key)}" for key, what in roles.items() if op._impl(key)]
     return "\n  ".join([str(op.schema), *lines])
 
 
-class Choice(NamedTuple):
-    device: Device
-    kernel: str
-
-
-def choose(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice:
-    """In a word or two, what `explain` says at length."""
-    tensors = [tensor for _, tensor in tensor_arguments(op.schema, args, kwargs)]
-    if any(getattr(tensor, "_buffer", tensor) is None for tensor in tensors):
-        return Choice(CPU, "Abstract")
-    # A bare constant follows the others. Any real mix is for the call to refuse.
-    devices = [device_of_value(tensor) or CPU for tensor in tensors]
-    devices = devices or [v for v in (*args, *kwargs.values()) if isinstance(v, Device)]
-    device = next((device for device in devices if device is not CPU), CPU)
+def choose(op: Op, device: Device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice:
+    """What a call on `device` runs, and why."""
+    if op._retired:
+        return Choice(device._key, [f"runs nothing: it {op._retired}"])
+    for argument, tensor in tensor_arguments(op.schema, args, kwargs):
+        if getattr(tensor, "_buffer", tensor) is None:
+            why = f"{argument.name!r} has no data, so no kernel runs"
+            return Choice("Abstract", [why, f"shapes: {_first_of(op, 'Abstract', 'Composite')}"])
     route = Route() if device is CPU else hooks.driver.route_of(op, device, args, kwargs)
-    for impl in () if route.barred else op._impls.get(device._key, ()):
-        if impl.when is None or impl.when(*args, **kwargs):
-            return Choice(device, f"{device._key} {os.path.basename(impl.site.location)}".strip())
-    if not route.has_own and op._impl("Composite") is not None:
-        return Choice(device, "Composite")
-    return Choice(device, "CPU fallback" if route.falls_back and not route.has_own else device._key)
+    return _choice(op, device._key, args, kwargs, route)
 
 
 def _device(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Device, str]:
@@ -93,7 +91,7 @@ def _first_of(op: Op, *keys: str) -> str:
 
 def _choice(
     op: Op, key: str, args: tuple[Any, ...], kwargs: dict[str, Any], route: Route
-) -> list[str]:
+) -> Choice:
     lines = []
     for impl in () if route.barred else op._impls.get(key, ()):
         predicate = getattr(impl.when, "__name__", "predicate")
@@ -102,20 +100,15 @@ def _choice(
             continue
         why = f"its `when` ({predicate}) is true" if impl.when else "it takes every call"
         lines.append(f"runs {_named(impl)}: {why}")
-        if impl.contiguous or (isinstance(impl.fn, KernelBase) and not impl.fn.strided):
-            lines += [
-                f"copies {argument.name!r} to C order{' and back' * argument.is_mutable}"
-                for argument, tensor in tensor_arguments(op.schema, args, kwargs)
-                if not buffer_ops(key).is_contiguous(tensor)
-            ]
-        return lines
+        return Choice(f"{key} {os.path.basename(impl.site.location)}".strip(), lines, impl)
     lack = f"no {key} kernel takes this call" if lines else f"there is no {key} kernel"
     lack = route.barred or lack
     if route.has_own:
-        return [*lines, f"runs the {key} backend's own kernel: {lack}"]
+        return Choice(key, [*lines, f"runs the {key} backend's own kernel: {lack}"])
     if composite := op._impl("Composite"):
         rest = ["falls back to the CPU for what the device lacks of that"] * route.falls_back
-        return [*lines, f"runs {_named(composite)}: {lack}", *rest]
+        return Choice("Composite", [*lines, f"runs {_named(composite)}: {lack}", *rest])
     if route.falls_back and (on_host := op._impl("CPU")):
-        return [*lines, f"falls back to {_named(on_host)}: {lack}, and cpu_fallback is set"]
-    return [*lines, f"runs nothing: {lack}, and there is no Composite"]
+        why = f"falls back to {_named(on_host)}: {lack}, and cpu_fallback is set"
+        return Choice("CPU fallback", [*lines, why])
+    return Choice(key, [*lines, f"runs nothing: {lack}, and there is no Composite"])

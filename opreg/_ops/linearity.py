@@ -1,4 +1,4 @@
-"""`require_zero`: the part of a linearity check that only data can settle."""
+"""`require_zero`: what a derivative needs of its data, checked on each run."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ def _check(x: Any, message: str) -> None:
         raise GradientError(message)
 
 
-# A backward that is transposed must give zeros for zero gradients: see `_transforms/jvp`.
+# A backward that is transposed must give zeros for zero gradients: see `_transforms/jvp`. One
+# may also call this on a gradient that it cannot pass, and then that output has no tangent.
 REQUIRE_ZERO = define_builtin(
     "opreg::require_zero(Tensor x, str message) -> ()",
     cpu=_check,

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from opreg._core import Tensor
-from opreg._errors import GradientError
+from opreg._core import Tensor, call
+from opreg._ops.linearity import REQUIRE_ZERO
 from opreg._ops.protocol import np_protocol
 from opreg.numpy import _diagonals
 from opreg.numpy._creation import eye, zeros_like
 from opreg.numpy._diagonals import tril, triu
 from opreg.numpy._elementwise import where
 from opreg.numpy._joining import concat
-from opreg.numpy._reducing import insist
 from opreg.numpy._reductions import prod
 
 
@@ -44,13 +43,10 @@ def _onto_triangle(full: Tensor, upper: bool) -> Tensor:
 
 def _leading(name: str, grad: Tensor, count: Any) -> Tensor:
     """The gradient of the columns that the matrix determines. The others must have none."""
-    insist(
-        grad[..., count:] == 0,
-        lambda: GradientError(
-            f"{name}: the vectors that only complete a basis have no gradient. Ask for the "
-            "reduced factors."
-        ),
+    problem = (
+        "the vectors that only complete a basis have no gradient. Ask for the reduced factors."
     )
+    call(REQUIRE_ZERO, grad[..., count:], f"{name}: {problem}")
     return grad[..., :count]
 
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, Self
 from opreg._backends.discovery import usable_backend
 from opreg._backends.events import Event, observe_mode
 from opreg._core import CPU, Device, Op
-from opreg._core.explain import Choice, choose
+from opreg._core.explain import choose
 from opreg._core.modes import Mode
 from opreg._core.stack import current_tracer
+from opreg._core.values import device_of_value, tensor_arguments
 from opreg._serialize import as_path
 from opreg._serialize.container import write_atomically
 from opreg.testing._tables import format_table
@@ -57,16 +58,16 @@ class profile(Mode):
         self._events.append((event, time.perf_counter_ns(), threading.get_ident()))
 
     def dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        choice = Choice(CPU, "traced") if current_tracer() else choose(op, args, kwargs)
-        _wait_for(choice.device)
+        device, kernel = (CPU, "traced") if current_tracer() else _where(op, args, kwargs)
+        _wait_for(device)
         start = time.perf_counter_ns()
         try:
             result = op(*args, **kwargs)
-            _wait_for(choice.device)
+            _wait_for(device)
             return result
         finally:
             length = time.perf_counter_ns() - start
-            self._calls.append(_Call(op.name, choice.kernel, start, length, threading.get_ident()))
+            self._calls.append(_Call(op.name, kernel, start, length, threading.get_ident()))
 
     @property
     def rows(self) -> list[Row]:
@@ -122,6 +123,16 @@ class profile(Mode):
             entries.append(entry(event.kind, event.kind, at, thread, ph="i", s="t", args=facts))
         text = json.dumps({"traceEvents": entries, "displayTimeUnit": "ms"})
         write_atomically(as_path(path, "save"), [text.encode()])
+
+
+def _where(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Device, str]:
+    """The device that a call works on, and its kernel."""
+    # A bare constant follows the others. Any real mix is for the call to refuse.
+    devices = [device_of_value(x) or CPU for _, x in tensor_arguments(op.schema, args, kwargs)]
+    devices = devices or [v for v in (*args, *kwargs.values()) if isinstance(v, Device)]
+    device = next((device for device in devices if device is not CPU), CPU)
+    kernel = choose(op, device, args, kwargs).kernel
+    return CPU if kernel == "Abstract" else device, kernel
 
 
 def _wait_for(device: Device) -> None:

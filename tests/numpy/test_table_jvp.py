@@ -48,7 +48,19 @@ def assert_slopes(got, want):
             np.testing.assert_allclose(bare(mine)[known], theirs[known], rtol=0, atol=2e-6 * scale)
 
 
-@each_row(differentiable)
+def completes_a_basis(row):
+    """These take the columns that have a gradient from a factor which as a whole has no tangent."""
+    return row.name in ("svd-full", "qr-complete")
+
+
+@each_row(completes_a_basis)
+def test_a_full_factor_is_refused(row):
+    arrays = row.inputs()
+    with pytest.raises(opreg.GradientError, match="reduced factors"):
+        pushed(row, arrays, [0])(arrays, arrays)
+
+
+@each_row(lambda row: differentiable(row) and not completes_a_basis(row))
 def test_tangents_equal_finite_differences(row):
     arrays, everything = row.inputs(), varied(row)
     steps = dict(zip(everything, direction(row, arrays, 1), strict=True))
@@ -66,7 +78,7 @@ def test_tangents_equal_finite_differences(row):
             assert_slopes(got, differences(plain, primals, tangents))
 
 
-@each_row(lambda row: differentiable(row) and row.grad > 1)
+@each_row(lambda row: differentiable(row) and row.grad > 1 and not completes_a_basis(row))
 def test_second_tangents_equal_finite_differences(row):
     arrays, places = row.inputs(), varied(row)
     primals = [arrays[k] for k in places]

@@ -275,8 +275,11 @@ def test_calls_that_the_transforms_refuse_are_no_faults(make):
     dates = np.arange(3).astype("datetime64[D]")
     report = opreg.opcheck(make(UNARY, np.copy, Vmap=lambda ctx, x: x.copy()), (dates,))
     assert re.search("the Vmap impl at .*: UnsupportedError", str(report))
-    report = opreg.opcheck(make(VIEW, lambda x: x[::-1], JVP=lambda ctx, dx: dx[::-1]), (V,))
-    assert re.search("the JVP impl at .* has no Abstract impl", str(report))
+
+
+def test_a_view_needs_no_abstract_impl_for_its_tangent_to_be_checked(make):
+    with pytest.raises(opreg.OpCheckError, match=r"\[jvp\]"):
+        opreg.opcheck(make(VIEW, lambda x: x[::-1], JVP=lambda ctx, dx: dx), (V,))
 
 
 def test_a_random_effectful_op_has_only_its_shapes_checked(make):

@@ -124,3 +124,32 @@ def test_the_arguments_are_freed_with_no_help_from_the_collector(transform):
         assert alive() is None
     finally:
         gc.enable()
+
+
+@opreg.custom_op("stacked::backwards(Tensor(a) x) -> Tensor(a)")
+def backwards(x):
+    return x[..., ::-1]
+
+
+@opreg.custom_op("stacked::bump(Tensor(a!) x) -> (Tensor(a!), Tensor)")
+def bump(x):
+    x += 1
+    return x, x * 2
+
+
+backwards.impl("Autograd")(lambda ctx, grad: grad[..., ::-1])
+bump.impl("Autograd")(lambda ctx, fresh, written: 2 * fresh + written)
+
+
+@pytest.mark.parametrize("transform", [opreg.functionalize, *TRANSFORMS])
+def test_an_op_that_aliases_needs_no_abstract_impl_until_its_view_is_written(transform):
+    def fn(x):
+        same, doubled = bump(x * 1)
+        same += 1
+        return backwards(same) + doubled
+
+    x = np.outer(X, [1, 2, 3])
+    found = transform(fn)(x)
+    assert_allclose(found[0] if type(found) is tuple else found, fn(x))
+    with pytest.raises(opreg.CaptureError, match="has no Abstract impl"):
+        transform(lambda x: backwards(x).fill(0))(x)

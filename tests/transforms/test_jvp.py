@@ -224,3 +224,33 @@ def test_a_backward_that_calls_a_kernel_needs_that_kernels_backward(library):
         jvp(op, (X,), (DX,))
     inner.impl("Autograd")(lambda ctx, grad: inner(grad))
     assert_array_equal(jvp(op, (X,), (DX,))[1], 2 * DX)
+
+
+def test_explain_names_the_impls_for_transforms(library):
+    op = doubling(library)
+    op.impl("JVP")(lambda ctx, dx: 2 * dx)
+    op.impl("Vmap")(lambda ctx, x: 2 * x)
+    lines = [line.strip().partition(" kernel")[0] for line in op.explain(X).splitlines()]
+    assert lines[-2:] == ["tangents: from the JVP", "batching: from the Vmap"]
+
+
+WIDE, TURN = np.random.default_rng(0).normal(size=(2, 2, 3))
+
+
+@pytest.mark.parametrize("around", [lambda fn: fn, opreg.compile])
+def test_vectors_that_only_complete_a_basis_have_no_tangent(around):
+    def tangent(fn):
+        return around(lambda a: jvp(fn, (a,), (TURN,))[1])(WIDE)
+
+    for fn in (lambda a: np.linalg.svd(a)[2], lambda a: np.linalg.qr(a.T, "complete")[0]):
+        with pytest.raises(opreg.GradientError, match="reduced factors"):
+            tangent(fn)
+    for fn in (lambda a: np.linalg.svd(a)[0], lambda a: np.linalg.svd(a[:, :2])[2]):
+        assert_allclose(tangent(fn), slope(fn, WIDE, TURN), atol=1e-8)
+
+
+def test_eigenvectors_of_equal_eigenvalues_get_no_finite_tangent():
+    with np.errstate(all="ignore"):
+        _, (values, vectors) = jvp(np.linalg.eigh, (np.eye(2),), (np.ones((2, 2)),))
+    assert_array_equal(values, [1, 1])
+    assert not np.isfinite(vectors).any()

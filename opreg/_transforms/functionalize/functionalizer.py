@@ -59,8 +59,10 @@ from opreg._transforms.functionalize.bare_writes import BareWrites, follow_open,
 from opreg._transforms.functionalize.may_alias import (
     MaybeView,
     add_maybe_view,
+    alias_by_schema,
     alias_state,
     make_view_of,
+    needs_abstract_impl,
     poison,
     pop_maybe_view,
 )
@@ -273,8 +275,8 @@ class Functionalize(Tracer):
         targets, views = group_overlapping(info, values) if may_overlap else (values, None)
         inputs = map_leaves(self.read, targets, Tensor) + [views] * bool(info.written_at)
         shapes = self.parent.infer(op, info, values, device)
-        if shapes is None and any(role.sources for role in info.returns):
-            shapes = infer(op, info, values, device)  # Only this shows what the results alias.
+        if shapes is None and needs_abstract_impl(op, info):
+            shapes = infer(op, info, values, device)
         written = [targets[i] for i in info.written_at]
         like = shapes and [shapes[0][i] for i in returned] + written
         outputs = self._emit(op.functional, inputs, device, (like, line), grad_enabled.get())
@@ -284,7 +286,9 @@ class Functionalize(Tracer):
             results[i] = map_leaves(
                 lambda value: self.track(value, line), output, self.parent.value_types
             )
-        if shapes and shapes[1]:
+        if shapes is None:
+            alias_by_schema(op, info, values, results, line)
+        elif shapes[1]:
             made = tensors_in([results[i] for i in returned])
             pairs = zip(tensors_in([shapes[0][i] for i in returned]), made, strict=True)
             results = self._link_views(op, results, {id(a): b for a, b in pairs}, shapes[1], line)

@@ -12,10 +12,12 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass, field
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
-from opreg._core import Array, Tensor, bump_version, root_of
+from opreg._core import Array, Op, Tensor, bump_version, root_of
 from opreg._core.memory.views import Path, Step, link
+from opreg._core.schema_info import SchemaInfo, tensors_at, tensors_in
 
 if TYPE_CHECKING:
     from opreg._ir.sources import Source
@@ -94,3 +96,23 @@ def poison(root: Tensor, message: str, by: str) -> bool:
             child, maybe_view = found
             stack.append(root_of(maybe_view.parent) if child is root else child)
     return True
+
+
+def needs_abstract_impl(op: Op, info: SchemaInfo) -> bool:
+    """Whether a call that has data runs it too, as only that shows what the results alias."""
+    for kind, sources in info.returns:
+        if kind == "written" and [info.types[at].kind for at in sources] != ["Tensor"]:
+            return True
+    return info.has_views and not op._impls.keys().isdisjoint(("Abstract", "Composite"))
+
+
+def alias_by_schema(
+    op: Op, info: SchemaInfo, values: list[Any], results: list[Any], line: str
+) -> None:
+    for i, (kind, sources) in enumerate(info.returns):
+        if kind == "written":
+            results[i] = values[sources[0]]
+        elif kind == "view":
+            cause = f"{op.name} at {line}, which has no Abstract impl,"
+            for child, parent in product(tensors_in(results[i]), tensors_at(values, sources)):
+                add_maybe_view(child, MaybeView(parent, None, False, cause, (None, None)))

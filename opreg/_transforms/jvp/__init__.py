@@ -16,7 +16,8 @@ from opreg._core.tensor import host_array
 from opreg._errors import CallError, GradientError
 from opreg._ops.basics import as_tensor, full
 from opreg._transforms.autograd.edges import carries_grad
-from opreg._transforms.jvp.interpreter import JVP, Dual, Undefined
+from opreg._transforms.jvp.interpreter import JVP, Dual
+from opreg._transforms.jvp.transposition import Undefined
 from opreg._transforms.running import (
     NUMBERS,
     Run,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from opreg._core import Device, Op, Tensor
 from opreg._core.describe import user_line
@@ -18,12 +18,7 @@ from opreg._ops.writes import ASSIGN
 from opreg._transforms.autograd.edges import carries_grad
 from opreg._transforms.decompose import Decompose
 from opreg._transforms.jvp.rules import has_rule, tangents_of, tangents_of_mark
-
-
-class Undefined(NamedTuple):
-    """In place of a tangent that cannot be known. It is an error only if a result needs it."""
-
-    reason: str
+from opreg._transforms.jvp.transposition import Undefined
 
 
 class Dual:

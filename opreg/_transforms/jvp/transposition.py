@@ -7,6 +7,7 @@ that each is linear. The list is then run backward, from the tangents.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -32,8 +33,14 @@ class _NotTransposable(BaseException):
     """Its text says what the backward does. No `except Exception` in that may swallow it."""
 
 
+class Undefined(NamedTuple):
+    """In place of a tangent that cannot be known. It is an error only if a result needs it."""
+
+    reason: str
+
+
 class Tracked:
-    """A Tensor of the parent that depends on the gradients, as it is when those are zero."""
+    """A Tensor of the parent that depends on the gradients, as it is for their stand-ins."""
 
     __slots__ = ("data", "device", "dtype", "nonlinear_op", "shape")
 
@@ -59,6 +66,7 @@ class Linearize(Decompose):
         self.trusted = trusted
         self.equations: list[Equation] = []
         self.may_add_constant = False  # Only data can tell whether that constant is zero.
+        self.must_be_zero: dict[Tracked, str] = {}  # Each with the backward's reason.
 
     def apply_rule(self, op: Op, values: list[Any], device: Device) -> Any:
         original = op.original
@@ -66,6 +74,8 @@ class Linearize(Decompose):
             raise _NotTransposable(f"it calls {original.name}, which has an effect")
         if not leaves(values, Tracked) or (op._nondifferentiable and op._moves_data):
             return self.pass_on(op, values)
+        if op is REQUIRE_ZERO and all(size != 0 for size in values[0].shape):
+            self.must_be_zero[values[0]] = values[1]
         if op._detaches or op is WITH_GRADIENT:  # Both give their first argument's values.
             return values[:1]
         if op._nondifferentiable or depend_on_impl(original, "Autograd") is not None:
@@ -143,7 +153,7 @@ class Linearize(Decompose):
 
 def transposed_backward(
     op: Op, values: list[Any], outputs: list[Any], tangents: Sequence[Any], device: Device
-) -> list[Tensor | None]:
+) -> list[Any]:
     """The tangent of each Tensor among `outputs`, given that of each among `values`, or None."""
     impl = op._impl("Autograd")
     assert impl is not None
@@ -157,12 +167,16 @@ def transposed_backward(
 
     linearize = Linearize(current_stack(), trusted=op._builtin and not impl.site.location)
     flat = enumerate(tensors_in(outputs))
-    zeros = {
-        at: Tracked(full(y.shape, 0, y.dtype, y.device)) for at, y in flat if carries_grad(y.dtype)
+    # A built-in backward may treat a gradient of zero apart, so it gets one that equals nothing.
+    fill = math.nan if linearize.trusted else 0
+    gradients = {
+        at: Tracked(full(y.shape, fill, y.dtype, y.device))
+        for at, y in flat
+        if carries_grad(y.dtype)
     }
     try:
         wanted = [tangent is not None for tangent in tangents]
-        results = linearize.backward(op, values, outputs, zeros, wanted, device)
+        results = linearize.backward(op, values, outputs, gradients, wanted, device)
         seeds: dict[Tracked, Tensor] = {}
         for result, tangent in zip(results, tangents, strict=True):
             if type(result) is Tracked and result.nonlinear_op is not None:
@@ -173,11 +187,15 @@ def transposed_backward(
                 call(REQUIRE_ZERO, linearize.unwrapped(result), message)
             if type(result) is Tracked:
                 _add(seeds, result, tangent)
+        refused = linearize.must_be_zero
         for equation in reversed(linearize.equations):
             _transpose(equation, seeds, linearize)
+            for reason in filter(None, map(refused.get, leaves(equation.outputs, Tracked))):
+                refused.update(dict.fromkeys(leaves(equation.values, Tracked), reason))
     except _NotTransposable as error:
         raise GradientError(problem(str(error))) from None
-    return [seeds.get(zeros.get(at)) for at in range(len(tensors_in(outputs)))]  # type: ignore[arg-type]
+    found: list[Any] = [gradients.get(at) for at in range(len(tensors_in(outputs)))]
+    return [Undefined(refused[each]) if each in refused else seeds.get(each) for each in found]
 
 
 def _add(totals: dict[Tracked, Tensor], value: Tracked, part: Tensor) -> None:
