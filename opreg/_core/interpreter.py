@@ -6,11 +6,11 @@ A call that is more than a kernel on bare arrays goes to the top interpreter. Th
 own values, applies its rule, and hands what remains to its parent. The bottom runs the kernel,
 gives shapes alone, or records a node.
 
-    eager          [Mode ...]  Tape  Eval
-    abstract       [Mode ...]  Tape  AbstractEval
-    capture        [Mode ...]  Tape  Functionalize  Record
-    functionalize  [Mode ...]  Tape  Functionalize  Transform  <the rest of what was current>
-    vmap, jvp      Tape  Functionalize  Decompose  Batch or JVP  <whatever was current>
+    eager               [Mode ...]  Tape  Eval
+    abstract            [Mode ...]  Tape  AbstractEval
+    capture             [Mode ...]  Tape  Functionalize  Record
+    functionalize, vjp  [Mode ...]  Tape  Functionalize  Transform  <the rest of what was current>
+    vmap, jvp                       Tape  Functionalize  Batch or JVP  <whatever was current>
 
 The Tensors that the user's code sees belong to a `Tracer`, or are real. A tracer takes all others
 as constants or parameters, which isolates nested captures. Below `Functionalize` no call writes,

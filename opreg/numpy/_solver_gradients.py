@@ -43,10 +43,8 @@ def _onto_triangle(full: Tensor, upper: bool) -> Tensor:
 
 def _leading(name: str, grad: Tensor, count: Any) -> Tensor:
     """The gradient of the columns that the matrix determines. The others must have none."""
-    problem = (
-        "the vectors that only complete a basis have no gradient. Ask for the reduced factors."
-    )
-    call(REQUIRE_ZERO, grad[..., count:], f"{name}: {problem}")
+    problem = f"{name}: the vectors that only complete a basis have no gradient."
+    call(REQUIRE_ZERO, grad[..., count:], f"{problem} Ask for the reduced factors.")
     return grad[..., :count]
 
 
