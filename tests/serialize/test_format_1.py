@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import opreg
-from tests.saving import format_1, format_1_model, samples
+from tests.saving import format_1, format_1_model, format_1_objects, samples
 
 
 @pytest.mark.parametrize("path", [format_1.GRAPH, format_1.DECOMPOSED], ids=lambda path: path.stem)
@@ -46,6 +46,20 @@ def test_a_pickle_of_format_1_runs():
         assert_allclose(run(model, x), format_1_model.forward(model, x))
     model, graph = pickle.loads(pickle.dumps((model, graph)))
     assert_allclose(graph(model, x), format_1_model.forward(model, x))
+
+
+def test_pickled_leaves_ops_and_tensors_of_format_1_open():
+    found = pickle.loads(format_1.GRAPH.with_name("format_1_objects.pickle").read_bytes())
+    fresh, x = format_1_objects.record(), np.array([2.0, 0.5])
+    result = found["graph"](found["leaf"], x)
+    assert_allclose(result.first.detach(), [7.5, 4])
+    assert_allclose(result.second, [2])
+    assert_allclose(opreg.grad(result.first.sum(), found["leaf"].weight)[0], [2.5, 1])
+    assert [op.name for op in found["ops of the graph"]] == [
+        n.op.name for n in fresh["graph"].nodes
+    ]
+    for key in ("ops", "schema", "tensors", "abstract", "values", "error"):
+        assert repr(found[key]) == repr(fresh[key])
 
 
 @pytest.mark.parametrize("is_pickled_again", [False, True])
