@@ -14,9 +14,9 @@ _SPELLINGS.update(meta="Abstract", fake="Abstract")
 # PyTorch's dispatch keys that are no device, and other names of a role, each with what to write.
 _BACKEND = r"(cpu|cuda|hip|xla|mps|ipu|xpu|hpu|ve|lazy|mtia|maia|meta|privateuse\d)?"
 _NOT_DEVICES: Final = {
-    r"(functorch)?(batched\w*|vmapmode)|batching": "Did you mean 'Vmap'?",
-    r"vjp|backward|functorchgradwrapper": "Did you mean 'Autograd'?",
-    r"forwardad": "Did you mean 'JVP'?",
+    r"(functorch)?(batched\w*|vmapmode)|batch(ing)?": "Did you mean 'Vmap'?",
+    r"vjp|backward|grad(ient)?|functorchgradwrapper": "Did you mean 'Autograd'?",
+    r"forward(ad)?|tangents?": "Did you mean 'JVP'?",
     r"autocast\w*": "Cast the arguments before the call, or in a Composite.",
     r"functionalize|adinplaceorview": "Mark writes and views in the schema, as in Tensor(a!).",
     r"catchall|dense|backendselect": "Use 'Composite' for all devices, or the name of one.",

@@ -118,7 +118,7 @@ def text_of(tensor: Any) -> str:
     array = tensor._owner.decided(tensor) if real is None else real._buffer
     if array is not None:
         return str(array)
-    if tensor._scalar and tensor.dtype.kind in "biu" and use_of_text(frame) == "kept":
+    if not tensor.shape and tensor.dtype.kind in "biu" and use_of_text(frame) == "kept":
         tensor._refuse("make text of a Tensor", "Use repr() for a line of a log.")
     return repr(tensor)
 

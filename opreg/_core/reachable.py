@@ -19,14 +19,19 @@ if TYPE_CHECKING:
 def survey(op: Op, key: str = "Composite", given: Sequence[Any] = ()) -> Survey:
     """What the impl, the Composites of the ops that it reaches, and the objects `given` read."""
     from opreg._pystate.guards import Guards
-    from opreg._pystate.survey import Survey
 
-    found = Survey([op.original._python_of(key), *given], _inside)
+    found = survey_of([op.original._python_of(key), *given])
     found.is_pure &= not any(_is_op(v) and v.effectful for v in (op, *found.objects))
     if op._leaf and key == "Composite":  # Its Tensors are lifted into the node's inputs.
         found.tensors = []
         found.guards = Guards(g for g in found.guards if type(g.value) is not Tensor)
     return found
+
+
+def survey_of(roots: Sequence[Any]) -> Survey:
+    from opreg._pystate.survey import Survey
+
+    return Survey(roots, _inside)
 
 
 def _is_op(value: Any) -> TypeGuard[Op]:

@@ -43,7 +43,7 @@ def _is_in_mode(frame: FrameType | None) -> bool:
     """Whether the code in `frame` runs for a mode, which must leave nothing in the graph."""
     while frame is not None and package_of(frame) != "opreg":
         frame = frame.f_back
-    return frame is not None and frame.f_code.co_qualname == "ModeInterpreter.process"
+    return frame is not None and frame.f_code.co_qualname == "ModeInterpreter.dispatch"
 
 
 class _Instruction(NamedTuple):

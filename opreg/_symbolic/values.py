@@ -21,7 +21,7 @@ from .callers import (
     tests_identity,
     use_of_text,
 )
-from .context import current_facts, decide
+from .context import batch_of, current_facts, decide
 from .nodes import Node, Term, kind_of
 from .operators import as_condition, as_number, build
 from .printing import show
@@ -180,9 +180,14 @@ def _restore(steps: list[Step]) -> Any:
     return wrap(from_steps(steps))
 
 
+def _is_traced(node: Node) -> bool:
+    """Whether it stands for a number that the untraced function would have."""
+    return context.get().shape_env is not None or batch_of(node, None) is not None
+
+
 def _text(node: Node, frame: FrameType) -> str:
     """In traced code it is that of the number, which it pins."""
-    if context.get().shape_env is None or not is_traced_code(frame):
+    if not (_is_traced(node) and is_traced_code(frame)):
         return show(node)
     if example_of(current_facts().simplify(node)) is None and use_of_text(frame) != "kept":
         return show(node)
@@ -285,7 +290,7 @@ class Sym:
 
         @property
         def __class__(self):
-            if context.get().shape_env is None or context.get().user_scope is None:
+            if context.get().user_scope is None or not _is_traced(self.node):
                 return type(self)
             is_asked = asks_class_for_user(sys._getframe(1))
             return NUMBER_TYPES[self.node.kind] if is_asked else type(self)

@@ -22,7 +22,7 @@ def _record(results: list[Tensor], values: list[Any], device: Device) -> None:
     edges = [edge_of(tensor) for tensor in inputs]
     if data is not None:
         call = MarkedCall(*data)
-        if call.has_only("JVP"):
+        if call.has_only("JVP") and call.op._impl("Composite") is not None:
             edges = [edge_of(tensor) for tensor in outputs]
         elif any(edges):
             node = _node_of(call, inputs, results, edges, device)

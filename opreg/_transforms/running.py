@@ -28,6 +28,7 @@ from opreg._transforms.functionalize.functionalizer import Functionalize
 from opreg._transforms.functionalize.outputs import to_caller
 from opreg._transforms.functionalize.tracing import run_traced
 from opreg._transforms.transform import Transform
+from opreg.numpy._conversion import asarray
 from opreg.numpy._ordinary import memory
 from opreg.numpy._placement import is_abstract
 
@@ -41,13 +42,15 @@ def check_function(by: str, fn: Any) -> None:
 
 def is_float(leaf: Any) -> bool:
     """Whether it is a Python number that a derivative can be taken for."""
-    return type(leaf) in (float, SymFloat)
+    return type(leaf) in (float, complex, SymFloat)
 
 
 def argument_tensor(name: str, leaf: Any) -> Tensor:
     """An array, a NumPy scalar or a Python number as a Tensor."""
     if overrides_ndarray(leaf):
         raise CallError(subclass_refusal(name, leaf))
+    if type(leaf) is memory.OpenArray and current_tracer() is not None:
+        return asarray(leaf)  # That follows the array, if a write turns it into a traced one.
     return as_tensor(leaf) if type(leaf) in NUMBERS or isinstance(leaf, Sym) else wrap_bare(leaf)
 
 
@@ -85,7 +88,6 @@ class Run:
         # The tape outside saves what an op reads, and must not see that overwritten at the end.
         self._copies = bool(grad_enabled.get()) and any(map(needs_grad, tensors))
         self._taken = {id(root_of(tensor)) for tensor in tensors}
-        self._given: dict[int, Any] = {}  # By the index of a source.
 
     def close(self) -> None:
         self.tracer.close()
@@ -97,7 +99,6 @@ class Run:
 
     def add(self, name: str, leaf: Any, outer: Tensor, value: Any) -> Tensor:
         """What the function gets for a leaf, of which `outer` is the part that one call sees."""
-        self._given[len(self.tracer.sources)] = leaf
         inner = self.tracer.add_source(name, outer, value)
         inner._origin = ARRAY if type(leaf) is not Tensor or leaf._origin else TENSOR
         return inner
@@ -119,18 +120,6 @@ class Run:
         """A result that shares no memory with an argument or another result."""
         return fresh_result(tensor, self._taken)
 
-    def whole_of(self, source: Source) -> Tensor:
-        """All of the caller's array."""
-        leaf = self._given.get(source.index)
-        return wrap_bare(leaf) if is_array(leaf) else source.outer
-
-    def target_of(self, source: Source) -> Tensor:
-        """The same, ready to be written."""
-        leaf = self._given.get(source.index)
-        if type(leaf) is memory.OpenArray and current_tracer() is not None:
-            memory.trace(leaf, ())
-        return self.whole_of(source)
-
     def store(self, source: Source, target: Tensor, new: Tensor) -> None:
         """Writes the last value of a source. Writes under `no_grad` alone stay off the tape."""
         edge = edge_of(source.tensor)
@@ -146,8 +135,9 @@ def _is_scalar(alias: OutputAlias, sources: list[Source]) -> bool:
 def split_aux(by: str, tree: Tree | None) -> tuple[int, Tree | None, Tree | None]:
     """For `has_aux`: the number of leaves in the output, its structure, and that of the rest."""
     if tree is None or tree.kind not in (tuple, list) or len(tree.children) != 2:
+        what = "one value" if tree is None else sketch(tree)
         raise CallError(
-            f"{by}: with has_aux, the function must return (output, aux), but gave {sketch(tree)}"
+            f"{by}: with has_aux, the function must return (output, aux), but gave {what}"
         )
     return len(leaf_names(tree.children[0], "")), *tree.children
 

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from opreg._context import context
-from opreg._core import CPU, Device, Op, call, constant, wrap
+from opreg._core import CPU, Device, Op, Tensor, call, constant, wrap
 from opreg._core.interpreter import Hint, Interpreter
 from opreg._core.schema_info import SchemaInfo
 from opreg._core.stack import current_stack, current_tracer, grad_enabled, nested_grad_mode, setting
-from opreg._ops.basics import copy_with_strides
+from opreg._ops.basics import copy, copy_with_strides
 from opreg._ops.functional_forms import expand_functional
+from opreg._transforms.autograd.edges import edge_of
+from opreg._transforms.autograd.nodes import Junction
 
 
 class Transform(Interpreter):
@@ -56,6 +58,17 @@ def call_pure(op: Op, values: list[Any]) -> Any:
     if op._original is None or (current_tracer() is not None and grad_enabled.get()):
         return call(op, *values)
     return expand_functional(op, values)  # Its copies keep their places on the tape.
+
+
+def writable_copy(tensor: Tensor) -> Tensor:
+    """A new root with the value and the strides of `tensor`. A tracer needs no call for that."""
+    tracer = current_tracer()
+    if tracer is None or tensor._owner is not tracer:
+        return copy(tensor, "strides")
+    root = tracer.snapshot(tensor)
+    if grad_enabled.get() and (edge := edge_of(tensor)) is not None:
+        root._edge = (Junction([edge]), 0)
+    return root
 
 
 def is_recording() -> bool:

@@ -6,16 +6,19 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from opreg._core import Tensor, abstract_like, needs_grad
+from opreg._core import Device, Op, Tensor, abstract_like, needs_grad, root_of
 from opreg._core.interpreter import split_modes
+from opreg._core.memory.layout import is_surely_contiguous
 from opreg._core.pytree import Tree, flatten, leaf_names, unflatten
 from opreg._core.results import is_array
-from opreg._core.schema_info import tensors_in
+from opreg._core.schema_info import info_of, map_tensors, tensors_in
 from opreg._core.stack import grad_enabled, setting
 from opreg._ops.basics import copy, full
 from opreg._transforms.autograd.edges import carries_grad, edge_of
 from opreg._transforms.autograd.engine import propagate
 from opreg._transforms.autograd.nodes import Edge, Junction, Leaf
+from opreg._transforms.decompose import Decompose
+from opreg._transforms.functionalize.bare_writes import refuse_aliased_closure
 from opreg._transforms.running import (
     Kinds,
     Run,
@@ -27,7 +30,7 @@ from opreg._transforms.running import (
     matching_leaves,
     split_aux,
 )
-from opreg._transforms.transform import Transform, is_recording
+from opreg._transforms.transform import is_recording
 
 
 class _Start(Junction):
@@ -40,8 +43,26 @@ class _Start(Junction):
         self.is_open = True
 
 
-class _Taping(Transform):
+class _Taping(Decompose):
+    """Passes each call on to the tape below."""
+
     tapes_backward = True
+
+    def apply_rule(self, op: Op, values: list[Any], device: Device) -> Any:
+        if op.original._impl("Autograd") is None and self.closes_over_values(op):
+            return NotImplemented
+        if info_of(op).returns_one_fresh:
+            with self.outside():
+                values = map_tensors(lambda x: _apart_from_written(op, x), values)
+        return self.pass_on(op, values)
+
+
+def _apart_from_written(op: Op, x: Tensor) -> Tensor:
+    """Each write makes a new array. A row that the tape saves must not keep all of an old one."""
+    root = root_of(x)
+    if root is x or not root._version or x._buffer is None or 2 * x.size > root.size:
+        return x
+    return copy(x, "K") if op._builtin or is_surely_contiguous(x) else x  # A kernel sees strides.
 
 
 def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -86,6 +107,7 @@ def _vjp(
     finally:
         for start, _ in filter(None, starts):
             start.is_open = False  # type: ignore[attr-defined]
+    refuse_aliased_closure(fn, [(source.name, source.outer) for source, _ in run.writes])
     written = [tensor for source, new in run.writes for tensor in (source.outer, new)]
     is_live = _leads_outside(tensors_in([results, written]))
     with _taping(is_live):
@@ -96,7 +118,7 @@ def _vjp(
             for result, is_scalar in zip(results, run.scalars, strict=True)
         ]
         for source, new in run.writes:
-            run.store(source, run.target_of(source), _copied(new, is_live))
+            run.store(source, source.outer, _copied(new, is_live))
     count, out_tree, aux_tree = (
         split_aux("vjp", out_tree) if has_aux else (len(made), out_tree, None)
     )

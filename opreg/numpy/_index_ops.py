@@ -158,6 +158,22 @@ def _index_put_composite(x: Tensor, indices: Sequence[Tensor], axis: int, value:
     assign(x, views.reshape(new, x.shape))
 
 
+def _index_put_vmap(
+    ctx: Any, x: Tensor, indices: Sequence[Tensor], axis: int, value: Tensor
+) -> Any:
+    """The batch is one more indexed axis. Unlike the Composite, this writes in place."""
+    pairs = list(zip(indices, ctx.batched.indices, strict=True))
+    rank = max(index.ndim - is_batched for index, is_batched in pairs)
+    element = views.with_rank(basics.iota(ctx.size, INT64, x.device), rank)
+    # Of repeated elements the last stays, in the order of the indices in memory.
+    indices = [
+        views.with_rank(basics.copy(i), rank) if flag else basics.copy(i) for i, flag in pairs
+    ]
+    picked_rank = x.ndim - 1 - len(indices) + rank
+    value = views.with_rank(value if ctx.batched.value else value[None], picked_rank)
+    call(INDEX_PUT, views.moved(x, 0, axis), [element, *indices], axis, views.moved(value, 0, axis))
+
+
 def _index_put_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
     indices, axis = ctx.inputs.indices, ctx.inputs.axis
     picked = Selection(grad.shape, indices, axis)
@@ -180,6 +196,7 @@ INDEX_PUT = define_builtin(
     abstract=_index_put_abstract,
     autograd=_index_put_backward,
     composite=_index_put_composite,
+    vmap=_index_put_vmap,
     saves=["indices"],
     linear=(("x", "value"),),
 )

@@ -101,11 +101,13 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
 
 def _matmul_vmap(ctx: Any, x: Tensor, y: Tensor) -> Any:
     x_rank, y_rank = x.ndim - ctx.batched.x, y.ndim - ctx.batched.y
-    # In these two the batch serves as the rows of one large product.
+    # In these three the batch serves as the rows of one large product.
     if not ctx.batched.y and y_rank <= 2 and x_rank:
         return call(MATMUL, x, y)
     if not ctx.batched.x and y_rank == 1 and x_rank <= 2:
         return call(MATMUL, y, x.T)
+    if not ctx.batched.x and x_rank == y_rank == 2:
+        return matrix_transpose(call(MATMUL, matrix_transpose(y), x.T))
     x, y = x[..., None, :] if x_rank == 1 else x, y[..., None] if y_rank == 1 else y
     rank = max(x_rank, y_rank, 2)
     x = views.with_rank(x, rank) if ctx.batched.x else x

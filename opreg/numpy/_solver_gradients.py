@@ -11,6 +11,7 @@ from opreg._ops.linearity import REQUIRE_ZERO
 from opreg._ops.protocol import np_protocol
 from opreg.numpy import _diagonals
 from opreg.numpy._creation import eye, zeros_like
+from opreg.numpy._cumulative import cumulative_prod
 from opreg.numpy._diagonals import tril, triu
 from opreg.numpy._elementwise import where
 from opreg.numpy._joining import concat
@@ -30,9 +31,11 @@ def _quotient(top: Tensor, bottom: Tensor) -> Tensor:
     return top / where((top == 0) & (bottom == 0), 1, bottom)
 
 
-def _off_diagonal(top: Tensor, bottom: Tensor) -> Tensor:
-    diagonal = eye(top.shape[-1], dtype=np.bool_, device=top.device)
-    return _quotient(where(diagonal, 0, top), where(diagonal, 1, bottom))
+def _off_diagonal(top: Tensor, bottom: Tensor, is_used: Tensor) -> Tensor:
+    """Vectors of equal values have no derivative, which shows unless no gradient turns them."""
+    skipped = eye(top.shape[-1], dtype=np.bool_, device=top.device)
+    skipped = skipped | ((bottom == 0) & ~(is_used | is_used.mT))
+    return where(skipped, 0, top) / where(skipped, 1, bottom)
 
 
 def _onto_triangle(full: Tensor, upper: bool) -> Tensor:
@@ -63,10 +66,25 @@ def det(ctx: Any, grad: Tensor) -> Tensor:
     a, value = ctx.inputs.a, ctx.outputs[0][..., None, None]
     singular, identity = value == 0, _identity(a.shape[-1], grad)
     regular = value * np_protocol.linalg.inv(where(singular, identity, a)).mT
-    u, s, vh = np_protocol.linalg.svd(where(singular, a, identity), full_matrices=False)
-    others = prod(where(identity == 1, 1, _as_row(s)), -1)
-    sign = np_protocol.linalg.det((u @ vh).detach())[..., None, None]
-    return grad[..., None, None] * where(singular, sign * (u * _as_row(others)) @ vh, regular)
+    cofactors = where(singular, _cofactors(where(singular, a, identity), identity == 1), regular)
+    return grad[..., None, None] * cofactors
+
+
+def _cofactors(a: Tensor, diagonal: Tensor) -> Tensor:
+    """With their first derivative. The SVD has none at a singular matrix, so it is held fixed."""
+    u, s, vh = np_protocol.linalg.svd(a.detach(), full_matrices=False)
+    turned = u.mT @ a @ vh.mT  # It is diagonal here, and moves as `a` does.
+    values = _as_row(s) + _as_row(_diagonals.diagonal(turned - turned.detach(), 0, -2, -1))
+    but_one = where(diagonal, 1, values)
+    # The product of all the values but the two that a row and a column name.
+    fixed = but_one.detach()
+    before = cumulative_prod(fixed, axis=-1, include_initial=True)[..., :-1]
+    after = cumulative_prod(fixed[..., ::-1], axis=-1, include_initial=True)[..., :-1][..., ::-1]
+    inner = where(
+        diagonal, _as_row(prod(but_one, -1)), (turned.detach() - turned).mT * before * after
+    )
+    result: Tensor = np_protocol.linalg.det(u @ vh)[..., None, None] * (u @ inner @ vh)
+    return result
 
 
 def slogdet(ctx: Any, for_sign: Tensor, grad: Tensor) -> Tensor:
@@ -86,7 +104,7 @@ def cholesky(ctx: Any, grad: Tensor) -> Tensor:
 def eigh(ctx: Any, for_values: Tensor, for_vectors: Tensor) -> Tensor:
     values, vectors = ctx.outputs
     turn = vectors.mT @ for_vectors
-    turn = _off_diagonal(turn - turn.mT, 2 * (_as_row(values) - values[..., None]))
+    turn = _off_diagonal(turn - turn.mT, 2 * (_as_row(values) - values[..., None]), turn != 0)
     full = (vectors * _as_row(for_values) + vectors @ turn) @ vectors.mT
     return _onto_triangle(full, ctx.inputs.upper)
 
@@ -106,7 +124,8 @@ def svd(ctx: Any, for_u: Tensor, for_s: Tensor, for_vh: Tensor) -> Tensor:
     row, column = _as_row(s), s[..., None]
     left, right = u.mT @ for_u, v.mT @ for_v
     turn = (left - left.mT) * row + column * (right - right.mT)
-    within = u * _as_row(for_s) + u @ _off_diagonal(turn, row * row - column * column)
+    turn = _off_diagonal(turn, row * row - column * column, (left != 0) | (right != 0))
+    within = u * _as_row(for_s) + u @ turn
     # What moves each basis out of its own span. It is zero on the side that is square.
     beyond_u = _quotient(for_u - u @ left, row)
     beyond_v = _quotient(for_v - v @ right, row)

@@ -126,6 +126,16 @@ def _define(
     )
 
 
+def _solve_vmap(ctx: Any, a: Tensor, b: Tensor) -> Any:
+    if not ctx.batched.a:  # One factorization serves all, with the batch among the columns.
+        columns = views.moved(b, 0, b.ndim - 1)
+        flat = call(SOLVE, a, views.reshape(columns, [*b.shape[1:-1], b.shape[-1] * ctx.size]))
+        solved = views.reshape(flat, [*flat.shape[:-1], b.shape[-1], ctx.size])
+        return views.moved(solved, solved.ndim - 1, 0)
+    rank = max(a.ndim - 1, b.ndim - ctx.batched.b)
+    return call(SOLVE, views.with_rank(a, rank), views.with_rank(b, rank) if ctx.batched.b else b)
+
+
 def _pinv_vmap(ctx: Any, a: Tensor, rtol: Tensor) -> Any:
     a = views.with_batch(a, ctx.batched.a, ctx.size)
     return call(PINV, a, views.with_rank(rtol, a.ndim - 3) if ctx.batched.rtol else rtol)
@@ -138,6 +148,7 @@ SOLVE = _define(
     _solve_abstract,
     ["a", 0],
     linear=(("b",),),
+    vmap=_solve_vmap,
 )
 DET = _define(
     "det(Tensor a) -> Tensor", np.linalg.det, lambda a: _like(a, *squares("det", a)[0]), ["a", 0]

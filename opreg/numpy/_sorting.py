@@ -216,6 +216,7 @@ SEARCHSORTED = define_builtin(
     cpu=lambda x, values, right: x.searchsorted(values, "right" if right else "left"),
     abstract=_searchsorted_abstract,
     composite=_searchsorted_composite,
+    vmap=lambda ctx, *values: NotImplemented if ctx.batched.x else call(ctx.op, *values),
 )
 for _op in (ARGSORT, ARGPARTITION, SEARCHSORTED):
     _op._nondifferentiable = True

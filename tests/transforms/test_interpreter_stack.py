@@ -153,3 +153,34 @@ def test_an_op_that_aliases_needs_no_abstract_impl_until_its_view_is_written(tra
     assert_allclose(found[0] if type(found) is tuple else found, fn(x))
     with pytest.raises(opreg.CaptureError, match="has no Abstract impl"):
         transform(lambda x: backwards(x).fill(0))(x)
+
+
+@pytest.mark.parametrize("transform", [opreg.functionalize, *TRANSFORMS])
+def test_an_argument_that_is_written_must_not_be_closed_over_too(transform):
+    whole = np.ones((3, 2))
+    last = whole[2]
+
+    def fn(x):
+        x += 1
+        return x + last.sum()
+
+    with pytest.raises(opreg.CaptureError, match="and as last"):
+        transform(fn)(whole)
+    assert (whole == 1).all()
+    transform(fn)(whole[:2])
+    assert whole[:, 0].tolist() == [2, 2, 1]
+
+
+class Cached:
+    def __init__(self):
+        self.cache, self.row = np.zeros((3, 2)), np.ones(2)
+
+    def step(self, cache):
+        cache += self.row
+
+
+@pytest.mark.parametrize("transform", [opreg.functionalize, *TRANSFORMS])
+def test_an_attribute_that_the_function_never_names_may_be_its_argument(transform):
+    model = Cached()
+    transform(model.step)(model.cache)
+    assert (model.cache == 1).all()

@@ -254,3 +254,30 @@ def test_eigenvectors_of_equal_eigenvalues_get_no_finite_tangent():
         _, (values, vectors) = jvp(np.linalg.eigh, (np.eye(2),), (np.ones((2, 2)),))
     assert_array_equal(values, [1, 1])
     assert not np.isfinite(vectors).any()
+
+
+def test_an_impl_cannot_write_the_ops_inputs(library):
+    op, x = doubling(library), X.copy()
+    op.impl("JVP")(lambda ctx, dx: np.multiply(ctx.inputs.x, dx, out=ctx.inputs.x))
+    with pytest.raises(opreg.ReadOnlyError):
+        jvp(op, (x,), (DX,))
+    assert_array_equal(x, X)
+
+
+def test_what_a_backward_masks_has_a_tangent_of_zero(library):
+    op = doubling(library, lambda ctx, grad: np.where(ctx.inputs.x > 0, grad / ctx.inputs.x, 0))
+    with np.errstate(all="ignore"):
+        assert_array_equal(jvp(op, (np.array([0.0, 4.0]),), (np.ones(2),))[1], [0, 0.25])
+
+
+def test_a_python_complex_has_a_tangent():
+    assert jvp(lambda z: z * 2, (1 + 1j,), (1j,))[1] == 2j
+
+
+def test_a_jacobian_of_a_function_that_writes_its_argument():
+    def square(x):
+        x *= x
+        return x
+
+    found = opreg.vmap(lambda v: jvp(square, (np.array(X),), (v,))[1])(np.eye(4))
+    assert_array_equal(found, np.diag(2 * X))

@@ -1,5 +1,7 @@
 """`vjp` and its pullback."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -72,3 +74,58 @@ def test_bad_cotangents_are_refused(cotangents, error, message):
 def test_has_aux_needs_a_pair():
     with pytest.raises(opreg.CallError, match=r"\(output, aux\)"):
         vjp(np.sin, X, has_aux=True)
+
+
+def test_a_composite_may_close_over_a_traced_value():
+    def fn(x):
+        square = x * x
+        op = library.define("times(Tensor y) -> Tensor")
+        op.impl("Composite")(lambda y: y * square)
+        return op(x).sum()
+
+    with opreg.Library("pulled") as library:
+        assert_allclose(vjp(fn, X)[1](1.0)[0], 3 * X**2)
+
+
+def test_the_rows_of_a_buffer_that_is_filled_keep_no_old_copy_of_it():
+    def trajectory(x):
+        rows = np.zeros((100, 500))
+        rows[0] = x
+        for at in range(1, 100):
+            rows[at] = np.sin(rows[at - 1])
+        return rows.sum()
+
+    tracemalloc.start()
+    vjp(trajectory, np.ones(500))[1](1.0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 15 * 100 * 500 * 8
+
+
+@pytest.mark.parametrize(
+    "matrix", [[[1, 2], [2, 4]], [[0, 0], [3, 1]], np.zeros((2, 2)), np.outer([1, 2, 4], [1, 0, 2])]
+)
+def test_the_hessian_of_a_determinant_holds_at_a_singular_matrix(matrix):
+    a = np.array(matrix, float)
+    found = opreg.vmap(vjp(lambda a: vjp(np.linalg.det, a)[1](1.0)[0], a)[1])(
+        np.eye(a.size).reshape(-1, *a.shape)
+    )
+    wanted = jacobian(lambda b: jacobian(np.linalg.det, b, 1e-2), a, 1e-2)
+    assert_allclose(found[0].reshape(wanted.shape), wanted, atol=1e-8)
+
+
+def by_eigh(a):
+    values, vectors = np.linalg.eigh(a)
+    return (vectors * values) @ vectors.T
+
+
+def by_svd(a):
+    u, s, vh = np.linalg.svd(a)
+    return (u * s) @ vh
+
+
+@pytest.mark.parametrize("rebuilt", [by_eigh, by_svd])
+def test_vectors_of_equal_values_give_no_gradient_of_zero(rebuilt):
+    with np.errstate(all="ignore"):
+        assert np.isnan(vjp(rebuilt, np.eye(2))[1](1 - np.eye(2))[0]).any()
+    assert_allclose(vjp(rebuilt, np.eye(2))[1](np.eye(2))[0], np.eye(2))

@@ -1,6 +1,7 @@
 """`vmap` against a Python loop: axes, writes, effects, and sizes that data decides."""
 
 import dataclasses
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -269,3 +270,77 @@ def test_a_requirement_holds_for_each_element(way):
     assert_allclose(way(vmap(fn))(ROWS[::2]), ROWS[::2].sum(axis=1))
     with pytest.raises(opreg.RequirementError):
         way(vmap(fn))(ROWS)
+
+
+def inverse_or_zeros(x):
+    try:
+        return np.linalg.inv(x[:1, None] - 1)
+    except np.linalg.LinAlgError:
+        return np.zeros((1, 1))
+
+
+def required_or_zero(x):
+    try:
+        opreg.require(x[0] > 0)
+    except opreg.RequirementError:
+        return 0 * x
+    return x
+
+
+def caught_around_an_inner_map(x):
+    try:
+        return vmap(lambda y: y[x.argmax()])(np.ones((2, 3)))
+    except IndexError:
+        return np.zeros(2)
+
+
+@pytest.mark.parametrize("fn", [inverse_or_zeros, required_or_zero, caught_around_an_inner_map])
+def test_the_error_of_one_element_sends_no_other_into_an_except(fn):
+    with pytest.raises(opreg.OpregError) as caught:
+        vmap(fn)(ROWS)
+    assert "only some elements" in caught.value.__notes__[-1]
+
+
+@pytest.mark.parametrize("text", [lambda k: f"w{k}", lambda k: "w" + str(k.item())])
+def test_text_that_differs_is_refused(text):
+    with pytest.raises(opreg.ConversionError):
+        vmap(lambda k: {"w0": 1.0}.get(text(k), -1.0))(np.arange(2))
+
+
+def test_python_gets_the_answers_of_a_loop():
+    w = opreg.tensor([1.0, 2.0], requires_grad=True)
+    w.sum().backward()
+
+    def fn(q, k, other, w):
+        layout = np.zeros_like(q.reshape(2, 2).T).flags.c_contiguous
+        return q is k, q is other, isinstance(q.argmax().item(), int), layout, w.grad.sum()
+
+    found = vmap(fn, (0, 0, None, None))(ROWS, ROWS, ROWS, w)
+    assert [each.tolist()[0] for each in found] == [True, False, True, False, 2]
+
+
+def test_an_empty_batch_writes_nothing():
+    shared = np.zeros(2)
+    vmap(lambda x, shared: shared.fill(1), (0, None))(ROWS[:0], shared)
+    assert not shared.any()
+
+
+def fill_rows(cache, x, at):
+    cache[at] = x
+    for row in range(1, 3):
+        cache[row] += cache[row - 1]
+
+
+def test_a_graph_writes_a_batch_in_place():
+    cache, wanted, at = np.zeros((3, 20_000, 4)), np.zeros((3, 20_000, 4)), np.array([0, 1, 7])
+    graph = opreg.capture(vmap(fill_rows))(cache, ROWS, at)
+    graph(cache.copy(), ROWS, at)
+    tracemalloc.start()
+    graph(cache, ROWS, at)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    for elements in zip(wanted, ROWS, at, strict=True):
+        fill_rows(*elements)
+    assert_array_equal(cache, wanted)
+    assert graph.copies() == []
+    assert peak < cache.nbytes / 10

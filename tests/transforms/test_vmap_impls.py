@@ -162,3 +162,44 @@ def test_results_of_different_ranks_are_refused(library):
     op = counted(library, "odd(Tensor x) -> Tensor", lambda x: np.zeros([1] * int(x[0])))
     with pytest.raises(opreg.UnsupportedError, match="Python loop"):
         vmap(op)(ROWS)
+
+
+def test_an_impl_does_not_hide_the_derivative_of_the_composite_or_the_lack_of_one(library):
+    op = counted(library, "fast(Tensor x) -> Tensor", np.sin)
+    op.impl("Vmap")(lambda ctx, x: op(x.detach()))
+
+    def derivatives():
+        yield lambda: opreg.vjp(vmap(op), ROWS)[1](np.ones((3, 4)))[0]
+        yield lambda: opreg.jvp(vmap(op), (ROWS,), (np.ones((3, 4)),))[1]
+
+    for derivative in derivatives():
+        with pytest.raises(opreg.GradientError, match="batching::fast"):
+            derivative()
+    op.impl("Composite")(lambda x: np.sin(x))
+    for derivative in derivatives():
+        assert_allclose(derivative(), np.cos(ROWS))
+
+
+def test_a_composite_that_counts_does_so_for_each_element(library):
+    op, state = library.define("counting(Tensor x) -> Tensor"), {"calls": 0}
+
+    @op.impl("Composite")
+    def _(x):
+        state["calls"] += 1
+        return x + state["calls"]
+
+    assert_array_equal(vmap(op)(np.zeros(3)), [1, 2, 3])
+
+
+def test_an_impl_cannot_write_what_the_op_only_reads(library):
+    op, x = counted(library, "twice(Tensor x) -> Tensor", lambda x: x * 2), ROWS.copy()
+    op.impl("Vmap")(lambda ctx, x: np.multiply(x, 2, out=x))
+    with pytest.raises(opreg.ReadOnlyError):
+        vmap(op)(x)
+    assert (x == ROWS).all()
+
+
+def test_numbers_of_different_kinds_are_refused(library):
+    op = counted(library, "some(Tensor x) -> Scalar", lambda x: 1 if x[0] else 0.5)
+    with pytest.raises(opreg.UnsupportedError, match="0-d Tensor"):
+        vmap(op)(ROWS)

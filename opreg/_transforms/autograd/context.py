@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import keyword
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from opreg._C import all_fit
-from opreg._core import CPU, Op, Tensor, abstract_tensor, constant, is_floating
+from opreg._core import CPU, Tensor, abstract_tensor, constant, is_floating
 from opreg._core.abstract_eval import run_impl
 from opreg._core.results import summarize
 from opreg._core.schema_info import SchemaInfo, leaves, map_leaves, tensors_in
@@ -143,13 +144,14 @@ def context_of(node: Call, wanted: Sequence[Any]) -> Context:
     return ctx
 
 
-def run_read_only(op: Op, fn: Callable[..., Any], ctx: Context, given: Sequence[Any]) -> Any:
-    """Calls an impl on gradients or tangents. Several nodes may share one, so none may write it."""
-    writable = [tensor for tensor in tensors_in(given) if not tensor._readonly]
+@contextlib.contextmanager
+def read_only(tensors: list[Tensor]) -> Iterator[None]:
+    """Around an impl. Several calls may share a gradient or a value, so none may write it."""
+    writable = [tensor for tensor in tensors if not tensor._readonly]
     for tensor in writable:
         tensor._readonly = True
     try:
-        return run_impl(op, fn, (ctx, *given), {})
+        yield
     finally:
         for tensor in writable:
             tensor._readonly = False
@@ -158,7 +160,7 @@ def run_read_only(op: Op, fn: Callable[..., Any], ctx: Context, given: Sequence[
 def run_autograd_impl(node: Call, grads: dict[int, Tensor], wanted: Sequence[Any]) -> Sequence[Any]:
     """The gradient for each of the node's edges, given those of its outputs by flat position."""
     info, ctx = node.info, context_of(node, wanted)
-    if info.returns_one_fresh:  # Most nodes, so `run_read_only` is spelled out for them.
+    if info.returns_one_fresh:  # Most nodes, so `read_only` is spelled out for them.
         grad, fn = grads[0], node.impl.fn
         readonly, grad._readonly = grad._readonly, True
         try:
@@ -166,7 +168,9 @@ def run_autograd_impl(node: Call, grads: dict[int, Tensor], wanted: Sequence[Any
         finally:
             grad._readonly = readonly
     else:
-        result = run_read_only(node.op, node.impl.fn, ctx, _output_gradients(node, grads))
+        given = _output_gradients(node, grads)
+        with read_only(tensors_in(given)):
+            result = run_impl(node.op, node.impl.fn, (ctx, *given), {})
     gradients = (result,) if type(result) is Tensor else result
     if info.tensors_are_flat and node.device is CPU and all_fit(gradients, node.values):
         return gradients

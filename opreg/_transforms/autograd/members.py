@@ -13,10 +13,11 @@ from opreg._transforms.autograd.edges import is_leaf, is_view_of_leaf, set_requi
 from opreg._transforms.autograd.engine import backward, eager_functionalizer
 
 
-def _grad_holder(tensor: Tensor) -> Tensor:
-    """Under `functionalize`, the `grad` of an argument is that of the caller's Tensor."""
-    source = tensor._aliasing and tensor._aliasing.source
-    return source.outer if source and tensor._owner is eager_functionalizer() else tensor
+def _grad_holder(tensor: Any) -> Any:
+    """Outside a capture, the `grad` of a transform's argument is that of the caller's Tensor."""
+    while tensor._aliasing and tensor._aliasing.source and tensor._owner.parent.has_data:
+        tensor = tensor._aliasing.source.outer
+    return tensor
 
 
 class GradientMembers:
@@ -31,7 +32,7 @@ class GradientMembers:
     @property
     def grad(self: Any) -> Tensor | None:
         """The sum of the gradients that `backward` has found for this leaf. Set None to clear."""
-        return _grad_holder(self)._grad
+        return _grad_holder(self)._grad  # type: ignore[no-any-return]
 
     @grad.setter
     def grad(self: Any, value: Tensor | None) -> None:

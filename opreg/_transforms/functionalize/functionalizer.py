@@ -402,7 +402,7 @@ class Functionalize(Tracer):
                 break
         if root._bare:
             raise CaptureError(
-                f"{op.name} writes a bare {describe(root)}, which a graph holds as a constant. "
+                f"{op.name} writes a bare {describe(root)}, which a trace holds as a constant. "
                 + _OWN_ARRAY
             )
         if root._value is None:

@@ -47,8 +47,8 @@ def output_spec_of(
             flat_outputs.append(leaf)
         elif not _is_plain_data(leaf) and not is_opaque(leaf):
             raise CaptureError(
-                f"a graph cannot return a {type(leaf).__name__}. Return arrays and numbers, in "
-                "tuples, lists, dicts or dataclasses."
+                f"a traced function cannot return a {type(leaf).__name__}. Return arrays and "
+                "numbers, in tuples, lists, dicts or dataclasses."
             )
     written = [source for source in tracer.sources if source.written]
     writes = tuple((source.index, len(flat_outputs) + i) for i, source in enumerate(written))

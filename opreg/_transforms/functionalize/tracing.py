@@ -44,8 +44,8 @@ def run_traced(
 
 def changed_arguments() -> CaptureError:
     return CaptureError(
-        "the function changes a list, dict or record among its arguments, which a graph cannot "
-        "do. Return the new value, or write into the array: x[...] = new."
+        "the function changes a list, dict or record among its arguments, which a traced one "
+        "cannot do. Return the new value, or write into the array: x[...] = new."
     )
 
 
@@ -83,9 +83,7 @@ def call_user(tracer: Functionalize, fn: Callable[..., Any], args: Any, kwargs: 
     try:
         with using(refusals=met):
             result = tracer.run(fn, args, kwargs)
-        for caught in filter(_is_caught_by_user, met):
-            caught.add_note("The function caught this, and went on as the plain one would not.")
-            raise caught
+        raise_if_caught(met, "The function caught this, and went on as the plain one would not.")
         return result
     except (ValueError, TypeError, IndexError) as error:
         refusal = tracer.refusal
@@ -105,6 +103,12 @@ def call_user(tracer: Functionalize, fn: Callable[..., Any], args: Any, kwargs: 
                 f"np.{tracer.refusal[1][0].co_name} answers False for traced Tensors inside a list "
                 "or tuple. Use opreg.numpy.array_equal, or join them with np.stack first."
             )
+
+
+def raise_if_caught(errors: list[Exception], note: str) -> None:
+    for caught in filter(_is_caught_by_user, errors):
+        caught.add_note(note)
+        raise caught
 
 
 def _is_caught_by_user(error: Exception) -> bool:

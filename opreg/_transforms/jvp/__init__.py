@@ -16,6 +16,7 @@ from opreg._core.tensor import host_array
 from opreg._errors import CallError, GradientError
 from opreg._ops.basics import as_tensor, full
 from opreg._transforms.autograd.edges import carries_grad
+from opreg._transforms.functionalize.bare_writes import refuse_aliased_closure
 from opreg._transforms.jvp.interpreter import JVP, Dual
 from opreg._transforms.jvp.transposition import Undefined
 from opreg._transforms.running import (
@@ -65,8 +66,9 @@ def jvp(
         pairs = list(zip(results, run.scalars, strict=True))
         derivatives = [_tangent(run, *pair) for pair in pairs[:count]]
         made = [_primal(run, *pair) for pair in pairs]
+        refuse_aliased_closure(fn, [(source.name, source.outer) for source, _ in run.writes])
         for source, new in run.writes:
-            run.store(source, run.target_of(source), new.data if type(new) is Dual else new)
+            run.store(source, source.outer, new.data if type(new) is Dual else new)
     both = unflatten(out_tree, iter(made)), unflatten(out_tree, iter(derivatives))
     return (*both, unflatten(aux_tree, iter(made[count:]))) if has_aux else both
 

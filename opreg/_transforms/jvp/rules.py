@@ -8,6 +8,7 @@ from typing import Any
 
 from opreg._context import using
 from opreg._core import Device, Op, Tensor
+from opreg._core.abstract_eval import run_impl
 from opreg._core.describe import user_line
 from opreg._core.impls import Impl
 from opreg._core.results import summarize
@@ -18,7 +19,7 @@ from opreg._ops import views
 from opreg._ops.basics import cast, full
 from opreg._ops.marks import WITH_GRADIENT, MarkedCall
 from opreg._symbolic import same_shape
-from opreg._transforms.autograd.context import by_argument, context_of, run_read_only
+from opreg._transforms.autograd.context import by_argument, context_of, read_only
 from opreg._transforms.autograd.edges import carries_grad
 from opreg._transforms.autograd.nodes import Call
 from opreg._transforms.autograd.saved import saved_as_is
@@ -150,10 +151,9 @@ def _by_impl(
         tangent = next(feed)
         return _or_zeros(tangent, x) if carries_grad(x.dtype) else None
 
-    with using(device=device):
-        result = run_read_only(
-            op, impl.fn, ctx, [map_tensors(given, values[i]) for i in info_of(op).tensor_at]
-        )
+    arguments = [map_tensors(given, values[i]) for i in info_of(op).tensor_at]
+    with using(device=device), read_only(tensors_in([arguments, values, outputs])):
+        result = run_impl(op, impl.fn, (ctx, *arguments), {})
 
     def misfit(problem: str) -> ResultError:
         return ResultError(f"the JVP impl of {op.name}, at {impl.location}, {problem}")

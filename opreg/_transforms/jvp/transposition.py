@@ -22,11 +22,13 @@ from opreg._ops.basics import full
 from opreg._ops.linearity import REQUIRE_ZERO
 from opreg._ops.marks import WITH_GRADIENT
 from opreg._ops.views import BITCAST, VIEW_DTYPE
+from opreg._symbolic import same_shape
 from opreg._transforms.autograd.edges import carries_grad
 from opreg._transforms.autograd.engine import op_vjp
 from opreg._transforms.autograd.saved import saved_as_is
 from opreg._transforms.decompose import Decompose
 from opreg._transforms.functionalize.functionalizer import Functionalize
+from opreg.numpy import isnan, where
 
 
 class _NotTransposable(BaseException):
@@ -232,5 +234,14 @@ def _transpose(equation: Equation, seeds: dict[Tracked, Tensor], linearize: Line
     for operand, gradient in zip(operands, found, strict=True):
         if type(gradient) is Tracked:  # The derivative of a linear op is the same everywhere.
             raise _NotTransposable(f"it passes them to {op.name}, which is not")
+        if gradient is not None and op._elementwise and not linearize.trusted:
+            gradient = _zero_where_masked(gradient, given[0])
         if gradient is not None:
             _add(seeds, operand, gradient)
+
+
+def _zero_where_masked(gradient: Tensor, seed: Tensor) -> Tensor:
+    """Transposed, `where(x > 0, grad / x, 0)` masks first and then divides, which is 0 / 0."""
+    if not same_shape(gradient.shape, seed.shape):
+        return gradient
+    return where((seed == 0) & isnan(gradient), 0, gradient)

@@ -23,6 +23,7 @@ from opreg._ir.nodes import Node, Passed, Value, sizes_in
 from opreg._ir.sources import Source
 from opreg._ops.basics import REQUIRE, copy_with_strides
 from opreg._ops.views import RESHAPE_COPY
+from opreg._ops.writes import ASSIGN
 from opreg._symbolic import (
     ShapeEnv,
     Sym,
@@ -52,6 +53,7 @@ class Record(Interpreter):
         self._constants: dict[Any, Value] = {}
         self._known_symbols: set[Symbol] = set()  # Those that some node's output gives.
         self._seen_symbols = 0
+        self._first_values: dict[Value, Value] = {}  # For a written array's value, its first.
         self._folder = Folder()
         self._assertions: list[tuple[Any, str]] = []
         env.on_assertion = self._assert
@@ -74,6 +76,8 @@ class Record(Interpreter):
     ) -> Any:
         likes, line = hint or (None, "")
         assert likes is not None
+        if op._original is ASSIGN and self._is_write_back(*values):
+            return values[1]
         if info.returns_one_fresh:
             like = likes[0]
             outputs = [Value(like._shape, like._dtype, like._device)]
@@ -86,6 +90,8 @@ class Record(Interpreter):
             if self.on_custom_call is not None:
                 self.on_custom_call(op.original)
         self.nodes.append(Node(op, values, outputs, line, grad_enabled.get(), current_errstate()))
+        if op._original is not None:
+            self._note_updates(op._original, values, outputs)
         if len(self.env.data_symbols) > self._seen_symbols:
             self._bind_symbols(op, outputs)
         return outputs[0] if len(outputs) == 1 else info.pack(outputs)
@@ -103,6 +109,20 @@ class Record(Interpreter):
             return self.passed.get(id(value), value)
 
         return [frozen(value) for value in inputs] if info_of(op).has_others else inputs
+
+    def _note_updates(self, op: Op, inputs: list[Any], outputs: list[Any]) -> None:
+        written_at = info_of(op).written_at
+        olds = leaves([inputs[i] for i in written_at], Value)
+        for old, new in zip(olds, leaves(outputs[-len(written_at) :], Value), strict=True):
+            self._first_values[new] = self._first_values.get(old, old)
+
+    def _is_write_back(self, base: Value, value: Value, path: Path, views: None) -> bool:
+        """Whether all of an array gets an update of itself, as at the end of an inner transform.
+
+        The update has its strides already. With no node here, the writes can be made in place.
+        """
+        first = None if path or grad_enabled.get() is False else self._first_values.get(value)
+        return first is self._first_values.get(base, base)
 
     def _bind_symbols(self, op: Op, outputs: list[Any]) -> None:
         """Notes the sizes that this node's results give, and asserts what waited for them."""

@@ -19,6 +19,7 @@ from opreg._errors import CallError, ShapeError
 from opreg._ops.basics import full_like
 from opreg._ops.views import getitem, moved
 from opreg._symbolic import expect, known
+from opreg._transforms.functionalize.tracing import raise_if_caught
 from opreg._transforms.running import (
     Run,
     argument_tensor,
@@ -28,6 +29,11 @@ from opreg._transforms.running import (
 )
 from opreg._transforms.vmap.batch import Batch
 from opreg._transforms.vmap.outputs import stacked, store_writes
+
+_CAUGHT = (
+    "The function caught this under vmap, which cannot send only some elements into an `except`. "
+    "Test for the case, and choose with np.where."
+)
 
 
 def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -95,22 +101,27 @@ def _map(fn: Callable[..., Any], tree: Tree, arguments: list[Any], out_spec: Axe
     ]
     batch = Batch(current_stack(), _batch_size(arguments, axes))
     with closing(Run(batch, [leaf for _, leaf, _ in arguments])) as run:
-        mapped: dict[int, int] = {}  # The axis of each source that has one.
-        inner = []
+        mapped: dict[int, tuple[Tensor, int]] = {}  # By the index of a source.
+        inner, made_for = [], {}  # An array that is passed twice is one object inside too.
         for (name, leaf, _), axis in zip(arguments, axes, strict=True):
-            if axis is not None:
-                mapped[len(run.tracer.sources)] = axis
-            inner.append(_argument(run, batch, name, leaf, axis) if is_array(leaf) else leaf)
+            if is_array(leaf) and (id(leaf), axis) not in made_for:
+                whole = argument_tensor(name, leaf)
+                if axis is not None:
+                    mapped[len(run.tracer.sources)] = whole, axis
+                made_for[id(leaf), axis] = _argument(run, batch, name, leaf, whole, axis)
+            inner.append(made_for.get((id(leaf), axis), leaf))
         results, out_tree = run.call(fn, tree, inner)
+        raise_if_caught(batch.errors, _CAUGHT)
         out_axes = _axes_of_leaves("out_axes", out_spec, "the result", out_tree)
         outputs = zip(leaf_names(out_tree, "result"), results, out_axes, run.scalars, strict=True)
         made = [stacked(run, batch, *each) for each in outputs]
-        store_writes(run, batch, mapped)
+        store_writes(fn, run, batch, mapped)
     return unflatten(out_tree, iter(made))
 
 
-def _argument(run: Run, batch: Batch, name: str, leaf: Any, axis: int | None) -> Tensor:
-    whole = argument_tensor(name, leaf)
+def _argument(
+    run: Run, batch: Batch, name: str, leaf: Any, whole: Tensor, axis: int | None
+) -> Tensor:
     if axis is None:
         return run.add(name, leaf, whole, run.value_for(whole))
     first = _first_element(moved(whole, axis, 0))

@@ -17,7 +17,7 @@ from opreg._core.memory.views import Path, Step, shape_at
 from opreg._core.reachable import may_hide_gradient, reachable_from
 from opreg._core.registry import find
 from opreg._core.results import conform
-from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves, map_tensors
+from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves, map_tensors, tensors_in
 from opreg._core.stack import depend_on_impl, grad_enabled, setting
 from opreg._errors import ResultError
 from opreg._ir.nodes import Value
@@ -27,9 +27,11 @@ from opreg._ops.views import with_batch
 from opreg._ops.writes import ASSIGN
 from opreg._pystate.watch import Watch
 from opreg._symbolic import expect, same
+from opreg._transforms.autograd.context import read_only
 from opreg._transforms.autograd.edges import carries_grad
 from opreg._transforms.autograd.tape import functional_outputs
 from opreg._transforms.decompose import Decompose, composite_of
+from opreg._transforms.transform import writable_copy
 from opreg._transforms.vmap.element_layouts import ElementLayouts
 from opreg._transforms.vmap.loop import call_for_each, call_for_none, unstack
 from opreg._transforms.vmap.numbers import ElementNumbers
@@ -53,7 +55,8 @@ class Batch(Decompose):
     def __init__(self, parent: Interpreter | None, size: Any) -> None:
         super().__init__(parent)
         self.size = size
-        self.numbers = ElementNumbers(size, self.outside)
+        self.errors: list[Exception] = []  # Raised for some element, and perhaps not for others.
+        self.numbers = ElementNumbers(size, self.outside, self.errors)
         self._elements = ElementLayouts()
         self._read: set[int] = set()  # The ids of the shared values that an op has read.
         # For a shared value that is assigned in part, by its id: itself, and what it was at first.
@@ -62,6 +65,7 @@ class Batch(Decompose):
     def close(self) -> None:
         super().close()
         self.numbers.close()
+        self.errors.clear()
 
     def input(self, data: Tensor, first: Tensor) -> Batched:
         value = Batched(data)
@@ -92,12 +96,24 @@ class Batch(Decompose):
             return info.pack(outputs)
         if op is ITEM and type(values[0]) is Batched:
             return self.numbers.item(values[0].data)
-        result = super().process(op, info, values, device)
+        try:
+            outputs = info.unpack(super().process(op, info, values, device))
+        except Exception as error:
+            self.errors.append(error)
+            raise
         if op._original is not None and grad_enabled.get() is False:
-            result = self._keep_derivatives(op, values, info.unpack(result))
-        if op.original._builtin or op._original is not None:
-            self._note_call(op, values, info.unpack(result))
-        return result
+            outputs = self._keep_derivatives(op, values, outputs)
+        if op._builtin or op._original is not None:
+            outputs = map_tensors(self._with_layout, outputs)
+            self._note_call(op, values, outputs)
+        return info.pack(outputs)
+
+    def _with_layout(self, shared: Tensor) -> Any:
+        """A result of `zeros_like` is the same for all, but lies as its argument's elements do."""
+        if shared.ndim < 2:
+            return shared
+        with self.outside():
+            return Batched(with_batch(shared, False, self.size))
 
     def _note_call(self, op: Op, values: list[Any], outputs: list[Any]) -> None:
         self._elements.add_call(op, *map_leaves(self._like, [values, outputs], self.value_types))
@@ -122,7 +138,7 @@ class Batch(Decompose):
             return NotImplemented
         impl, flags = depend_on_impl(original, "Vmap"), _flags(info, values)
         rule = rule_from_facts(original, flags) if impl is None else impl.fn
-        if rule is None:
+        if rule is None or self._differentiates_composite(original, values):
             return NotImplemented
         arguments = values if op is original else values[:-1]
         run = partial(self._run_rule, original, rule, arguments, flags, device)
@@ -130,6 +146,11 @@ class Batch(Decompose):
         if outputs is not NotImplemented and not op._builtin and op is original:
             self._note_call(op, values, outputs)
         return outputs
+
+    def _differentiates_composite(self, op: Op, values: list[Any]) -> bool:
+        """Whether a derivative is being taken that only the Composite, and no Vmap impl, gives."""
+        is_only_way = op._has_closure and op._impl("Autograd") is None
+        return is_only_way and any(map(self.carries_derivative, leaves(values, self.value_types)))
 
     def _run_rule(
         self,
@@ -147,7 +168,9 @@ class Batch(Decompose):
                 flags[info.names[i]] = map_leaves(lambda _: True, arguments[i], Tensor) or False
             ctx = VmapContext(self.size, SimpleNamespace(**flags), op)
             args, kwargs = info.split(arguments)
-            result = run_impl(op, rule, (ctx, *args), kwargs)
+            inputs = [] if op._builtin else tensors_in(self.unwrapped(values))
+            with read_only(inputs):
+                result = run_impl(op, rule, (ctx, *args), kwargs)
             if result is NotImplemented:
                 return result
             if not op._builtin:
@@ -156,7 +179,7 @@ class Batch(Decompose):
 
     def _writable(self, value: Any) -> Tensor:
         if type(value) is Batched:
-            return copy(value.data, "strides")
+            return writable_copy(value.data)
         return copy(with_batch(value, False, self.size))
 
     def _checked(self, op: Op, result: Any, device: Device) -> Any:
@@ -185,7 +208,7 @@ class Batch(Decompose):
             return NotImplemented
         run = partial(super().decompose, op, values, device)
         if not op.original._builtin and composite_of(op) is not None:
-            run = partial(_unless_it_draws, op.original, run)
+            run = partial(_unless_stateful, op.original, run)
         return self._keeping_gradient(op, values, device, run)
 
     def fall_back(self, op: Op, values: list[Any], device: Device) -> Any:
@@ -223,7 +246,8 @@ class Batch(Decompose):
         if original._builtin or grad_enabled.get() is False:
             return run()
         has_backward = depend_on_impl(original, "Autograd") is not None
-        if not has_backward and depend_on_impl(original, "JVP") is None:
+        # With no derivative at all, the mark stands in the way of one.
+        if composite_of(op) and not has_backward and depend_on_impl(original, "JVP") is None:
             return run()
         # A mark finds its op by name, and knows nothing of a closure.
         if find(original.name) is not original or (
@@ -247,7 +271,7 @@ class Batch(Decompose):
         if olds:
             with setting(grad_enabled, True):
                 outputs[first:] = self._marked(outputs[first:], olds, None, olds[0].device)
-        return info_of(op).pack(outputs)
+        return outputs
 
     def _marked(self, outputs: list[Any], inputs: list[Any], call: Any, device: Device) -> Any:
         flat = leaves(outputs, self.value_types)
@@ -310,7 +334,7 @@ def _covers(base: Tensor, path: Path) -> bool:
     )
 
 
-def _unless_it_draws(op: Op, run: Callable[[], Any]) -> Any:
+def _unless_stateful(op: Op, run: Callable[[], Any]) -> Any:
     """`run()`, which runs a Composite once. NotImplemented where each element must run its own."""
     reachable = reachable_from(op)
     if reachable.is_pure:
@@ -319,8 +343,7 @@ def _unless_it_draws(op: Op, run: Callable[[], Any]) -> Any:
     for root in reachable.roots:
         watch.add(root, "self")
     outputs = watch.run(run)
-    draws = any(change.kind == "draw" for change in watch.changes)
-    if outputs is NotImplemented or draws or any(effect.varies for effect in watch.effects):
+    if outputs is NotImplemented or watch.changes or any(effect.varies for effect in watch.effects):
         watch.undo()
         return NotImplemented
     return outputs

@@ -14,7 +14,7 @@ from opreg._core import Tensor, abstract_tensor
 from opreg._core.describe import user_line
 from opreg._core.schema_info import leaves
 from opreg._core.tensor import host_array
-from opreg._errors import ConversionError, UnsupportedError, note_refusal
+from opreg._errors import ConversionError, UnsupportedError
 from opreg._ir.symbols import Substitution
 from opreg._ops.basics import item, kind_of_item
 from opreg._symbolic import (
@@ -38,9 +38,15 @@ _serials = itertools.count()
 class ElementNumbers:
     """The function sees each as a symbol. No such symbol reaches the parent interpreter."""
 
-    def __init__(self, size: Any, outside: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(
+        self,
+        size: Any,
+        outside: Callable[[], AbstractContextManager[None]],
+        errors: list[Exception],
+    ) -> None:
+        """It adds to `errors` each that an element raises."""
         self.serial = next(_serials)  # An inner batch begins later.
-        self._size, self._outside = size, outside
+        self._size, self._outside, self._errors = size, outside, errors
         # Each is computed when first needed, as that pins the size of the batch.
         self._values: dict[Symbol, Callable[[], Sequence[Any]]] = {}
         self._conditions: dict[Symbol, Tensor] = {}
@@ -67,12 +73,13 @@ class ElementNumbers:
         if len(set(keys)) == 1:  # type: ignore[call-overload]
             return values[0]
         if keys not in self._by_values:
-            if not all(isinstance(value, (int, float, Sym)) for value in values):
+            is_real = all(isinstance(value, (int, float, Sym)) for value in values)
+            if not is_real or len(kinds := {kind_of(unwrap(value)) for value in values}) > 1:
                 raise UnsupportedError(
-                    f"under vmap, a {type(values[0]).__name__} at {user_line()} differs among the "
-                    "elements, as only an int, a float or a bool can. Use a 0-d Tensor for it."
+                    f"under vmap, a number at {user_line()} differs among the elements, but they "
+                    "are not all ints, all floats or all bools. Use a 0-d Tensor for it."
                 )
-            kind = kind_of(unwrap(values[0]))
+            (kind,) = kinds
             ends = [bounds(value) for value in values] if kind == "int" else [(None, None)]
             lows, highs = zip(*ends, strict=True)
             low, high = None if None in lows else min(lows), None if None in highs else max(highs)
@@ -106,25 +113,27 @@ class ElementNumbers:
         return symbol
 
     def expect(self, condition: Any, error: Callable[[], Exception]) -> None:
+        def noted() -> Exception:
+            self._errors.append(error())
+            return self._errors[-1]
+
         batch = self._conditions.get(as_symbol(condition))  # type: ignore[arg-type]
         if batch is not None:  # As NumPy's functions check their arguments: this needs no loop.
             with self._outside():
-                expect(batch.all().item(), error)
+                expect(batch.all().item(), noted)
             return
         for at in range(int(self._size)):
-            expect(self.for_element(condition, at), error)
+            expect(self.for_element(condition, at), noted)
 
     def decide(self, term: Node) -> Any:
         found = [decide(unwrap(self.for_element(wrap(term), at))) for at in range(int(self._size))]
         if len(set(map(structure_key, found))) == 1:
             return found[0]
         origin = next(symbol.origin for symbol in term.symbols if symbol.batch is self)
-        error = ConversionError(
+        raise ConversionError(
             f"under vmap, Python at {user_line()} needs the value of a number from {origin}, which "
             "differs among the elements. Use x.shape[0] for len(x), and np.where for a branch."
         )
-        note_refusal(error)
-        raise error
 
 
 def _symbols_in(nest: Any) -> list[Symbol]:

@@ -14,6 +14,7 @@ from opreg._ir.sources import Source
 from opreg._ops.basics import as_tensor
 from opreg._ops.views import moved, with_batch
 from opreg._symbolic import Sym, expect, known
+from opreg._transforms.functionalize.bare_writes import refuse_aliased_closure
 from opreg._transforms.running import NUMBERS, Run
 from opreg._transforms.vmap.batch import Batch
 from opreg._transforms.vmap.loop import stack
@@ -62,13 +63,14 @@ def _unstackable(name: str, first: Tensor, other: Tensor) -> UnsupportedError:
     )
 
 
-def store_writes(run: Run, batch: Batch, mapped: dict[int, int]) -> None:
-    """Either all reach the caller's arrays, or none."""
-    if not run.writes:
+def store_writes(fn: Any, run: Run, batch: Batch, mapped: dict[int, tuple[Tensor, int]]) -> None:
+    """All reach the caller's arrays, or none. `mapped` has the array and axis of each batch."""
+    if not run.writes or known(batch.size == 0):
         return
     writes = [(source, _as_one_array(batch, source.name, new)) for source, new in run.writes]
-    wholes = [run.whole_of(source) for source in run.tracer.sources]
-    batches = {index: moved(wholes[index], axis, 0) for index, axis in mapped.items()}
+    batches = {index: moved(whole, axis, 0) for index, (whole, axis) in mapped.items()}
+    wholes = [batches.get(source.index, source.outer) for source in run.tracer.sources]
+    refuse_aliased_closure(fn, [(source.name, wholes[source.index]) for source, _ in writes])
     for source, new in writes:
         if source.index in mapped:
             _refuse_overlap(source, run.tracer.sources, wholes, batches)
@@ -80,10 +82,7 @@ def store_writes(run: Run, batch: Batch, mapped: dict[int, int]) -> None:
                 "array with a place for each element and map it."
             )
     for source, new in writes:
-        target = run.target_of(source)
-        if source.index in mapped:
-            target = moved(target, mapped[source.index], 0)
-        run.store(source, target, new.data if type(new) is Batched else new)
+        run.store(source, wholes[source.index], new.data if type(new) is Batched else new)
 
 
 def _refuse_overlap(
