@@ -48,3 +48,12 @@ def then(_, result):
 def demand(condition):
     if not condition:
         raise ValueError("this kernel does not take that input")
+
+
+def softmax(x):
+    e = np.exp(x - x.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def only(dtype, fn):
+    return lambda x: then(demand(x.dtype == dtype), fn(x))

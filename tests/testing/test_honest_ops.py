@@ -21,8 +21,10 @@ from tests.testing.samples import (
     demand,
     like,
     normal,
+    only,
     positive,
     shaped,
+    softmax,
     some,
     then,
 )
@@ -43,18 +45,9 @@ def x_of(ctx):
     return ctx.inputs.x
 
 
-def softmax(x):
-    e = np.exp(x - x.max(-1, keepdims=True))
-    return e / e.sum(-1, keepdims=True)
-
-
 def softmax_backward(ctx, g):
     y = ctx.outputs[0]
     return y * (g - (g * y).sum(-1, keepdims=True))
-
-
-def only(dtype, fn):
-    return lambda x: then(demand(x.dtype == dtype), fn(x))
 
 
 def newton(x):

@@ -16,7 +16,9 @@ from tests.testing.samples import (
     assign,
     demand,
     normal,
+    only,
     positive,
+    softmax,
     then,
 )
 
@@ -61,18 +63,9 @@ def biased(x, *, bias, scale):
     return x * scale if bias is None else x * scale + bias
 
 
-def softmax(x):
-    e = np.exp(x - x.max(-1, keepdims=True))
-    return e / e.sum(-1, keepdims=True)
-
-
 def softmax_jvp(ctx, dx):
     y = ctx.outputs[0]
     return y * (dx - (dx * y).sum(-1, keepdims=True))
-
-
-def only(dtype, fn):
-    return lambda x: then(demand(x.dtype == dtype), fn(x))
 
 
 def take_vmap(ctx, x, i):

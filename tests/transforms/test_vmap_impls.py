@@ -203,3 +203,22 @@ def test_numbers_of_different_kinds_are_refused(library):
     op = counted(library, "some(Tensor x) -> Scalar", lambda x: 1 if x[0] else 0.5)
     with pytest.raises(opreg.UnsupportedError, match="0-d Tensor"):
         vmap(op)(ROWS)
+
+
+@pytest.mark.parametrize("has_backward", [False, True])
+def test_a_graph_runs_an_impl_that_writes_in_place(library, has_backward):
+    op = library.define("put(Tensor(a!) cache, Tensor row) -> ()")
+
+    @op.impl("CPU")
+    def _(cache, row):
+        SEEN.append(np.shares_memory(cache, given))
+        cache[..., 0, :] = row
+
+    op.impl("Vmap")(lambda ctx, cache, row: op(cache, row))
+    if has_backward:
+        op.impl("Autograd")(lambda ctx, grad: (grad * [[0], [1]], grad[0]))
+    given = np.zeros((3, 2, 4))
+    graph = opreg.capture(vmap(op))(given, ROWS)
+    graph(given, ROWS)
+    assert_array_equal(given[:, 0], ROWS)
+    assert (SEEN, graph.copies()) == ([True], [])

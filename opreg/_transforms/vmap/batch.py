@@ -149,8 +149,10 @@ class Batch(Decompose):
 
     def _differentiates_composite(self, op: Op, values: list[Any]) -> bool:
         """Whether a derivative is being taken that only the Composite, and no Vmap impl, gives."""
-        is_only_way = op._has_closure and op._impl("Autograd") is None
-        return is_only_way and any(map(self.carries_derivative, leaves(values, self.value_types)))
+        return op._has_closure and op._impl("Autograd") is None and self._is_differentiated(values)
+
+    def _is_differentiated(self, values: list[Any]) -> bool:
+        return any(map(self.carries_derivative, leaves(values, self.value_types)))
 
     def _run_rule(
         self,
@@ -246,8 +248,9 @@ class Batch(Decompose):
         if original._builtin or grad_enabled.get() is False:
             return run()
         has_backward = depend_on_impl(original, "Autograd") is not None
-        # With no derivative at all, the mark stands in the way of one.
-        if composite_of(op) and not has_backward and depend_on_impl(original, "JVP") is None:
+        has_own = has_backward or depend_on_impl(original, "JVP") is not None
+        # If the op has no derivative at all, the mark refuses one that is being taken.
+        if not has_own and (composite_of(op) or not self._is_differentiated(values)):
             return run()
         # A mark finds its op by name, and knows nothing of a closure.
         if find(original.name) is not original or (

@@ -1,5 +1,6 @@
 """Holds `vmap` of a program against a loop on plain NumPy, and derivatives against its slope."""
 
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -26,7 +27,7 @@ def stacked_data(program):
 
 def check_vmap(program, runner):
     """Maps the buffers, so that the function takes all its views itself."""
-    return _against_a_loop(program, runner, of_buffers(program), lambda buffers: buffers)
+    return judged(lambda: _against_a_loop(program, runner, of_buffers(program), list))
 
 
 def check_vmap_of_arguments(program, runner):
@@ -47,14 +48,17 @@ def check_vmap_of_arguments(program, runner):
         shape, strides = (len(RUNS), *a.shape), (step, *a.strides)
         return np.lib.stride_tricks.as_strided(a, shape, strides, writeable=a.flags.writeable)
 
-    fn = program.function(program.data(0), opreg_names(program))
     scalars = [isinstance(x, np.generic) for x in program.given(program.data(0))]
 
-    def on_elements(*xs):
+    def on_elements(fn, *xs):
         """An element of a vector is a 0-d array, which can be written, as a scalar cannot."""
         return fn(*(x[()] if is_scalar else x for x, is_scalar in zip(xs, scalars, strict=True)))
 
-    return _against_a_loop(program, runner, on_elements, arguments)
+    def trial():
+        fn = program.function(program.data(0), opreg_names(program))
+        return _against_a_loop(program, runner, partial(on_elements, fn), arguments)
+
+    return judged(trial)
 
 
 def _as_element(position, batch):
@@ -67,21 +71,18 @@ def _expected_at(program, position):
 
 
 def _against_a_loop(program, runner, fn, arguments):
-    def trial():
-        wanted = [_expected_at(program, position) for position in range(len(RUNS))]
-        if None in wanted:
-            return False
-        run = runner.prepare(opreg.vmap(fn), arguments(stacked_data(program)))
-        buffers = stacked_data(program)
-        found = oracle.observe(run, arguments(buffers), buffers)
-        for i, each in enumerate(wanted):
-            compare_arrays("outputs", each.outputs, [as_numpy(x)[i] for x in found.outputs])
-            compare_arrays("input buffers", each.buffers, [x[i] for x in buffers])
-            # An effect happens for each element in turn, before the next does for any.
-            effects = found.effects[i :: len(RUNS)]
-            compare_arrays("effects", *([data for _, data in e] for e in (each.effects, effects)))
-
-    return judged(trial)
+    wanted = [_expected_at(program, position) for position in range(len(RUNS))]
+    if None in wanted:
+        return False
+    run = runner.prepare(opreg.vmap(fn), arguments(stacked_data(program)))
+    buffers = stacked_data(program)
+    found = oracle.observe(run, arguments(buffers), buffers)
+    for i, each in enumerate(wanted):
+        compare_arrays("outputs", each.outputs, [as_numpy(x)[i] for x in found.outputs])
+        compare_arrays("input buffers", each.buffers, [x[i] for x in buffers])
+        # An effect happens for each element in turn, before the next does for any.
+        effects = found.effects[i :: len(RUNS)]
+        compare_arrays("effects", *([data for _, data in e] for e in (each.effects, effects)))
 
 
 def _loss(program):
