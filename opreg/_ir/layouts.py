@@ -110,8 +110,12 @@ class Layouts:
         """Takes the results of custom kernels behind `value` to be in C order, and checks them."""
         for unknown in [at for at in self._ancestors(value) if self._is_unknown(at)]:
             self._add_check(self.producer(unknown), unknown)
-            self._in_c_order = {at: True for at, proven in self._in_c_order.items() if proven}
+            self.forget_unproven()
             self._in_c_order[unknown] = True
+
+    def forget_unproven(self) -> None:
+        """For when more has become known of some value."""
+        self._in_c_order = {at: True for at, proven in self._in_c_order.items() if proven}
 
     def _add_check(self, node: Node, value: Value) -> None:
         message = (

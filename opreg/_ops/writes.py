@@ -106,12 +106,15 @@ def _assign_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | No
     return old, new
 
 
-def _assign_vmap(ctx: Any, x: Tensor, value: Tensor, path: Path) -> None:
+def _assign_vmap(ctx: Any, x: Tensor, value: Tensor, path: Path) -> Any:
+    if any(op is views.VIEW_DTYPE and args[0].itemsize != x.itemsize for op, args in path):
+        return NotImplemented  # That needs the last axis dense, and the batch may lie inside it.
     rank = shape_at(abstract_tensor(x.shape[1:], x.dtype), path).ndim
     lead = [ctx.size] * ctx.batched.value
     if value.ndim - len(lead) > rank:  # NumPy drops such leading axes, which have one element.
         value = views.reshape(value, [*lead, *value.shape[value.ndim - rank :]])
     call(ASSIGN, x, views.with_rank(value, rank) if lead else value, batched_path(path, ctx.size))
+    return None
 
 
 ASSIGN = define_builtin(

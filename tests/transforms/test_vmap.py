@@ -344,3 +344,12 @@ def test_a_graph_writes_a_batch_in_place():
     assert_array_equal(cache, wanted)
     assert graph.copies() == []
     assert peak < cache.nbytes / 10
+
+
+def test_a_write_through_another_item_size_holds_wherever_the_batch_lies():
+    def fn(x):
+        y = x + 1
+        y.view(np.int32)[1::2] = 0
+        return y
+
+    assert_array_equal(vmap(fn, 1)(ROWS), loop(fn, ROWS.T))

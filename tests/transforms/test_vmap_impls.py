@@ -222,3 +222,16 @@ def test_a_graph_runs_an_impl_that_writes_in_place(library, has_backward):
     graph(given, ROWS)
     assert_array_equal(given[:, 0], ROWS)
     assert (SEEN, graph.copies()) == ([True], [])
+
+
+def test_the_result_of_a_composite_that_writes_has_the_layout_of_a_loop(library):
+    op = library.define("clear(Tensor(a!) out, Tensor x) -> Tensor")
+    op.impl("Composite")(lambda out, x: out.fill(0) or x * 2)
+    is_dense = counted(library, "is_dense(Tensor x) -> bool", lambda x: x.flags.c_contiguous)
+
+    def fn(x):
+        picked = op(x[:1], x[None, 1:])[[0, 0]]
+        return is_dense(picked), picked.strides
+
+    dense, strides = vmap(fn)(ROWS.copy())
+    assert (dense.all(), *(each[0] for each in strides)) == (True, 24, 8)

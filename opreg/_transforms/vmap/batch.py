@@ -103,7 +103,7 @@ class Batch(Decompose):
             raise
         if op._original is not None and grad_enabled.get() is False:
             outputs = self._keep_derivatives(op, values, outputs)
-        if op._builtin or op._original is not None:
+        if op.original._builtin:
             outputs = map_tensors(self._with_layout, outputs)
             self._note_call(op, values, outputs)
         return info.pack(outputs)
@@ -113,7 +113,7 @@ class Batch(Decompose):
         if shared.ndim < 2:
             return shared
         with self.outside():
-            return Batched(with_batch(shared, False, self.size))
+            return Batched(copy(with_batch(shared, False, self.size)))
 
     def _note_call(self, op: Op, values: list[Any], outputs: list[Any]) -> None:
         self._elements.add_call(op, *map_leaves(self._like, [values, outputs], self.value_types))
@@ -143,7 +143,7 @@ class Batch(Decompose):
         arguments = values if op is original else values[:-1]
         run = partial(self._run_rule, original, rule, arguments, flags, device)
         outputs = self._keeping_gradient(op, values, device, run)
-        if outputs is not NotImplemented and not op._builtin and op is original:
+        if outputs is not NotImplemented and not original._builtin:
             self._note_call(op, values, outputs)
         return outputs
 
@@ -221,12 +221,11 @@ class Batch(Decompose):
                 outputs = call_for_each(op, values, elements_of, count, self.numbers)
             else:
                 outputs = call_for_none(op, values, device)
-        if is_custom and op._original is None:
+        if is_custom:
             self._note_call(op, values, outputs)
-        fresh = outputs[: len(outputs) - len(info_of(op.original).written_at)] if is_custom else []
-        for value in leaves(fresh, Batched):
-            if value.elements and value.elements[0]._buffer is not None:
-                self._elements.add_example(value.like, value.elements[0])
+            fresh = outputs[: len(outputs) - len(info_of(op.original).written_at)]
+            for value in leaves(fresh, Batched) if count else ():
+                self._elements.add_result(value.like, value.elements[0])
         return outputs
 
     def elements_of(self, value: Any) -> list[Tensor]:
@@ -303,7 +302,7 @@ class Batch(Decompose):
     def strides(self, value: Any) -> tuple[int, ...] | None:
         if type(value) is Tensor:
             return super().strides(value)
-        return self._elements.layouts.strides(value.like)
+        return self._elements.strides(value.like)
 
     def is_contiguous(self, value: Any) -> bool:
         if type(value) is Tensor:

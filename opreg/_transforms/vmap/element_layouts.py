@@ -32,6 +32,7 @@ class ElementLayouts:
         self._nodes: list[Node] = []
         self._examples: list[Source] = []
         self._given: set[Value] = set()
+        self._unasked: list[tuple[Value, Tensor]] = []
         self._shared: dict[int, Value] = {}
         self._enclosing = context.get()
         self.layouts = Layouts(self._nodes, self._examples)
@@ -40,6 +41,20 @@ class ElementLayouts:
         index = len(self._examples)
         self._given.add(like)
         self._examples.append(Source(index, "", example, example, like, enclosing=self._enclosing))
+
+    def add_result(self, like: Value, first: Tensor) -> None:
+        """Of a custom kernel. To ask a capture for its layout adds a check, so that can wait."""
+        if first._buffer is None:
+            self._unasked.append((like, first))
+        else:
+            self.add_example(like, first)
+
+    def strides(self, like: Value) -> tuple[int, ...] | None:
+        if self.layouts.strides(like) is None and self._unasked:
+            while self._unasked:
+                self.add_example(*self._unasked.pop())
+            self.layouts.forget_unproven()
+        return self.layouts.strides(like)
 
     def value_of(self, shared: Tensor) -> Value:
         if id(shared) not in self._shared:
@@ -51,13 +66,13 @@ class ElementLayouts:
         self._nodes.append(Node(op, values, outputs, ""))
 
     def in_order(self, like: Value, elements: list[Tensor]) -> list[Tensor]:
-        """Parts of a batch, or copies of them, in the order that `like` has if that is known."""
+        """Parts of a batch, or copies of them, in the order that `like` has, or else dense."""
         if not like.shape or like in self._given:
             return elements
         order = None
         if not self.layouts.is_contiguous(like):
             if (strides := self.layouts.strides(like)) is None:
-                return elements
+                return [x if is_surely_contiguous(x) else copy(x, "K") for x in elements]
             wanted = phantom(like.shape, like.dtype, strides)
             order = order_of(wanted.shape, strides)
             with_gaps = not wanted.transpose(order or range(like.ndim)).flags.c_contiguous

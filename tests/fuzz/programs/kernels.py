@@ -15,6 +15,7 @@ class Journal:
         self.watching = True  # Off while memory is measured.
         # For the oracle of `vmap`, under which each effect happens for all elements in turn.
         self.position, self.batch = 0, 1
+        self.sees_gaps = True  # Not under `vmap`, which keeps an element's order in memory alone.
         self.clear()
 
     def count(self):
@@ -75,7 +76,8 @@ def in_memory_order(x):
 
 @kernel("(Tensor(a!) x) -> ()")
 def stamp_layout(x):
-    x += 1 if x.flags.c_contiguous else 2 if x.flags.f_contiguous else 3
+    flags = (x if JOURNAL.sees_gaps else x.copy("K")).flags
+    x += 1 if flags.c_contiguous else 2 if flags.f_contiguous else 3
 
 
 @kernel("(Tensor(a!) x) -> Tensor(a!)")

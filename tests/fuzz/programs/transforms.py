@@ -48,11 +48,16 @@ def check_vmap_of_arguments(program, runner):
         shape, strides = (len(RUNS), *a.shape), (step, *a.strides)
         return np.lib.stride_tricks.as_strided(a, shape, strides, writeable=a.flags.writeable)
 
-    scalars = [isinstance(x, np.generic) for x in program.given(program.data(0))]
+    examples = program.given(program.data(0))
+
+    def as_in_a_loop(x, example):
+        """An element of a vector is a 0-d array, which neither a scalar nor a Python number is."""
+        if isinstance(example, np.generic):
+            return x[()]
+        return x.item() if isinstance(example, (int, float)) else x
 
     def on_elements(fn, *xs):
-        """An element of a vector is a 0-d array, which can be written, as a scalar cannot."""
-        return fn(*(x[()] if is_scalar else x for x, is_scalar in zip(xs, scalars, strict=True)))
+        return fn(*map(as_in_a_loop, xs, examples))
 
     def trial():
         fn = program.function(program.data(0), opreg_names(program))
@@ -62,7 +67,7 @@ def check_vmap_of_arguments(program, runner):
 
 
 def _as_element(position, batch):
-    return mock.patch.multiple(JOURNAL, position=position, batch=batch)
+    return mock.patch.multiple(JOURNAL, position=position, batch=batch, sees_gaps=False)
 
 
 def _expected_at(program, position):
@@ -76,7 +81,8 @@ def _against_a_loop(program, runner, fn, arguments):
         return False
     run = runner.prepare(opreg.vmap(fn), arguments(stacked_data(program)))
     buffers = stacked_data(program)
-    found = oracle.observe(run, arguments(buffers), buffers)
+    with _as_element(0, 1):
+        found = oracle.observe(run, arguments(buffers), buffers)
     for i, each in enumerate(wanted):
         compare_arrays("outputs", each.outputs, [as_numpy(x)[i] for x in found.outputs])
         compare_arrays("input buffers", each.buffers, [x[i] for x in buffers])
