@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
@@ -12,9 +13,8 @@ from opreg._C import line_outside
 _HIDDEN = tuple(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), np.__file__))
 
 
-def user_line() -> str:
-    """The innermost line on the stack that belongs neither to opreg nor to NumPy."""
-    return line_outside(_HIDDEN)
+# The innermost line on the stack that belongs neither to opreg nor to NumPy.
+user_line = functools.partial(line_outside, _HIDDEN)
 
 
 def describe(array: Any) -> str:

@@ -52,7 +52,8 @@ def dispatch_to(top: Interpreter, op: Op, info: SchemaInfo, values: list[Any]) -
 
 def call(op: Op, *args: Any) -> Any:
     """Calls an op with all its arguments in schema order, unchecked, and gives Tensors."""
-    if context.get().stack is None:
+    top = context.get().stack
+    if top is None:
         if op._has_closure and may_hide_gradient(op):
             return bind(hooks.tape, op, info_of(op), list(args))
         try:
@@ -60,7 +61,9 @@ def call(op: Op, *args: Any) -> Any:
         except (ValueError, IndexError, TypeError) as error:
             raise as_opreg_error(op, error) from error.__cause__
         return bind(hooks.tape, op, info_of(op), list(args)) if result is NotImplemented else result
-    top, info, values = current_stack() or hooks.tape, info_of(op), list(args)
+    if top.tracer is None or top.tracer.closed or top.closed:  # Else it is current as it is.
+        top = current_stack() or hooks.tape
+    info, values = info_of(op), list(args)
     if not top.takes_arrays:
         return bind(top, op, info, values)
     # Bare arguments are wrapped first, or a view of one would lose its link.

@@ -83,7 +83,7 @@ def run_kernel(op: Op, info: SchemaInfo, values: list[Any], device: Device) -> A
         if op._may_copy and not _shares(child, parent):
             return child
         return link_step(child, parent, Step(op, tuple(values[1:])))
-    return _wrap_all(op, info, values, result, device)
+    return _wrap_all(op, info, values, result, device) if info.returns else None
 
 
 def run_on_buffers(op: Op, info: SchemaInfo, buffers: list[Any], key: str) -> Any:

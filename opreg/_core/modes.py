@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from operator import attrgetter
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -73,9 +74,7 @@ class ModeInterpreter(Interpreter):
         super().__init__(parent)
         self.entry = entry
 
-    @property
-    def closed(self) -> bool:  # type: ignore[override]
-        return self.entry.closed
+    closed = property(attrgetter("entry.closed"))
 
     def over(self, parent: Interpreter | None) -> Interpreter:
         return ModeInterpreter(parent, self.entry)

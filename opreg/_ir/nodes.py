@@ -77,7 +77,7 @@ class Node:
         self.source = source
         self._grad_mode = grad_mode
         self.errstate = errstate
-        if (op._original or op)._builtin:
+        if op._builtin or op.original._builtin:
             # Such a node is plain data and in no cycle. Left to the collector, the full passes
             # over a large graph would cost half as much again as building it.
             untrack(self, (values, self.outputs), Value)

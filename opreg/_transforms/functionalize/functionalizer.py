@@ -246,9 +246,9 @@ class Functionalize(Tracer):
     ) -> Tensor:
         """A call with one fresh result."""
         parent, inputs = self.parent, map_leaves(self.read, values, Tensor)
-        shapes = parent.infer(op, info, values, device)
-        if shapes is None:
+        if parent.has_data:
             return self.track(parent.process(op, info, inputs, device, (None, line)), line)
+        shapes: Any = (infer if info.is_builtin else parent.infer)(op, info, values, device)
         result: Tensor = shapes[0][0]  # It is new, so it can be the traced Tensor.
         result._value = parent.process(op, info, inputs, device, (shapes[0], line))
         result._owner, result._source = self, line

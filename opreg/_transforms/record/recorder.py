@@ -76,7 +76,8 @@ class Record(Interpreter):
     ) -> Any:
         likes, line = hint or (None, "")
         assert likes is not None
-        if op._original is ASSIGN and self._is_write_back(*values):
+        original = None if info.is_builtin else op._original
+        if original is ASSIGN and self._is_write_back(*values):
             return values[1]
         if info.returns_one_fresh:
             like = likes[0]
@@ -90,8 +91,8 @@ class Record(Interpreter):
             if self.on_custom_call is not None:
                 self.on_custom_call(op.original)
         self.nodes.append(Node(op, values, outputs, line, grad_enabled.get(), current_errstate()))
-        if op._original is not None:
-            self._note_updates(op._original, values, outputs)
+        if original is not None:
+            self._note_updates(original, values, outputs)
         if len(self.env.data_symbols) > self._seen_symbols:
             self._bind_symbols(op, outputs)
         return outputs[0] if len(outputs) == 1 else info.pack(outputs)
