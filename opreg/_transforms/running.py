@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from opreg._bits import arrays_overlap
 from opreg._context import using
 from opreg._core import Tensor, constant, needs_grad
 from opreg._core.abstract_eval import AbstractEval
@@ -14,9 +17,10 @@ from opreg._core.interpreter import traced_by
 from opreg._core.memory.views import root_of
 from opreg._core.origins import ARRAY, TENSOR, mark
 from opreg._core.pytree import Tree, flatten, leaf_names, sketch
+from opreg._core.reachable import survey_of
 from opreg._core.results import is_array, overrides_ndarray, subclass_refusal, summarize, wrap_bare
 from opreg._core.stack import current_stack, current_tracer, grad_enabled, setting
-from opreg._errors import CallError, ShapeError
+from opreg._errors import CallError, CaptureError, ShapeError
 from opreg._ir.output_spec import OutputAlias
 from opreg._ir.sources import Source
 from opreg._ops.basics import as_tensor, cast, copy
@@ -192,3 +196,16 @@ def spread(
             return None
         parts[key] = part
     return [leaf for key in keys[1] for leaf in parts[key]]
+
+
+def refuse_aliased_closure(fn: Any, written: list[tuple[str, Tensor]]) -> None:
+    """Writes are stored at the end, so NumPy's own calls on a closed-over array would miss them."""
+    arrays = [(name, x._buffer) for name, x in written if type(x._buffer) is np.ndarray]
+    for place in survey_of([fn]).arrays if arrays else ():
+        for name, array in arrays:
+            if arrays_overlap(place.holder, array):
+                raise CaptureError(
+                    f"the function writes memory that it has both as {name} and as {place.name}, "
+                    "a bare array that would not show the write. Use only the argument, or pass "
+                    "a copy."
+                )

@@ -18,7 +18,6 @@ from opreg._transforms.autograd.edges import carries_grad, edge_of
 from opreg._transforms.autograd.engine import propagate
 from opreg._transforms.autograd.nodes import Edge, Junction, Leaf
 from opreg._transforms.decompose import Decompose
-from opreg._transforms.functionalize.bare_writes import refuse_aliased_closure
 from opreg._transforms.running import (
     Kinds,
     Run,
@@ -28,6 +27,7 @@ from opreg._transforms.running import (
     derivative_for,
     is_float,
     matching_leaves,
+    refuse_aliased_closure,
     split_aux,
 )
 from opreg._transforms.transform import is_recording

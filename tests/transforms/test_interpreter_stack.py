@@ -155,7 +155,7 @@ def test_an_op_that_aliases_needs_no_abstract_impl_until_its_view_is_written(tra
         transform(lambda x: backwards(x).fill(0))(x)
 
 
-@pytest.mark.parametrize("transform", [opreg.functionalize, *TRANSFORMS])
+@pytest.mark.parametrize("transform", TRANSFORMS)
 def test_an_argument_that_is_written_must_not_be_closed_over_too(transform):
     whole = np.ones((3, 2))
     last = whole[2]
@@ -179,7 +179,7 @@ class Cached:
         cache += self.row
 
 
-@pytest.mark.parametrize("transform", [opreg.functionalize, *TRANSFORMS])
+@pytest.mark.parametrize("transform", TRANSFORMS)
 def test_an_attribute_that_the_function_never_names_may_be_its_argument(transform):
     model = Cached()
     transform(model.step)(model.cache)

@@ -12,7 +12,6 @@ from opreg._bits import arrays_overlap
 from opreg._core import Array, Tensor, abstract_tensor
 from opreg._core.describe import describe
 from opreg._core.memory.overlap import same_memory
-from opreg._core.reachable import survey_of
 from opreg._errors import CaptureError
 from opreg._transforms.functionalize.may_alias import alias_state, make_view_of
 from opreg.numpy._ordinary import memory
@@ -72,19 +71,6 @@ def _stale(array: Any) -> str:
         f"a bare {describe(array)} is used after its memory was written through a Tensor, which "
         "the bare array does not show. Use that Tensor in its place."
     )
-
-
-def refuse_aliased_closure(fn: Any, written: list[tuple[str, Tensor]]) -> None:
-    """Writes are stored at the end, so NumPy's own calls on a closed-over array would miss them."""
-    arrays = [(name, x._buffer) for name, x in written if type(x._buffer) is np.ndarray]
-    for place in survey_of([fn]).arrays if arrays else ():
-        for name, array in arrays:
-            if arrays_overlap(place.holder, array):
-                raise CaptureError(
-                    f"the function writes memory that it has both as {name} and as {place.name}, "
-                    "a bare array that would not show the write. Use only the argument, or pass "
-                    "a copy."
-                )
 
 
 def follow_open(tensor: Tensor, array: Array) -> None:

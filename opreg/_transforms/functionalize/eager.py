@@ -13,7 +13,6 @@ from opreg._core.pytree import flatten, unflatten
 from opreg._core.results import is_array, overrides_ndarray, subclass_refusal, wrap_bare
 from opreg._core.stack import current_tracer
 from opreg._errors import CallError
-from opreg._transforms.functionalize.bare_writes import refuse_aliased_closure
 from opreg._transforms.functionalize.functionalizer import Functionalize
 from opreg._transforms.functionalize.outputs import (
     take_results,
@@ -58,9 +57,6 @@ def _run(tracer: Functionalize, fn: Callable[..., Any], args: Any, kwargs: Any) 
     ]
     output_spec, flat_outputs, out_tree = run_traced(tracer, fn, tree, inner)
     outers = [source.outer for source in tracer.sources]
-    refuse_aliased_closure(
-        fn, [(tracer.sources[at].name, outers[at]) for at, _ in output_spec.writes]
-    )
     for source, at in output_spec.writes:
         write_back(outers[source], flat_outputs[at], outers[source])
     made = take_results(

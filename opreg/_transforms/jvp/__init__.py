@@ -16,7 +16,6 @@ from opreg._core.tensor import host_array
 from opreg._errors import CallError, GradientError
 from opreg._ops.basics import as_tensor, full
 from opreg._transforms.autograd.edges import carries_grad
-from opreg._transforms.functionalize.bare_writes import refuse_aliased_closure
 from opreg._transforms.jvp.interpreter import JVP, Dual
 from opreg._transforms.jvp.transposition import Undefined
 from opreg._transforms.running import (
@@ -28,6 +27,7 @@ from opreg._transforms.running import (
     derivative_for,
     is_float,
     matching_leaves,
+    refuse_aliased_closure,
     split_aux,
 )
 

@@ -14,8 +14,7 @@ from opreg._ir.sources import Source
 from opreg._ops.basics import as_tensor
 from opreg._ops.views import moved, with_batch
 from opreg._symbolic import Sym, expect, known
-from opreg._transforms.functionalize.bare_writes import refuse_aliased_closure
-from opreg._transforms.running import NUMBERS, Run
+from opreg._transforms.running import NUMBERS, Run, refuse_aliased_closure
 from opreg._transforms.vmap.batch import Batch
 from opreg._transforms.vmap.loop import stack
 from opreg._transforms.vmap.values import Batched, Ragged
