@@ -59,6 +59,7 @@ class SideEffects:
         self.holders: list[Change] = []  # The changes that put them there.
         self.obstacle: Obstacle | None = None
         self.originals: dict[int, Any] = {}  # By the id of a container's copy.
+        self._pairs: list[Any] = []  # Holds those copies, so that no new object gets such an id.
         self._pinned: dict[int, tuple[Tensor, Any]] = {}
         self._new: set[int] = set()  # The ids of the objects that the changes have stored.
 
@@ -69,7 +70,7 @@ class SideEffects:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls the function. Whatever becomes of it, no traced value is left in the state."""
         watch = self.watch
-        pairs = list(container_pairs(self.call, (args, kwargs)))
+        pairs = self._pairs = list(container_pairs(self.call, (args, kwargs)))
         self.originals = {id(copy): original for original, copy in pairs}
         before = [contents_of(copy) for _, copy in pairs]
         for name, given, inner in self.leaves:

@@ -1,7 +1,11 @@
 """Seeded programs over Python state: see tests/fuzz/python_state.py."""
 
+import gc
+
+import numpy as np
 import pytest
 
+import opreg
 from opreg._compile import live
 from opreg._compile.side_effects import SideEffects
 from opreg._pystate.guards import Guards
@@ -32,3 +36,19 @@ def test_no_program_is_wrong(seeds):
 def test_a_planted_fault_is_caught(monkeypatch, holder, name, fault):
     monkeypatch.setattr(holder, name, fault)
     assert any(python_state.campaign([seed])[2] for seed in range(200))
+
+
+def test_no_new_object_gets_the_id_of_a_container_among_the_arguments(monkeypatch):
+    """A collection empties Python's free lists, so a list can get the memory of a dead tuple."""
+    run, taken = SideEffects.run, []
+
+    def then_allocate(effects, *call):
+        result = run(effects, *call)
+        gc.collect()
+        made = [[] for _ in range(100_000)]
+        taken.append(sum(id(each) in effects.originals for each in made))
+        return result
+
+    monkeypatch.setattr(SideEffects, "run", then_allocate)
+    assert opreg.compile(lambda x: x * 2)(np.ones(1)) == 2
+    assert taken == [0]
