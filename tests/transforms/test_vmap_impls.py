@@ -235,3 +235,10 @@ def test_the_result_of_a_composite_that_writes_has_the_layout_of_a_loop(library)
 
     dense, strides = vmap(fn)(ROWS.copy())
     assert (dense.all(), *(each[0] for each in strides)) == (True, 24, 8)
+
+
+def test_a_kernels_result_has_its_layout_under_another_transform_too(library):
+    flip = counted(library, "flip(Tensor x) -> Tensor", lambda x: np.array(x, order="F"))
+    is_c = counted(library, "is_c(Tensor x) -> bool", lambda x: x.flags.c_contiguous)
+    mapped = vmap(lambda x: is_c(flip(x) + 1))
+    assert not opreg.vjp(mapped, ROWS.reshape(2, 2, 3))[0].any()

@@ -20,6 +20,7 @@ from opreg._ir.nodes import Node, Value
 from opreg._ir.sources import Source
 from opreg._ops.basics import copy
 from opreg._ops.views import transpose
+from opreg._transforms.transform import is_recording
 
 
 class ElementLayouts:
@@ -44,7 +45,7 @@ class ElementLayouts:
 
     def add_result(self, like: Value, first: Tensor) -> None:
         """Of a custom kernel. To ask a capture for its layout adds a check, so that can wait."""
-        if first._buffer is None:
+        if is_recording():
             self._unasked.append((like, first))
         else:
             self.add_example(like, first)
