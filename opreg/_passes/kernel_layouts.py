@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opreg._core import CPU, Array
-from opreg._core.memory.layout import order_of, phantom, strides_of
+from opreg._core.memory.layout import is_dense, order_of, phantom, strides_of
 from opreg._core.memory.overlap import overlaps_itself
 from opreg._ir.layouts import old_value, phantom_of_result
 from opreg._ir.nodes import Node, Value, operands, renamed, values_in
@@ -123,15 +123,10 @@ def restore_for_kernels(editor: Editor, eager: AsWritten, may_reorder: MayReorde
 
 def _reordering(wanted: Array, found: Array, value: Value, source: str) -> list[Node]:
     order = order_of(wanted.shape, wanted.strides)
-    is_apart = _is_dense(wanted) and not _is_dense(found)
+    is_apart = is_dense(wanted) and not is_dense(found)
     if overlaps_itself(wanted) or (not is_apart and order == order_of(found.shape, found.strides)):
         return []
     return in_order(value, list(order or range(value.ndim)), source, copies=is_apart)
-
-
-def _is_dense(array: Array) -> bool:
-    order = order_of(array.shape, array.strides)
-    return bool(array.transpose(order or range(array.ndim)).flags.c_contiguous)
 
 
 def _guard_layouts(editor: Editor) -> None:

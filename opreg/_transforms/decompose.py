@@ -29,6 +29,7 @@ class Decompose(Transform):
     above: Functionalize  # A Composite may write and take views, so it runs up there.
 
     def close(self) -> None:
+        """Breaks its cycles, once the results have been taken."""
         del self.above
 
     def process(

@@ -31,7 +31,6 @@ from opreg._transforms.decompose import Decompose
 from opreg._transforms.functionalize.functionalizer import Functionalize
 from opreg._transforms.functionalize.outputs import to_caller
 from opreg._transforms.functionalize.tracing import run_traced
-from opreg._transforms.transform import Transform
 from opreg.numpy._conversion import asarray
 from opreg.numpy._ordinary import memory
 from opreg.numpy._placement import is_abstract
@@ -82,11 +81,10 @@ class Kinds(NamedTuple):
 class Run:
     """One call of a function. `add` each array among its arguments, and then `call` it."""
 
-    def __init__(self, transform: Transform, leaves: Sequence[Any]) -> None:
+    def __init__(self, transform: Decompose, leaves: Sequence[Any]) -> None:
         """`leaves` are all that the caller passed, which decide whether results are bare."""
         self.transform, self.tracer = transform, Functionalize(transform)
-        if isinstance(transform, Decompose):
-            transform.above = self.tracer
+        transform.above = self.tracer
         tensors = [leaf for leaf in leaves if type(leaf) is Tensor]
         self.kinds = Kinds().including(leaves)
         # The tape outside saves what an op reads, and must not see that overwritten at the end.

@@ -27,9 +27,6 @@ class Transform(Interpreter):
         super().__init__(parent)
         self.grad_mode = grad_enabled.get()  # Outside. The function can only make it stricter.
 
-    def close(self) -> None:
-        """Breaks its cycles, once the results have been taken."""
-
     def outside(self) -> setting:
         inner = grad_enabled.get()
         if inner is None and self.tapes_backward:

@@ -98,6 +98,12 @@ def order_of(shape: Sequence[int], strides: Sequence[int]) -> Order | None:
     return tuple(next(feed) if axis in long else axis for axis in range(len(shape)))
 
 
+def is_dense(array: Array) -> bool:
+    """Whether it is in C order once its axes are sorted by stride."""
+    order = order_of(array.shape, array.strides)
+    return bool(array.transpose(order or range(array.ndim)).flags.c_contiguous)
+
+
 def dense_strides(shape: Sequence[int], itemsize: int, order: Order | None) -> tuple[int, ...]:
     strides = [0] * len(shape)
     for axis in reversed(order or range(len(shape))):

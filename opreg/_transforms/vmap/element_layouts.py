@@ -9,6 +9,7 @@ from opreg._core import Op, Tensor
 from opreg._core.memory.layout import (
     Order,
     inverse_order,
+    is_dense,
     is_surely_contiguous,
     order_of,
     phantom,
@@ -51,10 +52,11 @@ class ElementLayouts:
             self.add_example(like, first)
 
     def strides(self, like: Value) -> tuple[int, ...] | None:
-        if self.layouts.strides(like) is None and self._unasked:
-            while self._unasked:
-                self.add_example(*self._unasked.pop())
-            self.layouts.forget_unproven()
+        if (strides := self.layouts.strides(like)) is not None or not self._unasked:
+            return strides
+        while self._unasked:
+            self.add_example(*self._unasked.pop())
+        self.layouts.forget_unproven()
         return self.layouts.strides(like)
 
     def value_of(self, shared: Tensor) -> Value:
@@ -76,8 +78,9 @@ class ElementLayouts:
                 return [x if is_surely_contiguous(x) else copy(x, "K") for x in elements]
             wanted = phantom(like.shape, like.dtype, strides)
             order = order_of(wanted.shape, strides)
-            with_gaps = not wanted.transpose(order or range(like.ndim)).flags.c_contiguous
-            if overlaps_itself(wanted) or (with_gaps and order == _order_of(elements[0])):
+            if overlaps_itself(wanted) or (
+                not is_dense(wanted) and order == _order_of(elements[0])
+            ):
                 return elements
         return [_dense(element, order) for element in elements]
 
