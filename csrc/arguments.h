@@ -50,4 +50,18 @@ OPREG_INLINE Py_ssize_t fill_frame(Frame& frame, PyObject* const* given, Py_ssiz
   return -1;
 }
 
+// Binds and checks. Gives -1 on success, else a position to blame unless an exception is set.
+template <auto check>
+OPREG_INLINE Py_ssize_t enter(Frame& frame, PyObject* const* args, Py_ssize_t nargs,
+                              PyObject* kwnames) {
+  const Plan& plan = frame.plan;
+  Bound bound;
+  if (kwnames || nargs != plan.count || nargs != plan.positional) {
+    if (!bind_arguments(frame, args, nargs, kwnames, bound)) return 0;
+    args = bound.begin();
+    nargs = bound.size();
+  }
+  return fill_frame<check>(frame, args, nargs);
+}
+
 }  // namespace opreg

@@ -5,6 +5,7 @@
 #include "native.h"
 #include "results.h"
 #include "tensor.h"
+#include "torch.h"
 #include "walk.h"
 
 namespace opreg {
@@ -22,19 +23,6 @@ OPREG_COLD const Plan* first_plan(PyObject* op) {
 
 OPREG_INLINE const Plan* plan_of(PyObject* op) {
   return OPREG_LIKELY(as_op(op)->plan) ? as_op(op)->plan : first_plan(op);
-}
-
-OPREG_INLINE PyObject* invoke(Frame& frame, PyObject* fn) {
-  const size_t nargsf = frame.positional() | PY_VECTORCALL_ARGUMENTS_OFFSET;
-  PyObject* kwnames = frame.plan.keyword_names.get();
-  if (OPREG_LIKELY(PyFunction_Check(fn))) {
-    return reinterpret_cast<PyFunctionObject*>(fn)->vectorcall(fn, frame.values(), nargsf, kwnames);
-  }
-  // Only Python frames count their own depth, and an op can be its own kernel.
-  if (Py_EnterRecursiveCall(" while calling an op")) return nullptr;
-  PyObject* result = PyObject_Vectorcall(fn, frame.values(), nargsf, kwnames);
-  Py_LeaveRecursiveCall();
-  return result;
 }
 
 // A native kernel makes its own copies, as it also needs them for alignment and byte order.
@@ -80,6 +68,12 @@ PyObject* run_row(Frame& frame, PyObject* key, bool& taken) {
   return nullptr;
 }
 
+OPREG_COLD bool torch_may_be_the_cause() {
+  return PyErr_ExceptionMatches(PyExc_TypeError) || PyErr_ExceptionMatches(PyExc_AttributeError) ||
+         (PyErr_ExceptionMatches(PyExc_RuntimeError) &&
+          !PyErr_ExceptionMatches(PyExc_RecursionError));
+}
+
 // Gives the checked result, or what `otherwise` gives where no kernel takes the call.
 template <typename Otherwise>
 OPREG_INLINE PyObject* run_kernel(Frame& frame, PyObject* key, Otherwise otherwise) {
@@ -94,7 +88,10 @@ OPREG_INLINE PyObject* run_kernel(Frame& frame, PyObject* key, Otherwise otherwi
     result = run_row(frame, key, taken);
     if (!taken && !PyErr_Occurred()) return otherwise();
   }
-  return result ? check_results(frame, key, result) : nullptr;
+  if (OPREG_LIKELY(result)) return check_results(frame, key, result);
+  if (!torch_may_be_the_cause()) return nullptr;
+  return replace_error(
+      [&](PyObject* error) { return support("name_arrays_in", "(OO)", frame.op, error); });
 }
 
 PyObject* dispatch(Frame& frame, PyObject* key) {
@@ -119,17 +116,6 @@ PyObject* key_of(Frame& frame) {
   return attribute(device, "_key");
 }
 
-// 1 if the stack, which is the first field of the context, is not the eager one, 0 if not, -1 after
-// an exception.
-OPREG_INLINE int is_interpreted() {
-  PyObject* current = nullptr;
-  if (!config.context_var) return 0;
-  if (PyContextVar_Get(config.context_var, nullptr, &current) < 0) return -1;
-  const bool interpreted = current && PyTuple_GET_ITEM(current, 0) != Py_None;
-  Py_XDECREF(current);
-  return interpreted;
-}
-
 // 1 if the op asks for the dispatcher, 0 if not, -1 after an exception.
 int is_diverted(PyObject* op) {
   Ref diverts = Ref::borrow(as_op(op)->diverts);
@@ -148,47 +134,33 @@ PyObject* find_foreign_handler(PyObject* const* args, Py_ssize_t count) {
   return nullptr;
 }
 
-// An argument did not fit. A bridge gets the call as it was made, if a value of its type is in it.
+// Gives a bridge the call as it was made. That of torch answers NotImplemented for a NumPy call.
+PyObject* hand_over(PyObject* found, PyObject* op, PyObject* const* args, Py_ssize_t nargs,
+                    PyObject* kwnames) {
+  Ref handler = Ref::borrow(found);
+  if (found == torch.handler) {
+    Ref result(call_torch(op, Entry::Op, args, nargs, kwnames));
+    if (result.get() != Py_NotImplemented) return result.release();
+  }
+  Ref positional(tuple_of(args, nargs));
+  Ref keywords(positional ? dict_of(kwnames, args + nargs) : nullptr);
+  if (!keywords) return nullptr;
+  PyObject* call[] = {op, positional.get(), keywords.get()};
+  return PyObject_Vectorcall(handler.get(), call, 3, nullptr);
+}
+
+// An argument did not fit. A bridge gets the call, if a value of its type is in it.
 PyObject* hand_over_or_refuse(Frame& frame, Py_ssize_t position, PyObject* const* args,
                               Py_ssize_t nargs, PyObject* kwnames) {
   if (PyErr_Occurred()) return nullptr;
   PyObject* found = foreign_handler_of(frame.fault.value.get());
   if (!found) found = find_foreign_handler(args, nargs + (kwnames ? PyTuple_GET_SIZE(kwnames) : 0));
-  if (!found) return frame.raise_fault("argument_error", Py_None, position);
-  Ref handler = Ref::borrow(found);
-  Ref positional(tuple_of(args, nargs));
-  Ref keywords(positional ? dict_of(kwnames, args + nargs) : nullptr);
-  if (!keywords) return nullptr;
-  PyObject* call[] = {frame.op, positional.get(), keywords.get()};
-  return PyObject_Vectorcall(handler.get(), call, 3, nullptr);
-}
-
-// Binds and checks. Gives -1 on success, else a position to blame unless an exception is set.
-template <auto check>
-OPREG_INLINE Py_ssize_t enter(Frame& frame, PyObject* const* args, Py_ssize_t nargs,
-                              PyObject* kwnames) {
-  const Plan& plan = frame.plan;
-  Bound bound;
-  if (kwnames || nargs != plan.count || nargs != plan.positional) {
-    if (!bind_arguments(frame, args, nargs, kwnames, bound)) return 0;
-    args = bound.begin();
-    nargs = bound.size();
+  if (!found && as_op(frame.op)->is_in_torch) found = torch.handler;
+  if (found) {
+    Ref result(hand_over(found, frame.op, args, nargs, kwnames));
+    if (result.get() != Py_NotImplemented) return result.release();
   }
-  return fill_frame<check>(frame, args, nargs);
-}
-
-PyObject* run_bound(PyObject* op, PyObject* key, PyObject* const* args, Py_ssize_t nargs,
-                    PyObject* kwnames) {
-  const Plan* plan = plan_of(op);
-  if (!plan) return nullptr;
-  Frame frame(op, *plan);
-  if (const Py_ssize_t failed = enter<adopt_argument>(frame, args, nargs, kwnames); failed >= 0) {
-    return frame.raise_fault("argument_error", Py_None, failed);
-  }
-  return run_kernel(frame, key, [&]() -> PyObject* {
-    if (as_op(op)->retired) return raise("missing_kernel_error", "(OO)", op, key);
-    Py_RETURN_NOTIMPLEMENTED;
-  });
+  return frame.raise_fault("argument_error", Py_None, position);
 }
 
 }  // namespace
@@ -198,10 +170,16 @@ const Plan* plan_for(PyObject* op) { return plan_of(op); }
 PyObject* call_op(PyObject* op, PyObject* const* args, size_t nargsf, PyObject* kwnames) {
   const Plan* plan = plan_of(op);
   if (!plan) return nullptr;
-  Frame frame(op, *plan);
   const Py_ssize_t nargs = PyVectorcall_NARGS(nargsf);
+  if (OPREG_UNLIKELY(nargs && is_torch_tensor(args[0])))
+    return hand_over(torch.handler, op, args, nargs, kwnames);
+  Frame frame(op, *plan);
   const Py_ssize_t failed = enter<check_argument>(frame, args, nargs, kwnames);
   if (OPREG_UNLIKELY(failed >= 0)) return hand_over_or_refuse(frame, failed, args, nargs, kwnames);
+  if (OPREG_UNLIKELY(as_op(op)->is_in_torch) && !frame.buffers.size() && !frame.transformed) {
+    Ref result(hand_over(torch.handler, op, args, nargs, kwnames));
+    if (result.get() != Py_NotImplemented) return result.release();
+  }
 
   if (const int interpreted = is_interpreted()) {
     return interpreted < 0 ? nullptr : dispatch(frame, Py_None);
@@ -236,6 +214,20 @@ PyObject* bind_op(PyObject* op, PyObject* const* args, Py_ssize_t nargs, PyObjec
   Ref positional(frame.args());
   Ref keywords(positional ? frame.kwargs() : nullptr);
   return keywords ? PyTuple_Pack(2, positional.get(), keywords.get()) : nullptr;
+}
+
+PyObject* run_bound(PyObject* op, PyObject* key, PyObject* const* args, Py_ssize_t nargs,
+                    PyObject* kwnames) {
+  const Plan* plan = plan_of(op);
+  if (!plan) return nullptr;
+  Frame frame(op, *plan);
+  if (const Py_ssize_t failed = enter<adopt_argument>(frame, args, nargs, kwnames); failed >= 0) {
+    return frame.raise_fault("argument_error", Py_None, failed);
+  }
+  return run_kernel(frame, key, [&]() -> PyObject* {
+    if (as_op(op)->retired) return raise("missing_kernel_error", "(OO)", op, key);
+    Py_RETURN_NOTIMPLEMENTED;
+  });
 }
 
 PyObject* run_op(PyObject* op, PyObject* key, PyObject* const* args, Py_ssize_t nargs,

@@ -133,7 +133,16 @@ PyObject* take_alias(PyObject*, PyObject* op) {
   return PyLong_FromSsize_t(std::exchange(last_alias.op, nullptr) == op ? last_alias.argument : -1);
 }
 
+PyObject* set_alias(PyObject*, PyObject* args) {
+  PyObject* op;
+  Py_ssize_t argument;
+  if (!PyArg_ParseTuple(args, "On", &op, &argument)) return nullptr;
+  note_alias(op, argument);
+  Py_RETURN_NONE;
+}
+
 PyMethodDef functions[] = {
+    {"note_alias", set_alias, METH_VARARGS, nullptr},
     {"set_allocator", set_allocator, METH_O, nullptr},
     {"count_overruns", count_overruns, METH_NOARGS, nullptr},
     {"take_alias", take_alias, METH_O, nullptr},

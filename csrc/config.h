@@ -35,6 +35,17 @@ inline bool is_a(PyObject* value, PyTypeObject* type) {
   return type && PyObject_TypeCheck(value, type);
 }
 
+// 1 if the stack, which is the first field of the context, is not the eager one, 0 if not, -1 after
+// an exception.
+OPREG_INLINE int is_interpreted() {
+  PyObject* current = nullptr;
+  if (!config.context_var) return 0;
+  if (PyContextVar_Get(config.context_var, nullptr, &current) < 0) return -1;
+  const bool interpreted = current && PyTuple_GET_ITEM(current, 0) != Py_None;
+  Py_XDECREF(current);
+  return interpreted;
+}
+
 // Calls a function of the support module. `format` is that of Py_BuildValue, in brackets.
 template <typename... Args>
 PyObject* support(const char* function, const char* format, Args... args) {

@@ -86,4 +86,17 @@ struct Frame {
   SmallVector<Buffer, 20> buffers;
 };
 
+OPREG_INLINE PyObject* invoke(Frame& frame, PyObject* fn) {
+  const size_t nargsf = frame.positional() | PY_VECTORCALL_ARGUMENTS_OFFSET;
+  PyObject* kwnames = frame.plan.keyword_names.get();
+  if (OPREG_LIKELY(PyFunction_Check(fn))) {
+    return reinterpret_cast<PyFunctionObject*>(fn)->vectorcall(fn, frame.values(), nargsf, kwnames);
+  }
+  // Only Python frames count their own depth, and an op can be its own kernel.
+  if (Py_EnterRecursiveCall(" while calling an op")) return nullptr;
+  PyObject* result = PyObject_Vectorcall(fn, frame.values(), nargsf, kwnames);
+  Py_LeaveRecursiveCall();
+  return result;
+}
+
 }  // namespace opreg

@@ -15,6 +15,7 @@
 #include "setting.h"
 #include "state_guards.h"
 #include "tensor.h"
+#include "torch.h"
 
 namespace py = pybind11;
 
@@ -82,6 +83,7 @@ PYBIND11_MODULE(_C, module) {
   if (!add_state_guard_functions(module.ptr())) throw py::error_already_set();
   if (!add_setting_type(module.ptr())) throw py::error_already_set();
   if (!add_checking_functions(module.ptr())) throw py::error_already_set();
+  if (!add_torch_functions(module.ptr())) throw py::error_already_set();
   config.cpu_key = PyUnicode_InternFromString("CPU");
   config.foreign_handlers = PyDict_New();
   if (!config.cpu_key || !config.foreign_handlers) throw py::error_already_set();

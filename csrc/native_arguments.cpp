@@ -1,6 +1,7 @@
 // Python's arguments as the values of the C ABI.
 
 #include "native_call.h"
+#include "torch.h"
 
 #include <algorithm>
 
@@ -59,17 +60,6 @@ struct DTypeTable {
       known[number] = builtin_dtype(number);
   }
 } dtypes;
-
-// The type's table for DLPack 1.x, or null.
-const dlpack::Exchange* exchange_of(PyTypeObject* type) {
-  static PyObject* const name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
-  PyObject* capsule = name ? _PyType_Lookup(type, name) : nullptr;
-  if (!capsule || !PyCapsule_IsValid(capsule, "dlpack_exchange_api")) return nullptr;
-  auto* api =
-      static_cast<const dlpack::Exchange*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
-  while (api && api->major != 1) api = api->older;
-  return api;
-}
 
 void delete_managed(PyObject* capsule) {
   auto* managed = static_cast<dlpack::Managed*>(PyCapsule_GetPointer(capsule, nullptr));
@@ -218,10 +208,11 @@ bool NativeCall::read_dlpack(PyObject* object, OpregTensor& tensor, uint64_t& fl
 
 bool NativeCall::read_foreign(PyObject* object, OpregTensor& tensor, bool written) {
   uint64_t flags = 0;
-  const dlpack::Exchange* api = exchange_of(Py_TYPE(object));
+  const bool is_torch = is_torch_tensor(object);  // None of those is read-only.
+  const dlpack::Exchange* api = is_torch ? torch.api : dlpack::exchange_of(Py_TYPE(object));
   if (!api) {
     if (!read_dlpack(object, tensor, flags)) return false;
-  } else if (api->borrow && !written) {  // Only a managed tensor says whether it is read-only.
+  } else if (api->borrow && (is_torch || !written)) {  // Only a managed tensor says if it is.
     if (api->borrow(object, &tensor)) return false;
   } else {
     dlpack::Managed* managed;

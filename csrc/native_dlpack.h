@@ -1,6 +1,8 @@
 // The parts of DLPack 1.x that the host reads. An OpregTensor is laid out as a DLTensor.
 #pragma once
 
+#include "common.h"
+
 #include <opreg/opreg.h>
 
 namespace opreg::dlpack {
@@ -32,6 +34,16 @@ struct Exchange {
   int (*borrow)(void* object, OpregTensor* out);  // May be null.
   int (*current_stream)(int32_t device_type, int32_t device_index, void** out);
 };
+
+// The type's table for DLPack 1.x, or null.
+inline const Exchange* exchange_of(PyTypeObject* type) {
+  static PyObject* const name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
+  PyObject* capsule = name ? _PyType_Lookup(type, name) : nullptr;
+  if (!capsule || !PyCapsule_IsValid(capsule, "dlpack_exchange_api")) return nullptr;
+  auto* api = static_cast<const Exchange*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
+  while (api && api->major != 1) api = api->older;
+  return api;
+}
 
 // Pinned memory (3, 11) is the CPU's, and managed memory (13) CUDA's.
 inline int32_t plain_device_type(int32_t type) {

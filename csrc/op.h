@@ -15,7 +15,11 @@ struct OpObject {
   PyObject* cpu_kernel;  // The shortcut, where the CPU row is one kernel with no options.
   // Null, or a function of the op that is true while even a bare call must go to the dispatcher.
   PyObject* diverts;
-  bool retired;  // Its name now means another op, or none.
+  // Null, or how the last call on torch tensors was run, and for what that holds.
+  PyObject* torch_route;
+  uint64_t torch_route_key;
+  bool is_in_torch;  // Its impls are, so a call with no array in it gives torch tensors.
+  bool retired;      // Its name now means another op, or none.
   PyObject* dict;
   PyObject* weakrefs;
 };
@@ -36,5 +40,9 @@ PyObject* bind_op(PyObject* op, PyObject* const* args, Py_ssize_t nargs, PyObjec
 // NotImplemented where no kernel takes them. `kwargs` is a dict or null.
 PyObject* run_op(PyObject* op, PyObject* key, PyObject* const* args, Py_ssize_t nargs,
                  PyObject* kwargs);
+
+// The same, on arguments as a vectorcall has them.
+PyObject* run_bound(PyObject* op, PyObject* key, PyObject* const* args, Py_ssize_t nargs,
+                    PyObject* kwnames);
 
 }  // namespace opreg

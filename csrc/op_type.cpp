@@ -4,6 +4,7 @@
 #include "config.h"
 #include "native.h"
 #include "op.h"
+#include "torch.h"
 
 #include <cstddef>
 
@@ -29,6 +30,7 @@ int op_traverse(PyObject* op, visitproc visit, void* arg) {
   Py_VISIT(as_op(op)->kernels);
   Py_VISIT(as_op(op)->cpu_kernel);
   Py_VISIT(as_op(op)->diverts);
+  Py_VISIT(as_op(op)->torch_route);
   Py_VISIT(as_op(op)->dict);
   return 0;
 }
@@ -37,6 +39,7 @@ int op_clear(PyObject* op) {
   Py_CLEAR(as_op(op)->cpu_kernel);
   Py_CLEAR(as_op(op)->kernels);
   Py_CLEAR(as_op(op)->diverts);
+  Py_CLEAR(as_op(op)->torch_route);
   Py_CLEAR(as_op(op)->dict);
   return 0;
 }
@@ -68,8 +71,10 @@ PyObject* only_kernel(PyObject* row) {
 
 PyObject* op_set_kernels(PyObject* op, PyObject* args) {
   PyObject *given, *key, *row, *diverts = Py_None;
-  int retired;
-  if (!PyArg_ParseTuple(args, "O!p|O", &PyDict_Type, &given, &retired, &diverts)) return nullptr;
+  int retired, is_in_torch = false;
+  if (!PyArg_ParseTuple(args, "O!p|Op", &PyDict_Type, &given, &retired, &diverts, &is_in_torch)) {
+    return nullptr;
+  }
   Ref table(PyDict_Copy(given));
   if (!table) return nullptr;
   for (Py_ssize_t at = 0; PyDict_Next(table.get(), &at, &key, &row);) {
@@ -84,7 +89,9 @@ PyObject* op_set_kernels(PyObject* op, PyObject* args) {
   Ref old_table(std::exchange(as_op(op)->kernels, table.release()));
   diverts = diverts == Py_None ? nullptr : Py_NewRef(diverts);
   Ref old_diverts(std::exchange(as_op(op)->diverts, diverts));
+  Ref old_route(std::exchange(as_op(op)->torch_route, nullptr));
   as_op(op)->retired = retired;
+  as_op(op)->is_in_torch = is_in_torch;
   ++impls_epoch;
   Py_RETURN_NONE;
 }
@@ -98,7 +105,29 @@ PyObject* op_run(PyObject* op, PyObject* const* args, Py_ssize_t nargs) {
   return run_op(op, args[0], PySequence_Fast_ITEMS(args[1]), PyTuple_GET_SIZE(args[1]), args[2]);
 }
 
+// `op._call_torch(otherwise, ...)`, where `otherwise` takes the calls that are left to Python.
+PyObject* op_call_torch(PyObject* op, PyObject* const* args, Py_ssize_t nargs, PyObject* kwnames) {
+  if (nargs < 1) return PyErr_Format(PyExc_TypeError, "expected _call_torch(otherwise, ...)");
+  Ref result(call_torch(op, Entry::TorchOp, args + 1, nargs - 1, kwnames));
+  if (result.get() != Py_NotImplemented) return result.release();
+  return PyObject_Vectorcall(args[0], args + 1, nargs - 1, kwnames);
+}
+
+// `op._run_torch(values, for_torch_op)`
+PyObject* op_run_torch(PyObject* op, PyObject* const* args, Py_ssize_t nargs) {
+  const Plan* plan = plan_for(op);
+  Ref values(plan && nargs == 2 ? PySequence_Tuple(args[0]) : nullptr);
+  if (PyErr_Occurred()) return nullptr;
+  if (!values) return PyErr_Format(PyExc_TypeError, "expected _run_torch(values, for_torch_op)");
+  if (PyTuple_GET_SIZE(values.get()) != plan->count) Py_RETURN_NOTIMPLEMENTED;
+  return call_torch(op, args[1] == Py_True ? Entry::TorchOpKernel : Entry::Kernel,
+                    PySequence_Fast_ITEMS(values.get()), plan->positional,
+                    plan->keyword_names.get());
+}
+
 PyMethodDef op_methods[] = {
+    {"_call_torch", as_method(op_call_torch), METH_FASTCALL | METH_KEYWORDS, nullptr},
+    {"_run_torch", as_method(op_run_torch), METH_FASTCALL, nullptr},
     {"_run", as_method(op_run), METH_FASTCALL, nullptr},
     {"_bind", as_method(bind_op), METH_FASTCALL | METH_KEYWORDS, nullptr},
     {"_set_kernels", op_set_kernels, METH_VARARGS, nullptr},

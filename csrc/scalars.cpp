@@ -81,8 +81,10 @@ PyObject* check_scalar(Frame& frame, const Type& type, PyObject* value) {
       return PyArray_DescrCheck(value) ? Py_NewRef(value) : convert(frame, type, value, "to_dtype");
     case Kind::Device:
       return check_device(frame, type, value);
-    case Kind::Generator:
-      return convert(frame, type, value, "to_generator");
+    case Kind::Generator: {
+      Ref generator(support("to_generator", "(OO)", frame.op, value));
+      return generator.get() == Py_None ? frame.refuse("type", value, type) : generator.release();
+    }
     case Kind::Opaque:
       return value != Py_None ? Py_NewRef(value) : frame.refuse("type", value, type);
     case Kind::Any:

@@ -28,16 +28,24 @@ class OpBase(Generic[_P, _R_co]):
     def _run(self, key: str, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any:
         """Runs a device's kernel on its buffers. NotImplemented if no kernel takes them."""
 
+    def _call_torch(self, otherwise: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A call of the torch op. `otherwise` gets it unless it is a common one, unwatched."""
+
+    def _run_torch(self, values: list[Any], for_torch_op: bool, /) -> Any:
+        """Runs the kernel for torch tensors. NotImplemented unless the call is a common one."""
+
     def _set_kernels(
         self,
         kernels: dict[str, tuple[_Kernel, ...]],
         retired: bool,
         diverts: Callable[[Any], bool] | None = None,
+        is_in_torch: bool = False,
         /,
     ) -> None:
         """Replaces the table of (fn, when, contiguous), which a call tries in order.
 
-        While `diverts(op)` is true, each call goes to the dispatcher.
+        While `diverts(op)` is true, each call goes to the dispatcher. With `is_in_torch`, one with
+        no array in it goes to opreg.torch.
         """
 
 class TensorBase:
@@ -198,6 +206,9 @@ def set_allocator(choice: object, /) -> object:
 def count_overruns() -> int:
     """How many of this thread's guarded allocations since the last count were written beyond."""
 
+def note_alias(op: Any, argument: int, /) -> None:
+    """Tells `take_alias`."""
+
 def take_alias(op: Any, /) -> int:
     """The argument that a fresh result of this thread's last call shared memory with, or -1."""
 
@@ -248,3 +259,9 @@ def configure_tape(grad_var: ContextVar[Any], record_plain: Callable[[Any, Any],
 
 def set_foreign_handler(type: type, handler: _Handler | None) -> None:
     """Sends a call that holds a value of this type to `handler`, unbound and unchecked."""
+
+def configure_torch(support: ModuleType, probes: Any, /) -> None:
+    """Makes ops take torch tensors. See `opreg.torch._routes`."""
+
+def holds_alone(box: list[Any], /) -> bool:
+    """True only if nothing but this list of one result leads to the memory of its tensors."""

@@ -52,7 +52,7 @@ def _import_file(path: str) -> None:
 
 
 def _impls(op: Op) -> list[Any]:
-    return [impl for row in op._impls.values() for impl in row]
+    return [impl for row in op._declared.values() for impl in row]
 
 
 def ops(options: Namespace) -> str:
@@ -63,7 +63,7 @@ def ops(options: Namespace) -> str:
     found = [
         op
         for op in sorted(registry.all_ops(), key=lambda op: op.name)
-        if everything or _impls(op) != before.get(op, _impls(op) if op._builtin else None)
+        if everything or _impls(op) != before.get(op, _impls(op) if op._is_ours else None)
     ]
     entries = [*map(_entry, found), *_awaited()]
     if options.json:
@@ -81,7 +81,7 @@ def ops(options: Namespace) -> str:
 
 
 def _entry(op: Op) -> dict[str, Any]:
-    impls = {key: [impl.location for impl in row] for key, row in op._impls.items()}
+    impls = {key: [impl.location for impl in row] for key, row in op._declared.items()}
     return {"name": op.name, "schema": str(op.schema), "location": op._location, "keys": impls}
 
 

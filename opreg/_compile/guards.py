@@ -20,6 +20,7 @@ from opreg._core.memory.overlap import address, share_memory, stand_ins
 from opreg._core.memory.views import is_writeable
 from opreg._core.pytree import container_pairs, flatten, key_types, sketch
 from opreg._core.results import is_array, overrides_ndarray, subclass_refusal, summarize, wrap_bare
+from opreg._core.wrong_arrays import bridge_for, is_torch
 from opreg._errors import GuardError
 from opreg._ir.output_spec import PLAIN
 from opreg._ir.signature import Signature, Slot, SourceSpec, canonical, tensor_field
@@ -139,9 +140,10 @@ def as_argument(name: str, leaf: Any) -> Tensor:
     if overrides_ndarray(leaf):
         raise GuardError(subclass_refusal(f"argument {name}", leaf))
     if not isinstance(leaf, (np.ndarray, np.generic)) and accepted_device(leaf) is None:
+        kind = "torch.Tensor" if is_torch(leaf) else type(leaf).__name__
+        cure = bridge_for(leaf) if is_torch(leaf) else "Pass np.asarray(x) or np.from_dlpack(x)."
         raise GuardError(
-            f"argument {name} is a {type(leaf).__name__}, which does not behave as a plain array. "
-            "Pass np.asarray(x) or np.from_dlpack(x)."
+            f"argument {name} is a {kind}, which does not behave as a plain array. {cure}"
         )
     return wrap_bare(leaf)
 

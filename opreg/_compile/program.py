@@ -19,7 +19,7 @@ from opreg._compile.fusing import fused_pairs, own_kernel
 from opreg._core import CPU, Op, Tensor, abstract_tensor, call, constant
 from opreg._core.abstract_eval import AbstractEval
 from opreg._core.call_errors import as_opreg_error
-from opreg._core.schema_info import info_of, leaves
+from opreg._core.schema_info import info_of, leaves, map_tensors
 from opreg._core.stack import GradMode, current_tracer, grad_enabled, nested_grad_mode, setting
 from opreg._ir.errstate import under_errstate
 from opreg._ir.nodes import Block, Node, Passed, Value, sizes_in
@@ -150,6 +150,8 @@ class _Assembler:
 
     def _caller(self, node: Node) -> Callable[..., Any]:
         op = node.op
+        if self.direct and op._arrays == "torch" and not node.inputs:
+            return partial(_call_for_arrays, op)
         if self.direct:
             return partial(_call_with_keywords, op) if info_of(op).keywords else op
         if node.no_grad:
@@ -174,6 +176,11 @@ def _reusable(kernel: Any, node: Node) -> int:
         ):
             mask |= 1 << i
     return mask
+
+
+def _call_for_arrays(op: Op, *values: Any) -> Any:
+    """Called by itself with no array, an op in torch would give torch tensors."""
+    return map_tensors(lambda tensor: tensor._buffer, call(op, *values))
 
 
 def _make_list(*items: Any) -> list[Any]:

@@ -27,6 +27,7 @@ from opreg._core.schema_info import (
 )
 from opreg._core.stack import depend_on_impl, grad_enabled, setting
 from opreg._core.tensor import Tensor, abstract_tensor
+from opreg._core.wrong_arrays import name_arrays_in
 from opreg._errors import (
     CallError,
     ConversionError,
@@ -95,7 +96,13 @@ def dynamic_size(min: Any = 0, max: Any = None) -> Any:
 
 def run_impl(op: Op, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Calls an impl that takes Tensors. A user's may fill arrays from NumPy's factories."""
-    return fn(*args, **kwargs) if op._builtin else hooks.run_user_code(fn, args, kwargs)
+    if op._builtin:
+        return fn(*args, **kwargs)
+    try:
+        return hooks.run_user_code(fn, args, kwargs)
+    except Exception as error:
+        name_arrays_in(op, error)
+        raise
 
 
 class AbstractEval(Tracer):

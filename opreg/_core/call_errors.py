@@ -15,6 +15,7 @@ from opreg._core.values import (
     sources_of,
     tensor_arguments,
 )
+from opreg._core.wrong_arrays import bridge_for, returned_torch, wrong_generator
 from opreg._errors import (
     AxisError,
     CallError,
@@ -41,20 +42,8 @@ _WANTED: Final = {
     "str": "a str",
     "ScalarType": "a NumPy dtype",
     "Device": "a Device or its name",
-    "Generator": "a np.random.Generator",
+    "Generator": "a Generator",
 }
-_BRIDGES: Final = {
-    "torch": "To call ops on torch tensors, `import opreg.torch` first. Elsewhere, pass x.numpy().",
-    **dict.fromkeys(["jax", "jaxlib"], "To call an op on JAX arrays, use `opreg.jax.wrap(op)`."),
-}
-
-
-def bridge_for(value: object) -> str | None:
-    """How to use the arrays of another framework, if this is one."""
-    for base in type(value).__mro__:
-        if cure := _BRIDGES.get(str(base.__module__).partition(".")[0]):
-            return cure
-    return None
 
 
 def is_masked(value: object) -> bool:
@@ -161,7 +150,7 @@ def mix_error(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallErro
 def missing_kernel_error(op: Op, key: str | None) -> MissingKernelError:
     if op._retired:
         return MissingKernelError(f"{op.name} {op._retired}")
-    have = f"It has {', '.join(op._impls)}" if op._impls else "It has no impl at all"
+    have = f"It has {', '.join(op._declared)}" if op._declared else "It has no impl at all"
     if key in op._impls:
         return MissingKernelError(
             f"{op.name}: no {key} kernel takes this call, as each has a `when` that is false. "
@@ -200,6 +189,8 @@ def _argument_cure(value: Any, wanted: Type) -> str:
             return str(error)
     if wanted.kind == "List" and isinstance(value, np.ndarray):
         return "Wrap it in a list." if wanted.holds_tensor else "Use .tolist()."
+    if wanted.kind == "Generator":
+        return wrong_generator(value)
     if wanted.kind != "Tensor":
         return ""
     if is_masked(value):
@@ -216,6 +207,8 @@ def _argument_cure(value: Any, wanted: Type) -> str:
 def _result_cure(value: object, key: str) -> str:
     if value is None:
         return " Is a `return` missing?"
+    if cure := returned_torch(value):
+        return f" {cure}"
     if package_of(value) == "opreg" and hasattr(value, "shape"):
         return ' A kernel works on bare arrays: use .numpy(), or register it as "Composite".'
     if key == "CPU" and isinstance(value, int | float | complex | list):

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from opreg._core import hooks
 from opreg._core.abstract_eval import as_dtype
 from opreg._core.buffers import buffer_ops
 from opreg._core.call_errors import (
     argument_error,
     as_opreg_error,
     binding_error,
-    bridge_for,
     count_error,
     is_masked,
     missing_kernel_error,
@@ -25,6 +25,7 @@ from opreg._core.contiguous import run_contiguous
 from opreg._core.device import CPU, Device, device_of_buffer
 from opreg._core.origins import untraced_class
 from opreg._core.values import sources_of
+from opreg._core.wrong_arrays import bridge_for, name_arrays_in
 from opreg._errors import CallError, DeviceError, UnsupportedError
 from opreg._schema import Type, call_default
 from opreg._symbolic.callers import is_traced_code
@@ -43,6 +44,7 @@ __all__ = [
     "layout",
     "missing_kernel_error",
     "mix_error",
+    "name_arrays_in",
     "result_error",
     "run_contiguous",
     "to_device",
@@ -59,7 +61,7 @@ def layout(op: Op) -> tuple[Any, ...]:
     if schema is None:
         raise CallError("this Op has no schema. Make ops with opreg.define or opreg.custom_op.")
     arguments = tuple(
-        (sys.intern(a.name), _type_layout(a.type), a.is_mutable)
+        (sys.intern(a.name), _type_layout(accepted_type(op, a.type)), a.is_mutable)
         + ((call_default(a),) if a.has_default else ())
         for a in schema.arguments
     )
@@ -68,6 +70,12 @@ def layout(op: Op) -> tuple[Any, ...]:
         (_type_layout(r.type), r.is_mutable, sources_of(schema, r)) for r in schema.returns
     )
     return arguments, keywords, returns, schema.is_vararg, schema.is_varret
+
+
+def accepted_type(op: Op, type: Type) -> Type:
+    """In torch, None is a Generator too: the default one."""
+    is_widened = type.kind == "Generator" and op._arrays == "torch"
+    return Type("Optional", (type,)) if is_widened else type
 
 
 def _type_layout(type: Type) -> tuple[Any, ...]:
@@ -108,9 +116,14 @@ def to_device(value: Any) -> Device | None:
         return None
 
 
-def to_generator(value: object) -> object:
+def to_generator(op: Op, value: object) -> object:
+    """A Generator is of its impl's kind. An impl in torch refuses NumPy's by itself."""
     random = sys.modules.get("numpy.random")  # Slow to import, and in use if there is a Generator.
-    return value if random and isinstance(value, random.Generator) else None
+    if random and isinstance(value, random.Generator):
+        return value
+    if hooks.torch is not None and hooks.torch.takes_generator(op.original, value):
+        return value
+    return None
 
 
 def accepted_device(value: object) -> Device | None:

@@ -8,8 +8,9 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from opreg._core.definitions import add_definition
 from opreg._core.impls import Impl
+from opreg._core.keys import DEFAULT
 from opreg._core.op import Op
-from opreg._core.registration import F, check_callable, checked_key, registrar
+from opreg._core.registration import F, check_callable, checked_arrays, checked_key, registrar
 from opreg._core.signatures import does_nothing
 from opreg._core.sites import caller_site
 from opreg._core.values import describe
@@ -23,38 +24,43 @@ R = TypeVar("R")
 def custom_op(
     schema: str,
     *,
-    key: str = "CPU",
+    key: str | None = None,
     mutates_args: Iterable[str] = (),
     effectful: bool = False,
     override: bool = False,
+    arrays: str | None = None,
 ) -> Callable[[Callable[P, R]], Op[P, R]]:
     """A decorator that defines an op whose kernel for `key` is the function.
 
     `schema` is "mylib::foo(Tensor x) -> Tensor", or only the name: then the schema comes from the
     type hints, and `mutates_args` names the arguments that are written. A body that does nothing
     only declares the op. Calls of an `effectful` op are never dropped, merged or reordered.
+
+    `arrays` says what the op's impls get: "numpy", or "torch", which `torch.Tensor` hints imply.
+    The body is the "CPU" kernel, or in torch the "Default" one, unless `key` names another.
     """
     if callable(schema):
         raise RegistrationError('custom_op needs a name or a schema: @custom_op("mylib::foo")')
     inferred = isinstance(schema, str) and "(" not in schema
     written = None if inferred else judge(parse_schema(schema))
     name = written.full_name if written else schema
-    key = checked_key(name, key)
+    key = None if key is None else checked_key(name, key)
     if written and mutates_args:
         _check_mutates_args(written, mutates_args)
 
     def decorate(fn: Callable[P, R]) -> Op[P, R]:
         check_callable(name, "the body", fn)
-        site = caller_site()
+        site, kind = caller_site(), checked_arrays(name, arrays, key, fn)
         body = None
         if not does_nothing(fn):
-            body = Impl(key, fn)
+            body = Impl(key or (DEFAULT if kind == "torch" else "CPU"), fn)
             body.site, body.override, body.is_body = site, bool(override), True
         op = add_definition(
             written or infer_schema(schema, fn, mutates_args),
             site,
             effectful=effectful,
             override=override,
+            arrays=kind,
             body=body,
             fn=fn,
         )
@@ -63,10 +69,14 @@ def custom_op(
     return decorate
 
 
-def define(schema: str, *, effectful: bool = False, override: bool = False) -> Op:
-    """Declares an op with no kernels yet, and returns it."""
+def define(
+    schema: str, *, effectful: bool = False, override: bool = False, arrays: str = "numpy"
+) -> Op:
+    """Declares an op with no kernels yet, and returns it. Its impls get `arrays` by default."""
+    parsed = judge(parse_schema(schema))
+    kind = checked_arrays(parsed.full_name, arrays)
     return add_definition(
-        judge(parse_schema(schema)), caller_site(), effectful=effectful, override=override
+        parsed, caller_site(), effectful=effectful, override=override, arrays=kind
     )
 
 
@@ -78,14 +88,17 @@ def impl(
     when: Callable[..., Any] | None = None,
     contiguous: bool = False,
     saves: Iterable[str | int] | None = None,
+    arrays: str | None = None,
 ) -> Callable[[F], F]:
     """`Op.impl` by name. If there is no such op yet, the function waits and is checked later."""
-    return registrar(target_of(op), key, None, override, when, contiguous, saves)
+    return registrar(target_of(op), key, None, override, when, contiguous, saves, arrays)
 
 
-def impl_abstract(op: str | Op, *, override: bool = False) -> Callable[[F], F]:
+def impl_abstract(
+    op: str | Op, *, override: bool = False, arrays: str | None = None
+) -> Callable[[F], F]:
     """Short for `impl(op, "Abstract")`."""
-    return impl(op, "Abstract", override=override)
+    return impl(op, "Abstract", override=override, arrays=arrays)
 
 
 def target_of(op: object) -> Op | str:

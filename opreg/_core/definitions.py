@@ -16,7 +16,7 @@ from opreg._core.impls import (
     table_of,
     vacate,
 )
-from opreg._core.op import Op, is_effectful
+from opreg._core.op import Op
 from opreg._core.registry import (
     DEFINITIONS,
     OPS,
@@ -105,11 +105,16 @@ def add_definition(
     *,
     effectful: bool = False,
     override: bool = False,
+    arrays: str | None = None,
     scope: object = None,
     body: Impl | None = None,
     fn: Function | None = None,
+    op: Op | None = None,
 ) -> Op:
-    """Defines an op, with the kernel that is its body. An unchanged schema keeps its `Op`."""
+    """Defines an op, with the kernel that is its body.
+
+    An unchanged schema keeps its `Op`, unless the caller brings a new `op` of this schema.
+    """
     name = schema.full_name
     if body:
         check_impl(schema, body)
@@ -119,8 +124,9 @@ def add_definition(
         if stack and not rerun and not override:
             raise _duplicate_error(stack[-1].op, site.location)
         previous = (rerun or stack)[-1].op if stack else None
-        reuses = previous and _is_unchanged(previous, schema, effectful)
-        op = previous if previous and reuses else Op(schema, effectful)
+        if op is None:
+            op = Op(schema, effectful, arrays or "numpy")
+            op = previous if previous and _is_unchanged(previous, op) else op
         records = _gather(schema, op._records, site, body)
 
         definition = Definition(op, site, scope, body, fn)
@@ -134,8 +140,9 @@ def add_definition(
     return op
 
 
-def _is_unchanged(op: Op, schema: Schema, effectful: bool) -> bool:
-    return op.schema == schema and op.effectful == is_effectful(schema, effectful)
+def _is_unchanged(old: Op, new: Op) -> bool:
+    before, after = ((type(op), op.schema, op.effectful, op._arrays) for op in (old, new))
+    return before == after
 
 
 def _is_rerun(site: Site, scope: object, override: bool, old: Definition) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, Final, NoReturn
 import numpy as np
 
 from opreg._core import hooks
-from opreg._core.keys import ROLE_KEYS, canonical_key
+from opreg._core.keys import DEFAULT, ROLE_KEYS, canonical_key
 from opreg._errors import DeviceError, RegistrationError
 
 _devices: dict[tuple[str, int], Device] = {}
@@ -73,6 +73,8 @@ def _parse(text: str) -> Device:
         raise DeviceError(str(error).replace("is not a key", "is not a device")) from None
     if key in ROLE_KEYS:
         raise DeviceError(f"{text!r} is not a device. For a tensor with no data, use abstract().")
+    if key == DEFAULT:
+        raise DeviceError(f'{text!r} is a key, not a device. Name one, such as "cpu".')
     index = int(digits or 0)
     if key == "CPU" and index:
         raise DeviceError(f'{text!r} is not a device: there is only one "cpu".')

@@ -35,6 +35,8 @@ def explain(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """`args` and `kwargs` are bound. Runs `when` predicates, and no kernel."""
     device, why = _device(op, args, kwargs)
     lines = [f"defined at {op._location}", f"device: {device}, {why}"]
+    if hooks.torch is not None and (name := hooks.torch.other_name(op)):
+        lines.append(f"in PyTorch: {name}, as its own name is taken")
     _, reasons, impl = choose(op, device, args, kwargs)
     lines += reasons
     tensors = tensor_arguments(op.schema, args, kwargs)
@@ -45,10 +47,10 @@ def explain(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
             if not buffer_ops(device._key).is_contiguous(tensor)
         ]
     if any(getattr(tensor, "requires_grad", False) for _, tensor in tensors):
-        lines.append(f"gradient: {_first_of(op, 'Autograd', 'Composite')}")
+        lines.append(f"gradient: {first_of(op, 'Autograd', 'Composite')}")
     if not op._builtin:
         roles = {"JVP": "tangents", "Vmap": "batching"}
-        lines += [f"{what}: {_first_of(op, key)}" for key, what in roles.items() if op._impl(key)]
+        lines += [f"{what}: {first_of(op, key)}" for key, what in roles.items() if op._impl(key)]
     return "\n  ".join([str(op.schema), *lines])
 
 
@@ -59,7 +61,7 @@ def choose(op: Op, device: Device, args: tuple[Any, ...], kwargs: dict[str, Any]
     for argument, tensor in tensor_arguments(op.schema, args, kwargs):
         if getattr(tensor, "_buffer", tensor) is None:
             why = f"{argument.name!r} has no data, so no kernel runs"
-            return Choice("Abstract", [why, f"shapes: {_first_of(op, 'Abstract', 'Composite')}"])
+            return Choice("Abstract", [why, f"shapes: {first_of(op, 'Abstract', 'Composite')}"])
     route = Route() if device is CPU else hooks.driver.route_of(op, device, args, kwargs)
     return _choice(op, device._key, args, kwargs, route)
 
@@ -77,15 +79,15 @@ def _device(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Devi
     return CPU, "as no argument has one"
 
 
-def _named(impl: Impl) -> str:
+def named(impl: Impl) -> str:
     name = getattr(impl.fn, "__name__", type(impl.fn).__name__)
     return f"the {impl.key} kernel {name} registered at {impl.location}"
 
 
-def _first_of(op: Op, *keys: str) -> str:
+def first_of(op: Op, *keys: str) -> str:
     for key in keys:
         if impl := op._impl(key):
-            return f"from {_named(impl)}"
+            return f"from {named(impl)}"
     return f"there is no {' and no '.join(keys)} impl"
 
 
@@ -96,10 +98,10 @@ def _choice(
     for impl in () if route.barred else op._impls.get(key, ()):
         predicate = getattr(impl.when, "__name__", "predicate")
         if impl.when is not None and not impl.when(*args, **kwargs):
-            lines.append(f"skips {_named(impl)}: its `when` ({predicate}) is false")
+            lines.append(f"skips {named(impl)}: its `when` ({predicate}) is false")
             continue
         why = f"its `when` ({predicate}) is true" if impl.when else "it takes every call"
-        lines.append(f"runs {_named(impl)}: {why}")
+        lines.append(f"runs {named(impl)}: {why}")
         return Choice(f"{key} {os.path.basename(impl.site.location)}".strip(), lines, impl)
     lack = f"no {key} kernel takes this call" if lines else f"there is no {key} kernel"
     lack = route.barred or lack
@@ -107,8 +109,8 @@ def _choice(
         return Choice(key, [*lines, f"runs the {key} backend's own kernel: {lack}"])
     if composite := op._impl("Composite"):
         rest = ["falls back to the CPU for what the device lacks of that"] * route.falls_back
-        return Choice("Composite", [*lines, f"runs {_named(composite)}: {lack}", *rest])
+        return Choice("Composite", [*lines, f"runs {named(composite)}: {lack}", *rest])
     if route.falls_back and (on_host := op._impl("CPU")):
-        why = f"falls back to {_named(on_host)}: {lack}, and cpu_fallback is set"
+        why = f"falls back to {named(on_host)}: {lack}, and cpu_fallback is set"
         return Choice("CPU fallback", [*lines, why])
     return Choice(key, [*lines, f"runs nothing: {lack}, and there is no Composite"])

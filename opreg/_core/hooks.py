@@ -1,6 +1,6 @@
 """The calls from the core up to the layers that stand on it.
 
-Each layer fills in its own entries when it is imported, and `import opreg` imports them all.
+Each layer fills in its own entries when it is imported. `import opreg` imports all but the last.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from opreg._core.interpreter import Interpreter
     from opreg._core.op import Op
     from opreg._core.tensor import Tensor
+    from opreg.torch._entry import Hooks
 
 # opreg._ops
 copy: Callable[[Tensor], Tensor]
@@ -29,3 +30,6 @@ tensor_behind: Callable[[Any], Tensor]
 tape: Interpreter  # The eager stack.
 edge_of: Callable[[Tensor], Any]
 lend: Callable[[Tensor], None]
+
+# opreg.torch
+torch: Hooks | None = None

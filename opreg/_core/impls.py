@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from opreg._C import KernelBase
 from opreg._core.sites import Site, location_of
 from opreg._errors import DuplicateRegistrationError
 
@@ -21,6 +22,8 @@ class Impl:
 
     when: Callable[..., Any] | None = None
     contiguous = False
+    arrays: str | None = None  # None: those of its op.
+    origin: Impl | None = None  # The impl in torch for which this one takes opreg's own values.
     override = False
     site = Site("")
     scope: object = None  # The Library that will remove it.
@@ -34,6 +37,14 @@ class Impl:
         self.key = key
         self.fn = fn
         self.saves = saves
+
+    @property
+    def declared(self) -> Impl:
+        """The impl as its author registered it."""
+        return self.origin or self
+
+    def takes_torch(self, op: Op) -> bool:
+        return (self.arrays or op._arrays) == "torch" and not isinstance(self.fn, KernelBase)
 
     @property
     def location(self) -> str:
@@ -70,6 +81,13 @@ def table_of(records: Sequence[Registration], body: Impl | None) -> dict[str, li
         row = table.setdefault(impl.key, [])
         row.insert(len(row) if impl.when is None else 0, impl)
     return table
+
+
+def plain_impl(row: Sequence[Impl] | None) -> Impl | None:
+    """Of one key's impls, the one without `when`, else the newest."""
+    if not row:
+        return None
+    return row[-1] if row[-1].when is None else row[0]
 
 
 def vacate(records: Sequence[Registration], site: Site) -> list[Registration]:

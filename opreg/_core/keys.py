@@ -8,18 +8,20 @@ from typing import Final
 from opreg._errors import RegistrationError
 
 ROLE_KEYS: Final = frozenset({"Abstract", "Autograd", "Composite", "JVP", "Vmap"})
-_SPELLINGS: Final = {key.lower(): key for key in ("CPU", "CUDA", *sorted(ROLE_KEYS))}
+DEFAULT: Final = "Default"  # A kernel in torch, for each device that has none of its own.
+_SPELLINGS: Final = {key.lower(): key for key in ("CPU", "CUDA", DEFAULT, *sorted(ROLE_KEYS))}
 _SPELLINGS.update(meta="Abstract", fake="Abstract")
 
 # PyTorch's dispatch keys that are no device, and other names of a role, each with what to write.
 _BACKEND = r"(cpu|cuda|hip|xla|mps|ipu|xpu|hpu|ve|lazy|mtia|maia|meta|privateuse\d)?"
 _NOT_DEVICES: Final = {
     r"(functorch)?(batched\w*|vmapmode)|batch(ing)?": "Did you mean 'Vmap'?",
+    r"compositeexplicitautograd\w*": "Did you mean 'Default'?",
     r"vjp|backward|grad(ient)?|functorchgradwrapper": "Did you mean 'Autograd'?",
     r"forward(ad)?|tangents?": "Did you mean 'JVP'?",
     r"autocast\w*": "Cast the arguments before the call, or in a Composite.",
     r"functionalize|adinplaceorview": "Mark writes and views in the schema, as in Tensor(a!).",
-    r"catchall|dense|backendselect": "Use 'Composite' for all devices, or the name of one.",
+    r"catchall|dense|backendselect": "Use 'Default' or 'Composite', or the name of a device.",
     r"python(tlssnapshot|dispatcher)?|predispatch|tracer|functorch\w+": "Subclass opreg.Mode.",
     rf"(sparse(csr)?|quantized|nestedtensor|mkldnn){_BACKEND}|named|conjugate|negative|zerotensor"
     r"|undefined|deferredinit|customrngkeyid|testing_only\w+|(start|end)of\w+": (
@@ -29,7 +31,7 @@ _NOT_DEVICES: Final = {
 
 
 def canonical_key(text: str) -> str:
-    """One of "CPU", "CUDA" and `ROLE_KEYS`, or a lower-case device name."""
+    """One of "CPU", "CUDA", "Default" and `ROLE_KEYS`, or a lower-case device name."""
     if not isinstance(text, str):
         raise RegistrationError(
             f'a key is a str such as "CPU" or "Autograd", not {type(text).__name__}'
@@ -39,8 +41,8 @@ def canonical_key(text: str) -> str:
         return _SPELLINGS[name]
     if not name.isidentifier():
         raise RegistrationError(
-            f"{text!r} is not a key. Use CPU, CUDA, Abstract, Autograd, Composite, JVP, Vmap or "
-            "the name of a device, with no index."
+            f"{text!r} is not a key. Use CPU, CUDA, Default, Abstract, Autograd, Composite, JVP, "
+            "Vmap or the name of a device, with no index."
         )
     for pattern, cure in _NOT_DEVICES.items():
         if re.fullmatch(pattern, name):

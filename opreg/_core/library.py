@@ -10,7 +10,7 @@ from opreg._core.decorators import target_of
 from opreg._core.definitions import add_definition
 from opreg._core.impls import Impl
 from opreg._core.op import Op
-from opreg._core.registration import F, registrar
+from opreg._core.registration import F, checked_arrays, registrar
 from opreg._core.sites import caller_site
 from opreg._core.values import describe
 from opreg._core.with_blocks import watched_exit, when_abandoned
@@ -35,13 +35,17 @@ class Library:
         self._impls: list[tuple[str, Impl]] = []
         self._closed = False
 
-    def define(self, schema: str, *, effectful: bool = False, override: bool = False) -> Op:
+    def define(
+        self, schema: str, *, effectful: bool = False, override: bool = False, arrays: str = "numpy"
+    ) -> Op:
         """Like `opreg.define`."""
         parsed = judge(parse_in_namespace(schema, self.namespace))
-        site = caller_site()
+        site, kind = caller_site(), checked_arrays(parsed.full_name, arrays)
         with registry.lock:
             self._check_open(parsed.full_name)
-            op = add_definition(parsed, site, effectful=effectful, override=override, scope=self)
+            op = add_definition(
+                parsed, site, effectful=effectful, override=override, arrays=kind, scope=self
+            )
             self._defined.append(op.name)
         return op
 
@@ -54,11 +58,12 @@ class Library:
         when: Callable[..., Any] | None = None,
         contiguous: bool = False,
         saves: Iterable[str | int] | None = None,
+        arrays: str | None = None,
     ) -> Callable[[F], F]:
         """Like `opreg.impl`. The op may be of any namespace."""
         if isinstance(op, str) and "::" not in op:
             op = f"{self.namespace}::{op}"
-        return registrar(target_of(op), key, self, override, when, contiguous, saves)
+        return registrar(target_of(op), key, self, override, when, contiguous, saves, arrays)
 
     def close(self) -> None:
         """Takes back every registration. A second call does nothing."""

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from opreg._C import KernelBase
 from opreg._core import registry
 from opreg._core.impls import Impl
-from opreg._core.keys import ROLE_KEYS, canonical_key
+from opreg._core.keys import DEFAULT, ROLE_KEYS, canonical_key
 from opreg._core.sites import caller_site
 from opreg._core.values import describe
 from opreg._errors import RegistrationError
+from opreg._schema import has_torch_hints
 
 if TYPE_CHECKING:
     from opreg._core.op import Op
@@ -32,6 +35,7 @@ def registrar(
     when: Callable[..., Any] | None,
     contiguous: bool,
     saves: Iterable[str | int] | None,
+    arrays: str | None,
 ) -> Callable[[F], F]:
     """The decorator behind every `impl`. What does not depend on the schema is checked here."""
     name = target if isinstance(target, str) else target.name
@@ -46,6 +50,7 @@ def registrar(
     def register(fn: F) -> F:
         check_callable(name, f"the {key} impl", fn)
         entry = Impl(key, fn, saved)
+        entry.arrays = checked_arrays(name, arrays, key, fn)
         entry.when, entry.contiguous, entry.override = when, bool(contiguous), bool(override)
         entry.site, entry.scope, entry.by_name = caller_site(), scope, isinstance(target, str)
         if scope is None:
@@ -66,6 +71,29 @@ def checked_key(name: str, key: str) -> str:
         return canonical_key(key)
     except RegistrationError as error:
         raise RegistrationError(f"{name}: {error}") from None
+
+
+def checked_arrays(
+    name: str, arrays: str | None, key: str | None = None, fn: object = None
+) -> str | None:
+    """The `arrays` that was given, or that the key or the hints imply. It imports that bridge."""
+    if arrays is not None:
+        spelling = arrays.strip().lower() if isinstance(arrays, str) else None
+        if spelling not in ("numpy", "torch"):
+            raise RegistrationError(
+                f'{name}: `arrays` is "numpy" or "torch", but got {describe(arrays)}.'
+            )
+        arrays = spelling
+    if key == DEFAULT and (arrays == "numpy" or isinstance(fn, KernelBase)):
+        raise RegistrationError(
+            f"{name}: a Default kernel gets torch tensors of any device, so it has "
+            'arrays="torch". Register this one for its device, such as "CPU".'
+        )
+    if arrays is None and (key == DEFAULT or has_torch_hints(fn)):
+        arrays = "torch"
+    if arrays == "torch":
+        importlib.import_module("opreg.torch")
+    return arrays
 
 
 def check_callable(name: str, what: str, fn: object) -> None:

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
+from opreg._core import hooks
 from opreg._core.call_errors import suggestion
 from opreg._core.impls import Impl, Registration, in_force, place
 from opreg._core.signatures import check_impl
@@ -40,7 +41,6 @@ class _Changes:
 
 lock: Final = threading.RLock()
 changes: Final = _Changes()  # For hot paths: `changes.count` is `epoch()` without the call.
-watchers: list[Callable[[Op], None]] = []  # Told of each op that comes into force. None may fail.
 OPS: dict[str, Op] = {}
 DEFINITIONS: dict[str, list[Definition]] = {}
 _overloaded: dict[
@@ -157,6 +157,8 @@ def set_definitions(name: str, stack: list[Definition]) -> None:
         if old is not None and old is not OPS.get(name) and not old._retired:
             old._retired = reason
             old._install(old._records)
+    if stack and hooks.torch is not None:  # Only now, as a retired op has given up its torch name.
+        hooks.torch.follow(stack[-1].op)
     changes.count += 1
 
 
@@ -165,8 +167,6 @@ def publish(stack: list[Definition]) -> None:
     DEFINITIONS[op.name], OPS[op.name] = stack, op
     if op.schema.overload:
         _overloaded.setdefault(op.schema.name, set()).add(op.name)
-    for watcher in watchers:
-        watcher(op)
 
 
 def _dress(op: Op, fn: Function | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,13 +12,16 @@ from opreg._core.describe import describe
 from opreg._core.device import Device, device_of_buffer
 from opreg._core.schema_info import SchemaInfo
 from opreg._core.tensor import Tensor, wrap
+from opreg._core.values import describe as describe_value
 from opreg._core.values import wrap_typed as wrap_typed
+from opreg._core.wrong_arrays import bridge_for, returned_torch
 from opreg._errors import CallError, ResultError
 from opreg._symbolic import SymBool, SymFloat, SymInt
 
 if TYPE_CHECKING:
+    from opreg._core.impls import Impl
     from opreg._core.op import Op
-    from opreg._schema import Type
+    from opreg._schema import Schema, Type
 
 _INTS = (int, np.integer, SymInt)
 _FLOATS = (*_INTS, float, np.floating, SymFloat)
@@ -83,6 +87,8 @@ def wrap_bare(value: Any) -> Tensor:
         tensor._scalar = isinstance(value, np.generic)
     elif isinstance(value, Tensor):
         return hooks.tensor_behind(value)
+    elif cure := bridge_for(value):
+        raise CallError(f"expected an array or a Tensor, but got {describe_value(value)}. {cure}")
     elif (device := device_of_buffer(value)) is not None:
         tensor = wrap(value, device)
     else:
@@ -91,62 +97,77 @@ def wrap_bare(value: Any) -> Tensor:
     return tensor
 
 
-class _Misfit(Exception):
-    pass
+class Misfit(Exception):
+    """A result is not of its declared type."""
+
+
+Fit = Callable[[Any, str], Any]  # Takes a value and the name of its base type.
 
 
 def conform(op: Op, info: SchemaInfo, key: str, result: Any) -> list[Any]:
     """What the impl for `key` returned, checked against the schema: one entry for each return."""
-    schema = op.schema
+    try:
+        return fit_results(op.schema, result, fit_value)
+    except Misfit:
+        impl: Any = op._impl(key)
+        raise misfit_error(op, impl, result, returned_torch(result)) from None
+
+
+def misfit_error(op: Op, impl: Impl, result: Any, cure: str) -> ResultError:
+    wanted = ", ".join(str(r.type) for r in op.schema.returns)
+    return ResultError(
+        f"{op.name}: the schema returns ({wanted}), but the {impl.key} impl at {impl.location} "
+        f"returned {summarize(result)}{f'. {cure}' * bool(cure)}"
+    )
+
+
+def fit_results(schema: Schema, result: Any, fit: Fit) -> list[Any]:
     if schema.is_varret:
         return [result]
     returns = schema.returns
-    try:
-        if not returns:
-            if result is not None and not (isinstance(result, tuple) and not result):
-                raise _Misfit
-            return []
-        if len(returns) == 1:
-            return [_fit(result, returns[0].type)]
-        if not isinstance(result, (tuple, list)) or len(result) != len(returns):
-            raise _Misfit
-        return [_fit(value, r.type) for value, r in zip(result, returns, strict=True)]
-    except _Misfit:
-        wanted = ", ".join(str(r.type) for r in returns)
-        raise ResultError(
-            f"{op.name}: the schema returns ({wanted}), but the {key} impl at "
-            f"{op._impl(key).location} returned {summarize(result)}"  # type: ignore[union-attr]
-        ) from None
+    if not returns:
+        if result is not None and not (isinstance(result, tuple) and not result):
+            raise Misfit
+        return []
+    if len(returns) == 1:
+        return [_fit(result, returns[0].type, fit)]
+    if not isinstance(result, (tuple, list)) or len(result) != len(returns):
+        raise Misfit
+    return [_fit(value, r.type, fit) for value, r in zip(result, returns, strict=True)]
 
 
-def _fit(value: Any, type: Type) -> Any:
+def _fit(value: Any, type: Type, fit: Fit) -> Any:
     kind = type.kind
+    if kind == "Optional":
+        return None if value is None else _fit(value, type.elements[0], fit)
+    if kind in ("List", "Tuple"):
+        if not isinstance(value, (list, tuple)):
+            raise Misfit
+        if kind == "List":
+            return [_fit(v, type.elements[0], fit) for v in value]
+        if len(value) != len(type.elements):
+            raise Misfit
+        return tuple(_fit(v, t, fit) for v, t in zip(value, type.elements, strict=True))
+    if kind == "Dict":
+        if not isinstance(value, dict):
+            raise Misfit
+        return {key: _fit(v, type.elements[1], fit) for key, v in value.items()}
+    return fit(value, kind)
+
+
+def fit_value(value: Any, kind: str) -> Any:
     if kind == "Tensor":
         try:
             return wrap_bare(value)
         except CallError:
-            raise _Misfit from None
-    if kind == "Optional":
-        return None if value is None else _fit(value, type.elements[0])
-    if kind in ("List", "Tuple"):
-        if not isinstance(value, (list, tuple)):
-            raise _Misfit
-        if kind == "List":
-            return [_fit(v, type.elements[0]) for v in value]
-        if len(value) != len(type.elements):
-            raise _Misfit
-        return tuple(map(_fit, value, type.elements))
-    if kind == "Dict":
-        if not isinstance(value, dict):
-            raise _Misfit
-        return {key: _fit(v, type.elements[1]) for key, v in value.items()}
+            raise Misfit from None
     if kind not in _VALUES:
         return value
     accepted, convert = _VALUES[kind]
     if isinstance(value, Tensor) and not value.shape:
         value = value.item()
     if not isinstance(value, accepted):
-        raise _Misfit
+        raise Misfit
     return convert(value) if isinstance(value, np.generic) else value
 
 

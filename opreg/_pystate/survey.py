@@ -53,9 +53,11 @@ class Survey:
         # No guard covers their elements, which only a copy could.
         self.arrays = [p for p in places if type(p) is Elements and not is_frozen(p.holder)]
         self.can_undo = not (reach.effects or reach.cursors)  # No iterator, file or the like.
+        # Whether the code that was read changes nothing. A library's may.
+        self.only_reads = self.can_undo and all(map(_is_only_read, places))
         # Whether it surely draws nothing, changes nothing and reads no clock.
-        self.is_pure = (self.can_undo and not self._has_unread_code) and (
-            all(map(_is_only_read, places)) and all(map(_is_inert, self.objects))
+        self.is_pure = (
+            self.only_reads and not self._has_unread_code and all(map(_is_inert, self.objects))
         )
         self.uses = dict(reach.uses())
         self.guards = self._guards()

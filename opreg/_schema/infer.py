@@ -43,13 +43,20 @@ _KINDS: Final = {
     ("numpy", "dtype"): "ScalarType",
     ("opreg", "Device"): "Device",
     ("numpy", "Generator"): "Generator",
+    ("torch", "Tensor"): "Tensor",
+    ("torch", "Parameter"): "Tensor",
+    ("torch", "SymInt"): "SymInt",
+    ("torch", "dtype"): "ScalarType",
+    ("torch", "device"): "Device",
+    ("torch", "Generator"): "Generator",
     ("builtins", "object"): "Any",
     ("typing", "Any"): "Any",
 }
 _NUMBERS: Final = {"SymInt", "float", "bool", "complex", "Scalar"}
 _SUPPORTED: Final = (
     "Use np.ndarray, opreg.Tensor, int, float, bool, complex, str, np.dtype, opreg.Device or "
-    "np.random.Generator; a list, tuple, dict or `| None` of those; or write the schema out."
+    "np.random.Generator, or torch's like types; a list, tuple, dict or `| None` of those; or "
+    "write the schema out."
 )
 
 
@@ -70,6 +77,18 @@ def infer_schema(name: str, fn: Callable[..., object], mutates_args: Iterable[st
     except SchemaError as error:
         message = f"cannot infer the schema of {head.full_name}: {error}"
         raise SchemaError(message) from error.__cause__
+
+
+def has_torch_hints(fn: Any) -> bool:
+    """Whether its hints name `torch.Tensor`, and no array of NumPy's or of opreg's."""
+    try:
+        signature = _signature(fn) if getattr(fn, "__annotations__", None) else None
+    except NameError:  # From Python 3.14, of a hint whose name is undefined.
+        signature = _signature(fn)
+    if signature is None:
+        return False
+    hints = [p.annotation for p in signature.parameters.values()] + [signature.return_annotation]
+    return _Hints("", _scope(fn)).packages_of_arrays(hints) == {"torch"}
 
 
 def _signature(fn: Callable[..., object]) -> inspect.Signature:
@@ -145,6 +164,8 @@ def _literal(value: Any, wanted: Type) -> object:
         if inner.kind == "Tuple" and len(value) != len(inner.elements):
             return tuple(value)
         return tuple(_literal(item, item_type(inner, i)) for i, item in enumerate(value))
+    if _package(type(value)) == "torch" and _kind(type(value)) == "ScalarType":
+        return NamedDefault(str(value).removeprefix("torch."))
     if value is not None and inner.kind == "ScalarType":
         try:
             # Unlike `.name`, `str` shows a foreign byte order, which no schema can hold.
@@ -169,9 +190,12 @@ def _returns(hint: object, scope: dict[str, Any]) -> tuple[Argument, ...]:
     return tuple(Argument("", t) for t in (type.elements if type.kind == "Tuple" else (type,)))
 
 
+def _package(cls: object) -> str:
+    return str(getattr(cls, "__module__", "")).partition(".")[0]
+
+
 def _kind(cls: object) -> str | None:
-    package = str(getattr(cls, "__module__", "")).partition(".")[0]
-    return _KINDS.get((package, getattr(cls, "__name__", "")))
+    return _KINDS.get((_package(cls), getattr(cls, "__name__", "")))
 
 
 class _Hints(typing.NamedTuple):
@@ -206,6 +230,22 @@ class _Hints(typing.NamedTuple):
                 f"the hint of {self.owner}, {source!r}, cannot be evaluated ({error}). Import its "
                 "names at the top of the module, outside `if TYPE_CHECKING`."
             ) from error
+
+    def packages_of_arrays(self, hints: Iterable[Any], depth: int = 0) -> set[str]:
+        packages = set()
+        for hint in hints if depth < MAX_DEPTH else ():
+            try:
+                hint = self.resolve(hint)
+            except SchemaError:  # Imported for the type checker alone, so only its text can tell.
+                texts = {"torch": "torch.Tensor", "numpy": "ndarray"}
+                packages |= {package for package, text in texts.items() if text in str(hint)}
+                continue
+            origin = typing.get_origin(hint)
+            if _kind(origin or hint) == "Tensor":
+                packages.add(_package(origin or hint))
+            elif origin is not typing.Literal:
+                packages |= self.packages_of_arrays(typing.get_args(hint), depth + 1)
+        return packages
 
     def type_of(self, hint: Any, depth: int = 0) -> Type:
         hint = self.resolve(hint)

@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from opreg._core import Op
+from opreg._context import using
+from opreg._core import CPU, Op
 from opreg._core.results import summarize
 from opreg._core.schema_info import map_leaves
 from opreg._core.stack import grad_enabled, setting
@@ -71,7 +72,8 @@ def _forward(call: Call, *operands: Any) -> list[Any]:
 def _host(call: Call, arrays: list[Any]) -> list[Any]:
     values = call.filled(arrays)
     args, kwargs = call.info.split(values)
-    with setting(grad_enabled, None):  # JAX takes the gradients.
+    # JAX takes the gradients. With no array, only the device says that this is not torch's call.
+    with setting(grad_enabled, None), using(device=None if arrays else CPU):
         outputs = functional_outputs(call.info, values, call.op(*args, **kwargs))
     found: list[Any] = []
     for i, (like, output) in enumerate(zip(call.outputs, outputs, strict=True)):

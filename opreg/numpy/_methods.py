@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from opreg._core.memory.layout import strides_of
 from opreg._core.origins import data_of, follow, inherit, text_of, untraced_class
 from opreg._core.stack import grad_enabled, setting
 from opreg._core.tensor import Tensor, host_array, install_members, is_taped
+from opreg._core.wrong_arrays import torch_function_refusal
 from opreg._errors import ConversionError, ShapeError, UnsupportedError
 from opreg._ops import basics, views
 from opreg._symbolic.callers import is_users, tests_identity
@@ -227,6 +228,11 @@ class ArrayMethods:
 
     def __contains__(self, value: Any) -> bool:
         return bool(_reductions.any(self == value))
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        """Or PyTorch would say that its argument "must be Tensor, not Tensor"."""
+        raise UnsupportedError(torch_function_refusal(function))
 
     @unwatched_method
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:

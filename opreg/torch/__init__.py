@@ -10,16 +10,15 @@ except ImportError as _error:
     ) from _error
 if _torch.__version__ < "2.13.dev0":
     raise _MissingExtraError(
-        f"opreg.torch needs PyTorch 2.13, not {_torch.__version__}. Install it: "
+        f"opreg.torch needs PyTorch 2.13 or 2.14, not {_torch.__version__}. Install it: "
         "pip install 'opreg[torch]'"
     )
 
+from opreg.torch._adopt import adopt
+from opreg.torch._custom_op import custom_op
 from opreg.torch._entry import install as _install
-from opreg.torch._exporting import watch_effects as _watch_effects
 from opreg.torch._importer import from_exported
-from opreg.torch._library import bridge_of as _bridge_of
 
-__all__ = ["from_exported"]
+__all__ = ["adopt", "custom_op", "from_exported"]
 
 _install()
-_watch_effects(lambda op, values: _bridge_of(op).call(values))

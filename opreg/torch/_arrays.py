@@ -7,10 +7,13 @@ from typing import Any, Final
 
 import numpy as np
 import torch
+import torch.utils.dlpack
 
 from opreg._core import Array, Device
 from opreg._core.abstract_eval import as_dtype
-from opreg._errors import UnsupportedError
+from opreg._core.memory.layout import order_of
+from opreg._errors import DeviceError, UnsupportedError
+from opreg.torch import _private
 
 # NumPy's own dtypes cross as they are. Those of ml_dtypes cross as integers of their width.
 _NATIVE: Final = frozenset(
@@ -18,7 +21,6 @@ _NATIVE: Final = frozenset(
     + [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 )
 _INTEGERS: Final = {1: torch.int8, 2: torch.int16}
-_to_capsule: Final = torch._C._to_dlpack_versioned
 
 
 @functools.cache
@@ -46,8 +48,11 @@ def device_of(device: torch.device) -> Device:
     return Device(device.type, device.index)
 
 
-def plain(value: torch.dtype | torch.device) -> np.dtype[Any] | Device:
-    return numpy_dtype(value) if isinstance(value, torch.dtype) else device_of(value)
+def torch_device(device: Device | str | int) -> torch.device:
+    try:
+        return torch.device(device if isinstance(device, int) else str(device))
+    except RuntimeError as error:
+        raise DeviceError(f"PyTorch has no device {str(device)!r}: {error}") from None
 
 
 class _Lent:
@@ -59,7 +64,7 @@ class _Lent:
         self.tensor = tensor
 
     def __dlpack__(self, **options: Any) -> Any:
-        return _to_capsule(self.tensor)
+        return _private.to_capsule(self.tensor)
 
 
 def materialized(tensor: torch.Tensor) -> torch.Tensor:
@@ -69,7 +74,7 @@ def materialized(tensor: torch.Tensor) -> torch.Tensor:
             f"an op takes dense tensors, not a sparse or nested one ({tensor.layout}). Call "
             "to_dense(), or pass its parts."
         )
-    if tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
+    if tensor.is_conj() or tensor.is_neg() or _private.is_zero_tensor(tensor):
         return tensor.detach().clone()
     return tensor
 
@@ -83,19 +88,38 @@ def to_array(tensor: torch.Tensor) -> Array:
     return np.from_dlpack(_Lent(tensor.view(_INTEGERS[dtype.itemsize]))).view(dtype)
 
 
-def from_array(array: Array) -> torch.Tensor:
-    """A tensor over the memory of an array, or of a copy where PyTorch cannot hold that."""
-    flags = array.flags
-    if not (flags.carray and array.dtype.isnative and min(array.strides, default=0) >= 0):
-        size = array.itemsize
-        fits = all(stride >= 0 and stride % size == 0 for stride in array.strides)
-        if not (fits and flags.behaved and array.dtype.isnative):
-            array = array.astype(array.dtype.newbyteorder("="), order="C")
+def fits_torch(array: Any) -> bool:
+    """Whether PyTorch can hold this layout. It may be that of a CuPy array."""
+    size = array.itemsize
+    is_plain = array.dtype.isnative and getattr(array.flags, "aligned", True)
+    return is_plain and all(stride >= 0 and stride % size == 0 for stride in array.strides)
+
+
+def tensor_over(array: Array) -> torch.Tensor:
+    """A tensor over the memory of an array that `fits_torch`, read-only or not."""
     dtype = torch_dtype(array.dtype)
-    if dtype in _NATIVE:
-        return torch.from_numpy(array)
-    # `data`, or the result would be a view of the integers, which autograd treats apart.
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype).data
+    if dtype not in _NATIVE:
+        # `data`, or the result would be a view of the integers, which autograd treats apart.
+        return tensor_over(array.view(f"i{array.itemsize}")).view(dtype).data
+    return (
+        torch.from_numpy(array) if array.flags.writeable else torch.utils.dlpack.from_dlpack(array)
+    )
+
+
+def copy_of_array(array: Array) -> torch.Tensor:
+    """A tensor in PyTorch's own memory, in the array's order."""
+    order = order_of(array.shape, array.strides) or range(array.ndim)
+    dtype = torch_dtype(array.dtype.newbyteorder("="))
+    tensor = torch.empty_permuted(array.shape, list(order), dtype=dtype, device="cpu")
+    to_array(tensor)[...] = array
+    return tensor
+
+
+def from_array(array: Array) -> torch.Tensor:
+    """A tensor over the memory of an array, or a copy where PyTorch cannot hold or write that."""
+    return (
+        tensor_over(array) if array.flags.writeable and fits_torch(array) else copy_of_array(array)
+    )
 
 
 def view_at(

@@ -11,22 +11,27 @@ from typing import Any, Final
 import numpy as np
 import torch
 import torch.utils.dlpack
-from torch._subclasses.functional_tensor import FunctionalTensor
 
 from opreg._backends import get_backend
+from opreg._context import using
 from opreg._core import CPU, Device, Op, abstract_tensor
-from opreg._core.buffers import BufferOps
-from opreg._core.schema_info import SchemaInfo, leaves, map_leaves
+from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves
 from opreg._errors import CallError, UnsupportedError
 from opreg._native.kernel import NativeKernel, Options
 from opreg.torch._arrays import (
+    copy_of_array,
     device_of,
     from_array,
     materialized,
     numpy_dtype,
+    tensor_over,
     to_array,
+    torch_device,
     torch_dtype,
 )
+from opreg.torch._storages import TENSOR_OPS, torch_tensors
+
+_SMALL_RESULT: Final = 1 << 16
 
 
 class Host:
@@ -39,8 +44,25 @@ class Host:
     def current(self) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
+    def following(self) -> AbstractContextManager[Any]:
+        """The reverse of `current`: PyTorch's work goes where that of the buffers' library does."""
+        return contextlib.nullcontext()
+
     def address(self, buffer: Any) -> int:
         return int(buffer.ctypes.data)
+
+    def tensor_over(self, buffer: Any) -> torch.Tensor:
+        return tensor_over(buffer)
+
+    def fresh_tensor(self, buffer: Any, is_alone: bool, unshared: bool) -> torch.Tensor:
+        """A kernel's result: see `tensor_from` in csrc/torch_tensors.cpp."""
+        copies = buffer.nbytes <= _SMALL_RESULT if is_alone else unshared
+        return copy_of_array(buffer) if copies else from_array(buffer)
+
+    def call(self, op: Op, buffers: list[Any]) -> Any:
+        args, kwargs = info_of(op).split(buffers)
+        with using(device=self.device) if op._arrays == "torch" else contextlib.nullcontext():
+            return op(*args, **kwargs)
 
     def run_native(self, op: Op, info: SchemaInfo, values: list[Any]) -> Any:
         """The results of a kernel that takes the tensors as they are, or NotImplemented."""
@@ -61,6 +83,24 @@ class Gpu(Host):
         index = self.device.index
         with torch.cuda.device(index), cuda.Device(index), cuda.Stream.from_external(self):
             yield
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        index = self.device.index
+        handle = get_backend(self.device).stream(index)
+        stream = torch.cuda.ExternalStream(handle, index) if handle else None
+        with (
+            torch.cuda.device(index),
+            torch.cuda.stream(stream or torch.cuda.default_stream(index)),
+        ):
+            yield
+
+    def tensor_over(self, buffer: Any) -> torch.Tensor:
+        return torch.utils.dlpack.from_dlpack(buffer)
+
+    def fresh_tensor(self, buffer: Any, is_alone: bool, unshared: bool) -> torch.Tensor:
+        tensor = self.from_buffer(buffer)
+        return tensor.clone() if unshared and not is_alone else tensor
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.stream
@@ -89,7 +129,7 @@ class Gpu(Host):
         checked = info.join(args, kwargs)
         for i in info.tensor_at:
             checked[i] = map_leaves(materialized, values[i], torch.Tensor)
-        options = Options(self.stream, self._empty, chosen.contiguous, _TENSOR_OPS)
+        options = Options(self.stream, self._empty, chosen.contiguous, TENSOR_OPS)
         with torch.no_grad(), torch.cuda.device(self.device.index):
             return chosen.fn.run(op, "CUDA", checked, options)
 
@@ -100,52 +140,20 @@ class Gpu(Host):
         return torch.empty(shape, dtype=torch_dtype(dtype), device=str(self.device))
 
 
-class _TensorOps(BufferOps):
-    def copy(self, buffer: torch.Tensor) -> torch.Tensor:
-        return buffer.clone(memory_format=torch.contiguous_format)
-
-    def assign(self, destination: torch.Tensor, source: torch.Tensor) -> None:
-        destination.copy_(source)
-
-    def shares_memory(self, a: torch.Tensor, b: torch.Tensor) -> bool:
-        return overlap(a, b)
-
-
-_TENSOR_OPS: Final = _TensorOps()
 HOST: Final = Host()
 
 
-def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether two tensors, real or traced, may show the same element."""
-    if not shares_storage(a, b):
-        return False
-    a, b = present(a), present(b)
-    layouts = [[*t.shape, *t.stride(), t.storage_offset()] for t in (a, b)]
-    if leaves(layouts, torch.SymInt):
-        find = torch._C._dynamo.guards.compute_overlapping_tensors
-        return a.dtype != b.dtype or bool(find([a, b], symbolic=True))
-    return BufferOps().shares_memory(_outline(a), _outline(b))
+def key_of(device: torch.device) -> str:
+    return {"cpu": "CPU", "cuda": "CUDA"}.get(device.type, device.type)
 
 
-def present(tensor: torch.Tensor) -> torch.Tensor:
-    """Under functionalization a write lays a base out anew, and only its value knows that."""
-    return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
-
-
-def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a is b or a.untyped_storage()._cdata == b.untyped_storage()._cdata
-
-
-def _outline(tensor: torch.Tensor) -> Any:
-    """An array with the tensor's place in a storage, for NumPy's exact test. It is never read."""
-    size = tensor.itemsize
-    interface = {
-        "data": (4096 + tensor.storage_offset() * size, True),
-        "shape": tuple(tensor.shape),
-        "strides": tuple(stride * size for stride in tensor.stride()),
-        "typestr": f"|V{size}",
-    }
-    return np.asarray(type("Outline", (), {"__array_interface__": interface})())
+def main_device(info: SchemaInfo, values: list[Any]) -> torch.device:
+    """An impl in torch may get CPU tensors beside those of its device, as PyTorch's own do."""
+    devices = [tensor.device for tensor in torch_tensors(values, info.tensor_at)]
+    if not devices:
+        named = next((values[i] for i in info.device_at if values[i] is not None), "cpu")
+        return torch_device(named)
+    return next((device for device in devices if device.type != "cpu"), devices[0])
 
 
 def place_of(
@@ -153,8 +161,7 @@ def place_of(
 ) -> torch.device:
     """The device of the tensors, else of a Device argument, else the CPU."""
     if not tensors:
-        named = next((values[i] for i in info.device_at if values[i] is not None), "cpu")
-        return torch.device(str(named))
+        return main_device(info, values)
     device = tensors[0].device
     if any(tensor.device != device for tensor in tensors):
         places = ", ".join(
@@ -171,9 +178,9 @@ def place_of(
 def host_of(op: Op, device: torch.device) -> Host:
     if device.type == "cpu":
         return HOST
-    if device.type == "cuda":
+    if device.type == "cuda" and not torch.version.hip:
         return Gpu(device_of(device))
     raise UnsupportedError(
-        f"{op.name}: torch tensors reach the kernels of the CPU and of CUDA, but these are on "
-        f"{device}. Use .to()."
+        f"{op.name}: on {'ROCm' if device.type == 'cuda' else device}, torch tensors reach only "
+        'an impl with arrays="torch", such as a Default kernel. Register one, or use .to().'
     )

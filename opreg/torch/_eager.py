@@ -1,39 +1,105 @@
-"""A call on real tensors that nothing traces. It goes around PyTorch's dispatcher."""
+"""A call at the level of autograd: a Composite opened, or a kernel put on PyTorch's tape."""
 
 from __future__ import annotations
 
-from typing import Any, Final
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from opreg._core import Op, Tensor
-from opreg._core.schema_info import SchemaInfo, leaves, map_leaves
+from opreg._core.reachable import reachable_from
+from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves
 from opreg._errors import GradientError
 from opreg._transforms.autograd.tape import functional_outputs
+from opreg.torch import _private
+from opreg.torch._backwards import backward_in_torch, closed_over
 from opreg.torch._devices import place_of
 from opreg.torch._gradients import differentiate, needs_tape, protected, refuse_overlap, saved_by
-from opreg.torch._kernels import bound, check_writable, run, torch_tensors
+from opreg.torch._kernels import chosen
 from opreg.torch._pullbacks import Recording, evaluate, runs_only_once
-from opreg.torch._tracing import untraced
+from opreg.torch._results import checked_results
+from opreg.torch._storages import torch_tensors
+from opreg.torch._tracing import is_recording, is_traced, try_on_fakes
+from opreg.torch._values import check_writable, checked, in_numpy, in_torch, refuse_numpy_generators
 
-_autograd: Final = torch._C._autograd
-_ORDINARY_VIEW: Final = _autograd.CreationMeta.DEFAULT
+Run = Callable[[Op, list[Any]], Any]  # Runs the kernel, or passes the call on below autograd.
 
 
-def call(op: Op, info: SchemaInfo, values: list[Any], tensors: list[torch.Tensor]) -> Any:
-    if not needs_tape(op, tensors):
-        return run(op, info, values)
-    if runs_only_once(op):
+def call(op: Op, values: list[Any], tensors: list[torch.Tensor], run: Run) -> Any:
+    if (composite := open_composite(op, values, tensors)) is not None:
+        return composite()
+    return on_tape(op, values, tensors, run) if needs_tape(op, tensors) else run(op, values)
+
+
+def open_composite(op: Op, values: list[Any], tensors: Any) -> Callable[[], Any] | None:
+    """The call as its Composite in torch, if that is to run as PyTorch's own ops."""
+    impl = backward_in_torch(op)
+    composite = op._declared.get("Composite", [None])[0]
+    if composite is None or not composite.takes_torch(op):
+        return None
+    has_grad = torch.is_grad_enabled()
+    hides_gradient = has_grad and any(tensor.requires_grad for tensor in closed_over(op))
+    info, values = info_of(op), in_torch(op, values)
+
+    def run(values: list[Any] = values) -> Any:
+        args, kwargs = info.split(values)
+        return checked_results(op, composite, values, composite.fn(*args, **kwargs))
+
+    is_opaque = is_recording() or any(t.is_meta or _private.is_fake(t) for t in tensors)
+    if is_opaque:
+        is_opaque = not (
+            reachable_from(op).only_reads and try_on_fakes(op, "Composite", run, values).traces
+        )
+    if hides_gradient and (is_opaque or impl is not composite):
+        raise GradientError(
+            f"the Composite of {op.name} closes over a tensor that needs a gradient, which it "
+            "cannot get from a graph or from an Autograd impl. Make it an argument, or detach() it."
+        )
+    if impl is not composite or is_opaque:
+        return None
+    # A backward could not run these again, to the same result.
+    runs_once = op.effectful and has_grad and any(tensor.requires_grad for tensor in tensors)
+    if hides_gradient or runs_once or chosen(op, info, values) is composite:
+        refuse_numpy_generators(op, values)
+        return run
+    return None
+
+
+def writes_on_tape(op: Op, values: list[Any]) -> bool:
+    """For an op of `opreg.torch.custom_op`, as in PyTorch, a write starts no history."""
+    written = torch_tensors(values, info_of(op).written_at)
+    if isinstance(op, _private.CustomOpDef) and op._impl("Autograd") is None:
+        return any(tensor.requires_grad for tensor in written)
+    return bool(info_of(op).written_at)
+
+
+def on_tape(op: Op, values: list[Any], tensors: list[torch.Tensor], run: Run) -> Any:
+    info = info_of(op)
+    if runs_only_once(op) and not is_traced(tensors):
         return _once_on_tape(op, info, values, tensors)
-    if info.written_at:
-        return _write_on_tape(op, info, values)
-    outputs = differentiate(op, values, lambda: info.unpack(run(op, info, values)))
+    if writes_on_tape(op, values):
+        return _write_on_tape(op, info, values, run)
+    results: list[Any] = []
+
+    def compute() -> list[Any]:
+        results.extend(info.unpack(run(op, values)))
+        pairs = zip(results, info.returns, strict=True)
+        return [y for y, role in pairs if role.kind != "written"] + [None] * len(info.written_at)
+
+    outputs = differentiate(op, values, compute)
     if info.has_views:
         _allow_writes(outputs, tensors)
-    return info.pack(outputs)
+    return _returned(info, results, outputs)
 
 
-def _write_on_tape(op: Op, info: SchemaInfo, values: list[Any]) -> Any:
+def _returned(info: SchemaInfo, results: list[Any], outputs: list[Any]) -> Any:
+    own = iter(outputs)
+    pairs = zip(results, info.returns, strict=True)
+    return info.pack([result if role.kind == "written" else next(own) for result, role in pairs])
+
+
+def _write_on_tape(op: Op, info: SchemaInfo, values: list[Any], run: Run) -> Any:
     """The kernel writes in place. Then each written tensor takes its new value's history."""
     written = torch_tensors(values, info.written_at)
     for tensor in written:
@@ -41,7 +107,7 @@ def _write_on_tape(op: Op, info: SchemaInfo, values: list[Any]) -> Any:
     results: list[Any] = []
 
     def compute() -> list[Any]:
-        result = run(op, info, values)
+        result = run(op, values)
         results.extend(info.unpack(result))
         outputs = functional_outputs(info, values, result)
         for i in range(len(outputs) - len(info.written_at), len(outputs)):
@@ -55,9 +121,7 @@ def _write_on_tape(op: Op, info: SchemaInfo, values: list[Any]) -> Any:
     for tensor, new in zip(written, leaves(outputs[count:], torch.Tensor), strict=True):
         if new.requires_grad or tensor.requires_grad:
             OpregWrite.apply(tensor, new)  # type: ignore[no-untyped-call]
-    own = iter(outputs)
-    pairs = zip(results, info.returns, strict=True)
-    return info.pack([result if role.kind == "written" else next(own) for result, role in pairs])
+    return _returned(info, results, outputs)
 
 
 def _once_on_tape(op: Op, info: SchemaInfo, values: list[Any], tensors: list[torch.Tensor]) -> Any:
@@ -67,7 +131,7 @@ def _once_on_tape(op: Op, info: SchemaInfo, values: list[Any], tensors: list[tor
         _check_target(op, tensor)
     check_writable(op, info, values)
     refuse_overlap(op, values)
-    recording = Recording(op, bound(op, values, torch.Tensor))
+    recording = Recording(op, in_numpy(checked(op, values)))
     place = place_of(op, info, values, tensors)
     found = iter(OpregRecorded.apply(recording, place, *tensors))  # type: ignore[no-untyped-call]
     outputs = map_leaves(lambda _: next(found), recording.outputs, Tensor)
@@ -91,7 +155,7 @@ class OpregRecorded(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @untraced
+    @_private.untraced
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
         if torch.is_grad_enabled():
             raise GradientError(
@@ -117,10 +181,11 @@ class OpregWrite(torch.autograd.Function):
 
 def _check_target(op: Op, tensor: torch.Tensor) -> None:
     """PyTorch would say the same, but only once the kernel had written."""
-    root = tensor if tensor._base is None else tensor._base
+    base = _private.view_base(tensor)
+    root = tensor if base is None else base
     if any(t.requires_grad and t.is_leaf for t in (root, tensor)):
         what = "a leaf that requires a gradient, or a view of one"
-    elif root is not tensor and _autograd._get_creation_meta(tensor) != _ORDINARY_VIEW:
+    elif root is not tensor and not _private.is_ordinary_view(tensor):
         what = "a view that was made under no_grad, or by a function with several results"
     else:
         return
@@ -131,8 +196,7 @@ def _allow_writes(outputs: list[Any], tensors: list[torch.Tensor]) -> None:
     """PyTorch forbids a write to a Function's view. Here, as on opreg's tape, it may be written,
     and is an ordinary view of its base from then on."""
     for view in leaves(outputs, torch.Tensor):
-        parents = [t for t in tensors if t._base is not None and t._base is view._base]
-        if view._base is not None and all(
-            _autograd._get_creation_meta(t) == _ORDINARY_VIEW for t in parents
-        ):
-            _autograd._set_creation_meta(view, _ORDINARY_VIEW)
+        if (base := _private.view_base(view)) is not None:
+            parents = [tensor for tensor in tensors if _private.view_base(tensor) is base]
+            if all(map(_private.is_ordinary_view, parents)):
+                _private.make_ordinary_view(view)

@@ -1,175 +1,169 @@
-"""The two ways in: from the call path when it meets a torch value, and from Dynamo."""
+"""The way in from the core: the calls that C++ leaves to Python, and changes to the registry."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Final, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
 
-from opreg._C import set_foreign_handler
 from opreg._context import context
-from opreg._core import Op, Tensor, registry
+from opreg._core import Op, Tensor, hooks, registry
 from opreg._core.memory.views import follow_array
-from opreg._core.schema_info import info_of, leaves, map_leaves
-from opreg._core.stack import grad_enabled, setting
-from opreg._errors import CallError, UnsupportedError
+from opreg._core.schema_info import info_of, leaves
+from opreg._core.signatures import OpenSchema
+from opreg._core.stack import current_tracer
+from opreg._errors import UnsupportedError
 from opreg._ops.functional_forms import apply_form
-from opreg.torch import _eager
-from opreg.torch._arrays import from_array, to_array
-from opreg.torch._fingerprints import fingerprint
-from opreg.torch._forwards import follow_forwards
-from opreg.torch._gradients import differentiate
-from opreg.torch._guards import guard_overlaps
-from opreg.torch._kernels import bound, refuse_other_arrays, torch_tensors
-from opreg.torch._library import bridge_of
-from opreg.torch._signatures import Binder
-from opreg.torch._tracing import PLAIN, is_traced, is_watched, transforms_of, untraced
+from opreg.torch import _eager, _private, _routes, _rules
+from opreg.torch._adapters import adapt
+from opreg.torch._adopt import forwarded
+from opreg.torch._batching import vmap_in_torch
+from opreg.torch._bridge import bridge_of, foreign_keys
+from opreg.torch._custom_op import lend_name
+from opreg.torch._dynamo import too_large, trace_ops
+from opreg.torch._explain import explain
+from opreg.torch._exporting import watch_effects
+from opreg.torch._fakes import has_own_fake
+from opreg.torch._kernels import run
+from opreg.torch._packed import define_packed, packed_of
+from opreg.torch._storages import torch_tensors
+from opreg.torch._tracing import is_recording, is_traced, is_watched
+from opreg.torch._values import bind, checked, refuse_other_arrays
 
-_FOREIGN: Final = (torch.Tensor, torch.dtype, torch.device)
-_SYMBOLIC: Final = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_ARRAYS: Final = (torch.Tensor, np.ndarray, np.generic, Tensor, *_SYMBOLIC)
+
+class Hooks:
+    """What the core calls."""
+
+    adapt = staticmethod(adapt)
+
+    def follow(self, op: Op) -> None:
+        """Told of each op that comes into force or retires, and of each change to its impls."""
+        bridge = vars(op).get("_bridge")
+        if op._retired:
+            if bridge is not None:
+                vars(op).pop("_bridge").remove()
+        elif bridge is not None:
+            bridge.follow()
+        elif _is_announced(op):
+            # Ahead of any call, as `torch.export.load` looks ops up by name.
+            lend_name(bridge_of(op))
+            with contextlib.suppress(UnsupportedError):
+                define_packed(op)
+
+    def takes_generator(self, op: Op, value: object) -> bool:
+        kernel = op._impl("CPU") or op._impl("CUDA")
+        return isinstance(value, torch.Generator) and bool(kernel and kernel.origin)
+
+    def versions(self, objects: list[Any]) -> list[int]:
+        tensors = [each for each in objects if isinstance(each, torch.Tensor)]
+        return [_private.version_of(tensor) for tensor in tensors if not tensor.is_inference()]
+
+    def explain(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        """Nothing for a call that has no torch value."""
+        return explain(op, args, kwargs) if leaves((args, kwargs), _routes.TORCH_VALUES) else ""
+
+    def other_name(self, op: Op) -> str:
+        """That of its torch op, if that is not its own."""
+        target = getattr(vars(op).get("_bridge"), "target", None)
+        is_own = target is None or op._is_ours or target.name() == op.name
+        return "" if is_own else f"torch.ops.{target}"
+
+
+def _is_announced(op: Op) -> bool:
+    is_users = not (op._is_ours or op.name.startswith("opreg::") or "_adopted" in vars(op))
+    return is_users and registry.OPS.get(op.name) is op and type(op.schema) is not OpenSchema
 
 
 def install() -> None:
-    for kind in (*_FOREIGN, *_SYMBOLIC):
-        set_foreign_handler(kind, call)
-    native: Any = Op.__call__
-    torch.compiler.substitute_in_graph(native, skip_signature_check=True)(_call_in_graph)
+    _routes.install(call)
+    trace_ops()
+    watch_effects(lambda op, values: _dispatch(op, values, []))
     with registry.lock:
-        registry.watchers.append(_announce)
+        hooks.torch = Hooks()
         for op in registry.all_ops():
-            _announce(op)
+            hooks.torch.follow(op)
+    _rules.define_ops()
 
 
-def _announce(op: Op) -> None:
-    """Defines the torch op ahead of any call, as `torch.export.load` looks it up by name."""
-    if not op._builtin:
-        # The first traced call gets this error, or PyTorch's about a name that it cannot parse.
-        with contextlib.suppress(UnsupportedError, RuntimeError):
-            bridge_of(op)
+def _is_numpy_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Of an op in torch, which gives torch tensors unless it has opreg's arrays or callers."""
+    given = [*args, *kwargs.values()]
+    given += [item for value in given if isinstance(value, (list, tuple)) for item in value]
+    if any(isinstance(value, _routes.TORCH_VALUES) for value in given) or leaves(
+        given, _routes.TORCH_VALUES
+    ):
+        return False
+    has_arrays = leaves(given, (np.ndarray, Tensor)) or any(hasattr(v, "__dlpack__") for v in given)
+    return bool(has_arrays) or current_tracer() is not None or context.get().device is not None
 
 
-@untraced
+@_private.untraced
 def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    result = _call_plain(op, args, kwargs)
-    if result is not NotImplemented:
-        return result
-    info = info_of(op)
-    values = _binder(op).bind(args, kwargs)
-    if values is None:
-        _refuse_binding(op, args, kwargs)
+    if op._arrays == "torch" and _is_numpy_call(args, kwargs):
+        return NotImplemented
+    info, values = info_of(op), bind(op, args, kwargs)
+    if leaves(values, torch.fx.Proxy):
+        return _in_fx(op, values)
     refuse_other_arrays(op, info, values)
     if op._original is not None and values[-1] is None:
         return info.pack(apply_form(op._original, values[:-1], None, torch.clone, follow_array))
     tensors = torch_tensors(values, info.tensor_at)
-    if is_traced(tensors):
-        bound(op, map_leaves(lambda value: value.node.pytype(), values, _SYMBOLIC), torch.Tensor)
-        try:
-            bridge = bridge_of(op)
-        except UnsupportedError:
-            if is_traced(tensors, by_any_mode=False):
-                raise
-        else:
-            if info.written_at and (transforms := transforms_of(tensors)):
-                return bridge.write_under(transforms, values)
-            return bridge.call(values)
-    return _eager.call(op, info, values, tensors)
+    if (target := forwarded(op)) is not None and not _is_in_mode():
+        return target(*args, **kwargs)
+    values = checked(op, values)
+    if _needs_dispatcher(op, tensors) and current_tracer() is None:
+        result = _dispatch(op, values, tensors)
+        if result is not NotImplemented:
+            return result
+    with (
+        _private.profiled(op.name, tensors) if _private.is_profiling() else contextlib.nullcontext()
+    ):
+        return _eager.call(op, values, tensors, run)
 
 
-def _call_plain(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The common call, in few steps: CPU tensors and plain values in, and fresh tensors out."""
-    binder = op._derived.get("torch binder") or _binder(op)
-    if not binder.is_plain or is_watched() or context.get().stack is not None:
-        return NotImplemented
-    given = (args, kwargs) if kwargs else args
-    tensors = leaves(given, _ARRAYS)
-    needs_grad = False
-    for tensor in tensors:
-        if type(tensor) not in PLAIN or not tensor.is_cpu:
-            return NotImplemented
-        needs_grad = needs_grad or tensor.requires_grad
-    if not tensors or forward_ad._current_level >= 0:
-        return NotImplemented
-    for i in binder.number_at:
-        if i < len(args) and type(args[i]) in PLAIN:
-            return NotImplemented
-    arrays = map_leaves(to_array, given, torch.Tensor)
-    if leaves(arrays, _FOREIGN):
-        return NotImplemented
-
-    def compute() -> Any:
-        with setting(grad_enabled, None):
-            result = op(*arrays[0], **arrays[1]) if kwargs else op(*arrays)
-        return map_leaves(from_array, result, np.ndarray)
-
-    if not (needs_grad and torch.is_grad_enabled()):
-        return compute()
-    values = binder.bind(args, kwargs)
-    if values is None or op.effectful or len(op.schema.returns) != 1:
-        return NotImplemented
-    return differentiate(op, values, lambda: [compute()])[0]
+def _is_in_mode() -> bool:
+    return context.get().stack is not None
 
 
-def _binder(op: Op) -> Binder:
-    if "torch binder" not in op._derived:
-        op._derived["torch binder"] = Binder(op)
-    return op._derived["torch binder"]  # type: ignore[no-any-return]
+def _needs_dispatcher(op: Op, tensors: list[torch.Tensor]) -> bool:
+    if is_watched() or is_traced(tensors) or torch.overrides.has_torch_function(tensors):
+        return True
+    if not tensors and _private.has_function_mode():
+        return True
+    foreign = foreign_keys(vars(op)["_bridge"]) if "_bridge" in vars(op) else set()
+    casts = _private.is_autocasting() and any(key.startswith("Autocast") for key in foreign)
+    return casts or _routes.is_overridden(foreign)
 
 
-def _refuse_binding(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
-    op._bind(*args, **kwargs)  # It says what is wrong, before it looks at any type.
-    raise CallError(f"{op.name}: the arguments do not fit {op.schema}")
-
-
-def _call_in_graph(op: Op, /, *args: Any, **kwargs: Any) -> Any:
-    """What Dynamo traces in place of an op's call, which is C++ to it."""
-    refusal = _prepare(op)
-    if not refusal:
-        # Reading these makes Dynamo guard on them, and a change to the op removes them.
-        binder = op._derived["torch binder"]
-        bridge = op._derived["torch export" if torch.compiler.is_exporting() else "torch compile"]
-        values = binder.bind(args, kwargs)
-        refusal = _refusal_of(binder, bridge, values)
-        if not refusal:
-            return bridge.call(values)
-    torch._dynamo.graph_break(msg=refusal)
-    return _call_outside(op, args, kwargs)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _prepare(op: Op) -> str:
-    """Why Dynamo cannot trace this op, or nothing once all that it needs is there."""
-    if op._retired:
-        return f"{op.name} {op._retired}"
+def _dispatch(op: Op, values: list[Any], tensors: list[torch.Tensor]) -> Any:
+    """The call by a torch op. NotImplemented if there is none for it, and it can do without."""
+    bridge, info = bridge_of(op), info_of(op)
+    transforms = _private.transforms_of(tensors) if info.written_at else set()
+    if transforms and not (transforms == {"vmap"} and vmap_in_torch(op)):
+        return packed_of(op).write_under(transforms, values)
+    is_recorded = is_recording()
+    loses_view = info.has_views and is_recorded and not isinstance(op, _private.CustomOpDef)
     try:
-        _binder(op)
-        op._derived["torch export"] = bridge_of(op)
-        op._derived["torch compile"] = bridge_of(op, fingerprint(op))
-    except UnsupportedError as error:
-        return str(error)
-    if not torch.compiler.is_exporting():
-        guard_overlaps()
-    if torch.is_grad_enabled():  # A backward from PyTorch's cache on disk is never traced.
-        follow_forwards(op)
-    return ""
+        if name := bridge.too_large(values):
+            raise UnsupportedError(too_large(op.name, name))
+        takes = bridge.takes(values, is_recorded, has_own_fake(op)) and not loses_view
+        form = bridge if takes else packed_of(op)
+    except UnsupportedError:
+        if is_traced(tensors):
+            raise
+        return NotImplemented
+    return form.call(values)
 
 
-def _refusal_of(binder: Binder, bridge: Any, values: list[Any] | None) -> str:
-    if values is None:
-        return f"{binder.name}: the arguments do not fit its schema."
-    has_torch = not any(dtype is None for dtype in bridge.signature.numbers)
-    for i, value in enumerate(values):
-        for item in value if isinstance(value, (list, tuple)) else (value,):
-            if i in binder.tensor_at and not (item is None or isinstance(item, torch.Tensor)):
-                return f"{binder.name}: argument '{binder.names[i]}' is no torch tensor."
-            if isinstance(item, (torch.Tensor, torch.dtype, torch.device)):
-                has_torch = has_torch or item is not binder.defaults[i]
-    return "" if has_torch else f"{binder.name} returns NumPy arrays here. Pass it a torch.device."
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _call_outside(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return op(*args, **kwargs)
+def _in_fx(op: Op, values: list[Any]) -> Any:
+    """`torch.fx.symbolic_trace`, whose values stand for anything."""
+    bridge = bridge_of(op)
+    coded = [None if isinstance(value, torch.fx.Proxy) else value for value in values]
+    if not bridge.takes(coded, False, True):
+        raise UnsupportedError(
+            f"torch.fx.symbolic_trace cannot hold this call of {op.name}, as "
+            f"{bridge.problem or 'an argument is no value of PyTorch'}. Use torch.export."
+        )
+    return bridge.call(values)

@@ -8,7 +8,6 @@ from typing import Any, Final
 
 import numpy as np
 import torch
-from torch.export import _trace
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -16,8 +15,10 @@ from opreg._core import Op, Tensor
 from opreg._core.modes import Mode
 from opreg._core.schema_info import info_of, leaves
 from opreg._errors import CallError, UnsupportedError
-from opreg.torch._devices import overlap
+from opreg.torch import _private
+from opreg.torch._storages import overlap
 from opreg.torch._tracing import LIBRARY
+from opreg.torch._writes import input_nodes
 
 Record = Callable[[Op, list[Any]], Any]
 
@@ -42,20 +43,12 @@ class _Effects(Mode):
 
 
 def watch_effects(record: Record) -> None:
-    """Non-strict export just runs Python, and has no hook for a call that PyTorch never sees."""
-    export = _trace._non_strict_export
-
-    @functools.wraps(export)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        with _Effects(record):
-            return export(*args, **kwargs)
-
-    _trace._non_strict_export = watched
+    _private.watch_non_strict_export(functools.partial(_Effects, record))
 
 
 def _check_apart(written: list[torch.Tensor], others: list[torch.Tensor]) -> None:
     tensors = [*written, *others]
-    if len({tensor.untyped_storage()._cdata for tensor in tensors}) == len(tensors):
+    if len({_private.storage_address(tensor) for tensor in tensors}) == len(tensors):
         return
     if any(overlap(a, b) for i, a in enumerate(written) for b in tensors[i + 1 :]):
         raise CallError(
@@ -71,11 +64,16 @@ CHECK_APART: Final = torch.ops.opreg.check_apart.default
 torch.fx.node.has_side_effect(CHECK_APART)
 
 
-def require_apart(written: torch.fx.Node) -> None:
-    """Makes each run of a functional graph check that this input overlaps no other.
+def require_apart(written: list[torch.Tensor]) -> None:
+    """Makes each run of an exported functional graph check that these overlap no other input.
 
     Such a graph stores its writes at the end, so all other inputs would show the old values.
     """
+    for node in input_nodes(written) if torch.compiler.is_exporting() else ():
+        _require_apart(node)
+
+
+def _require_apart(written: torch.fx.Node) -> None:
     graph = written.graph
     check = next(iter(graph.find_nodes(op="call_function", target=CHECK_APART)), None)
     if check is None:

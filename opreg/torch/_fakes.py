@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
-import math
 import operator
-from typing import Any, Final
+from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -13,8 +13,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from opreg._context import Context, context
 from opreg._core import Op, Tensor, abstract_tensor
 from opreg._core.abstract_eval import infer
-from opreg._core.schema_info import SchemaInfo, info_of, map_leaves
+from opreg._core.call_errors import missing_kernel_error
+from opreg._core.memory.layout import order_of
+from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves
 from opreg._errors import UnsupportedError
+from opreg._schema import Type
 from opreg._symbolic import (
     ShapeEnv,
     Sym,
@@ -22,54 +25,103 @@ from opreg._symbolic import (
     SymInt,
     as_symbol,
     bounds,
-    fold,
     simplify,
     structure_key,
     symbols_of,
 )
+from opreg.torch import _private
 from opreg.torch._arrays import device_of, numpy_dtype, torch_dtype
-from opreg.torch._devices import place_of
-from opreg.torch._kernels import bound, torch_tensors
-
-_SYMBOLIC: Final = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_OVERLOADED: Final = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "eq", "lt", "le")
-_OPERATORS: Final[dict[str, Any]] = {
-    **{name: getattr(operator, name) for name in (*_OVERLOADED, "neg", "abs")},
-    **dict.fromkeys(("and", "bitand"), operator.and_),
-    **dict.fromkeys(("or", "bitor"), operator.or_),
-    **dict.fromkeys(("round", "round_to"), round),
-    **{"bitxor": operator.xor, "identical": operator.eq, "not": torch.sym_not},
-    **{"min": torch.sym_min, "max": torch.sym_max, "float": torch.sym_float},
-    **{"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc},
-    "where": lambda condition, a, b: a if condition else b,
-}
+from opreg.torch._devices import key_of, place_of
+from opreg.torch._expressions import translate
+from opreg.torch._orders import laid_out, orders_of
+from opreg.torch._results import is_trivial, typed_results
+from opreg.torch._storages import shares_storage, torch_tensors
+from opreg.torch._tracing import SYMBOLIC, example_of
+from opreg.torch._values import checked, in_numpy, in_torch
 
 
-def abstract_results(op: Op, values: list[Any]) -> tuple[list[Any], _Sizes, torch.device]:
-    """One entry for each return, with abstract Tensors."""
-    info = info_of(op)
+def fake_results(op: Op, values: list[Any], boxed: bool = False) -> list[Any]:
+    """One entry for each return. With `boxed`, the caller has no use for numbers."""
+    info, impl = info_of(op), op._impl("Abstract")
+    if op._retired:
+        raise missing_kernel_error(op, None)
+    if op._arrays != "torch" and op._impls is op._declared:
+        place_of(op, info, values, torch_tensors(values, info.tensor_at))
+    if impl is None and is_trivial(info):
+        return [values[role.sources[0]] for role in info.returns]
+    if impl is None or impl.origin is None:
+        return _from_numpy(op, info, values, boxed)
+    values, origin = in_torch(op, values), impl.origin
+    args, kwargs = info.split(values)
+    is_own = isinstance(op, _private.CustomOpDef)
+    with contextlib.nullcontext() if is_own else _private.no_autocast():
+        result = origin.fn(*args, **kwargs)
+    results = typed_results(op, origin, values, result)
+    taken = torch_tensors(values, info.tensor_at)
+
+    def fresh(tensor: torch.Tensor) -> torch.Tensor:
+        """It may return its argument for a result like that, which the kernel's is not."""
+        taken.append(tensor.clone() if any(shares_storage(tensor, t) for t in taken) else tensor)
+        return taken[-1]
+
+    return [
+        map_leaves(fresh, each, torch.Tensor) if role.kind == "fresh" and not is_own else each
+        for each, role in zip(results, info.returns, strict=True)
+    ]
+
+
+def has_own_fake(op: Op) -> bool:
+    """Whether its fake is written in torch."""
+    impl = op._impl("Abstract")
+    return impl is not None and impl.origin is not None
+
+
+def _from_numpy(op: Op, info: SchemaInfo, values: list[Any], boxed: bool) -> list[Any]:
     place = place_of(op, info, values, torch_tensors(values, info.tensor_at))
     sizes = _Sizes(op)
     # A context of its own, so that no mode or capture of opreg's sees this.
     results = contextvars.Context().run(sizes.infer, info, values, place)
-    return results, sizes, place
-
-
-def fake_results(op: Op, values: list[Any]) -> list[Any]:
-    """One entry for each return that is not a written argument, with empty torch tensors."""
-    results, sizes, place = abstract_results(op, values)
     for guard in sizes.env.guards:
-        torch._check(
+        _private.check(
             sizes.translate(guard.condition),
-            lambda guard=guard: f"{op.name} assumes, at {guard.location}, what does not hold",
+            lambda guard=guard: f"{op.name} assumes, at {guard.location}, what does not hold",  # type: ignore[misc]
         )
+    made = leaves(
+        [r for r, (kind, _) in zip(results, info.returns, strict=True) if kind == "fresh"], Tensor
+    )
+    orders = {}
+    if any(tensor.ndim > 1 for tensor in made):
+        key = "CPU" if place.type == "meta" else key_of(place)
+        found = orders_of(op, _examples(op, values), key, len(made))
+        orders = dict(zip(map(id, made), found, strict=True))
 
     def empty(tensor: Tensor) -> torch.Tensor:
-        shape = [sizes.size(size) for size in tensor.shape]
-        return torch.empty(shape, dtype=torch_dtype(tensor.dtype), device=place)
+        shape, order = [sizes.size(size) for size in tensor.shape], orders.get(id(tensor))
+        if order is None or len(order) != len(shape):
+            return torch.empty(shape, dtype=torch_dtype(tensor.dtype), device=place)
+        return torch.empty_permuted(shape, order, dtype=torch_dtype(tensor.dtype), device=place)
 
-    pairs = zip(results, info_of(op).returns, strict=True)
-    return [map_leaves(empty, result, Tensor) for result, role in pairs if role.kind != "written"]
+    for i, (kind, sources) in enumerate(info.returns):
+        if kind == "written":
+            results[i] = values[sources[0]]
+        elif kind != "value":
+            results[i] = map_leaves(empty, results[i], Tensor)
+        elif not boxed:
+            results[i] = sizes.number(op.schema.returns[i].type, results[i])
+    return results
+
+
+def _examples(op: Op, values: list[Any]) -> list[Any]:
+    """The call with sizes that are numbers, and Tensors that lie as the torch tensors do."""
+
+    def example(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return example_of(value)
+        shape, strides = ([*map(example_of, sizes)] for sizes in (value.shape, value.stride()))
+        return laid_out(shape, numpy_dtype(value.dtype), order_of(shape, strides))
+
+    found = contextvars.Context().run(map_leaves, example, values, (torch.Tensor, *SYMBOLIC))
+    return checked(op, in_numpy(found), Tensor)
 
 
 class _Sizes:
@@ -90,7 +142,7 @@ class _Sizes:
             return abstract_tensor(shape, numpy_dtype(tensor.dtype), device)
 
         values = map_leaves(stand_in, values, torch.Tensor)
-        values = bound(self.op, map_leaves(self._adopt, values, _SYMBOLIC), Tensor)
+        values = checked(self.op, in_numpy(map_leaves(self._adopt, values, SYMBOLIC)), Tensor)
         results, _ = infer(self.op, info, values, device)
         # A size may have been found equal to a simpler one since it was computed.
         return map_leaves(  # type: ignore[no-any-return]
@@ -100,7 +152,7 @@ class _Sizes:
         )
 
     def _adopt(self, value: Any, low: int | None = None) -> Any:
-        if not isinstance(value, _SYMBOLIC):
+        if not isinstance(value, SYMBOLIC):
             return value
         node = value.node
         if node.expr.is_Integer:
@@ -123,11 +175,7 @@ class _Sizes:
 
     def translate(self, value: Any) -> Any:
         """An expression in the inputs' sizes, in PyTorch's symbols."""
-        return fold(
-            value,
-            lambda leaf: self._theirs[leaf] if isinstance(leaf, Symbol) else leaf,
-            lambda name, *operands: _OPERATORS[name](*operands),
-        )
+        return translate(value, self._theirs.__getitem__)
 
     def _is_given(self, value: Any) -> bool:
         return all(symbol in self._theirs for symbol in symbols_of(value))
@@ -147,8 +195,16 @@ class _Sizes:
             if (symbol := as_symbol(size)) is not None:
                 for limit, holds in ((symbol.min, operator.ge), (symbol.max, operator.le)):
                     if isinstance(limit, Sym) and self._is_given(limit):
-                        torch._check(holds(new, self.translate(limit)))
+                        _private.check(holds(new, self.translate(limit)))
         return self._from_data[key]
+
+    def number(self, type: Type, value: Any) -> Any:
+        """Data decides a number that an op returns, whatever its Abstract impl says."""
+        make = {"int": "symint", "SymInt": "symint", "float": "symfloat", "bool": "symbool"}
+        if type.kind not in make:
+            raise UnsupportedError(f"PyTorch cannot trace {self.op.name}, which returns a {type}.")
+        env = _private.shape_env_of(self._context())
+        return getattr(env, f"create_unbacked_{make[type.kind]}")()
 
     def _context(self) -> Any:
         try:

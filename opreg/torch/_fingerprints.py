@@ -9,23 +9,51 @@ from collections.abc import Iterator
 from typing import Any, Final
 
 import numpy as np
+import torch
 
-from opreg._core import Op
+from opreg._core import Op, registry
 from opreg._transforms.autograd.bare_writes import ignored_gradients
+from opreg.torch._backwards import has_effects
+from opreg.torch._batching import BatchRule
+from opreg.torch._formula import Formula
 from opreg.torch._gradients import saved_by
 from opreg.torch._packing import digest
+from opreg.torch._private import OpOverload, OpOverloadPacket
 
-_ATOMS: Final = (type(None), int, float, complex, str, bytes, np.dtype, np.generic, type)
+_ATOMS: Final = (
+    type(None),
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    np.dtype,
+    np.generic,
+    type,
+    torch.dtype,
+)
 _DEPTH: Final = 12
 
 
-def fingerprint(op: Op) -> str:
-    """The backward's code is no part of it: compiled code calls that of today."""
-    tape = sorted(map(repr, saved_by(op))), sorted(ignored_gradients(op))
-    return digest(repr([tape, *_parts(op, (), set(), _DEPTH)]))
+def traced_keys(op: Op) -> list[str]:
+    """Those whose impls are in torch, and so may become part of a graph."""
+    rows = [op._declared.get(key, []) for key in ("Composite", "Autograd", "Vmap")]
+    return [row[0].key for row in rows if row and row[0].takes_torch(op)]
 
 
-def _parts(value: Any, names: tuple[str, ...], seen: set[int], depth: int) -> Iterator[str]:
+def fingerprint(op: Op) -> tuple[str, list[Op]]:
+    """The hash, and the ops that this one's traced impls may call.
+
+    The code of a kernel, or of a NumPy backward, is no part of it: compiled code calls today's.
+    """
+    seen: dict[int, Any] = {}
+    text = repr([*_parts(op, (), seen, _DEPTH)])
+    return digest(text), [
+        each for each in seen.values() if isinstance(each, Op) and not each._is_ours
+    ]
+
+
+def _parts(value: Any, names: tuple[str, ...], seen: dict[int, Any], depth: int) -> Iterator[str]:
     """Text for a value and what it refers to. Of a module or an object, only `names` count."""
     if isinstance(value, _ATOMS):
         yield repr(value)
@@ -34,23 +62,55 @@ def _parts(value: Any, names: tuple[str, ...], seen: set[int], depth: int) -> It
     if id(value) in seen or not depth:
         return
     if callable(value):
-        seen.add(id(value))
+        seen[id(value)] = value
     if isinstance(value, types.FunctionType):
         names = tuple(_names_in(value.__code__))
     for part in _contents(value, names):
-        yield from _parts(part, names, seen, depth - 1)
+        yield from _parts(part, names, seen, _DEPTH if isinstance(part, Op) else depth - 1)
+
+
+def _built_in(op: Op) -> list[Any]:
+    if op._builtin:
+        return [str(op.schema)]
+    keys = traced_keys(op)
+    tape = sorted(map(repr, saved_by(op))), sorted(ignored_gradients(op))
+    casts = getattr(vars(op).get("_bridge"), "casts", None)
+    kernels = sorted(op._declared) if "Composite" in keys else ()
+    has_effect = bool(op._impl("Autograd")) and has_effects(op, "Autograd")
+    shapes = op._python_of("Abstract") or op._python_of("Composite")
+    facts = repr([str(op.schema), op.effectful, tape, casts, kernels, has_effect])
+    return [facts, shapes, *map(op._python_of, keys)]
+
+
+def _named_ops(names: tuple[str, ...]) -> list[Op]:
+    """Those that code with these names may reach by `torch.ops` or `opreg.ops`."""
+    ops = registry.all_ops() if "ops" in names else []
+    return [op for op in ops if not op._builtin and {*op.schema.name.split("::")} <= {*names}]
 
 
 def _contents(value: Any, names: tuple[str, ...]) -> list[Any]:
     if isinstance(value, Op):
-        impl = None if value._builtin else value._impl("Abstract") or value._impl("Composite")
-        return [str(value.schema), impl and impl.fn]
+        return _built_in(value)
+    if isinstance(value, (OpOverload, OpOverloadPacket)):
+        name = "::".join(str(value).split(".")[:2])
+        return [str(value), *[op for op in registry.all_ops() if op.schema.name == name]]
+    if isinstance(value, Formula):
+        return [value.backward, value.setup_context]
+    if isinstance(value, BatchRule):
+        return [value.rule]
     if isinstance(value, types.FunctionType):
         if _is_fixed(value.__module__) and not value.__closure__:
             return [value.__qualname__]
         cells = [_held_by(cell) for cell in value.__closure__ or ()]
         used = [value.__globals__[name] for name in names if name in value.__globals__]
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *used]
+        return [
+            value.__code__,
+            value.__defaults__,
+            value.__kwdefaults__,
+            *cells,
+            *used,
+            *_named_ops(names),
+        ]
     if isinstance(value, types.CodeType):
         return [value.co_code, value.co_names, *value.co_consts]
     if isinstance(value, types.MethodType):

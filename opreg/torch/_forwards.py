@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from typing import Any, Final, NamedTuple
 
-import torch
-
 from opreg._core import Op
 from opreg._transforms.autograd.recompute import (
     Seen,
@@ -18,6 +16,7 @@ from opreg._transforms.autograd.recompute import (
     recomputes,
     seen_now,
 )
+from opreg.torch import _private
 
 _KEY: Final = "torch forwards"
 
@@ -40,7 +39,7 @@ def follow_forwards(op: Op) -> None:
 def note_forward(op: Op, values: list[Any]) -> None:
     if (records := op._derived.get(_KEY)) is None:
         return
-    key, count = _key(op, values), torch._C._autograd._get_sequence_nr()
+    key, count = _key(op, values), _private.next_sequence_number()
     last = records.get(key)
     if last is not None and (change := last.seen.change()) is None:
         records[key] = last._replace(count=max(count, last.count))
@@ -54,8 +53,8 @@ def seen_by_forward(op: Op, values: list[Any]) -> Seen | None:
     last: _Forwards | None = op._derived.get(_KEY, {}).get(_key(op, values))
     if last is None:
         return seen_now(op, values)
-    node = torch._C._current_autograd_node()
-    if node is not None and node._sequence_nr() < last.stale:
+    number = _private.running_sequence_number()
+    if number is not None and number < last.stale:
         raise changed_since_forward(op, last.change)
     return last.seen
 

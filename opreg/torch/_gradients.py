@@ -10,15 +10,17 @@ import torch
 from torch.autograd import forward_ad
 
 from opreg._core import Op
+from opreg._core.reachable import reachable_from
 from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._errors import GradientError
 from opreg._transforms.autograd.bare_writes import ignored_gradients
 from opreg._transforms.autograd.recompute import seen_now
 from opreg._transforms.autograd.tape import saves_of as saves_of
-from opreg.torch._devices import shares_storage
-from opreg.torch._forwards import seen_by_forward
-from opreg.torch._kernels import torch_tensors, writes_overlap
-from opreg.torch._packing import pack, unpack
+from opreg.torch import _private
+from opreg.torch._backwards import backward_in_torch, not_differentiable
+from opreg.torch._devices import main_device
+from opreg.torch._formula import Formula
+from opreg.torch._opaque import as_one_node, refuse_missing_backward, saved_among, trial_of
 from opreg.torch._pullbacks import (
     Derivative,
     Function,
@@ -26,13 +28,15 @@ from opreg.torch._pullbacks import (
     Slot,
     evaluate,
 )
-from opreg.torch._tracing import LIBRARY, fresh, is_traced, untraced
+from opreg.torch._storages import shares_storage, torch_tensors, writes_overlap
+from opreg.torch._tracing import is_recording, is_traced, is_watched
+from opreg.torch._values import in_torch
 
 _OVERWRITTEN: Final = "modified by an inplace operation"
 
 
 def needs_tape(op: Op, tensors: list[torch.Tensor]) -> bool:
-    if forward_ad._current_level >= 0 and any(
+    if _private.in_dual_level() and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         raise GradientError(
@@ -70,12 +74,33 @@ def protected(op: Op, values: list[Any], copy: Callable[..., torch.Tensor]) -> l
     return values
 
 
+def no_func_gradient(op: Op) -> GradientError:
+    return GradientError(
+        f"torch.func cannot differentiate {op.name}. Use backward() or torch.autograd.grad."
+    )
+
+
+def formula_of(op: Op) -> Formula | None:
+    impl = backward_in_torch(op)
+    return impl.fn if impl is not None and isinstance(impl.fn, Formula) else None
+
+
 def differentiate(op: Op, values: list[Any], compute: Callable[[], list[Any]]) -> list[Any]:
     """The outputs of the functional form, as `compute` gives them, with the op's backward."""
+    info = info_of(op)
+    if (formula := formula_of(op)) is not None:
+        return info.unpack(formula.attach(in_torch(op, values), lambda: info.pack(compute())))
+    if "_torch_apply" not in vars(op):
+        function = _private.function_named(OpregCall, op.name, {})
+        vars(op)["_torch_apply"] = _private.quick_apply(function)
     outputs: list[Any] = []
-    tensors = torch_tensors(values, info_of(op).tensor_at)
-    attached = iter(_apply((op, values, compute, outputs), *tensors))
+    tensors = torch_tensors(values, info.tensor_at)
+    attached = iter(vars(op)["_torch_apply"]((op, values, compute, outputs), *tensors))
     return map_leaves(lambda _: next(attached), outputs, torch.Tensor)  # type: ignore[no-any-return]
+
+
+def call_on_tape(op: Op, values: list[Any], for_torch_op: bool) -> Any:
+    return NotImplemented
 
 
 class OpregCall(torch.autograd.Function):
@@ -91,7 +116,7 @@ class OpregCall(torch.autograd.Function):
 
         for i, keeps in _what_to_keep(op):
             kept[i] = map_leaves(save if keeps else _outline, kept[i], torch.Tensor)
-        ctx.call = op, kept, len(values), tensors[0].device
+        ctx.call = op, kept, len(values), main_device(info_of(op), values)
         ctx.seen = seen_now(op, values)
         ctx.set_materialize_grads(False)
         if saved:
@@ -102,17 +127,13 @@ class OpregCall(torch.autograd.Function):
         return tuple(leaves(outputs, torch.Tensor))
 
     @staticmethod
-    @untraced
+    @_private.untraced
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
         op, kept, count, place = ctx.call
         pullback = Pullback(op, kept[:count], kept[count:], ctx.needs_input_grad[1:], ctx.seen)
         return None, *pull(pullback, [*_saved(ctx), *grads], place)
-
-
-# The wrapper in Python serves only torch.func, and takes as long as a kernel.
-_apply: Final[Any] = super(torch.autograd.Function, OpregCall).apply
 
 
 def _outline(tensor: torch.Tensor) -> Slot:
@@ -141,11 +162,11 @@ def _saved(ctx: Any) -> Sequence[torch.Tensor | None]:
     except RuntimeError as error:
         if _OVERWRITTEN not in str(error):
             raise
-    return list(map(_unless_overwritten, ctx._raw_saved_tensors, ctx.versions))
+    return list(map(_unless_overwritten, _private.raw_saved_tensors(ctx), ctx.versions))
 
 
 def _unless_overwritten(raw: Any, version: int | None) -> torch.Tensor | None:
-    if raw.data is None or raw.data._version != version:
+    if raw.data is None or _private.version_of(raw.data) != version:
         return None
     # By itself an output has no history, which only a second derivative needs.
     with contextlib.suppress(RuntimeError):
@@ -155,28 +176,68 @@ def _unless_overwritten(raw: Any, version: int | None) -> torch.Tensor | None:
 
 def _save(ctx: Any, tensors: Sequence[torch.Tensor | None]) -> None:
     ctx.save_for_backward(*tensors)
-    ctx.versions = [None if t is None or t.is_inference() else t._version for t in tensors]
+    ctx.versions = [
+        None if t is None or t.is_inference() else _private.version_of(t) for t in tensors
+    ]
 
 
 def pull(
     function: Function, tensors: list[torch.Tensor | None], place: torch.device
 ) -> Sequence[torch.Tensor | None]:
-    present = [tensor for tensor in tensors if tensor is not None]
-    if any(map(torch._C._functorch.is_legacy_batchedtensor, present)):
+    op, present = function.op, [tensor for tensor in tensors if tensor is not None]
+    if isinstance(function, Pullback) and backward_in_torch(op) is not None:
+        return _pull_in_torch(function, tensors, present, place)
+    if any(map(_private.is_legacy_batched, present)):
         raise GradientError(
-            f"the backward of {function.op.name} takes one gradient at a time. Leave out "
-            "vectorize=True and is_grads_batched=True."
+            f"the backward of {op.name} takes one gradient at a time. Leave out vectorize=True and "
+            "is_grads_batched=True."
         )
-    if needs_tape(function.op, present):
-        if is_traced(present, by_any_mode=False):
+    if needs_tape(op, present):
+        if is_traced(present):
             raise GradientError(
-                f"PyTorch cannot trace a second derivative of {function.op.name}. Take it eagerly."
+                f"PyTorch cannot trace a second derivative of {op.name}. Take it eagerly."
             )
+        refuse_missing_backward(op)
         return OpregBackward.apply(function, place, *tensors)  # type: ignore[no-any-return, no-untyped-call]
-    if isinstance(function, Pullback) and is_traced(present):
-        found = iter(_BACKWARD(*pack([_flat(function), tensors, place])))
-        return [next(found) if want else None for want in function.wanted]
-    return evaluate(function, tensors, place)
+    if not isinstance(function, Pullback):
+        return evaluate(function, tensors, place)
+    if is_watched() or is_traced(present):
+        return as_one_node(function, tensors, place)
+    refuse_missing_backward(op)
+    return evaluate(function, tensors, place, saved_among(function, tensors))
+
+
+def _pull_in_torch(
+    pullback: Pullback, tensors: Any, present: list[torch.Tensor], place: torch.device
+) -> Sequence[torch.Tensor | None]:
+    """It runs as PyTorch's own ops, unless a graph is wanted and it is more than those."""
+    op = pullback.op
+    impl: Any = backward_in_torch(op)
+    if is_recording() or any(t.is_meta or _private.is_fake(t) for t in present):
+        if (
+            not reachable_from(op, impl.key).only_reads
+            or not trial_of(pullback, tensors, place).traces
+        ):
+            return as_one_node(pullback, tensors, place)
+    elif needs_tape(op, present) and not trial_of(pullback, tensors, place).traces:
+        with torch.no_grad():
+            found = pullback.run_in_torch(tensors, place)
+        varied = [tensor for tensor in present if tensor.requires_grad]
+        return [y if y is None else _Once.apply(op, y, *varied) for y in found]  # type: ignore[no-untyped-call]
+    return pullback.run_in_torch(tensors, place)
+
+
+class _Once(torch.autograd.Function):
+    """A gradient from a kernel, of which PyTorch would take the derivative to be zero."""
+
+    @staticmethod
+    def forward(ctx: Any, op: Op, gradient: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.op = op
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        raise not_differentiable(ctx.op, "Autograd")
 
 
 class OpregBackward(torch.autograd.Function):
@@ -190,52 +251,6 @@ class OpregBackward(torch.autograd.Function):
         return tuple(evaluate(function, tensors, place))
 
     @staticmethod
-    @untraced
+    @_private.untraced
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
         return None, None, *pull(ctx.function, [*_saved(ctx), *grads], ctx.place)
-
-
-# Under tracing, a backward is one opaque node.
-
-
-def _flat(pullback: Pullback) -> list[Any]:
-    def record(slot: Slot) -> dict[str, Any]:
-        return {"slot": [[*slot.shape], slot.dtype, slot.index]}
-
-    op, values, outputs, wanted, _ = pullback
-    return [op, *map_leaves(record, [values, outputs], Slot), [*wanted]]
-
-
-def _restored(text: str, tensors: Any, sizes: Any) -> tuple[Pullback, Any, list[Slot], Any]:
-    (op, values, outputs, wanted), tensors, place = unpack(text, tensors, sizes)
-
-    def slots(value: Any) -> Any:
-        return map_leaves(lambda record: Slot(*record["slot"]), value, dict)
-
-    for i in info_of(op).tensor_at:
-        values[i] = slots(values[i])
-    inputs = [slot for slot, want in zip(leaves(values, Slot), wanted, strict=True) if want]
-    return Pullback(op, values, slots(outputs), wanted, None), tensors, inputs, place
-
-
-@untraced
-def _backward_kernel(text: str, tensors: Any, sizes: Any) -> list[torch.Tensor]:
-    pullback, tensors, inputs, place = _restored(text, tensors, sizes)
-    pullback = pullback._replace(seen=seen_by_forward(pullback.op, pullback.values))
-    pairs = zip(evaluate(pullback, tensors, place), pullback.wanted, strict=True)
-    found = [gradient for gradient, want in pairs if want]
-    return [
-        torch.zeros(slot.shape, dtype=slot.dtype, device=place) if grad is None else fresh(grad)
-        for slot, grad in zip(inputs, found, strict=True)
-    ]
-
-
-def _backward_fake(text: str, tensors: Any, sizes: Any) -> list[torch.Tensor]:
-    _, _, inputs, place = _restored(text, tensors, sizes)
-    return [torch.empty(slot.shape, dtype=slot.dtype, device=place) for slot in inputs]
-
-
-LIBRARY.define("backward(str call, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
-LIBRARY.impl("backward", _backward_kernel, "CompositeExplicitAutograd")
-torch.library.register_fake("opreg::backward", _backward_fake, lib=LIBRARY)
-_BACKWARD = torch.ops.opreg.backward.default

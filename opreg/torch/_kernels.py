@@ -1,98 +1,158 @@
-"""Runs an op's kernel on real torch tensors, below autograd."""
+"""Runs an op's kernel on real torch tensors, below autograd. C++ takes the common calls."""
 
 from __future__ import annotations
 
-from typing import Any, Final
+import contextlib
+from collections.abc import Callable
+from typing import Any
 
-import numpy as np
 import torch
 
+from opreg._C import holds_alone
 from opreg._core import Op, abstract_tensor
+from opreg._core.call_errors import missing_kernel_error
+from opreg._core.contiguous import run_contiguous
+from opreg._core.impls import Impl
+from opreg._core.keys import DEFAULT
 from opreg._core.results import wrap_typed
 from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves
-from opreg._core.stack import current_tracer, grad_enabled, setting
-from opreg._core.tensor import Tensor
-from opreg._core.values import describe
-from opreg._errors import CallError, CaptureError, ReadOnlyError, UnsupportedError
-from opreg.torch._arrays import plain, torch_dtype, view_at
-from opreg.torch._devices import Host, host_of, overlap, place_of
+from opreg._core.stack import current_stack, grad_enabled, setting
+from opreg._errors import CaptureError, UnsupportedError
+from opreg.torch import _private
+from opreg.torch._arrays import device_of, numpy_dtype, to_array, torch_dtype, view_at
+from opreg.torch._checkpoints import is_recomputing, repeatable
+from opreg.torch._devices import Host, host_of, key_of, main_device, place_of
+from opreg.torch._layouts import agreed_of, conform_results
+from opreg.torch._results import checked_results
+from opreg.torch._storages import TENSOR_OPS, torch_tensors
+from opreg.torch._values import (
+    check_writable,
+    has_flags,
+    in_numpy,
+    in_torch,
+    refuse_numpy_generators,
+)
 
-_ANY_TENSOR: Final = abstract_tensor((), np.dtype(np.float32))
+
+def candidates(op: Op, device: torch.device) -> list[Impl]:
+    """The impls that a call on this device tries, in order."""
+    keys = key_of(device), DEFAULT, "Composite"
+    return [impl for key in keys for impl in op._declared.get(key, ())]
 
 
-def torch_tensors(values: Any, positions: tuple[int, ...]) -> list[torch.Tensor]:
-    return leaves([values[i] for i in positions], torch.Tensor)
+def accepts(op: Op, impl: Impl, values: list[Any]) -> bool:
+    """Whether its `when`, if it has one, holds."""
+    if impl.when is None:
+        return True
+
+    def stand_in(tensor: torch.Tensor) -> Any:
+        if tensor.is_cpu and not _private.is_fake(tensor):
+            return to_array(tensor)
+        return abstract_tensor(tensor.shape, numpy_dtype(tensor.dtype), device_of(tensor.device))
+
+    if impl.takes_torch(op):
+        given = in_torch(op, values)
+    else:
+        given = map_leaves(stand_in, in_numpy(values), torch.Tensor)
+    args, kwargs = info_of(op).split(given)
+    return bool(impl.when(*args, **kwargs))
 
 
-def writes_overlap(info: SchemaInfo, values: list[Any]) -> bool:
-    written, tensors = (torch_tensors(values, at) for at in (info.written_at, info.tensor_at))
-    return any(sum(t is target or overlap(target, t) for t in tensors) > 1 for target in written)
+def chosen(op: Op, info: SchemaInfo, values: list[Any]) -> Impl | None:
+    impls = candidates(op, main_device(info, values))
+    return next((impl for impl in impls if accepts(op, impl, values)), None)
 
 
-def run(op: Op, info: SchemaInfo, values: list[Any]) -> Any:
-    """What the op returns for these values, which are in schema order and yet to be checked."""
-    if current_tracer() is not None:
+def run(op: Op, values: list[Any], for_torch_op: bool = False) -> Any:
+    """What the op returns for these checked values, which are in schema order.
+
+    Compiled code calls the torch op, and takes each result to be its own, and as the fake has it.
+    """
+    if op.effectful and is_recomputing():
+        with repeatable(op, values):
+            return _run(op, info_of(op), values, for_torch_op)
+    result = op._run_torch(values, for_torch_op)
+    return _run(op, info_of(op), values, for_torch_op) if result is NotImplemented else result
+
+
+def _run(op: Op, info: SchemaInfo, values: list[Any], for_torch_op: bool) -> Any:
+    top = current_stack()
+    if top is not None and top.tracer is not None:
         raise CaptureError(
-            f"{op.name} got torch tensors inside one of opreg's own captures, which would take "
-            "them for constants. Pass NumPy arrays, or capture with torch.compile."
+            f"{op.name} got torch tensors inside one of opreg's own captures or transforms, which "
+            "would take them for constants. Pass NumPy arrays, or use torch.compile. An impl that "
+            'makes such a call says arrays="torch".'
         )
+    if op._retired:
+        raise missing_kernel_error(op, None)
+    check_writable(op, info, values)
+    has_torch = op._impls is not op._declared or op._arrays == "torch"
+    impl = chosen(op, info, values) if has_torch else None
+    if has_torch and impl is None:
+        raise missing_kernel_error(op, key_of(main_device(info, values)))
+    conforms = for_torch_op and bool(info.returns) and bool(agreed_of(op))
+    if impl is None or not impl.takes_torch(op):
+        box = [_run_on_buffers(op, info, values, conforms)]
+        return conform_results(op, values, box, True) if conforms else box[0]
+    values = in_torch(op, values)
+    refuse_numpy_generators(op, values)
+    with torch.no_grad():
+        if top is not None:  # One of opreg's modes, whose own call of the op comes here again.
+            box = [top.dispatch(op, *info.split(values))]  # type: ignore[attr-defined]
+        else:
+            box = [_run_in_torch(op, info, impl, values)]
+        return conform_results(op, values, box, holds_alone(box)) if conforms else box[0]
+
+
+def stops_autocast(op: Op) -> bool:
+    """Compiled code runs with it off, and a kernel must do the same in each mode."""
+    return not isinstance(op, _private.CustomOpDef)
+
+
+def kernel_of(op: Op, impl: Impl) -> Callable[..., Any]:
+    """The function of an impl in torch, with the copies that it asks for."""
+    if not impl.contiguous:
+        return impl.fn
+
+    def on_copies(*args: Any, **kwargs: Any) -> Any:
+        if all(map(torch.Tensor.is_contiguous, leaves((args, kwargs), torch.Tensor))):
+            return impl.fn(*args, **kwargs)
+        return run_contiguous(op, impl.key, impl.fn, args, kwargs, TENSOR_OPS)
+
+    return on_copies
+
+
+def _run_in_torch(op: Op, info: SchemaInfo, impl: Impl, values: list[Any]) -> Any:
+    def resolved(tensor: torch.Tensor) -> torch.Tensor:
+        if not has_flags(tensor):
+            return tensor
+        if info.has_views:
+            raise _view_of_flags(op)
+        return tensor.clone()
+
+    values = map_leaves(resolved, values, torch.Tensor)
+    args, kwargs = info.split(values)
+    torch.autograd.graph.increment_version(torch_tensors(values, info.written_at))
+    with _private.no_autocast() if stops_autocast(op) else contextlib.nullcontext():
+        result = kernel_of(op, impl)(*args, **kwargs)
+    return checked_results(op, impl, values, result)
+
+
+def _run_on_buffers(op: Op, info: SchemaInfo, values: list[Any], unshared: bool) -> Any:
     host = host_of(op, place_of(op, info, values, torch_tensors(values, info.tensor_at)))
-    values = _plain_value(values)
-    if info.written_at:
-        check_writable(op, info, values)
+    values = in_numpy(values)
     try:
         result = host.run_native(op, info, values)
         if result is NotImplemented:
             with host.current():
-                result = _run_on_buffers(op, info, values, host)
+                result = _run_lent(op, info, values, host, unshared)
     finally:
         # A kernel that fails may have written.
-        if info.written_at:
-            torch.autograd.graph.increment_version(torch_tensors(values, info.written_at))
+        torch.autograd.graph.increment_version(torch_tensors(values, info.written_at))
     return result
 
 
-def _plain_value(value: Any) -> Any:
-    return map_leaves(plain, value, (torch.dtype, torch.device))
-
-
-def bound(op: Op, values: list[Any], kind: type) -> list[Any]:
-    """The values checked, and converted as for a kernel. Tensors are of `kind`, and stay."""
-    info = info_of(op)
-    stand_ins = [
-        map_leaves(lambda _: _ANY_TENSOR, v, kind) if i in info.tensor_at else _plain_value(v)
-        for i, v in enumerate(values)
-    ]
-    args, kwargs = info.split(stand_ins)
-    checked = info.join(*op._bind(*args, **kwargs))
-    for i in info.tensor_at:
-        checked[i] = wrap_typed(values[i], info.types[i], lambda tensor: tensor)
-    return checked
-
-
-def check_writable(op: Op, info: SchemaInfo, values: list[Any]) -> None:
-    for i in info.written_at:
-        for tensor in leaves(values[i], torch.Tensor):
-            if tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
-                what = "is conjugated, negated or zero only by a flag"
-            elif tensor.is_inference() and not torch.is_inference_mode_enabled():
-                what = "was made in inference mode"
-            elif tensor.layout is torch.strided and _is_expanded(tensor):
-                what = "is expanded, so its elements share memory"
-            else:
-                continue
-            raise ReadOnlyError(
-                f"{op.name}: argument {info.names[i]!r} is written, but it {what}. Write to a "
-                "clone() of it."
-            )
-
-
-def _is_expanded(tensor: torch.Tensor) -> bool:
-    pairs = zip(tensor.shape, tensor.stride(), strict=True)
-    return any(type(stride) is int and stride == 0 and size > 1 for size, stride in pairs)
-
-
-def _run_on_buffers(op: Op, info: SchemaInfo, values: list[Any], host: Host) -> Any:
+def _run_lent(op: Op, info: SchemaInfo, values: list[Any], host: Host, unshared: bool) -> Any:
     lent: dict[int, Any] = {}  # A tensor that is passed twice is one buffer.
     owners: dict[int, torch.Tensor] = {}
 
@@ -105,13 +165,13 @@ def _run_on_buffers(op: Op, info: SchemaInfo, values: list[Any], host: Host) -> 
     buffers = list(values)
     for i in info.tensor_at:
         buffers[i] = map_leaves(lend, values[i], torch.Tensor)
-    args, kwargs = info.split(buffers)
     # A Composite may hold Tensors that need a gradient on opreg's tape, which is not PyTorch's.
     with setting(grad_enabled, None):
-        result = op(*args, **kwargs)
+        box = [host.call(op, buffers)]
+    is_alone = holds_alone(box)
     if op.schema.is_varret:
-        return map_leaves(host.from_buffer, result, type(next(iter(lent.values()), None)))
-    results = info.unpack(result)
+        return map_leaves(host.from_buffer, box[0], type(next(iter(lent.values()), None)))
+    results = info.unpack(box[0])
     for i, (kind, sources) in enumerate(info.returns):
 
         def convert(buffer: Any, kind: str = kind, sources: tuple[int, ...] = sources) -> Any:
@@ -119,10 +179,17 @@ def _run_on_buffers(op: Op, info: SchemaInfo, values: list[Any], host: Host) -> 
                 return owners[id(buffer)]
             if kind == "view":
                 return _as_view(op, host, buffer, torch_tensors(values, sources))
-            return host.from_buffer(buffer)
+            return host.fresh_tensor(buffer, is_alone, unshared)
 
         results[i] = wrap_typed(results[i], op.schema.returns[i].type, convert)
     return info.pack(results)
+
+
+def _view_of_flags(op: Op) -> UnsupportedError:
+    return UnsupportedError(
+        f"{op.name} returns a view of a tensor that is conjugated or negated only by a flag. Call "
+        "resolve_conj().resolve_neg() first."
+    )
 
 
 def _as_view(op: Op, host: Host, buffer: Any, candidates: list[torch.Tensor]) -> torch.Tensor:
@@ -130,10 +197,7 @@ def _as_view(op: Op, host: Host, buffer: Any, candidates: list[torch.Tensor]) ->
     address, size = host.address(buffer), buffer.itemsize
     for tensor in candidates if buffer.size else ():
         if tensor.is_conj() or tensor.is_neg():
-            raise UnsupportedError(
-                f"{op.name} returns a view of a tensor that is conjugated or negated only by a "
-                "flag. Call resolve_conj().resolve_neg() first."
-            )
+            raise _view_of_flags(op)
         storage = tensor.untyped_storage()
         start = address - storage.data_ptr()
         if not 0 <= start < storage.nbytes():
@@ -148,21 +212,3 @@ def _as_view(op: Op, host: Host, buffer: Any, candidates: list[torch.Tensor]) ->
         offset = address - tensor.data_ptr()
         return view_at(tensor, torch_dtype(buffer.dtype), buffer.shape, steps, offset)
     return host.from_buffer(buffer)
-
-
-def refuse_other_arrays(op: Op, info: SchemaInfo, values: list[Any]) -> None:
-    """PyTorch would know neither of a gradient nor of a write in another library's array."""
-
-    def check(value: Any, name: str) -> None:
-        if isinstance(value, (list, tuple, dict)):
-            for item in value.values() if isinstance(value, dict) else value:
-                check(item, name)
-        elif not isinstance(value, torch.Tensor) and hasattr(value, "shape"):
-            cure = "torch.as_tensor(x.numpy())" if type(value) is Tensor else "torch.as_tensor(x)"
-            raise CallError(
-                f"{op.name}: argument {name!r} is {describe(value)}, in a call with torch values. "
-                f"Pass {cure}."
-            )
-
-    for i in info.tensor_at:
-        check(values[i], info.names[i])

@@ -12,6 +12,7 @@ import torch
 
 from opreg._core import Device, Op, registry
 from opreg._errors import UnknownOpError, UnsupportedError
+from opreg._schema import Schema
 from opreg.torch._arrays import torch_dtype
 
 # What text cannot spell stays here, for as long as compiled code may ask for it.
@@ -38,20 +39,36 @@ def _fetch(token: str) -> Any:
     return _held[token]
 
 
+def tokens_of(op: Op) -> dict[str, int]:
+    """Each names the op in every process that defines it with the same schema.
+
+    The first is of the whole schema. The others are of the earlier ones, which lacked its last
+    arguments that have a default. Each comes with its number of arguments.
+    """
+    if "tokens" not in op._derived:
+        schema, count = op.schema, len(op.schema.arguments)
+        tokens = {} if registry.find(op.name) is op else {_hold(op): count}
+        while registry.find(op.name) is op:
+            parts = schema.arguments[:count], schema.returns, schema.is_vararg, schema.is_varret
+            earlier = Schema(schema.name, schema.overload, *parts)
+            tokens[f"{op.name} {digest(f'{earlier} {op.effectful}')}"] = count
+            count -= 1
+            last = schema.arguments[count] if count >= 0 else None
+            if last is None or not last.has_default or last.is_mutable:
+                break
+        op._derived["tokens"] = tokens
+    return op._derived["tokens"]  # type: ignore[no-any-return]
+
+
 def token_of(op: Op) -> str:
-    """Names an op in every process that defines it with the same schema."""
-    if "token" not in op._derived:
-        is_listed = registry.find(op.name) is op
-        text = f"{op.name} {digest(f'{op.schema} {op.effectful}')}"
-        op._derived["token"] = text if is_listed else _hold(op)
-    return op._derived["token"]  # type: ignore[no-any-return]
+    return next(iter(tokens_of(op)))
 
 
 def op_of(token: str) -> Op:
     """The op of today, so that compiled code follows a reload."""
     name, listed, _ = token.partition(" ")
     op: Op = registry.lookup(name) if listed else _fetch(token)
-    if listed and token_of(op) != token:
+    if listed and token not in tokens_of(op):
         raise UnknownOpError(
             f"{name} was compiled or exported with another schema than today's, {op.schema}. "
             "Do that again."
@@ -94,6 +111,8 @@ def _encode_atom(value: Any) -> Any:
     if isinstance(value, (torch.dtype, np.dtype)):
         dtype = value if isinstance(value, torch.dtype) else torch_dtype(value)
         return {"dtype": str(dtype).removeprefix("torch.")}
+    if isinstance(value, (torch.layout, torch.memory_format)):
+        return str(value).removeprefix("torch.")
     if isinstance(value, (torch.device, Device)):
         return {"device": str(value)}
     return {"op": token_of(value)} if isinstance(value, Op) else {"held": _hold(value)}

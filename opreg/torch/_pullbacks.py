@@ -1,12 +1,13 @@
-"""An op's backward, and its derivatives, as functions of opreg's Tensors.
+"""An op's backward, and its derivatives, as functions of tensors.
 
-PyTorch never looks inside these. So a backward may be any NumPy code, and none of PyTorch's
-caches can keep an old one.
+PyTorch never looks inside those of a NumPy backward. So it may be any NumPy code, and none of
+PyTorch's caches can keep an old one.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -19,11 +20,12 @@ from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._core.stack import grad_enabled, setting
 from opreg._transforms.autograd.engine import grad, op_vjp
 from opreg._transforms.autograd.nodes import SavedTensor
-from opreg._transforms.autograd.recompute import Seen, refuse_closed_over
+from opreg._transforms.autograd.recompute import Seen, changed_since_forward, refuse_closed_over
 from opreg._transforms.autograd.tape import functional_outputs
 from opreg.torch._arrays import numpy_dtype
+from opreg.torch._backwards import Context, Unsaved, gradients
 from opreg.torch._devices import host_of
-from opreg.torch._kernels import bound
+from opreg.torch._values import checked, in_numpy, in_torch
 
 Tensors = Sequence[Tensor | None]
 
@@ -72,7 +74,7 @@ class Pullback(NamedTuple):
             lost.overwritten_by = "an in-place operation of PyTorch"
             return SavedTensor(like, like, lost)
 
-        values = bound(op, map_leaves(keep, self.values, Slot), SavedTensor)
+        values = checked(op, in_numpy(map_leaves(keep, self.values, Slot)), SavedTensor)
         if op._has_closure:
             likes = map_leaves(
                 lambda kept: abstract_tensor(kept.shape, kept.dtype, device), values, SavedTensor
@@ -80,8 +82,53 @@ class Pullback(NamedTuple):
             refuse_closed_over(op, likes, device, "PyTorch")
         outputs = map_leaves(keep, self.outputs, Slot)
         given = enumerate(tensors[len(tensors) - len(leaves(outputs, SavedTensor)) :])
-        gradients = {at: gradient for at, gradient in given if gradient is not None}
-        return op_vjp(op, values, outputs, gradients, self.wanted, device, self.seen)
+        present = {at: gradient for at, gradient in given if gradient is not None}
+        return op_vjp(op, values, outputs, present, self.wanted, device, self.seen)
+
+    def run_in_torch(
+        self, tensors: Sequence[torch.Tensor | None], place: torch.device
+    ) -> list[torch.Tensor | None]:
+        """`run` on torch tensors, for a backward that is written in torch."""
+        op, names = self.op, info_of(self.op).names
+        if self.seen is not None and (what := self.seen.change()) is not None:
+            raise changed_since_forward(op, what)
+
+        def show(label: str | int, slot: Slot) -> Any:
+            tensor = None if slot.index is None else tensors[slot.index]
+            if tensor is None:
+                why = unsaved(op, label, slot.index is not None)
+                return Unsaved(torch.Size(slot.shape), slot.dtype, place, why)
+            return tensor
+
+        def gradient(slot: Slot) -> torch.Tensor | None:
+            found = next(given)
+            if found is None and (slot.dtype.is_floating_point or slot.dtype.is_complex):
+                return torch.zeros(slot.shape, dtype=slot.dtype, device=place)
+            return found
+
+        values = [
+            map_leaves(partial(show, n), v, Slot) for n, v in zip(names, self.values, strict=True)
+        ]
+        outputs = [map_leaves(partial(show, i), y, Slot) for i, y in enumerate(self.outputs)]
+        given = iter(tensors[len(tensors) - len(leaves(self.outputs, Slot)) :])
+        grads = [
+            map_leaves(gradient, y, Slot) if leaves(y, Slot) or y == [] else None
+            for y in self.outputs
+        ]
+        return gradients(Context(op, in_torch(op, values), outputs, self.wanted), grads)
+
+
+def unsaved(op: Op, label: str | int, was_saved: bool) -> str:
+    what = f"output {label}" if isinstance(label, int) else f"argument {label!r}"
+    if was_saved:
+        return (
+            f"the backward of {op.name} reads {what}, which an in-place operation has overwritten "
+            "since the forward. Write to a clone() of it."
+        )
+    return (
+        f"the backward of {op.name} reads the data of {what}, which was not saved. Add {label!r} "
+        "to `saves`."
+    )
 
 
 class Derivative(NamedTuple):
@@ -153,20 +200,27 @@ def _gradients(outputs: Tensors, inputs: Tensors, weights: Tensors, create_graph
 
 
 def evaluate(
-    function: Function, tensors: Sequence[torch.Tensor | None], place: torch.device
+    function: Function,
+    tensors: Sequence[torch.Tensor | None],
+    place: torch.device,
+    writable: Sequence[torch.Tensor] = (),
 ) -> list[torch.Tensor | None]:
     """Runs a function on real torch tensors. No result shares memory with them or another."""
     host = host_of(function.op, place)
 
     def lend(tensor: torch.Tensor) -> Tensor:
         lent = wrap(host.to_buffer(tensor), host.device)
-        lent._readonly = True
+        lent._readonly = not any(tensor is each for each in writable)
         return lent
 
     with host.current(), setting(grad_enabled, None), using(device=host.device):
         given = [None if tensor is None else lend(tensor) for tensor in tensors]
         taken = {id(root_of(tensor)) for tensor in given if tensor is not None}
-        found = [
-            y if y is None else fresh_result(y, taken) for y in function.run(given, host.device)
-        ]
+        try:
+            results = function.run(given, host.device)
+        finally:
+            pairs = zip(tensors, given, strict=True)
+            written = [theirs for theirs, ours in pairs if ours is not None and ours._version]
+            torch.autograd.graph.increment_version(written)  # type: ignore[arg-type]
+        found = [y if y is None else fresh_result(y, taken) for y in results]
         return [None if y is None else host.from_buffer(y._buffer) for y in found]

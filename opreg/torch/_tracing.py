@@ -1,78 +1,110 @@
-"""Whether PyTorch is watching a call, and what its compilers assume of an opaque one."""
+"""Whether PyTorch is watching a call, and running a function on fakes to learn what it does."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Final, TypeVar
+import contextlib
+import logging
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, Final, NamedTuple
 
 import torch
-from torch._C import _functorch
-from torch._C._dynamo import eval_frame
-from torch._higher_order_ops.effects import _register_effectful_op
-from torch._library.effects import EffectType
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-F = TypeVar("F", bound=Callable[..., Any])
+from opreg._core import Op
+from opreg._core.reachable import reachable_from
+from opreg._core.schema_info import leaves, map_leaves
+from opreg._core.stack import isolated
+from opreg.torch import _private
 
 LIBRARY: Final = torch.library.Library("opreg", "FRAGMENT")
-PLAIN: Final = (torch.Tensor, torch.nn.Parameter)
+SYMBOLIC: Final = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 _NO_DISPATCH: Final = torch.Tensor.__torch_dispatch__
-_count_modes: Final = torch._C._len_torch_dispatch_stack
-_in_functorch: Final = torch._C._are_functorch_transforms_active
-_jit_trace: Final = torch._C._get_tracing_state
-_is_included: Final = torch._C._dispatch_tls_is_dispatch_key_included
-_PRE_DISPATCH: Final = torch._C.DispatchKey.PreDispatch
-_WRAPPERS: Final = {
-    "vmap": _functorch.is_batchedtensor,
-    "grad or jvp": _functorch.is_gradtrackingtensor,
-    "functionalize": _functorch.is_functionaltensor,
-}
+_ANY_SIZE: Final = 3  # Stands for a size with no example. PyTorch would take 0 or 1 for a constant.
 
 
 def is_watched() -> bool:
-    """Whether a mode or a tracer of any kind is on, in this thread."""
-    return bool(_count_modes() or _in_functorch() or _is_included(_PRE_DISPATCH) or _jit_trace())
+    """Whether a dispatch mode or a tracer of any kind is on, in this thread."""
+    return bool(
+        _private.count_dispatch_modes()
+        or _private.in_functorch()
+        or _private.is_jit_tracing()
+        or (_private.has_function_mode() and _private.is_pre_dispatching())
+    )
 
 
-def is_traced(tensors: list[torch.Tensor], by_any_mode: bool = True) -> bool:
-    """Whether a call must go through PyTorch's dispatcher, or it would be lost or have no data.
+def is_recording() -> bool:
+    """Whether calls are becoming a graph. A mode that only looks on does not count."""
+    return is_watched() and bool(
+        _private.is_jit_tracing() or _private.is_functionalizing() or get_proxy_mode()
+    )
 
-    Without `by_any_mode`, a mode that only looks on, such as a FLOP counter, does not count.
-    """
-    if is_watched() and (by_any_mode or _in_functorch() or _jit_trace() or get_proxy_mode()):
-        return True
+
+def has_no_memory(tensors: list[torch.Tensor]) -> bool:
+    """Whether any is a fake, or a wrapper of others."""
     return any(t.is_meta or type(t).__torch_dispatch__ is not _NO_DISPATCH for t in tensors)
 
 
-def transforms_of(tensors: list[torch.Tensor]) -> set[str]:
-    """The transforms of torch.func that have wrapped any of these, at any depth."""
-    found = set()
-    for tensor in tensors:
-        while _functorch.is_functorch_wrapped_tensor(tensor):
-            found |= {name for name, wraps in _WRAPPERS.items() if wraps(tensor)}
-            tensor = _functorch.get_unwrapped(tensor)
-    return found
+def is_traced(tensors: list[torch.Tensor]) -> bool:
+    """Whether a call outside PyTorch's dispatcher would be lost, or would have no data."""
+    return is_recording() or _private.in_functorch() or has_no_memory(tensors)
 
 
-def untraced(fn: F) -> F:
-    """Keeps Dynamo out of a function and all that it calls, at no cost to a call.
-
-    After a graph break Dynamo would take up each new frame, and run a kernel on its own NumPy.
-    """
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(fn.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return fn
-
-
-def fresh(tensor: torch.Tensor) -> torch.Tensor:
-    """A result laid out as its fake is: in C order, and aligned as Inductor assumes."""
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+def example_of(value: Any) -> Any:
+    """A number for one of PyTorch's symbols, with no guard on it."""
+    if not isinstance(value, SYMBOLIC):
+        return value
+    node = value.node
+    if node.hint is not None:
+        return node.pytype(node.hint)
+    return node.pytype(node.expr.subs(dict.fromkeys(node.expr.free_symbols, _ANY_SIZE)))
 
 
-def keep_in_order(target: Any) -> None:
-    """Makes a torch op an effect: never dropped, merged or moved past another."""
-    _register_effectful_op(target, EffectType.ORDERED)
-    torch.fx.node.has_side_effect(target)
+@contextlib.contextmanager
+def faking(mode: Any) -> Iterator[None]:
+    """Runs the block under this fake mode alone. What it raises is its caller's to report."""
+    logger = logging.getLogger(type(mode).__module__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with isolated(), _private.unwatched(), mode, _private.fake_context(mode), torch.no_grad():
+            yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def fakes_like(values: Any) -> Any:
+    """Under `faking`: new tensors with no data, and numbers for symbols."""
+
+    def fake(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return example_of(value)
+        shape, strides = ([*map(example_of, sizes)] for sizes in (value.shape, value.stride()))
+        return torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
+
+    return map_leaves(fake, values, (torch.Tensor, *SYMBOLIC))
+
+
+class Trial(NamedTuple):
+    traces: bool  # It reads no data, and no tensor but its arguments.
+    writes: bool  # As far as it got.
+
+
+def _is_extension(value: Any) -> bool:
+    package = str(getattr(value, "__module__", None) or "builtins").partition(".")[0]
+    is_known = package in ("torch", "numpy", "opreg", *sys.stdlib_module_names)
+    return isinstance(value, types.BuiltinFunctionType) and not is_known
+
+
+def try_on_fakes(op: Op, key: str, fn: Callable[[Any], Any], values: Any) -> Trial:
+    """`fn(values)` runs the op's impl for `key`."""
+    if any(map(_is_extension, reachable_from(op, key).objects)):
+        return Trial(False, False)  # C++ may read a fake's memory, which is at address 0.
+    with faking(_private.strict_fake_mode(ShapeEnv())), torch.inference_mode(False):
+        fakes, traces = fakes_like(values), False
+        with contextlib.suppress(Exception), torch.no_grad():
+            fn(fakes)
+            traces = True
+        return Trial(traces, any(map(_private.version_of, leaves(fakes, torch.Tensor))))

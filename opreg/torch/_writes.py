@@ -10,58 +10,40 @@ what was apart under tracing is copied at run time if it no longer is.
 
 from __future__ import annotations
 
-import functools
 import operator
 from typing import Any
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opreg._core import Op
 from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves
 from opreg._errors import UnsupportedError
+from opreg.torch import _private
 from opreg.torch._arrays import view_at
-from opreg.torch._devices import overlap, present
-from opreg.torch._kernels import torch_tensors
 from opreg.torch._packing import pack, unpack
-from opreg.torch._tracing import LIBRARY, keep_in_order
+from opreg.torch._private import functional_base, keep_in_order, node_of, present
+from opreg.torch._storages import overlap, torch_tensors, writes_overlap
+from opreg.torch._tracing import LIBRARY
 
 ARGUMENTS = "str call, Tensor(a!)[] bases, Tensor[] tensors, SymInt[] sizes, Tensor? after"
 
 
-def _base_of(tensor: torch.Tensor) -> torch.Tensor:
-    base = tensor._base
-    if base is None:
-        base = getattr(tensor, "_inference_mode_base", None)
-    return tensor if base is None else base
-
-
-def _node_of(tensor: torch.Tensor) -> torch.fx.Node | None:
-    """The node with the tensor's present value, while a functional graph is being recorded."""
-    mode = get_proxy_mode()
-    if mode is None or not isinstance(tensor, FunctionalTensor):
-        return None
-    slot = get_proxy_slot(present(tensor), mode.tracer, None)
-    return None if slot is None else slot.proxy.node
-
-
 def _is_input(tensor: torch.Tensor) -> bool:
     """Only the inputs of a graph can overlap in one run of it and not in another."""
-    node = _node_of(tensor)
+    node = node_of(tensor)
     return node is not None and node.op == "placeholder"
 
 
 def input_nodes(tensors: list[torch.Tensor]) -> list[Any]:
     """The inputs of the functional graph being recorded of which these are views."""
-    return [_node_of(base) for base in map(_base_of, tensors) if _is_input(base)]
+    return [node_of(base) for base in map(functional_base, tensors) if _is_input(base)]
 
 
 def _may_have_a_false_offset(base: torch.Tensor) -> bool:
     """Inductor may put an input, or its new value, in the place of a temporary. It then copies
     that with the temporary's storage offset, and gets the wrong elements."""
-    node = _node_of(base)
+    node = node_of(base)
     if node is None or node.op == "placeholder" or "empty" in str(node.target):
         return False
     if node.target is operator.getitem and "auto_functionalized" in str(node.all_input_nodes[0]):
@@ -71,11 +53,31 @@ def _may_have_a_false_offset(base: torch.Tensor) -> bool:
     return not all(statically_known_true(offset == 0) for offset in offsets)
 
 
-def call_in_place(target: Any, op: Op, values: list[Any], after: torch.Tensor | None) -> Any:
+def is_plain_write(op: Op, target: Any, values: list[Any]) -> bool:
+    """Whether PyTorch's own functionalization of this call of the op's torch op is right."""
+    info = info_of(op)
+    if op.effectful or not _private.can_auto_functionalize(target) or writes_overlap(info, values):
+        return False
+    written = torch_tensors(values, info.written_at)
+    if not written or any(role.kind == "written" for role in info.returns):
+        return False
+    for tensor in written:
+        base = functional_base(tensor)
+        if not statically_known_true(present(base).storage_offset() == 0):
+            return False
+        # Only Dynamo can guard that the base of a view still has no offset in a later run.
+        if base is not tensor and (torch.compiler.is_exporting() or base.dtype != tensor.dtype):
+            return False
+        if _may_have_a_false_offset(base):
+            return False
+    return True
+
+
+def call_in_place(
+    target: Any, op: Op, values: list[Any], after: torch.Tensor | None, strided: bool
+) -> Any:
     """Calls a torch op that takes `ARGUMENTS`."""
-    if get_proxy_mode() is not None:
-        _lower_after_readers(target)
-    text, bases, tensors, sizes = _by_base(op, info_of(op), values)
+    text, bases, tensors, sizes = _by_base(op, info_of(op), values, strided)
     used = [KEEP(base) if _may_have_a_false_offset(base) else base for base in bases]
     returned = target(text, used, tensors, sizes, after)
     for base, copy in zip(bases, used, strict=True):
@@ -85,33 +87,15 @@ def call_in_place(target: Any, op: Op, values: list[Any], after: torch.Tensor | 
     return returned
 
 
-@functools.cache
-def _lower_after_readers(target: Any) -> None:
-    """Inductor computes a pointwise result only when it must. It finds that a write forces one
-    only once it has scheduled the write, so that `b.copy_(a + 1); op(a)` would read the new `a`."""
-    from torch._inductor import lowering
-    from torch._inductor.virtualized import V
-
-    opaque: Any = lowering.fallback_handler(target)
-
-    def lower(text: str, bases: list[Any], *others: Any) -> Any:
-        for base in bases:
-            base.realize()
-            V.graph.mark_buffer_mutated(base.get_name())
-        return opaque(text, bases, *others)
-
-    lowering.lowerings[target] = lower
-
-
-def _by_base(op: Op, info: SchemaInfo, values: list[Any]) -> tuple[Any, ...]:
+def _by_base(op: Op, info: SchemaInfo, values: list[Any], strided: bool) -> tuple[Any, ...]:
     """The call as `ARGUMENTS`, but for the last."""
     written = torch_tensors(values, info.written_at)
-    bases = list({id(base): base for base in map(_base_of, written)}.values())
+    bases = list({id(base): base for base in map(functional_base, written)}.values())
     places = {id(base): i for i, base in enumerate(bases)}
 
     def locate(tensor: torch.Tensor) -> Any:
-        base = _base_of(tensor)
-        if any(_base_of(t) is not base and overlap(t, tensor) for t in written):
+        base = functional_base(tensor)
+        if any(functional_base(t) is not base and overlap(t, tensor) for t in written):
             raise UnsupportedError(
                 f"{op.name}: a written argument overlaps another by way of detach(), which "
                 "PyTorch's compilers would lose. Take both from one tensor, or pass a clone()."
@@ -129,15 +113,15 @@ def _by_base(op: Op, info: SchemaInfo, values: list[Any]) -> tuple[Any, ...]:
         return {"base": places[id(base)], "view": view}
 
     located = map_leaves(locate, values, torch.Tensor)
-    text, tensors, sizes = pack([located, [[*present(base).stride()] for base in bases]])
+    text, tensors, sizes = pack([located, [[*present(base).stride()] for base in bases], strided])
     return text, bases, tensors, sizes
 
 
 def restored(
     info: SchemaInfo, text: str, bases: list[torch.Tensor], tensors: Any, sizes: Any, is_fake: bool
-) -> tuple[list[Any], list[torch.Tensor]]:
-    """The values of the call, and their bases. A base that is not the one given is a copy."""
-    values, strides = unpack(text, tensors, sizes)
+) -> tuple[list[Any], list[torch.Tensor], bool]:
+    """The values of the call, their bases, and `STRIDED`. A base that was not given is a copy."""
+    values, strides, *strided = unpack(text, tensors, sizes)
     if not is_fake:
         bases = [_laid_out(base, own) for base, own in zip(bases, strides, strict=True)]
 
@@ -149,12 +133,16 @@ def restored(
         base: torch.Tensor = bases[record["base"]]
         if "view" not in record:
             return base
-        dtype, shape, *_ = record["view"]
-        return base.new_empty(shape, dtype=dtype) if is_fake else view_at(base, *record["view"])
+        dtype, shape, steps, _ = record["view"]
+        return (
+            base.new_empty_strided(shape, steps, dtype=dtype)
+            if is_fake
+            else view_at(base, *record["view"])
+        )
 
-    for i in info.tensor_at:
+    for i in filter(len(values).__gt__, info.tensor_at):
         values[i] = map_leaves(find, values[i], dict)
-    return values, bases
+    return values, bases, any(strided)
 
 
 def _laid_out(base: torch.Tensor, strides: list[int]) -> torch.Tensor:

@@ -167,8 +167,8 @@ def test_missing_hints_are_refused():
 def test_unsupported_hints_are_refused(hint, shown):
     assert refusal(taking(hint)) == (
         f"`{shown}`, in the hint of `x`, has no schema type. Use np.ndarray, opreg.Tensor, int, "
-        "float, bool, complex, str, np.dtype, opreg.Device or np.random.Generator; a list, tuple, "
-        "dict or `| None` of those; or write the schema out."
+        "float, bool, complex, str, np.dtype, opreg.Device or np.random.Generator, or torch's "
+        "like types; a list, tuple, dict or `| None` of those; or write the schema out."
     )
 
 

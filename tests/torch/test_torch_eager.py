@@ -217,7 +217,7 @@ def test_modes_see_the_call():
     with TorchLog():
         wave(x)
         assert evens(x).data_ptr() == x.data_ptr()
-    assert SEEN[:2] == ["table::wave", "opreg_table::wave"]
+    assert SEEN[:2] == ["table::wave", "table::wave"]
 
 
 def test_a_view_shares_memory_and_version(op_of):

@@ -96,9 +96,7 @@ def test_torch(way, needs_grad):
 def test_each_op_is_one_node(strict):
     tensors = [torch.from_numpy(x) for row in TRACEABLE for x in arrays_in(row.args())]
     calls = calls_in(export(all_rows(TRACEABLE), tensors, strict=strict))
-    assert [call.rpartition(".")[0] for call in calls] == [
-        f"opreg_{row.op.name.replace('::', '.')}" for row in TRACEABLE
-    ]
+    assert calls == [f"{row.op.name.replace('::', '.')}.default" for row in TRACEABLE]
     assert not LOG
 
 

@@ -14,7 +14,7 @@ from torch.export import Dim
 
 import opreg
 from opreg import custom_op
-from opreg.torch._library import replay_of
+from opreg.torch._packed import replays as known
 from tests.bridges.ops import append, positives, scale_, shift, wave
 from tests.torch.torch_runners import RUNNERS, compiled, export
 
@@ -327,11 +327,12 @@ def test_a_node_leads_back_to_its_op():
     program = export(step, [torch.zeros(2, 1), torch.ones(1)])
 
     def replays(program):
-        return [replay for node in program.graph.nodes if (replay := replay_of(node.target))]
+        return [replay for node in program.graph.nodes if (replay := known.get(node.target))]
 
     cache, row = opreg.tensor([[0.0], [0.0]]), opreg.tensor([7.0])
-    _, functional, _ = replays(program.run_decompositions())
-    (new,) = functional(cache, row, 1)
-    assert (new.tolist(), cache.tolist()) == ([[0], [7]], [[0], [0]])
+    graph = opreg.torch.from_exported(program.run_decompositions())
+    assert [node.op.original for node in graph.nodes if not node.op.original._builtin] == [
+        *(wave, append, shift)
+    ]
     _, writing, _ = replays(program)
     assert (writing(cache, row, 0), cache.tolist()) == (None, [[7], [0]])

@@ -67,7 +67,9 @@ def ignored_gradients(op: Op) -> frozenset[int]:
         first = sum(role.kind != "written" for role in info.returns)
         written = range(first, first + len(info.written_at))
         op._derived["ignored"] = frozenset(
-            i for i in written if impl is not None and _never_reads(impl.fn, i + 1)
+            i
+            for i in written
+            if impl and impl.key == "Autograd" and _never_reads(impl.declared.fn, i + 1)
         )
     return op._derived["ignored"]  # type: ignore[no-any-return]
 

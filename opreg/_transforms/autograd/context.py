@@ -14,6 +14,7 @@ from opreg._core.results import summarize
 from opreg._core.schema_info import SchemaInfo, leaves, map_leaves, tensors_in
 from opreg._core.stack import current_tracer, grad_enabled
 from opreg._core.tensor import leaked
+from opreg._core.wrong_arrays import returned_torch
 from opreg._errors import CallError, GradientError, ResultError, UnknownNameError
 from opreg._ops.basics import as_tensor, cast, full
 from opreg._ops.shapes import show
@@ -258,7 +259,7 @@ def _fit(node: Call, at: int, saved: SavedTensor, gradient: Any) -> Tensor:
         return _misfit(
             node,
             f"returned {summarize(gradient)} for argument {node.info.names[at]!r}, whose shape is "
-            f"{show(saved.shape)}",
+            f"{show(saved.shape)}. {returned_torch(gradient)}".removesuffix(". "),
         )
 
     result = gradient

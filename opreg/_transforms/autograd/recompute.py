@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opreg._bits import VALUES, same_bits, same_elements
-from opreg._core import CPU, Device, Op, Tensor, needs_grad
+from opreg._core import CPU, Device, Op, Tensor, hooks, needs_grad
 from opreg._core.closures import Closure
 from opreg._core.describe import describe
 from opreg._core.eval import run_composite
@@ -38,6 +38,7 @@ class Seen:
         self._arrays = [(place, frozen_copy(place.holder)) for place in reachable.arrays]
         real = [tensor for tensor in reachable.tensors if tensor._buffer is not None]
         self._tensors = [_SeenTensor(tensor) for tensor in real]
+        self._versions = [] if hooks.torch is None else hooks.torch.versions(reachable.objects)
 
     def change(self) -> str | None:
         """The name of something that is no longer as it was."""
@@ -49,6 +50,8 @@ class Seen:
         for place, copy in self._arrays:
             if not same_elements(place.holder, copy):
                 return place.name
+        if self._versions and self._versions != hooks.torch.versions(self.reachable.objects):  # type: ignore[union-attr]
+            return "a torch tensor"
         return next((f"a {describe(t.tensor)}" for t in self._tensors if t.has_changed()), None)
 
 
@@ -68,7 +71,8 @@ class _SeenTensor:
 
 def recomputes(op: Op) -> bool:
     """Whether a backward may run a user's Composite again."""
-    return (op._has_closure or op._leaf) and op._impl("Autograd") is None
+    impl = op._impl("Autograd")
+    return (op._has_closure or op._leaf) if impl is None else impl.key == "Composite"
 
 
 def seen_now(op: Op, values: Any = ()) -> Seen | None:

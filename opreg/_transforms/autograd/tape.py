@@ -117,7 +117,7 @@ def _record(
         result = parent.process(op, info, values, device)
     if info.has_others and not info.is_builtin:
         node.values = _as_now(saved_values)  # After the kernel, which may store data there.
-    if impl is None:
+    if impl is None or impl.key == "Composite":
         node.seen = seen_now(op, values)
     if info.returns_one_fresh:
         if carries_grad(result.dtype):
@@ -144,7 +144,12 @@ def record_plain(op: Op, args: tuple[Any, ...]) -> Any:
         info, impl = info_of(op), op._impl("Autograd")
         saves = saves_of(op, info, impl)
         saved = tuple(name in saves for name in (*info.names, 0))
-        is_fast = impl is not None and not op._nondifferentiable and info.tensors_are_flat
+        is_fast = (
+            impl is not None
+            and impl.key == "Autograd"
+            and not op._nondifferentiable
+            and info.tensors_are_flat
+        )
         saved_at = tuple(i for i in info.tensor_at if saved[i])
         recipe = op._cache[record_plain] = (info, impl, saved, saved_at) if is_fast else ()
     if not recipe:

@@ -8,7 +8,7 @@ that each is linear. The list is then run backward, from the tangents.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from opreg._context import using
@@ -66,6 +66,7 @@ class Linearize(Decompose):
     def __init__(self, parent: Interpreter | None, trusted: bool) -> None:
         super().__init__(parent)
         self.trusted = trusted
+        self.problem: Callable[[str], str] = str  # The whole message for what the backward does.
         self.equations: list[Equation] = []
         self.may_add_constant = False  # Only data can tell whether that constant is zero.
         self.must_be_zero: dict[Tracked, str] = {}  # Each with the backward's reason.
@@ -168,6 +169,7 @@ def transposed_backward(
         )
 
     linearize = Linearize(current_stack(), trusted=op._builtin and not impl.site.location)
+    linearize.problem = problem
     flat = enumerate(tensors_in(outputs))
     # A built-in backward may treat a gradient of zero apart, so it gets one that equals nothing.
     fill = math.nan if linearize.trusted else 0
@@ -220,9 +222,11 @@ def _transpose(equation: Equation, seeds: dict[Tracked, Tensor], linearize: Line
     device = operands[0].device
     found: list[Any]
     try:
-        if op._builtin:
+        if op._builtin or op._is_rule:
             saved = saved_as_is(linearize.unwrapped([values, outputs]))
             found = op_vjp(op, saved[0], saved[1], given, wanted, device)
+            if op._is_rule:
+                _require_linear(equation, given, found, linearize)
         else:
             found = Linearize(current_stack(), False).backward(
                 op, values, outputs, given, wanted, device
@@ -238,6 +242,24 @@ def _transpose(equation: Equation, seeds: dict[Tracked, Tensor], linearize: Line
             gradient = _zero_where_masked(gradient, given[0])
         if gradient is not None:
             _add(seeds, operand, gradient)
+
+
+def _require_linear(
+    equation: Equation, given: dict[int, Tensor], found: list[Any], linearize: Linearize
+) -> None:
+    """For a backward whose calls cannot be listed. Its derivative, which was `found` at zero,
+    must not depend on the gradients, so it is the same where they are NaN.
+    """
+    op, values, outputs = equation
+    operands = leaves(values, Linearize.value_types)
+    wanted = [type(operand) is Tracked for operand in operands]
+    elsewhere = map_leaves(lambda g: full(g.shape, math.nan, g.dtype, g.device), values, Tracked)
+    saved = saved_as_is([elsewhere, linearize.unwrapped(outputs)])
+    again = op_vjp(op, saved[0], saved[1], given, wanted, operands[0].device)
+    for a, b, want in zip(found, again, wanted, strict=True):
+        if want and a is not None:
+            differs = where(isnan(a), 0, where(a == b, 0, 1))
+            call(REQUIRE_ZERO, differs, linearize.problem("it is not"))
 
 
 def _zero_where_masked(gradient: Tensor, seed: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils._pytree import tree_flatten_with_path
 
 import opreg.numpy as xp
 from opreg._compile import Graph, remove_dead_code
@@ -31,6 +30,7 @@ from opreg.torch._importer.running import Runner
 from opreg.torch._importer.sizes import source_patterns
 from opreg.torch._importer.steps import Step, hint, some_value
 from opreg.torch._importer.structure import Structure
+from opreg.torch._private import tree_flatten_with_path
 
 _WRITES = (
     OutputKind.BUFFER_MUTATION,

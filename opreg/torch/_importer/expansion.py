@@ -9,15 +9,21 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-from torch._decomp import core_aten_decompositions, decomposition_table
-from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from opreg._core.schema_info import leaves, map_leaves
 from opreg.torch._importer.rules import RULES
 from opreg.torch._importer.steps import Step, some_value
+from opreg.torch._private import (
+    ConstantSource,
+    FakeTensorMode,
+    OpOverload,
+    check,
+    core_aten_decompositions,
+    decomposition_table,
+    schema_of,
+)
 
 
 class Expansion(NamedTuple):
@@ -37,11 +43,11 @@ def pure_form(op: Any) -> Any:
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(torch.ops.aten, name, None) if op.namespace == "aten" else None
     for overload in packet.overloads() if packet is not None else ():
-        schema = (other := getattr(packet, overload))._schema
+        schema = schema_of(other := getattr(packet, overload))
         if (
             not schema.is_mutable
             and len(schema.returns) == 1
-            and inputs(schema) == inputs(op._schema)
+            and inputs(schema) == inputs(schema_of(op))
         ):
             return other
     return None
@@ -53,11 +59,11 @@ def _decompositions() -> dict[Any, Any]:
     return {
         op: fn
         for op, fn in table.items()
-        if isinstance(op, torch._ops.OpOverload)
+        if isinstance(op, OpOverload)
         and op.name() not in RULES
         and not {torch.Tag.core, torch.Tag.nondeterministic_seeded} & {*op.tags}
         # It is read as its pure form and a write. PyTorch would open it down to `prims`.
-        and not (op._schema.is_mutable and pure_form(op))
+        and not (schema_of(op).is_mutable and pure_form(op))
     }
 
 
@@ -77,7 +83,7 @@ def expand(op: Any, values: list[Any]) -> Expansion:
             symbol = env.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC)
             sizes[expression] = new = env.create_symintnode(symbol, hint=value, source=source)
             symbols[symbol] = size
-            torch._check(new >= min(value, 2) if value >= 0 else new < 0)
+            check(new >= min(value, 2) if value >= 0 else new < 0)
         return sizes[expression]
 
     def fake(step: Step) -> Any:
@@ -94,7 +100,7 @@ def expand(op: Any, values: list[Any]) -> Expansion:
 
     def call(*given: Any) -> Any:
         traced = fakes | dict(zip(inputs, given, strict=True))
-        pairs = [*zip(op._schema.arguments, map_leaves(traced.get, values, Step), strict=True)]
+        pairs = [*zip(schema_of(op).arguments, map_leaves(traced.get, values, Step), strict=True)]
         keywords = {a.name: value for a, value in pairs if a.kwarg_only}
         return op(*[value for a, value in pairs if not a.kwarg_only], **keywords)
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 import opreg.numpy as xp
+from opreg._core import hooks
 from opreg._core.schema_info import leaves
 from opreg._ops.strided import restride
 from opreg._ops.writes import assign
@@ -19,7 +21,8 @@ from opreg.torch._importer.expansion import expand, pure_form
 from opreg.torch._importer.rules import FUNCTIONS, RULES, Rule
 from opreg.torch._importer.sizes import Sizes
 from opreg.torch._importer.steps import Step, always_views, is_view, memory_order
-from opreg.torch._library import replay_of
+from opreg.torch._packed import replays
+from opreg.torch._private import OpOverload, schema_of
 
 aten = torch.ops.aten
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -91,7 +94,7 @@ class Flattener:
             return self.add(target, args, like, base=args[0])
         if target is CHECK_APART:  # A graph has guards of its own for that.
             return None
-        if isinstance(target, torch._ops.OpOverload):
+        if isinstance(target, OpOverload):
             return self._op(target, _bound(target, args, kwargs), like)
         if target in FUNCTIONS:
             return self.add(FUNCTIONS[target], args, like)
@@ -103,7 +106,7 @@ class Flattener:
         if target is torch.ops.higher_order.wrap_with_autocast:
             return self.inline(args[4], args[5:])  # Each result's dtype already shows the cast.
         if target is torch.ops.higher_order.with_effects:  # A graph keeps effects in order.
-            several = len(args[1]._schema.returns) > 1
+            several = len(schema_of(args[1]).returns) > 1
             result = self._call(args[1], args[2:], kwargs, like[1:] if several else like[-1])
             if not several:
                 return None, result
@@ -112,6 +115,8 @@ class Flattener:
                 for i, each in enumerate(like[1:])
             ]
         name = getattr(target, "__name__", str(target))
+        if name == "auto_functionalized_v2" and args[0] in replays and _writes_whole(kwargs):
+            return self.add(partial(_on_copies, args[0]), [kwargs], like)
         return self._refuse(str(args[0]) if name.startswith("auto_functionalized") else name, like)
 
     def _refuse(self, what: str, like: Any) -> Step:
@@ -119,10 +124,10 @@ class Flattener:
         return Step(None, (), like)
 
     def _op(self, op: Any, values: list[Any], like: Any) -> Any:
-        arguments = op._schema.arguments
+        arguments = schema_of(op).arguments
         named = {a.name: value for a, value in zip(arguments, values, strict=True)}
         written = [named[a.name] for a in arguments if a.alias_info and a.alias_info.is_write]
-        if (replay := replay_of(op)) is not None:
+        if (replay := replays.get(op)) is not None:
             return self.add(replay, values, like, writes=leaves(written, Step))
         if op in _ABOUT_LAYOUT:
             return self.add(lambda answer: answer, [self.sizes.value(like)], like)
@@ -142,7 +147,7 @@ class Flattener:
         return self._refuse(f"{op} with {option}" if option else str(op), like)
 
     def _apply(self, rule: Rule, op: Any, values: list[Any], like: Any, written: Any) -> Step:
-        schema, tensors = op._schema, leaves(like, torch.Tensor)
+        schema, tensors = schema_of(op), leaves(like, torch.Tensor)
         aliases = bool(schema.returns and schema.returns[0].alias_info)
         may_view = by_layout = False
         if rule.undo is not None:
@@ -168,7 +173,7 @@ class Flattener:
 
     def _in_place(self, op: Any, pure: Any, named: dict[str, Any], target: Step, like: Any) -> Any:
         """`add_` and `add.out` are `add` and a write. `unsqueeze_` is only a view."""
-        result = self._op(pure, [named[a.name] for a in pure._schema.arguments], like)
+        result = self._op(pure, [named[a.name] for a in schema_of(pure).arguments], like)
         if torch.Tag.inplace_view not in op.tags:
             return self.write(target, result)
         if target.fn is None and pure is not aten.detach.default:
@@ -216,6 +221,28 @@ class Flattener:
         return self.add(_strided, (flat, shape, strides, offset, first), like, base=flat)
 
 
+def _writes_whole(kwargs: dict[str, Any]) -> bool:
+    return not any(re.fullmatch(r"_\w+_(storage_offset|slice_dim)", name) for name in kwargs)
+
+
+def _on_copies(op: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """PyTorch's functional form of one of opreg's ops: its results, then each new value."""
+    bases = [hooks.copy(base) for base in kwargs["_all_bases"]]
+
+    def written(prefix: str) -> Any:
+        if (length := kwargs.get(f"{prefix}_length")) is not None:
+            return [written(f"{prefix}_{i}") for i in range(length)]
+        index = kwargs.get(f"{prefix}_base_index")
+        return None if index is None else bases[index]
+
+    values = [
+        written(f"_{a.name}") if a.is_write else kwargs.get(a.name, a.default_value)
+        for a in schema_of(op).arguments
+    ]
+    result = replays[op](*values)
+    return (*(result if isinstance(result, tuple) else [result]), *bases)
+
+
 def _strided(flat: Any, shape: Any, strides: Any, offset: Any, first: Any) -> Any:
     return restride(flat, shape, [[stride] for stride in strides], [offset - first])
 
@@ -235,7 +262,7 @@ def _resolved(value: Any, known: dict[Any, Any]) -> Any:
 
 
 def _bound(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    rest = op._schema.arguments[len(args) :]
+    rest = schema_of(op).arguments[len(args) :]
     return [*args, *[kwargs.get(a.name, a.default_value) for a in rest]]
 
 

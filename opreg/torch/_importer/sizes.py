@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import keystr
 
 from opreg._errors import UnsupportedError
 from opreg._ops.basics import require
-from opreg.torch._importer.formulas import evaluate, text_of
+from opreg.torch._expressions import evaluate, text_of
 from opreg.torch._importer.steps import Step
+from opreg.torch._private import keystr
 
 _SYMBOLIC = (torch.SymInt, torch.SymBool, torch.SymFloat)
 _LAYOUT = re.compile(r"\.(stride|storage_offset)\(\)")

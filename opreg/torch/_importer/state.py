@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import is_fake
 
 from opreg._core import Array, Tensor, wrap
 from opreg._errors import UnsupportedError
 from opreg.torch._arrays import materialized, numpy_dtype, to_array
+from opreg.torch._private import is_fake
 
 
 def _with_data(name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from torch.utils._pytree import SUPPORTED_NODES
 
 from opreg._core.pytree import flatten, unflatten
 from opreg._serialize import classes
+from opreg.torch._private import SUPPORTED_NODES
 
 _CONTAINERS = (dict, list, tuple, collections.deque)
 

@@ -1,4 +1,4 @@
-"""PyTorch's size expressions and guards, which it prints as Python, on opreg's symbolic sizes."""
+"""Expressions of sizes, from PyTorch's symbols to opreg's and back."""
 
 from __future__ import annotations
 
@@ -7,14 +7,13 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from functools import reduce
-from typing import Any
+from typing import Any, Final
 
 import torch
-from torch.utils._sympy.printers import PythonPrinter
 
 from opreg._errors import UnsupportedError
-from opreg._symbolic import sym_and, sym_max, sym_min, sym_not, sym_or, sym_where
-from opreg.torch._importer.rules import FUNCTIONS
+from opreg._symbolic import Symbol, fold, sym_and, sym_max, sym_min, sym_not, sym_or, sym_where
+from opreg.torch._private import PythonPrinter
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Pow: operator.pow},
@@ -27,12 +26,36 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 }
 _NAMES: dict[str, Any] = {
     **{f"math.{fn.__name__}": fn for fn in (math.floor, math.ceil, math.trunc)},
-    "torch.sym_float": FUNCTIONS[torch.sym_float],
-    "torch._sym_sqrt": FUNCTIONS[torch.sym_sqrt],
+    "torch.sym_float": lambda x: x * 1.0,
+    "torch._sym_sqrt": lambda x: x**0.5,
     **dict.fromkeys(("max", "torch.sym_max"), lambda *values: reduce(sym_max, values)),
     **dict.fromkeys(("min", "torch.sym_min"), lambda *values: reduce(sym_min, values)),
     **{"abs": abs, "round": round, "math.inf": math.inf},
 }
+
+
+_OVERLOADED: Final = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "eq", "lt", "le")
+
+
+_IN_TORCH: Final[dict[str, Any]] = {
+    **{name: getattr(operator, name) for name in (*_OVERLOADED, "neg", "abs")},
+    **dict.fromkeys(("and", "bitand"), operator.and_),
+    **dict.fromkeys(("or", "bitor"), operator.or_),
+    **dict.fromkeys(("round", "round_to"), round),
+    **{"bitxor": operator.xor, "identical": operator.eq, "not": torch.sym_not},
+    **{"min": torch.sym_min, "max": torch.sym_max, "float": torch.sym_float},
+    **{"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc},
+    "where": lambda condition, a, b: a if condition else b,
+}
+
+
+def translate(value: Any, symbol_of: Callable[[Symbol], Any]) -> Any:
+    """One of opreg's expressions in PyTorch's symbols."""
+    return fold(
+        value,
+        lambda leaf: symbol_of(leaf) if isinstance(leaf, Symbol) else leaf,
+        lambda name, *operands: _IN_TORCH[name](*operands),
+    )
 
 
 def text_of(expression: Any) -> str:
@@ -62,8 +85,7 @@ def evaluate(text: str, names: Mapping[str, Any]) -> Any:
         if (name := ast.unparse(node)) in known:
             return known[name]
         raise UnsupportedError(
-            f"from_exported cannot read {name} in the program's condition {text}. Export it with "
-            "those sizes static."
+            f"opreg cannot read {name} in PyTorch's expression {text}. Make those sizes static."
         )
 
     return value(ast.parse(text, mode="eval").body)

@@ -1,0 +1,259 @@
+"""Runs an op's backward that is written in torch, on torch tensors."""
+
+from __future__ import annotations
+
+import keyword
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, Final, NoReturn
+
+import torch
+
+from opreg._core import Op
+from opreg._core.impls import Impl
+from opreg._core.reachable import reachable_from
+from opreg._core.results import summarize
+from opreg._core.schema_info import info_of, leaves, map_leaves
+from opreg._errors import GradientError, UnknownNameError
+from opreg._transforms.autograd.context import by_argument
+from opreg._transforms.autograd.tape import functional_outputs
+from opreg.torch import _private
+from opreg.torch._results import checked_results
+
+Gradients = list[torch.Tensor | None]
+
+_FACTORIES: Final = tuple(
+    getattr(torch, f"{name}_like") for name in ("empty", "zeros", "ones", "full")
+)
+
+
+class Unsaved:
+    """Stands for a tensor whose data a backward cannot have. Its shape, dtype and device hold."""
+
+    def __init__(self, shape: Any, dtype: torch.dtype, device: torch.device, why: str) -> None:
+        self.shape, self.dtype, self.device, self._why = shape, dtype, device, why
+
+    def _like(self) -> torch.Tensor:
+        return torch.empty((), dtype=self.dtype, device=self.device).expand(self.shape)
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise GradientError(self._why)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("ndim", "dim", "size", "numel", "is_cuda") or name.startswith("new_"):
+            return getattr(self._like(), name)
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+    @classmethod
+    def __torch_function__(cls, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        unsaved = leaves([args, kwargs], Unsaved)[0]
+        if fn not in _FACTORIES:
+            unsaved._refuse()
+        return fn(unsaved._like(), *args[1:], **(kwargs or {}))
+
+    __hash__ = object.__hash__
+
+
+for _name in (
+    *"neg abs invert getitem setitem bool float int iter eq ne lt le gt ge".split(),  # noqa: SIM905
+    *[
+        side + name
+        for name in ("add", "sub", "mul", "truediv", "pow", "matmul")
+        for side in ("", "r")
+    ],
+):
+    setattr(Unsaved, f"__{_name}__", Unsaved._refuse)
+
+TENSORS: Final = (torch.Tensor, Unsaved)
+
+
+class _ByName:
+    __slots__ = ("_op", "_values")
+
+    def __init__(self, op: Op, values: Sequence[Any]) -> None:
+        self._op = op
+        self._values = values
+
+    def __getattr__(self, name: str) -> Any:
+        names = self._op._info.names
+        if name not in names and keyword.iskeyword(name[:-1]):
+            name = name[:-1]  # `from_` for the keyword `from`.
+        if name not in names:
+            raise UnknownNameError(
+                f"{self._op.name} has no argument {name!r}, only {', '.join(names)}"
+            )
+        return self._values[names.index(name)]
+
+
+class Context:
+    """What an Autograd or JVP impl in torch gets as `ctx`, which is as a NumPy one's."""
+
+    __slots__ = ("_op", "_values", "_wanted", "inputs", "outputs")
+
+    def __init__(self, op: Op, values: list[Any], outputs: list[Any], wanted: Sequence[bool]):
+        self._op, self._values, self._wanted = op, values, wanted
+        self.inputs, self.outputs = _ByName(op, values), outputs
+
+    @property
+    def needs_grad(self) -> Any:
+        flags, tensor_at = iter(self._wanted), info_of(self._op).tensor_at
+        found = [
+            map_leaves(lambda _: bool(next(flags)), value, TENSORS) if i in tensor_at else None
+            for i, value in enumerate(self._values)
+        ]
+        return _ByName(self._op, [False if flag is None else flag for flag in found])
+
+
+def backward_in_torch(op: Op) -> Impl | None:
+    """The op's Autograd impl, or else its Composite, if that is in torch."""
+    impl = op._impl("Autograd")
+    return impl and impl.origin
+
+
+def gradients(ctx: Context, grads: Sequence[Any]) -> Gradients:
+    """One for each tensor of the call. `grads` has an entry for each output."""
+    op = ctx._op
+    impl: Any = backward_in_torch(op)
+    if impl.key == "Composite":
+        return _through_composite(ctx, grads, impl)
+    node = SimpleNamespace(op=op, info=op._info, values=ctx._values, impl=impl)
+    found: Gradients = []
+    for at, gradient in zip(op._info.tensor_at, by_argument(node, impl.fn(ctx, *grads))):  # type: ignore[arg-type]  # noqa: B905
+        _collect(node, at, ctx._values[at], gradient, found)
+    return found
+
+
+def _collect(node: Any, at: int, value: Any, gradient: Any, found: Gradients) -> None:
+    if isinstance(value, TENSORS):
+        if gradient is None or (
+            isinstance(gradient, torch.Tensor) and _same_shape(gradient.shape, value.shape)
+        ):
+            return found.append(gradient)
+        if isinstance(gradient, Unsaved):
+            gradient._refuse()
+    elif gradient is None or value is None:
+        return found.extend([None] * len(leaves(value, TENSORS)))
+    elif isinstance(value, dict) and isinstance(gradient, dict):
+        value, gradient = [*value.values()], [*map(gradient.get, value)]
+    if not isinstance(value, (list, tuple)) or not (
+        isinstance(gradient, (list, tuple)) and len(gradient) == len(value)
+    ):
+        raise GradientError(
+            f"the backward of {node.op.name}, at {node.impl.location}, returned "
+            f"{summarize(gradient)} for argument {node.info.names[at]!r}, which is "
+            f'{summarize(value)}. With arrays="torch", each gradient is a torch tensor like that.'
+        )
+    for item, part in zip(value, gradient, strict=True):
+        _collect(node, at, item, part, found)
+
+
+def _same_shape(a: Any, b: Any) -> bool:
+    """A size that is symbolic is left to PyTorch's own check."""
+    if leaves([*a, *b], torch.SymInt):
+        return len(a) == len(b)
+    return bool(a == b)
+
+
+def by_autograd(ctx: Context, grads: Any, forward: Callable[[list[Any]], Any]) -> Gradients:
+    """The gradients that PyTorch's tape gives `forward`, which takes the call's values."""
+    info, wanted, inputs = info_of(ctx._op), iter(ctx._wanted), []
+    create_graph = torch.is_grad_enabled()
+
+    def lend(tensor: Any) -> Any:
+        want = next(wanted)
+        if isinstance(tensor, torch.Tensor):
+            tensor = own_variable(tensor, want, create_graph)
+        elif want:
+            tensor._refuse()
+        inputs.append(tensor if want else None)
+        return tensor
+
+    with _private.with_autograd(), torch.enable_grad():
+        values = map_leaves(lend, ctx._values, TENSORS)
+        for i in info.written_at:
+            values[i] = map_leaves(torch.clone, values[i], torch.Tensor)
+        outputs = functional_outputs(info, values, forward(values))
+        pairs = [pair for y, g in zip(outputs, grads, strict=True) for pair in _paired(y, g)]
+        return pull_back(pairs, inputs, create_graph)
+
+
+def own_variable(tensor: torch.Tensor, want: bool, create_graph: bool) -> torch.Tensor:
+    """One that no other argument is, with the tensor's history if that is needed."""
+    if create_graph and tensor.requires_grad:
+        return tensor.view_as(tensor)
+    return tensor.detach().requires_grad_(want)
+
+
+def _paired(output: Any, grad: Any) -> list[tuple[torch.Tensor, Any]]:
+    if isinstance(output, torch.Tensor):
+        return [(output, grad)]
+    if isinstance(output, dict) and grad:
+        output, grad = [*output.values()], [*grad.values()]
+    if not (isinstance(output, (list, tuple)) and grad):
+        return []
+    return [pair for y, g in zip(output, grad, strict=True) for pair in _paired(y, g)]
+
+
+def pull_back(pairs: Any, inputs: Sequence[torch.Tensor | None], create_graph: bool) -> Gradients:
+    """`pairs` are outputs with their gradients. None among the inputs asks for nothing."""
+    live = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
+    varied = [x for x in inputs if x is not None]
+    if not (live and varied):
+        return [None] * len(inputs)
+    outputs, weights = zip(*live, strict=True)
+    found = iter(
+        torch.autograd.grad(outputs, varied, weights, create_graph=create_graph, allow_unused=True)
+    )
+    return [None if x is None else next(found) for x in inputs]
+
+
+def by_arguments(ctx: Context, flat: Gradients) -> dict[str, Any]:
+    """Gradients as an Autograd impl may return them."""
+    feed, info = iter(flat), info_of(ctx._op)
+    return {
+        info.names[i]: map_leaves(lambda _: next(feed), ctx._values[i], TENSORS)
+        for i in info.tensor_at
+    }
+
+
+def _through_composite(ctx: Context, grads: Any, impl: Impl) -> Gradients:
+    op = ctx._op
+
+    def forward(values: list[Any]) -> Any:
+        state = None if _private.is_functionalizing() else torch.get_rng_state()
+        args, kwargs = info_of(op).split(values)
+        result = checked_results(op, impl, values, impl.fn(*args, **kwargs))
+        with _private.unwatched():
+            has_drawn = state is not None and not torch.equal(state, torch.get_rng_state())
+        if op.effectful or has_drawn:
+            raise GradientError(
+                f"the backward of {op.name} runs its Composite again, which draws or has an "
+                "effect, and so would not do what the forward did. Give it an Autograd impl."
+            )
+        return result
+
+    return by_autograd(ctx, grads, forward)
+
+
+def closed_over(op: Op) -> list[torch.Tensor]:
+    """The tensors that the op's Composite can reach, if that is in torch."""
+    row = op._declared.get("Composite")
+    if not row or not row[0].takes_torch(op):
+        return []
+    return [each for each in reachable_from(op).objects if isinstance(each, torch.Tensor)]
+
+
+def has_effects(op: Op, key: str) -> bool:
+    """Whether the impl for `key` may change Python's state, or call an effectful op."""
+    reachable = reachable_from(op, key)
+    ops = [each for each in reachable.objects if isinstance(each, Op)]
+    return not reachable.only_reads or any(each.effectful for each in ops)
+
+
+def not_differentiable(op: Op, key: str) -> GradientError:
+    return GradientError(
+        f"the {key} impl of {op.name} reads its tensors' memory, so PyTorch cannot differentiate "
+        "it. Move that kernel into an op of its own, with an Autograd impl."
+    )
