@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from opreg._errors import GradientError, OpregError
 from opreg.testing._cases import Case
-from opreg.testing._contract import Call
+from opreg.testing._contract import Call, own_impl
 from opreg.testing._gradients import Differences, Tape, Verdict, float_outputs, in_float64, jittered
 from opreg.testing._report import Findings
 from opreg.testing._running import Run
 from opreg.testing._values import Rng, is_indicator
+
+if TYPE_CHECKING:
+    from opreg.testing._torch.tape import TorchTape
 
 _UNSAVED = re.compile(r"reads the data of (.*), which was not saved\. Add (.*) to `saves`")
 
@@ -23,9 +27,10 @@ class BackwardCheck:
 
     def __init__(self, found: Findings, evaluate: Callable[[Case], Run | None], rng: Rng) -> None:
         self.found, self.op, self.evaluate, self.rng = found, found.op, evaluate, rng
-        self.impl = self.op._impl("Autograd")
-        impl = self.impl or self.op._impl("Composite")
+        self.impl = own_impl(self.op, "Autograd")
+        impl = self.op._impl("Autograd") or self.op._impl("Composite")
         assert impl is not None
+        self._is_in_torch = impl.origin is not None
         kind = "the backward" if self.impl else "the gradient through the Composite"
         self._labels: set[int] = set()  # The tensors that are floating only in their dtype.
         self.who = f"{kind} at {impl.location}"
@@ -55,6 +60,8 @@ class BackwardCheck:
                 self._compare_alone(case, k, alone[k], gradients[k])
         if numeric and "gradient" not in self.found.skipped:
             self._check_numbers(case, wanted, is_example)
+        if numeric and is_example and self.impl and self._is_in_torch and not run.runner.backend:
+            self._check_layouts(run, wanted)
 
     def check_repeats(self, reordered: Case, case: Case, wanted: Sequence[int]) -> None:
         """The gradient where an index comes again, which must sum over all that read one element.
@@ -76,20 +83,64 @@ class BackwardCheck:
                 self._report(k, verdict, point)
 
     def _backward(
-        self, run: Run, wanted: Sequence[int], weights: Sequence[np.ndarray] | None, strict: bool
+        self,
+        run: Run,
+        wanted: Sequence[int],
+        weights: Sequence[np.ndarray] | None,
+        strict: bool,
+        layout: str = "C",
     ) -> dict[int, np.ndarray] | None:
-        """The gradients, or None after noting why there are none."""
+        """The gradients, or None after noting why there are none. The weights have `layout`."""
         case = run.case
         try:
-            tape = Tape(case, wanted, run.runner.device)
+            tape = self._tape(run, wanted, layout)
         except Exception as error:
             self.found.note_untried(f"{self.who}, on {case.label}: {reason(error)}", "tape")
             return None
         try:
-            return tape.gradients(weights)
+            gradients = tape.gradients(weights)
         except Exception as error:
             self._explain(case, error, strict)
             return None
+        if not isinstance(tape, Tape) and tape.backward_overruns:
+            Call(self.found, self.who, case.__str__).fault(
+                "overrun",
+                self.who,
+                "a kernel may write only the elements of its buffers",
+                f"{self.who} wrote outside those of a tensor",
+                "check the bounds of its loops, and its use of strides.",
+            )
+        return gradients
+
+    def _tape(self, run: Run, wanted: Sequence[int], layout: str) -> Tape | TorchTape:
+        runner = run.runner
+        if runner.backend is not None or not (self._is_in_torch or runner.place):
+            return Tape(run.case, wanted, runner.device)
+        from opreg.testing._torch.tape import TorchTape
+
+        return TorchTape(run.case, wanted, runner.place, layout)
+
+    def _check_layouts(self, run: Run, wanted: Sequence[int]) -> None:
+        """A backward in torch may be a kernel, and PyTorch hands it tensors of any strides."""
+        if not self.found.wants("layouts", self.who):
+            return
+        weights = [self.rng.choice([-1, -0.5, 0.5, 1, 1.5], y.shape) for y in float_outputs(run)]
+        plain = self._backward(run, wanted, weights, False)
+        for layout in ("transposed", "strided") if plain else ():
+            case = run.case.derive(layout, layouts=(layout,) * len(run.case.arrays))
+            trials = [(run, layout, f"the gradients of the outputs are {layout}")]
+            if (other := self.evaluate(case)) and self.found.wants("layouts", other.runner):
+                trials.append((other, "C", f"the arguments are {layout}"))
+            for each, given, how in trials:
+                for k, found in (self._backward(each, wanted, weights, False, given) or {}).items():
+                    if plain and not _is_near(found, plain[k]):
+                        Call(self.found, self.who, each.case.__str__).fault(
+                            "layouts",
+                            self.who,
+                            f"the gradients from {self.who} must not depend on a layout",
+                            f"that for argument {case.slots[k].name!r} differs when {how}",
+                            "follow the strides, or call contiguous() on what it hands a kernel.",
+                        )
 
     def _explain(self, case: Case, error: Exception, strict: bool) -> None:
         call = Call(self.found, self.who, case.__str__)
@@ -112,8 +163,7 @@ class BackwardCheck:
             call.fault("gradient", "raises", claim, f"it raised {reason(error)}", "")
 
     def _compare_alone(self, case: Case, k: int, alone: np.ndarray, together: np.ndarray) -> None:
-        scale = np.abs(together[np.isfinite(together)]).max(initial=0)
-        if not np.allclose(alone, together, rtol=0, atol=0.05 * scale, equal_nan=True):
+        if not _is_near(alone, together):
             name = case.slots[k].name
             Call(self.found, self.who, case.__str__).fault(
                 "gradient",
@@ -162,6 +212,11 @@ class BackwardCheck:
         if self.impl is None and point.wild:  # The Composite may have a smaller domain.
             gradients = {k: g for k, g in gradients.items() if np.isfinite(g).all()}
         return {k: differences.judge(k, gradient) for k, gradient in gradients.items()}, point
+
+
+def _is_near(gradient: np.ndarray, other: np.ndarray) -> bool:
+    scale = np.abs(other[np.isfinite(other)]).max(initial=0)
+    return np.allclose(gradient, other, rtol=0, atol=0.05 * scale, equal_nan=True)
 
 
 def reason(error: BaseException) -> str:

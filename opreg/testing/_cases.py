@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Final, NamedTuple
@@ -146,10 +147,6 @@ def show(value: Any) -> str:
 
 def example_of(op: Op, args: Any, kwargs: Any) -> tuple[Case, list[bool]]:
     """The user's call, and for each of its tensors whether to check that gradient."""
-    if not isinstance(args, (tuple, list)):
-        raise CallError(f"opcheck: args is a tuple of arguments, as in (x,), but got {show(args)}")
-    if not isinstance(kwargs, Mapping | None):
-        raise CallError(f"opcheck: kwargs is a dict or None, but got {show(kwargs)}")
     values = info_of(op).join(*op._bind(*args, **(kwargs or {})))
     tensors = [wrap_bare(slot.value) for slot in argument_slots(op, values)]
     if leaves(values, Sym) or any(tensor._buffer is None for tensor in tensors):
@@ -164,12 +161,18 @@ def example_of(op: Op, args: Any, kwargs: Any) -> tuple[Case, list[bool]]:
     return Case(op, "the example", map_slots(op, values, lambda _: next(feed))), wanted
 
 
+def _is_torch_generator(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Generator", ()))
+
+
 def private(value: Any) -> Any:
     """A copy of an argument that is no tensor, as far as it is plain data or a generator."""
     if type(value) in (list, tuple):
         return type(value)(map(private, value))
     if type(value) is dict:
         return {key: private(item) for key, item in value.items()}
+    if _is_torch_generator(value):
+        return value.clone_state()
     plain = (np.ndarray, set, bytearray, np.random.Generator, np.random.RandomState)
     return copy.deepcopy(value) if isinstance(value, plain) else value
 
@@ -184,6 +187,8 @@ def fingerprint(value: Any) -> Any:
         return fingerprint(value.bit_generator.state)
     if isinstance(value, np.random.RandomState):
         return fingerprint(value.get_state(legacy=False))
+    if _is_torch_generator(value):
+        return value.get_state().numpy().tobytes()
     if isinstance(value, np.ndarray):
         return value.tobytes()
     if isinstance(value, (set, bytearray)):

@@ -11,6 +11,7 @@ import numpy as np
 from opreg._bits import arrays_overlap
 from opreg._core import Array, Device, Op, Tensor, abstract_tensor
 from opreg._core.abstract_eval import infer
+from opreg._core.impls import Impl
 from opreg._core.memory.overlap import address
 from opreg._core.memory.views import Path, follow_array
 from opreg._core.results import native
@@ -26,15 +27,28 @@ class Shapes(NamedTuple):
 
     results: list[Any]
     # For each tensor among the results: the argument's tensor that it is a view of, and the steps.
-    views: list[tuple[int, Path] | None]
+    # A fake in torch shows no steps.
+    views: list[tuple[int, Path] | None] | None
 
 
 def shapes_source(op: Op) -> str | None:
     """What gives the op's shapes, as the subject of a sentence."""
-    if impl := op.original._impl("Abstract"):
-        return f"the Abstract impl at {impl.location}"
-    impl = op.original._impl("Composite")
+    if impl := own_impl(op.original, "Abstract"):
+        return f"the {'fake' if impl.origin else 'Abstract impl'} at {impl.location}"
+    impl = op.original._impl("Abstract") or op.original._impl("Composite")
     return None if impl is None else f"the Composite at {impl.location}, run without data,"
+
+
+def own_impl(op: Op, key: str) -> Impl | None:
+    """The impl for a key, unless a Composite in torch only stands in for one."""
+    impl = op._impl(key)
+    return impl if impl is not None and impl.declared.key == key else None
+
+
+def has_fake(op: Op) -> bool:
+    """Whether its Abstract impl is in torch."""
+    impl = own_impl(op, "Abstract")
+    return impl is not None and impl.origin is not None
 
 
 def infer_shapes(op: Op, values: Sequence[Any], device: Device) -> Shapes:
@@ -42,6 +56,8 @@ def infer_shapes(op: Op, values: Sequence[Any], device: Device) -> Shapes:
     blanks = map_slots(op, values, lambda x: abstract_tensor(tuple(x.shape), x.dtype, device))
     # In an empty context, no mode sees this and no capture learns from it.
     results, aliases = contextvars.Context().run(infer, op, info, list(blanks), device)
+    if (impl := op._impl("Abstract")) is not None and impl.origin is not None:
+        return Shapes(results, None)
     if info.is_view_step:
         return Shapes(results, [(0, ((op, tuple(values[1:])),))])  # type: ignore[list-item]
     places = {id(t): k for k, t in enumerate(tensors_at(blanks, info.tensor_at))}

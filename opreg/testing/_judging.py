@@ -10,10 +10,11 @@ import numpy as np
 
 from opreg._bits import arrays_overlap
 from opreg._core import Array, Device
+from opreg._core.keys import DEFAULT
 from opreg._core.schema_info import info_of
 from opreg.testing._agreement import drift
 from opreg.testing._cases import Case, Slot, private
-from opreg.testing._contract import Call, Shapes, infer_shapes, shapes_source
+from opreg.testing._contract import Call, Shapes, has_fake, infer_shapes, shapes_source
 from opreg.testing._memory import FILLS, holds_fill, same_elements, show_elements
 from opreg.testing._report import Findings
 from opreg.testing._running import Run, Runner, TooSlow
@@ -76,6 +77,8 @@ class Judge:
             fits = call.check_shapes(shapes, run.results)
         if "aliases" in case.judged:
             self._check_aliases(run, call, shapes if fits else None)
+        if fits and has_fake(self.op):
+            self._check_fake(run, call)
         self._check_reuse(run, call)
         if repeat and case.judged & {"unwritten", "state"}:
             self._check_repeats(run, call)
@@ -90,6 +93,17 @@ class Judge:
         happened = f"{runner.name} returned something else: {error}"
         self.call(runner, case).fault("results", runner, claim, happened, "")
 
+    def _check_fake(self, run: Run, call: Call) -> None:
+        from opreg.testing._torch.fakes import check_fake
+
+        runner = run.runner
+        if runner.backend is not None or runner.is_composite or runner.impl is None:
+            return
+        # NumPy and PyTorch each have their own rule for the order of a result of other layouts.
+        if runner.takes_torch or all(array.flags.c_contiguous for array in run.arguments):
+            values, copies = run.case.holding(run.arguments), runner.impl.contiguous
+            check_fake(call, values, run.returned, run.devices, runner.place, copies)
+
     def _check_writes(self, run: Run, call: Call) -> None:
         case = run.case
         for k, slot in enumerate(case.slots):
@@ -99,6 +113,11 @@ class Judge:
                 self.written.add(slot.at)
             elif k in run.changes and "writes" in case.judged:
                 call.undeclared_write(slot, run.changes[k])
+        for k, what in run.relaid.items() if "writes" in case.judged else ():
+            claim = "a kernel may change nothing of an argument but its elements"
+            happened = f"{call.who} changed the {what} of {case.slots[k].name!r}"
+            cure = "work on a view of it, and write with copy_()."
+            call.fault("writes", (case.slots[k].at, "layout"), claim, happened, cure)
         for where in run.overruns if "overrun" in case.judged else ():
             claim = "a kernel may write only the elements of its buffers"
             happened = f"{call.who} wrote outside those of {where}"
@@ -113,7 +132,7 @@ class Judge:
         # A pure kernel for a primitive may answer with its argument. So may a Composite beside a
         # kernel, as it is written in calls whose aliasing its author does not choose.
         may_share = self.op._builtin and runner.backend is not None
-        may_share |= runner.is_composite and "CPU" in self.op._impls
+        may_share |= runner.is_composite and bool({"CPU", DEFAULT} & self.op._declared.keys())
         arguments = [
             s._replace(value=b) for s, b in zip(run.case.slots, run.arguments, strict=True)
         ]
@@ -132,7 +151,7 @@ class Judge:
                     history.views.add(slot.at)
                 else:
                     history.copies.setdefault(slot.at, (slot, run.case))
-                if shapes is not None and runner.backend is None:
+                if shapes is not None and shapes.views is not None and runner.backend is None:
                     place = next(j for j, each in enumerate(run.returned) if each is slot)
                     call.check_view(slot, arguments, shapes.views[place])
 
@@ -228,6 +247,11 @@ class Judge:
             "this is hidden state. Define the op with effectful=True, or make the state a written "
             "tensor or a Generator argument."
         )
+        if "_adopted" in vars(self.op):
+            cure = (
+                "this is hidden state. Make it a written tensor, or tag an op that draws random "
+                "numbers torch.Tag.nondeterministic_seeded."
+            )
         call.fault("state", None, claim, happened, cure)
 
     def conclude(self) -> None:

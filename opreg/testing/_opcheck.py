@@ -4,34 +4,38 @@ from __future__ import annotations
 
 import contextvars
 import itertools
+import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Final
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Final
 
 import numpy as np
 
-from opreg._backends import find_backend
 from opreg._bits import arrays_overlap
-from opreg._core import CPU, Device, Op, is_floating
+from opreg._core import CPU, Op, is_floating
 from opreg._core.call_errors import missing_kernel_error
-from opreg._core.keys import ROLE_KEYS
 from opreg._core.quiet import quiet
-from opreg._core.registry import lookup
-from opreg._core.schema_info import info_of
+from opreg._core.registry import find, lookup
+from opreg._core.schema_info import info_of, leaves
 from opreg._core.stack import current_tracer, isolated
-from opreg._errors import BackendError, CallError, MissingKernelError, ResultError
+from opreg._core.wrong_arrays import is_torch
+from opreg._errors import CallError, ResultError
 from opreg.testing import _deriving as derive
 from opreg.testing._agreement import disagreement, draws_alike
 from opreg.testing._backward import BackwardCheck, reason
 from opreg.testing._cases import Case, example_of, show
-from opreg.testing._contract import Call, Shapes, shapes_source
+from opreg.testing._contract import Call, Shapes, own_impl, shapes_source
 from opreg.testing._judging import Judge
 from opreg.testing._jvp import JVPCheck, note_refusal
 from opreg.testing._patterns import check_cache_by_shape, check_other_ints
 from opreg.testing._report import Findings, OpReport
+from opreg.testing._rows import rows_of
 from opreg.testing._running import Declined, Misreturned, Run, Runner, TooSlow
 from opreg.testing._searching import constants_of, inputs_for, write_provokers
 from opreg.testing._vmap import VmapCheck
+
+if TYPE_CHECKING:
+    from opreg.testing._torch.examples import Place
 
 _CLAIMS: Final = {
     "composite": "the Composite must agree with {}",
@@ -42,7 +46,7 @@ _CLAIMS: Final = {
 
 
 def opcheck(
-    op: Op | str,
+    op: Op | str | Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -53,67 +57,75 @@ def opcheck(
     It returns a report of what it tried, or raises `OpCheckError` with every fault that it found.
     `skip` names checks that do not apply, such as "gradient" for a straight-through op. Kernels run
     some hundred times, effects included, on copies: the example is left as it is.
+
+    The example may hold torch tensors, and `op` may be any op of `torch.library`, as it is.
     """
-    op = lookup(op) if isinstance(op, str) else op
-    if not isinstance(op, Op):
-        raise CallError(f"opcheck takes an op or its name, but got {show(op)}")
+    op = _op_of(op)
+    if not isinstance(args, (tuple, list)):
+        raise CallError(f"opcheck: args is a tuple of arguments, as in (x,), but got {show(args)}")
+    if not isinstance(kwargs, Mapping | None):
+        raise CallError(f"opcheck: kwargs is a dict or None, but got {show(kwargs)}")
     if current_tracer() is not None:
         raise CallError("opcheck runs kernels on real data, so call it outside the capture")
     found = Findings(op, skip)
 
     def check() -> None:
         with isolated(), quiet():
-            _Session(found).check(*example_of(op, args, kwargs))
+            if _has_torch(found.op, [*args, *(kwargs or {}).values()]):
+                from opreg.testing._torch.examples import example_in_torch, undisturbed
+
+                with undisturbed():
+                    example, wanted, place = example_in_torch(found.op, args, dict(kwargs or {}))
+                    _Session(found, place).check(example, wanted)
+            else:
+                _Session(found).check(*example_of(found.op, args, kwargs))
 
     contextvars.copy_context().run(check)
     return found.report()
 
 
-def _rows(found: Findings) -> list[list[Runner]]:
-    """For each key that can run here, its impls in the order of a call. The first is the oracle."""
-    op, rows = found.op, []
-    for key in sorted(op._impls, key=lambda key: (key != "CPU", key != "Composite")):
-        backend = None
-        if key in ROLE_KEYS - {"Composite"}:
-            continue
-        if key not in ("CPU", "Composite"):
-            try:
-                backend = find_backend(Device(key).type)
-                problem = "no backend serves that device" if backend is None else None
-                if backend is not None and backend.device_count() == 0:
-                    problem = "there is no such device here"
-            except BackendError as error:
-                problem = str(error)
-            if backend is not None and info_of(op).has_views and not op._builtin:
-                problem = problem if backend._has_views else "its buffers have no views"
-            if problem is not None:
-                found.note_untried(f"the {key} kernel: {problem}")
-                continue
-        rows.append([Runner(op, impl, backend) for impl in op._impls[key]])
-    if not rows and op._tensor_rule is not None:
-        return [[Runner(op, None)]]
-    if not rows:
-        notes = "".join(f" Not tried: {note}." for note in found.not_tried.values())
-        raise MissingKernelError(
-            f"opcheck has nothing to run. {missing_kernel_error(op, 'CPU')}{notes}"
-        )
-    return rows
+def _op_of(given: Any) -> Op:
+    if isinstance(given, Op):
+        return given
+    is_unknown = isinstance(given, str) and find(given) is None
+    if "torch" in sys.modules and (is_unknown or is_torch(given)):
+        from opreg.testing._torch.examples import torch_op
+
+        if (op := torch_op(given)) is not None:
+            return op
+    if not isinstance(given, str):
+        raise CallError(f"opcheck takes an op or its name, but got {show(given)}")
+    return lookup(given)
+
+
+def _has_torch(op: Op, values: list[Any]) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and (
+        op._impls is not op._declared
+        or bool(leaves(values, (torch.Tensor, torch.dtype, torch.device)))
+    )
 
 
 class _Session:
-    def __init__(self, found: Findings) -> None:
+    def __init__(self, found: Findings, place: Place | None = None) -> None:
         self.found, self.op, self.info = found, found.op, info_of(found.op)
-        self.rows = _rows(found)
+        self.rows = rows_of(found, place)
         self.runners = [runner for row in self.rows for runner in row]
-        self.careful = any(runner.is_native for runner in self.runners)
-        # A number may be a bound that native code trusts, or say what an effect acts on.
-        self.varies_numbers = not self.careful and not self.op.effectful
         self.judge = Judge(found)
         self.rng = np.random.default_rng(0)
         self.reached: set[Runner] = set()
         self._shapes_work = False  # Whether the example's shapes could be inferred.
         self._was_rejected = False  # Whether the last `_run` failed by an error.
         self.rejected: dict[tuple[str, str], list[str]] = {}
+
+    @property
+    def careful(self) -> bool:
+        return any(runner.trusts_sizes for runner in self.runners)
+
+    @property
+    def varies_numbers(self) -> bool:
+        """A number may be a bound that native code trusts, or say what an effect acts on."""
+        return not self.careful and not self.op.effectful
 
     def check(self, example: Case, wanted: list[bool]) -> None:
         started = time.perf_counter()
@@ -173,7 +185,7 @@ class _Session:
             self._trial(each)
         for each in derive.extreme_values(case, rng, self.careful):
             self._trial(each)
-        if not self.careful and self.op._impl("Abstract") is not None:
+        if not self.careful and own_impl(self.op, "Abstract") is not None:
             for each in derive.unequal_sizes(case, rng):
                 self._trial(each, self.rows[:1], quiet=True)
         if self.varies_numbers:
@@ -275,7 +287,7 @@ class _Session:
             error.add_note(f"opcheck needs an example that {runner.name} accepts.")
             raise error
         if runner.is_composite and not isinstance(error, NotImplementedError):
-            claim = _CLAIMS["composite"].format("the CPU kernel")
+            claim = _CLAIMS["composite"].format(f"the {self.runners[0].key} kernel")
             happened = f"{runner.name} raised {reason(error)}"
             self.judge.call(runner, case).fault("composite", runner, claim, happened, "")
 
@@ -286,7 +298,7 @@ class _Session:
         elif shapes is None:
             if any(role.kind != "written" for role in self.info.returns):
                 self.found.note_untried("shapes: the op has no Abstract impl, so no graph takes it")
-        elif self.op._impl("Abstract") is None or isinstance(shapes, NotImplementedError):
+        elif own_impl(self.op, "Abstract") is None or isinstance(shapes, NotImplementedError):
             self.found.note_untried(f"shapes: {source} raised {reason(shapes)}")
         else:
             is_misfit = isinstance(shapes, ResultError)
@@ -313,7 +325,8 @@ class _Session:
         # A kernel may hand out its random numbers in the order of memory.
         reorders = bool({"transposed", "reversed"} & set(run.case.layouts)) or not run.case.layouts
         for plain in base:
-            if plain.runner.key == run.runner.key and not (reorders and run.changed_values):
+            is_peer = any(plain.runner in row and run.runner in row for row in self.rows)
+            if is_peer and not (reorders and run.changed_values):
                 self._compare("layouts", plain, run)
 
     def _compare_with_plain(self, plain: Runner, run: Run) -> None:
@@ -344,6 +357,8 @@ class _Session:
                 happened = problem if second.runner is first.runner else happened
                 happened += " for the same values in C order"
                 cure = "follow the strides, or register the kernel with contiguous=True."
+                if "_adopted" in vars(self.op):
+                    cure = "follow the strides, or call contiguous() on what the kernel only reads."
             self.judge.call(second.runner, second.case).fault(
                 check, second.runner, claim, happened, cure
             )
@@ -429,6 +444,10 @@ class _Session:
     def _check_transforms(self, runs: list[Run], wanted: list[int]) -> None:
         jvp, vmap = (self.found.wants(k.lower()) and self.op._impl(k) for k in ("JVP", "Vmap"))
         example = runs[0].case
+        if runs[0].runner.place is not None:  # opreg's own Tensors would not get that kernel.
+            for name in [name for name, impl in (("JVP", jvp), ("Vmap", vmap)) if impl]:
+                self.found.note_untried(f"the {name} impl: it needs an example on the CPU")
+            return
         if jvp or vmap:
             runs = runs + self._other_calls(example)
         if jvp:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,9 @@ from opreg._errors import ResultError
 from opreg._native.kernel import NativeKernel, Options
 from opreg.testing._cases import Case, Slot, fingerprint, private, result_name, result_slots
 from opreg.testing._memory import FILLS, GUARD, Block, filled_allocations, padding, stage, view_in
+
+if TYPE_CHECKING:
+    from opreg.testing._torch.examples import Place
 
 
 class Declined(Exception):
@@ -64,16 +67,22 @@ class Run:
     overruns: list[str] = field(default_factory=list)
     changed_values: dict[int, Any] = field(default_factory=dict)  # Of arguments with no tensor.
     handed: list[Slot] = field(default_factory=list)  # The fresh results that a caller would get.
+    relaid: dict[int, str] = field(default_factory=dict)  # What else of a torch tensor it changed.
+    devices: list[Any] = field(default_factory=list)  # Of the torch tensors that it returned.
 
 
 class Runner:
     """One kernel or the Composite. It runs as the impl of a twin op, so the call path checks it."""
+
+    takes_torch = False
+    place: Place | None = None  # Of the torch tensors that it lends, unless that is the CPU.
 
     def __init__(self, op: Op, impl: Impl | None, backend: Backend | None = None) -> None:
         self.op, self.impl, self.backend = op, impl, backend
         self.key = "Composite" if impl is None else impl.key
         self.is_composite = self.key == "Composite"
         self.is_native = impl is not None and isinstance(impl.fn, NativeKernel)
+        self.trusts_sizes = self.is_native  # So an input that it does not expect may crash it.
         self.when = None if impl is None else impl.when
         self.device = CPU if backend is None else Device(backend.name)
         self.has_views = backend is None or backend._has_views
@@ -83,9 +92,10 @@ class Runner:
         kind = "Composite" if self.is_composite else f"{self.key} kernel"
         self.name = f"the {'native ' * self.is_native}{kind}{' with `when`' * bool(self.when)}"
         self.name += "" if impl is None else f" at {location}"
-        spy = Impl(self.key, self._spy)
-        spy.site = Site(location)
-        self._twin: Op = Op(op.schema, op.effectful)
+        spy = Impl("CPU" if self.takes_torch else self.key, self._spy)
+        spy.site, spy.arrays, spy.origin = Site(location), "numpy", impl and impl.origin
+        self._key = spy.key
+        self._twin: Op = Op(op.schema, op.effectful, op._arrays)
         self._twin._install([spy])
         self._frozen: list[Array] = []
         self._returned: list[Any] = []
@@ -154,11 +164,11 @@ class Runner:
             raise Declined
         self._returned, self._made, self._fill = [], [], run.fill
         try:
-            if self.is_composite:
+            if self._key == "Composite":
                 held = _with_tensors(self.op, values)
                 result = map_tensors(_data, run_composite(self._twin, info, held, CPU))
             else:
-                result = self._twin._run(self.key, args, kwargs)
+                result = self._twin._run(self._key, args, kwargs)
         except ResultError as error:
             if not self._returned:
                 raise

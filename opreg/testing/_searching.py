@@ -109,7 +109,7 @@ def inputs_for(
     impl: Impl, row: Sequence[Impl], case: Case, rng: Rng, careful: bool
 ) -> Iterator[Case]:
     """Inputs like `case` that get this kernel, out of a row of kernels with `when`."""
-    constants = [c for each in row for c in constants_of(each.when)]
+    constants = [c for each in row for c in constants_of(each.declared.when)]
     near = [c + step for c in constants if type(c) is int and c > 1 for step in (0, 1, -1, c)]
     targets = list(dict.fromkeys([*near, *_SIZES, *_LARGE]))
     sizes = sizes_of(case)
@@ -147,10 +147,9 @@ def _holds(when: Callable[..., Any] | None, args: Any, kwargs: Any) -> bool:
 
 def _other_dtypes(case: Case, row: Sequence[Impl]) -> Iterator[Case]:
     """The data in other dtypes. Indices and masks stay, unless they are all there is."""
-    words = {
-        w for impl in row for w in getattr(getattr(impl.when, "__code__", None), "co_names", ())
-    }
-    words |= {c for impl in row for c in constants_of(impl.when) if type(c) is str}
+    whens = [impl.declared.when for impl in row]
+    words = {w for when in whens for w in getattr(getattr(when, "__code__", None), "co_names", ())}
+    words |= {c for when in whens for c in constants_of(when) if type(c) is str}
     names = [*_DTYPES, "complex64", "complex128", "bool", "uint16", "uint32", "uint64"]
     names += [word for word in sorted(words) if word.startswith(("bfloat16", "float8_e"))]
     data = [

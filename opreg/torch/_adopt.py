@@ -10,6 +10,7 @@ import torch
 from opreg._core import Op, registry
 from opreg._core.definitions import add_definition
 from opreg._core.impls import Impl
+from opreg._core.keys import DEFAULT, canonical_key
 from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._core.sites import Site, caller_site
 from opreg._core.values import describe
@@ -108,6 +109,18 @@ def _take_impls(op: Op, target: Any) -> None:
 
 def _is_taken(record: Any) -> bool:
     return getattr(record, "scope", None) is adopt
+
+
+def kernels_of(op: Op) -> dict[str, list[Impl]]:
+    """The op's impls, with each kernel of an adopted `custom_op` apart, and bare of its checks."""
+    target = forwarded(op)
+    kernels = {} if target is None else _private.kernels_in(target)
+    table = {}
+    for device_type, fn in kernels.items():
+        impl = Impl(canonical_key(device_type or DEFAULT), fn)
+        impl.site = Site(f"torch.ops.{target}")
+        table[impl.key] = [impl]
+    return table or op._declared
 
 
 def forwarded(op: Op) -> Any:
