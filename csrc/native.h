@@ -15,14 +15,18 @@ inline uint64_t impls_epoch = 0;
 
 OPREG_INLINE bool is_native(PyObject* fn) { return Py_TYPE(fn)->tp_base == &KernelType; }
 
+struct TorchTensor;
+
 struct NativeRequest {
   PyObject* kernel;
   PyObject* op;
   const Plan& plan;
   PyObject* key;
-  PyObject* const* values;  // One for each argument of the schema, owned by the caller.
-  bool contiguous;          // It was registered with `contiguous=True`.
-  PyObject* options;        // A `_native.kernel.Options`, or null.
+  PyObject* const* values;            // One for each argument of the schema, owned by the caller.
+  bool contiguous;                    // It was registered with `contiguous=True`.
+  PyObject* options;                  // A `_native.kernel.Options`, or null.
+  const TorchTensor* read = nullptr;  // Torch tensors among the values that have been read.
+  Py_ssize_t read_count = 0;
 };
 
 // Gives what a Python kernel would return, or null after an exception.

@@ -210,7 +210,11 @@ bool NativeCall::read_foreign(PyObject* object, OpregTensor& tensor, bool writte
   uint64_t flags = 0;
   const bool is_torch = is_torch_tensor(object);  // None of those is read-only.
   const dlpack::Exchange* api = is_torch ? torch.api : dlpack::exchange_of(Py_TYPE(object));
-  if (!api) {
+  const TorchTensor *known = request_.read, *end = known + request_.read_count;
+  while (known != end && known->object != object) ++known;
+  if (known != end) {
+    tensor = known->view;
+  } else if (!api) {
     if (!read_dlpack(object, tensor, flags)) return false;
   } else if (api->borrow && (is_torch || !written)) {  // Only a managed tensor says if it is.
     if (api->borrow(object, &tensor)) return false;

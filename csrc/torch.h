@@ -1,13 +1,15 @@
 // What opreg.torch tells the call path about PyTorch. Nothing of PyTorch is linked: tensors are
-// read through DLPack's exchange table, and all else is asked of PyTorch's own Python functions.
+// read through DLPack's exchange table, and all else is asked of functions that Python finds.
 #pragma once
 
 #include "frame.h"
 #include "native_dlpack.h"
 
+#include <atomic>
+
 namespace opreg {
 
-// The members of `opreg.torch._routes.Probes`, which says what each is for. As in `Config`, none
+// What `opreg.torch._routes.install` passes. As in `Config`, none
 // is ever released.
 struct Torch {
   PyTypeObject *tensor, *parameter, *dtype, *device, *generator;
@@ -15,8 +17,17 @@ struct Torch {
   PyObject* support;  // opreg.torch._routes
   PyObject* handler;
   PyObject *watchers, *autocasting, *in_backward, *forward_ad, *registrations;
-  PyObject *grad_enabled, *set_grad_enabled, *inference_mode, *bump_versions;
-  PyObject *requires_grad, *version, *is_neg, *is_conj;
+  PyObject *inference_mode, *requires_grad;
+  // PyTorch's stable C interface. Its handle of a tensor is the address of a TensorImpl's address.
+  bool (*grad_enabled)();
+  void (*set_grad_enabled)(bool);
+  int32_t (*get_data_ptr)(void*, void**);
+  int32_t (*get_dim)(void*, int64_t*);
+  int32_t (*get_sizes)(void*, const int64_t**);
+  int32_t (*get_strides)(void*, const int64_t**);
+  int32_t (*get_dtype)(void*, int32_t*);
+  int32_t (*get_device_index)(void*, int32_t*);
+  uint64_t impl_offset, keys_offset, counter_offset, version_offset, lazy_keys;
   PyObject *storage, *storage_address, *storage_users, *empty, *cpu;
 };
 
@@ -25,6 +36,27 @@ inline Torch torch{};
 // Not a subclass, which may compute in its own way.
 OPREG_INLINE bool is_torch_tensor(PyObject* value) {
   return Py_TYPE(value) == torch.tensor || Py_TYPE(value) == torch.parameter;
+}
+
+OPREG_INLINE char* handle_of(PyObject* tensor) {
+  return reinterpret_cast<char*>(tensor) + torch.impl_offset;
+}
+
+// A call into PyTorch for each of these would cost as much as all the rest of opreg's.
+template <typename T>
+OPREG_INLINE T field_of(PyObject* tensor, uint64_t offset) {
+  return *reinterpret_cast<T*>(*reinterpret_cast<char**>(handle_of(tensor)) + offset);
+}
+
+OPREG_INLINE uint64_t keys_of(PyObject* tensor) {
+  return field_of<uint64_t>(tensor, torch.keys_offset);
+}
+
+// Null for a tensor that was made in inference mode.
+OPREG_INLINE std::atomic<uint32_t>* version_of(PyObject* tensor) {
+  char* counter = field_of<char*>(tensor, torch.counter_offset);
+  if (!counter) return nullptr;
+  return reinterpret_cast<std::atomic<uint32_t>*>(counter + torch.version_offset);
 }
 
 // The truth of an answer, which it steals. -1 after an exception.
@@ -48,6 +80,7 @@ PyObject* ask_torch(const char* function, Args... args) {
 // A tensor's place in memory. The sizes and strides of `view` are the tensor's own, so they hold
 // only until Python code runs.
 struct TorchTensor {
+  PyObject* object;
   OpregTensor view;
   uintptr_t begin, end;
 
@@ -73,6 +106,9 @@ PyObject* tensor_from(PyObject* array, bool unshared);
 // It may err towards 0. -1 after an exception.
 int is_exclusive(PyObject* result);
 
+// 1 if a mode, a tracer, a transform or Dynamo is on in this thread. -1 after an exception.
+int is_watched();
+
 // Who calls.
 enum class Entry : unsigned char {
   Op,             // The user, by the op.
@@ -86,5 +122,6 @@ PyObject* call_torch(PyObject* op, Entry entry, PyObject* const* args, Py_ssize_
                      PyObject* kwnames);
 
 bool add_torch_functions(PyObject* module);
+bool add_tape_functions(PyObject* module);
 
 }  // namespace opreg

@@ -26,6 +26,8 @@ enum Field {
   kEffectful,
   kCurrentDevice,
   kAgreed,
+  kTape,
+  kTorchOpTape,
 };
 
 struct TorchFrame : Frame {
@@ -65,16 +67,6 @@ PyObject* check_torch(Frame& frame, const Argument& argument, Py_ssize_t index, 
   return walk(frame, argument.type, value, leaf);
 }
 
-// 1 if a mode, a tracer, a transform or Dynamo is on in this thread. -1 after an exception.
-int is_watched() {
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(torch.watchers); ++i) {
-    if (const int on = truth(PyObject_CallNoArgs(PyTuple_GET_ITEM(torch.watchers, i)))) return on;
-  }
-  static PyObject* const name = PyUnicode_InternFromString("_current_level");
-  PyObject* level = PyDict_GetItemWithError(torch.forward_ad, name);
-  return level ? PyLong_AsLong(level) >= 0 : 1;
-}
-
 // Changes when another library may have registered a kernel of its own on a torch op.
 uint64_t count_registrations() {
   uint64_t count = 0;
@@ -85,11 +77,11 @@ uint64_t count_registrations() {
   return count;
 }
 
-// Calls a function of no arguments, or of one, and keeps an exception that is already set.
-bool restore(PyObject* function, PyObject* argument) {
+// False if an exception is set afterwards. One that was set before is the one that stays.
+bool call_keeping_error(PyObject* function) {
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
-  Ref done(PyObject_Vectorcall(function, &argument, argument ? 1 : 0, nullptr));
+  Ref done(PyObject_CallNoArgs(function));
   if (type) PyErr_Restore(type, value, traceback);
   return done && !type;
 }
@@ -131,9 +123,7 @@ class TorchCall {
     if (!tensors_.reserve(frame_.buffers.size())) return -1;
     for (Py_ssize_t i = 0; i < frame_.buffers.size(); ++i) {
       PyObject* value = frame_.buffers[i].value;
-      // Flags that the memory does not show. This may let go of the GIL, so it comes first.
-      if (const int flag = truth(PyObject_CallOneArg(torch.is_neg, value)))
-        return flag > 0 ? 0 : -1;
+      if (keys_of(value) & torch.lazy_keys) return 0;  // Its memory does not show its values.
       tensors_.push_reserved({});
       TorchTensor& tensor = tensors_[i];
       if (!tensor.read(value) || (is_written(i) && tensor.is_expanded())) return 0;
@@ -141,10 +131,6 @@ class TorchCall {
       const OpregDevice device = tensor.view.device, first = tensors_[placed_].view.device;
       is_mixed_ |= device.type != first.type || device.index != first.index;
       if (first.type == OPREG_DEVICE_CPU && device.type != OPREG_DEVICE_CPU) placed_ = i;
-      if (tensor.view.dtype.code == OPREG_DTYPE_COMPLEX) {
-        const int flag = truth(PyObject_CallOneArg(torch.is_conj, value));
-        if (flag) return flag > 0 ? 0 : -1;
-      }
     }
     return tensors_.size() > 0;
   }
@@ -181,9 +167,10 @@ class TorchCall {
 
   // Unlike the others, 1 means that it does.
   int needs_gradient() {
+    if (!torch.grad_enabled()) return 0;
     for (Buffer& buffer : frame_.buffers) {
       const int wanted = truth(read_property(torch.requires_grad, buffer.value));
-      if (wanted) return wanted < 0 ? -1 : truth(PyObject_CallNoArgs(torch.grad_enabled));
+      if (wanted) return wanted;
     }
     return 0;
   }
@@ -194,36 +181,25 @@ class TorchCall {
   }
 
   PyObject* on_tape() {
-    Ref given(values());
-    PyObject* for_torch_op = entry_ == Entry::TorchOp ? Py_True : Py_False;
-    return given ? ask_torch("call_on_tape", frame_.op, given.get(), for_torch_op) : nullptr;
+    PyObject* tape = field(entry_ == Entry::TorchOp ? kTorchOpTape : kTape);
+    return PyObject_Vectorcall(tape, frame_.values(), frame_.plan.count, nullptr);
   }
 
   // A tensor that was made in inference mode has no version, and may be written only there.
   int check_written() {
     for (Py_ssize_t i = 0; i < tensors_.size(); ++i) {
-      if (!is_written(i)) continue;
-      if (written_++ == 0) {
-        const int is_inferring = truth(PyObject_CallNoArgs(torch.inference_mode));
-        if (is_inferring < 0) return -1;
-        is_inferring_ = is_inferring;
-      }
-      if (!is_inferring_ && !Ref(read_property(torch.version, frame_.buffers[i].value))) {
-        PyErr_Clear();
-        return 0;
-      }
+      if (!is_written(i) || version_of(frame_.buffers[i].value)) continue;
+      if (const int on = truth(PyObject_CallNoArgs(torch.inference_mode)); on != 1) return on;
     }
     return 1;
   }
 
   // Before the kernel, as one that fails may have written.
-  bool bump_versions() {
-    if (!written_) return true;
-    Ref written(PyTuple_New(written_));
-    for (Py_ssize_t i = 0, at = 0; written && i < tensors_.size(); ++i) {
-      if (is_written(i)) PyTuple_SET_ITEM(written.get(), at++, Py_NewRef(frame_.buffers[i].value));
+  void bump_versions() {
+    for (Py_ssize_t i = 0; i < frame_.buffers.size(); ++i) {
+      if (!is_written(i)) continue;
+      if (std::atomic<uint32_t>* version = version_of(frame_.buffers[i].value)) ++*version;
     }
-    return written && Ref(PyObject_CallOneArg(torch.bump_versions, written.get()));
   }
 
   PyObject* run_kernel() {
@@ -238,18 +214,19 @@ class TorchCall {
   }
 
   PyObject* run_in_torch(PyObject* fn, PyObject* impl) {
-    if (!bump_versions()) return nullptr;
+    bump_versions();
     // What the kernel closes over must give its results no history, as in compiled code.
-    const int had_grad = is_inferring_ ? 0 : truth(PyObject_CallNoArgs(torch.grad_enabled));
+    const bool had_grad = torch.grad_enabled();
     Ref resume(stops_autocast_ ? ask_torch("pause_autocast", frame_.op) : nullptr);
-    if (had_grad < 0 || (stops_autocast_ && !resume)) return nullptr;
+    if (stops_autocast_ && !resume) return nullptr;
     Ref result;
-    if (!had_grad || Ref(PyObject_CallOneArg(torch.set_grad_enabled, Py_False))) {
+    torch.set_grad_enabled(false);
+    {
       const InKernel inside;
       result = Ref(invoke(frame_, fn));
     }
-    if (had_grad && !restore(torch.set_grad_enabled, Py_True)) result = Ref();
-    if (resume && !restore(resume.get(), nullptr)) result = Ref();
+    torch.set_grad_enabled(had_grad);
+    if (resume && !call_keeping_error(resume.get())) result = Ref();
     if (!result) return nullptr;
     if (!are_plainly_right(result.get())) {
       Ref given(values());
@@ -265,14 +242,14 @@ class TorchCall {
       if (!index) return nullptr;
       if (PyLong_AsLong(index.get()) != tensors_[placed_].view.device.index) return leave(0);
     }
-    if (!bump_versions()) return nullptr;
+    bump_versions();
     const InKernel inside;
     PyObject* options = field(kOptions);
     PyObject* key =
         tensors_[placed_].view.device.type == OPREG_DEVICE_CPU ? config.cpu_key : field(kKey);
     const bool contiguous = PyTuple_GET_ITEM(options, 2) == Py_True;
-    Ref result(call_native(
-        {field(kNative), frame_.op, frame_.plan, key, frame_.values(), contiguous, options}));
+    Ref result(call_native({field(kNative), frame_.op, frame_.plan, key, frame_.values(),
+                            contiguous, options, tensors_.begin(), tensors_.size()}));
     return result && conforms() ? conform(std::move(result), true) : result.release();
   }
 
@@ -283,8 +260,9 @@ class TorchCall {
       for (Buffer& buffer : arrays.buffers) {
         if (buffer.original == value) return Py_NewRef(buffer.value);
       }
-      OpregTensor view;
-      Ref array(torch.api->borrow(value, &view) ? nullptr : array_over(value, view));
+      const TorchTensor* read = tensors_.begin();
+      while (read->object != value) ++read;
+      Ref array(array_over(value, read->view));
       return array && arrays.remember(array.get(), value, 0) ? array.release() : nullptr;
     };
     for (Py_ssize_t i = 0; i < frame_.plan.count; ++i) {
@@ -292,7 +270,7 @@ class TorchCall {
       if (!value || !arrays.slots.push(value.get())) return nullptr;
       value.release();
     }
-    if (!bump_versions()) return nullptr;
+    bump_versions();
     Ref result(run_bound(frame_.op, config.cpu_key, arrays.values(), arrays.positional(),
                          frame_.plan.keyword_names.get()));
     if (result) result = Ref(as_tensors(result.get(), arrays));
@@ -396,9 +374,7 @@ class TorchCall {
   const Entry entry_;
   SmallVector<TorchTensor, 8> tensors_;  // One for each buffer of the frame, then the results.
   Py_ssize_t placed_ = 0;                // The tensor whose device is that of the call.
-  Py_ssize_t written_ = 0;
   bool is_mixed_ = false;
-  bool is_inferring_ = false;
   bool stops_autocast_ = false;
   uint64_t layouts_ = 0;
   Ref route_;
@@ -411,15 +387,30 @@ PyObject* configure_torch(PyObject*, PyObject* const* args, Py_ssize_t count) {
     return PyErr_Occurred() ? nullptr : attribute(args[1], name);
   };
   const auto type = [&](const char* name) { return reinterpret_cast<PyTypeObject*>(get(name)); };
+  const auto number = [&](const char* name) -> uint64_t {
+    const Ref value(get(name));
+    return value ? PyLong_AsUnsignedLongLong(value.get()) : 0;
+  };
+  const auto find = [&](auto& function, const char* name) {
+    const Ref at(PyErr_Occurred() ? nullptr : PyObject_CallMethod(args[1], "address", "s", name));
+    function = reinterpret_cast<std::decay_t<decltype(function)>>(at ? PyLong_AsVoidPtr(at.get())
+                                                                     : nullptr);
+  };
   made.tensor = type("tensor"), made.parameter = type("parameter"), made.dtype = type("dtype");
   made.device = type("device"), made.generator = type("generator");
   made.handler = get("handler");
   made.watchers = get("watchers"), made.autocasting = get("autocasting");
   made.in_backward = get("in_backward"), made.forward_ad = get("forward_ad");
-  made.registrations = get("registrations"), made.grad_enabled = get("grad_enabled");
-  made.set_grad_enabled = get("set_grad_enabled"), made.inference_mode = get("inference_mode");
-  made.bump_versions = get("bump_versions"), made.requires_grad = get("requires_grad");
-  made.version = get("version"), made.is_neg = get("is_neg"), made.is_conj = get("is_conj");
+  made.registrations = get("registrations"), made.inference_mode = get("inference_mode");
+  made.requires_grad = get("requires_grad");
+  find(made.grad_enabled, "grad_mode_is_enabled");
+  find(made.set_grad_enabled, "grad_mode_set_enabled");
+  find(made.get_data_ptr, "get_data_ptr"), find(made.get_dim, "get_dim");
+  find(made.get_sizes, "get_sizes"), find(made.get_strides, "get_strides");
+  find(made.get_dtype, "get_dtype"), find(made.get_device_index, "get_device_index");
+  made.impl_offset = number("impl_offset"), made.keys_offset = number("keys_offset");
+  made.lazy_keys = number("lazy_keys");
+  made.counter_offset = number("counter_offset"), made.version_offset = number("version_offset");
   made.storage = get("storage"), made.storage_address = get("storage_address");
   made.storage_users = get("storage_users"), made.empty = get("empty"), made.cpu = get("cpu");
   if (PyErr_Occurred()) return nullptr;
@@ -448,6 +439,15 @@ PyMethodDef functions[] = {
 
 }  // namespace
 
+int is_watched() {
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(torch.watchers); ++i) {
+    if (const int on = truth(PyObject_CallNoArgs(PyTuple_GET_ITEM(torch.watchers, i)))) return on;
+  }
+  static PyObject* const name = PyUnicode_InternFromString("_current_level");
+  PyObject* level = PyDict_GetItemWithError(torch.forward_ad, name);
+  return level ? PyLong_AsLong(level) >= 0 : 1;
+}
+
 PyObject* call_torch(PyObject* op, Entry entry, PyObject* const* args, Py_ssize_t nargs,
                      PyObject* kwnames) {
   const Plan* plan = plan_for(op);
@@ -463,6 +463,8 @@ PyObject* call_torch(PyObject* op, Entry entry, PyObject* const* args, Py_ssize_
   return TorchCall(frame, entry).run();
 }
 
-bool add_torch_functions(PyObject* module) { return PyModule_AddFunctions(module, functions) == 0; }
+bool add_torch_functions(PyObject* module) {
+  return PyModule_AddFunctions(module, functions) == 0 && add_tape_functions(module);
+}
 
 }  // namespace opreg

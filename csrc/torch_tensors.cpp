@@ -4,6 +4,8 @@
 #include "torch.h"
 #include "walk.h"
 
+#include <iterator>
+
 namespace opreg {
 namespace {
 
@@ -18,6 +20,41 @@ PyObject* numpy_dtype(PyObject* tensor, OpregDType dtype) {
   PyObject*& found = known[is_listed ? dtype.code : 0][is_listed ? dtype.bits / 8 : 0];
   if (!found) found = ask_torch("numpy_dtype_of", tensor);
   return found;
+}
+
+// DLPack's table takes a reference to the tensor, which costs more than all the rest. So it is
+// asked only what a dtype and a set of dispatch keys come to, and whether those have plain memory.
+bool read_view(PyObject* tensor, OpregTensor& view) {
+  static struct {
+    uint64_t keys;
+    int32_t scalar_type;
+    OpregDType dtype;
+    int32_t device_type;
+  } kinds[64] = {};
+  void* handle = handle_of(tensor);
+  const uint64_t keys = keys_of(tensor);
+  int32_t scalar_type = -1;
+  torch.get_dtype(handle, &scalar_type);
+  auto& kind = kinds[mix(keys, scalar_type) % std::size(kinds)];
+  if (kind.keys != keys || kind.scalar_type != scalar_type) {
+    if (torch.api->borrow(tensor, &view)) {
+      PyErr_Clear();
+      return false;
+    }
+    if (dlpack::has_addresses(view.device.type)) {
+      kind = {keys, scalar_type, view.dtype, view.device.type};
+    }
+    return true;
+  }
+  int64_t ndim = 0;
+  view = {};
+  view.dtype = kind.dtype, view.device.type = kind.device_type;
+  const bool failed =
+      torch.get_data_ptr(handle, &view.data) || torch.get_dim(handle, &ndim) ||
+      torch.get_sizes(handle, &view.shape) || torch.get_strides(handle, &view.strides) ||
+      (kind.device_type != OPREG_DEVICE_CPU && torch.get_device_index(handle, &view.device.index));
+  view.ndim = static_cast<int32_t>(ndim);
+  return !failed;
 }
 
 bool is_exclusive_array(PyObject* array) {
@@ -60,10 +97,8 @@ PyObject* copy_of(PyArrayObject* array) {
 }  // namespace
 
 bool TorchTensor::read(PyObject* tensor) {
-  if (torch.api->borrow(tensor, &view)) {
-    PyErr_Clear();
-    return false;
-  }
+  object = tensor;
+  if (!read_view(tensor, view)) return false;
   const int64_t itemsize = (view.dtype.bits * view.dtype.lanes + 7) / 8;
   begin = reinterpret_cast<uintptr_t>(view.data) + view.byte_offset;
   end = begin + itemsize;

@@ -1,6 +1,6 @@
 """The call path, written in C++ (csrc/)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, Final, Generic, Self, TypeAlias
@@ -31,7 +31,7 @@ class OpBase(Generic[_P, _R_co]):
     def _call_torch(self, otherwise: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A call of the torch op. `otherwise` gets it unless it is a common one, unwatched."""
 
-    def _run_torch(self, values: list[Any], for_torch_op: bool, /) -> Any:
+    def _run_torch(self, values: Sequence[Any], for_torch_op: bool, /) -> Any:
         """Runs the kernel for torch tensors. NotImplemented unless the call is a common one."""
 
     def _set_kernels(
@@ -262,6 +262,17 @@ def set_foreign_handler(type: type, handler: _Handler | None) -> None:
 
 def configure_torch(support: ModuleType, probes: Any, /) -> None:
     """Makes ops take torch tensors. See `opreg.torch._routes`."""
+
+def outline(values: Sequence[Any], /) -> list[Any]:
+    """The values, with (shape, dtype, device, version) in place of each torch tensor."""
+
+def are_eager(grads: tuple[Any, ...], /) -> bool:
+    """Whether a backward has plain tensors, and no tape, mode or tracer is on."""
+
+def placed_gradients(
+    found: Any, outlines: list[Any], tensor_at: tuple[int, ...], count: int, /
+) -> tuple[Any, ...] | None:
+    """One for each argument, if `found` is plainly one of the right shape for each tensor."""
 
 def holds_alone(box: list[Any], /) -> bool:
     """True only if nothing but this list of one result leads to the memory of its tensors."""

@@ -15,6 +15,11 @@ ROOT = Path(__file__).parent.parent
 os.environ["MKL_NUM_THREADS"] = "1"
 
 
+def pytest_configure(config):
+    """Triton decides at its import, which PyTorch's brings, whether kernels are interpreted."""
+    os.environ["TRITON_INTERPRET"] = "0" if config.option.markexpr == "gpu" else "1"
+
+
 def pytest_ignore_collect(collection_path, config):
     """A file that is all `peer` may import its peer at the top, so the core's run skips it."""
     if "not peer" in config.option.markexpr and collection_path.match("test_*.py"):

@@ -248,7 +248,8 @@ def _missing_abstract(op: Op, info: SchemaInfo) -> MissingKernelError:
     cut = len(names) - len(info.keywords)
     parameters = names[:cut] + ["*"] * bool(info.keywords) + names[cut:]
     first = next((names[i] for i in info.tensor_at if info.types[i].kind == "Tensor"), None)
-    fresh = f"np.empty_like({first})" if first else "np.empty(shape, dtype)"
+    xp = "torch" if op._arrays == "torch" else "np"
+    fresh = f"{xp}.empty_like({first})" if first else f"{xp}.empty(shape, dtype=dtype)"
     guesses = []
     for role, declared in zip(info.returns, op.schema.returns, strict=False):
         if role.kind == "value":
@@ -263,5 +264,6 @@ def _missing_abstract(op: Op, info: SchemaInfo) -> MissingKernelError:
         f"@opreg.impl_abstract({op.name!r})\n"
         f"def _({', '.join(parameters)}):\n"
         f"    return {', '.join(guesses)}\n\n"
-        'If its body is plain NumPy, define it with key="Composite" instead.'
+        f"If its body is plain {'NumPy' if xp == 'np' else xp}, "
+        'define it with key="Composite" instead.'
     )

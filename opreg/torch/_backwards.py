@@ -69,12 +69,12 @@ for _name in (
 TENSORS: Final = (torch.Tensor, Unsaved)
 
 
-class _ByName:
-    __slots__ = ("_op", "_values")
+class ByName:
+    __slots__ = ("__dict__", "_op")
 
     def __init__(self, op: Op, values: Sequence[Any]) -> None:
         self._op = op
-        self._values = values
+        self.__dict__ = dict(zip(op._info.names, values))  # noqa: B905
 
     def __getattr__(self, name: str) -> Any:
         names = self._op._info.names
@@ -84,7 +84,7 @@ class _ByName:
             raise UnknownNameError(
                 f"{self._op.name} has no argument {name!r}, only {', '.join(names)}"
             )
-        return self._values[names.index(name)]
+        return self.__dict__[name]
 
 
 class Context:
@@ -94,7 +94,7 @@ class Context:
 
     def __init__(self, op: Op, values: list[Any], outputs: list[Any], wanted: Sequence[bool]):
         self._op, self._values, self._wanted = op, values, wanted
-        self.inputs, self.outputs = _ByName(op, values), outputs
+        self.inputs, self.outputs = ByName(op, values), outputs
 
     @property
     def needs_grad(self) -> Any:
@@ -103,7 +103,7 @@ class Context:
             map_leaves(lambda _: bool(next(flags)), value, TENSORS) if i in tensor_at else None
             for i, value in enumerate(self._values)
         ]
-        return _ByName(self._op, [False if flag is None else flag for flag in found])
+        return ByName(self._op, [False if flag is None else flag for flag in found])
 
 
 def backward_in_torch(op: Op) -> Impl | None:
@@ -118,9 +118,15 @@ def gradients(ctx: Context, grads: Sequence[Any]) -> Gradients:
     impl: Any = backward_in_torch(op)
     if impl.key == "Composite":
         return _through_composite(ctx, grads, impl)
+    return fitted_gradients(ctx, impl, impl.fn(ctx, *grads))
+
+
+def fitted_gradients(ctx: Context, impl: Impl, result: Any) -> Gradients:
+    """What an Autograd impl returned, checked, with one gradient for each tensor of the call."""
+    op = ctx._op
     node = SimpleNamespace(op=op, info=op._info, values=ctx._values, impl=impl)
     found: Gradients = []
-    for at, gradient in zip(op._info.tensor_at, by_argument(node, impl.fn(ctx, *grads))):  # type: ignore[arg-type]  # noqa: B905
+    for at, gradient in zip(op._info.tensor_at, by_argument(node, result)):  # type: ignore[arg-type]  # noqa: B905
         _collect(node, at, ctx._values[at], gradient, found)
     return found
 

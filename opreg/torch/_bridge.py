@@ -74,7 +74,9 @@ class Bridge:
 
     def _is_plain(self, type: Type) -> bool:
         base = base_of(type)
-        is_registered = self.op._arrays == "torch" and "." in base  # An opaque type of PyTorch's.
+        is_registered = (
+            self.op._arrays == "torch" and base == "Class"
+        )  # An opaque type of PyTorch's.
         return is_registered or (base in _PLAIN_TYPES and str(type).count("[") < 2)
 
     def define(self, has_name: bool = True) -> None:
@@ -95,6 +97,8 @@ class Bridge:
         )
         _private.call_first(target, op._call_torch)
         self.own_kernels = _private.registered_kernels(target)
+        if self._info.has_views and isinstance(op, _private.CustomOpDef):
+            _private.track_views(library, target)  # Not among its own, so each call dispatches.
         if op.effectful:
             _private.keep_in_order(target)
         replays[target] = self._replay
@@ -183,7 +187,8 @@ class Bridge:
         op, values = self.op, bind(self.op, args, kwargs)
         result = op._run_torch(values, True) if not op.effectful else NotImplemented
         if result is NotImplemented:
-            result = run(op, checked(op, values), True)
+            is_parsed = isinstance(op, _private.CustomOpDef)  # PyTorch's rules hold for it.
+            result = run(op, values if is_parsed else checked(op, values), True)
         note_forward(op, values)
         return result
 

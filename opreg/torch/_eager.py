@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from opreg._core import Op, Tensor
 from opreg._core.reachable import reachable_from
 from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves
+from opreg._core.stack import current_stack
 from opreg._errors import GradientError
 from opreg._transforms.autograd.tape import functional_outputs
 from opreg.torch import _private
@@ -62,20 +64,42 @@ def open_composite(op: Op, values: list[Any], tensors: Any) -> Callable[[], Any]
     runs_once = op.effectful and has_grad and any(tensor.requires_grad for tensor in tensors)
     if hides_gradient or runs_once or chosen(op, info, values) is composite:
         refuse_numpy_generators(op, values)
+        top = current_stack()
+        if top is not None and top.tracer is None and not is_traced(tensors):
+            # One of opreg's modes, whose own call of the op comes here again.
+            return lambda: top.dispatch(op, *info.split(values))
         return run
     return None
 
 
 def writes_on_tape(op: Op, values: list[Any]) -> bool:
-    """For an op of `opreg.torch.custom_op`, as in PyTorch, a write starts no history."""
     written = torch_tensors(values, info_of(op).written_at)
-    if isinstance(op, _private.CustomOpDef) and op._impl("Autograd") is None:
-        return any(tensor.requires_grad for tensor in written)
+    if _keeps_histories(op):
+        return any(map(_has_history, written))
     return bool(info_of(op).written_at)
+
+
+def _keeps_histories(op: Op) -> bool:
+    """For an op of `opreg.torch.custom_op`, as in PyTorch, a write starts no history.
+
+    But a history that the tensor has would give a wrong gradient, so a backward there is an error.
+    """
+    is_returned = any(role.kind == "written" for role in info_of(op).returns)
+    return isinstance(op, _private.CustomOpDef) and not (is_returned or op._impl("Autograd"))
+
+
+def _has_history(tensor: torch.Tensor) -> bool:
+    base = _private.view_base(tensor)
+    return not (tensor if base is None else base).is_leaf
 
 
 def on_tape(op: Op, values: list[Any], tensors: list[torch.Tensor], run: Run) -> Any:
     info = info_of(op)
+    if isinstance(op, _private.CustomOpDef) and torch.Tag.out in op._tags:
+        raise GradientError(
+            f"{op.name}: functions with out=... arguments don't support automatic "
+            "differentiation. Call it under torch.no_grad(), or detach() its arguments."
+        )
     if runs_only_once(op) and not is_traced(tensors):
         return _once_on_tape(op, info, values, tensors)
     if writes_on_tape(op, values):
@@ -102,7 +126,8 @@ def _returned(info: SchemaInfo, results: list[Any], outputs: list[Any]) -> Any:
 def _write_on_tape(op: Op, info: SchemaInfo, values: list[Any], run: Run) -> Any:
     """The kernel writes in place. Then each written tensor takes its new value's history."""
     written = torch_tensors(values, info.written_at)
-    for tensor in written:
+    taped = [not _keeps_histories(op) or _has_history(tensor) for tensor in written]
+    for tensor in itertools.compress(written, taped):
         _check_target(op, tensor)
     results: list[Any] = []
 
@@ -118,7 +143,8 @@ def _write_on_tape(op: Op, info: SchemaInfo, values: list[Any], run: Run) -> Any
     outputs = differentiate(op, protected(op, values, torch.clone), compute)
     count = len(outputs) - len(info.written_at)
     _allow_writes(outputs[:count], torch_tensors(values, info.tensor_at))
-    for tensor, new in zip(written, leaves(outputs[count:], torch.Tensor), strict=True):
+    pairs = zip(written, leaves(outputs[count:], torch.Tensor), strict=True)
+    for tensor, new in itertools.compress(pairs, taped):
         if new.requires_grad or tensor.requires_grad:
             OpregWrite.apply(tensor, new)  # type: ignore[no-untyped-call]
     return _returned(info, results, outputs)

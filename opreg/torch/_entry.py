@@ -14,7 +14,7 @@ from opreg._core.memory.views import follow_array
 from opreg._core.schema_info import info_of, leaves
 from opreg._core.signatures import OpenSchema
 from opreg._core.stack import current_tracer
-from opreg._errors import UnsupportedError
+from opreg._errors import CallError, UnsupportedError
 from opreg._ops.functional_forms import apply_form
 from opreg.torch import _eager, _private, _routes, _rules
 from opreg.torch._adapters import adapt
@@ -103,6 +103,8 @@ def _is_numpy_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if op._arrays == "torch" and _is_numpy_call(args, kwargs):
         return NotImplemented
+    if isinstance(op, _private.CustomOpDef) and not op._retired and not _fits(op, args, kwargs):
+        return bridge_of(op).target(*args, **kwargs)  # PyTorch converts more, or says why not.
     info, values = info_of(op), bind(op, args, kwargs)
     if leaves(values, torch.fx.Proxy):
         return _in_fx(op, values)
@@ -121,6 +123,16 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _private.profiled(op.name, tensors) if _private.is_profiling() else contextlib.nullcontext()
     ):
         return _eager.call(op, values, tensors, run)
+
+
+def _fits(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    try:
+        values = bind(op, args, kwargs)
+        if not leaves(values, torch.fx.Proxy):
+            checked(op, values)
+    except CallError:
+        return False
+    return True
 
 
 def _is_in_mode() -> bool:

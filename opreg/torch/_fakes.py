@@ -16,7 +16,7 @@ from opreg._core.abstract_eval import infer
 from opreg._core.call_errors import missing_kernel_error
 from opreg._core.memory.layout import order_of
 from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves
-from opreg._errors import UnsupportedError
+from opreg._errors import CaptureError, UnsupportedError
 from opreg._schema import Type
 from opreg._symbolic import (
     ShapeEnv,
@@ -49,6 +49,12 @@ def fake_results(op: Op, values: list[Any], boxed: bool = False) -> list[Any]:
         place_of(op, info, values, torch_tensors(values, info.tensor_at))
     if impl is None and is_trivial(info):
         return [values[role.sources[0]] for role in info.returns]
+    if impl is None and isinstance(op, _private.CustomOpDef) and not op._impl("Composite"):
+        # Dynamo would hide a NotImplementedError behind a graph break.
+        raise CaptureError(
+            f"{op.name} has no fake impl registered, so the shapes of its results are unknown "
+            f"without data. Add one with @{op.__name__}.register_fake."
+        )
     if impl is None or impl.origin is None:
         return _from_numpy(op, info, values, boxed)
     values, origin = in_torch(op, values), impl.origin

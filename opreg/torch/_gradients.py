@@ -99,10 +99,6 @@ def differentiate(op: Op, values: list[Any], compute: Callable[[], list[Any]]) -
     return map_leaves(lambda _: next(attached), outputs, torch.Tensor)  # type: ignore[no-any-return]
 
 
-def call_on_tape(op: Op, values: list[Any], for_torch_op: bool) -> Any:
-    return NotImplemented
-
-
 class OpregCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -110,12 +106,12 @@ class OpregCall(torch.autograd.Function):
         outputs += compute()
         kept, saved = [*values, *outputs], []
 
-        def save(tensor: torch.Tensor) -> Slot:
+        def keep(tensor: torch.Tensor) -> Slot:
             saved.append(tensor.data if keeps == "unwatched" else tensor)
             return Slot(tensor.shape, tensor.dtype, len(saved) - 1)
 
         for i, keeps in _what_to_keep(op):
-            kept[i] = map_leaves(save if keeps else _outline, kept[i], torch.Tensor)
+            kept[i] = map_leaves(keep if keeps else _outline, kept[i], torch.Tensor)
         ctx.call = op, kept, len(values), main_device(info_of(op), values)
         ctx.seen = seen_now(op, values)
         ctx.set_materialize_grads(False)
@@ -133,7 +129,7 @@ class OpregCall(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         op, kept, count, place = ctx.call
         pullback = Pullback(op, kept[:count], kept[count:], ctx.needs_input_grad[1:], ctx.seen)
-        return None, *pull(pullback, [*_saved(ctx), *grads], place)
+        return None, *pull(pullback, [*saved_in(ctx), *grads], place)
 
 
 def _outline(tensor: torch.Tensor) -> Slot:
@@ -155,7 +151,7 @@ def _what_to_keep(op: Op) -> list[tuple[int, str]]:
     return op._derived["torch saves"]  # type: ignore[no-any-return]
 
 
-def _saved(ctx: Any) -> Sequence[torch.Tensor | None]:
+def saved_in(ctx: Any) -> Sequence[torch.Tensor | None]:
     """With None for one that has been overwritten: that is an error only if it is read."""
     try:
         return ctx.saved_tensors  # type: ignore[no-any-return]
@@ -253,4 +249,4 @@ class OpregBackward(torch.autograd.Function):
     @staticmethod
     @_private.untraced
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        return None, None, *pull(ctx.function, [*_saved(ctx), *grads], ctx.place)
+        return None, None, *pull(ctx.function, [*saved_in(ctx), *grads], ctx.place)

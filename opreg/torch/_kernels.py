@@ -17,7 +17,7 @@ from opreg._core.keys import DEFAULT
 from opreg._core.results import wrap_typed
 from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves
 from opreg._core.stack import current_stack, grad_enabled, setting
-from opreg._errors import CaptureError, UnsupportedError
+from opreg._errors import CaptureError, MissingKernelError, UnsupportedError
 from opreg.torch import _private
 from opreg.torch._arrays import device_of, numpy_dtype, to_array, torch_dtype, view_at
 from opreg.torch._checkpoints import is_recomputing, repeatable
@@ -89,7 +89,13 @@ def _run(op: Op, info: SchemaInfo, values: list[Any], for_torch_op: bool) -> Any
     has_torch = op._impls is not op._declared or op._arrays == "torch"
     impl = chosen(op, info, values) if has_torch else None
     if has_torch and impl is None:
-        raise missing_kernel_error(op, key_of(main_device(info, values)))
+        device = main_device(info, values)
+        if isinstance(op, _private.CustomOpDef) and not candidates(op, device):
+            raise MissingKernelError(
+                f"{op.name} does not have a kernel registered for {device.type}. Add one with "
+                f"@{op.__name__}.register_kernel({device.type!r})."
+            )
+        raise missing_kernel_error(op, key_of(device))
     conforms = for_torch_op and bool(info.returns) and bool(agreed_of(op))
     if impl is None or not impl.takes_torch(op):
         box = [_run_on_buffers(op, info, values, conforms)]

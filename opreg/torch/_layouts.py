@@ -50,11 +50,11 @@ def conform_results(
     info = info_of(op)
     results = info.unpack(box.pop())
     fresh = [i for i, role in enumerate(info.returns) if role.kind == "fresh"]
-    with _private.unwatched():
-        for i in () if is_alone else fresh:
-            box, results[i] = [results[i]], None
-            results[i] = unshared(box)
-        if agreed is None or kind not in agreed:
+    for i in () if is_alone else fresh:
+        box, results[i] = [results[i]], None
+        results[i] = unshared(box)
+    if agreed is None or kind not in agreed:
+        with _private.unwatched():
             given = leaves([results[i] for i in fresh], torch.Tensor)
             fitted = _fitted(op, values, given)
             if agreed is not None and kind is not None and all(map(operator.is_, given, fitted)):

@@ -66,7 +66,6 @@ is_profiling: Final = _C._autograd._profiler_enabled
 is_autocasting: Final = _C._is_any_autocast_enabled
 dynamo_callback: Final = eval_frame.get_eval_frame_callback
 backward_task: Final = _C._current_graph_task_id  # -1 outside a backward.
-set_grad_enabled: Final = _C._set_grad_enabled
 next_sequence_number: Final = _C._autograd._get_sequence_nr
 no_autocast: Final = _C._DisableAutocast
 no_torch_function: Final = _C.DisableTorchFunction
@@ -123,7 +122,6 @@ def graph_break(message: str) -> None:
 # Tensors.
 
 REQUIRES_GRAD: Final = vars(_BASE)["requires_grad"]
-VERSION: Final = vars(_BASE)["_version"]
 version_of: Final[Callable[[torch.Tensor], int]] = attrgetter("_version")
 view_base: Final[Callable[[torch.Tensor], torch.Tensor | None]] = attrgetter("_base")
 is_zero_tensor: Final = _BASE._is_zerotensor
@@ -138,6 +136,57 @@ _WRAPPERS: Final = {
     "grad or jvp": _functorch.is_gradtrackingtensor,
     "functionalize": _functorch.is_functionaltensor,
 }
+
+
+LAZY_KEYS: Final = sum(
+    _C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr()
+    for key in ("Negative", "Conjugate", "ZeroTensor")
+)
+_IMPL_SIZE: Final = 208  # PyTorch asserts that a TensorImpl is no larger.
+
+
+def tensor_offsets() -> dict[str, int]:
+    """Where C++ finds a tensor's TensorImpl, its dispatch keys and version counter in that, and the
+    version in the counter. Each is the first place that shows what PyTorch says of some samples.
+    """
+
+    def first(size: int, holds: Callable[[int], bool]) -> int:
+        for offset in filter(holds, range(0, size, 8)):
+            return offset
+        raise ImportError(f"opreg.torch cannot read the tensors of PyTorch {torch.__version__}")
+
+    def word(address: int, kind: Any = ctypes.c_uint64) -> int:
+        return int(kind.from_address(address).value)
+
+    def shows_keys(at: int) -> bool:
+        return all(word(t._cdata + at) == _C._dispatch_keys(t).raw_repr() for t in samples)
+
+    def is_counter(at: int) -> bool:
+        return word(base._cdata + at) == word(view._cdata + at) != word(unrelated._cdata + at)
+
+    def shows_version(at: int) -> bool:
+        bump_versions([base] * 1000)
+        return word(word(base._cdata + counter) + at, ctypes.c_uint32) == base._version
+
+    with torch.inference_mode(False), unwatched():
+        base = torch.empty(1, dtype=torch.complex64, device="cpu")
+        view, unrelated = base.detach(), base.data
+        samples = [base, base.conj(), base._neg_view(), base.to("meta")]
+        counter = first(_IMPL_SIZE, is_counter)
+        return {
+            "impl_offset": first(
+                _BASE.__basicsize__, lambda at: word(id(base) + at) == base._cdata
+            ),
+            "keys_offset": first(_IMPL_SIZE, shows_keys),
+            "counter_offset": counter,
+            "version_offset": first(32, shows_version),
+        }
+
+
+def stable_function(name: str) -> int:
+    """The address of a function of PyTorch's stable C interface."""
+    function = ctypes.CDLL(_C.__file__)[f"aoti_torch_{name}"]
+    return int(ctypes.cast(function, ctypes.c_void_p).value or 0)
 
 
 def transforms_of(tensors: list[torch.Tensor]) -> set[str]:
@@ -199,6 +248,7 @@ def function_named(base: type, name: str, members: dict[str, Any]) -> Any:
     """A subclass of a Function, whose backward the profiler lists under `name`."""
     cls: Any = type(name.replace("::", "_"), (base,), members)
     cls._backward_cls.__name__ = f"{name}Backward"
+    cls._backward_cls.apply = cls.backward  # PyTorch's own would look for it on each call.
     return cls
 
 
@@ -369,6 +419,14 @@ def keep_in_order(target: Any, is_effect: bool = True) -> None:
         torch.fx.node.has_side_effect(target)
 
 
+parse_schema: Final = _C.parse_schema
+
+
+def track_views(library: Any, target: Any) -> None:
+    """Makes its results views for autograd, even those that a subclass's own rule gives."""
+    library.m.register_ad_inplace_or_view_fallback(target.name().partition("::")[2])
+
+
 def check_tags(schema: str, tags: Sequence[torch.Tag]) -> None:
     """PyTorch's own errors for a schema that its tags rule out."""
     if torch.Tag.out in tags:
@@ -532,3 +590,23 @@ def lower_after_readers(target: Any, keeps_apart: bool = True) -> None:
         return opaque(*positional, **given)
 
     lowering.lowerings[target] = lower
+
+
+# Checking.
+
+
+def kernels_in(target: Any) -> dict[str | None, Callable[..., Any]]:
+    """Those of a `torch.library.custom_op` by device type, without its checks of their results."""
+    definition = DEFINITIONS.get(target.name())
+    return dict(definition._backend_fns) if type(definition) is CustomOpDef else {}
+
+
+def leave_mode(mode: Any) -> None:
+    """Exits a dispatch mode, even from beneath others that were entered later and outlast it."""
+    above = []
+    while (top := _C._pop_torch_dispatch_stack(None)) is not mode:
+        above.append(top)
+    _C._push_on_torch_dispatch_stack(mode)
+    mode.__exit__(None, None, None)
+    for each in reversed(above):
+        _C._push_on_torch_dispatch_stack(each)

@@ -22,9 +22,9 @@ from opreg.torch._arrays import copy_of_array, from_array, numpy_dtype, torch_dt
 from opreg.torch._backwards import closed_over
 from opreg.torch._bridge import foreign_keys
 from opreg.torch._devices import key_of
-from opreg.torch._gradients import call_on_tape as quickly_on_tape
 from opreg.torch._kernels import candidates, kernel_of, run, stops_autocast
 from opreg.torch._layouts import agreed_of, conform_results
+from opreg.torch._plain_tape import plain_tape
 from opreg.torch._results import checked_results
 from opreg.torch._storages import TENSOR_OPS, torch_tensors
 from opreg.torch._tracing import SYMBOLIC
@@ -32,7 +32,6 @@ from opreg.torch._values import NUMBERS, base_of
 
 # C++ calls these by name.
 __all__ = [
-    "call_on_tape",
     "checked_results",
     "conform_results",
     "copy_of_array",
@@ -61,6 +60,8 @@ class Route(NamedTuple):
     effectful: bool
     current_device: Callable[[], int] | None  # A native kernel runs on that one.
     agreed: set[int | None]
+    tape: Callable[..., Any]  # Takes the values of each call that needs a gradient,
+    torch_op_tape: Callable[..., Any]  # and this one those that come by the torch op.
 
 
 def route_of(op: Op, tensor: torch.Tensor) -> Route:
@@ -88,6 +89,8 @@ def route_of(op: Op, tensor: torch.Tensor) -> Route:
         effectful=op.effectful,
         current_device=torch.cuda.current_device if native and has_streams else None,
         agreed=agreed_of(op),
+        tape=plain_tape(op, False) or partial(_on_tape, op, False),
+        torch_op_tape=plain_tape(op, True) or partial(_on_tape, op, True),
     )
 
 
@@ -116,10 +119,8 @@ def pause_autocast(op: Op) -> Callable[[], Any]:
     return partial(guard.__exit__, None, None, None)
 
 
-def call_on_tape(op: Op, values: list[Any], for_torch_op: bool) -> Any:
-    result = quickly_on_tape(op, values, for_torch_op)
-    if result is not NotImplemented:
-        return result
+def _on_tape(op: Op, for_torch_op: bool, *given: Any) -> Any:
+    values = list(given)
     tensors = torch_tensors(values, op._info.tensor_at)
     return _eager.call(op, values, tensors, partial(run, for_torch_op=for_torch_op))
 
@@ -142,14 +143,11 @@ def install(handler: Callable[..., Any]) -> None:
         in_backward=_private.backward_task,
         forward_ad=_private.FORWARD_AD,
         registrations=_private.REGISTRATIONS,
-        grad_enabled=torch.is_grad_enabled,
-        set_grad_enabled=_private.set_grad_enabled,
+        address=_private.stable_function,
         inference_mode=torch.is_inference_mode_enabled,
-        bump_versions=_private.bump_versions,
         requires_grad=_private.REQUIRES_GRAD,
-        version=_private.VERSION,
-        is_neg=torch.Tensor.is_neg,
-        is_conj=torch.Tensor.is_conj,
+        **_private.tensor_offsets(),
+        lazy_keys=_private.LAZY_KEYS,
         storage=_private.raw_storage,
         storage_address=_private.storage_address,
         storage_users=_private.storage_users,

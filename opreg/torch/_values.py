@@ -210,6 +210,8 @@ def check_writable(op: Op, info: SchemaInfo, values: list[Any]) -> None:
         for tensor in leaves(values[i], torch.Tensor):
             if has_flags(tensor):
                 what = "is conjugated, negated or zero only by a flag"
+            elif isinstance(op, _private.CustomOpDef):
+                continue  # Left to its kernel, as mutates_args="unknown" marks what is only read.
             elif tensor.is_inference() and not torch.is_inference_mode_enabled():
                 what = "was made in inference mode"
             elif tensor.layout is torch.strided and _is_expanded(tensor):
