@@ -114,7 +114,7 @@ class BackwardCheck:
 
     def _tape(self, run: Run, wanted: Sequence[int], layout: str) -> Tape | TorchTape:
         runner = run.runner
-        if runner.backend is not None or not (self._is_in_torch or runner.place):
+        if runner.backend is not None or not (self._is_in_torch or runner.takes_torch):
             return Tape(run.case, wanted, runner.device)
         from opreg.testing._torch.tape import TorchTape
 
@@ -179,6 +179,16 @@ class BackwardCheck:
         # A kernel that rounds its input to the example's dtype is flat on any finer scale.
         if wide is not case and (not verdicts or any(v.is_flat for v in verdicts.values())):
             verdicts, point = self._verdicts(case, wanted)
+        elif wide is not case and is_example and self._is_in_torch:
+            # Such a backward may be a kernel with code of its own for the example's dtype.
+            narrow, near = self._verdicts(case, wanted)
+            for k, verdict in narrow.items():
+                if (
+                    verdict.wrong is not None
+                    and verdicts.get(k, verdict).is_proven
+                    and not verdict.is_flat
+                ):
+                    self._report(k, verdict, near)
         for k in wanted:
             verdict = verdicts.get(k, Verdict(False))
             if verdict.is_proven or verdict.wrong is not None:

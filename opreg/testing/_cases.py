@@ -11,6 +11,7 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
+from opreg._context import context
 from opreg._core import CPU, Array, Device, Op, Tensor, hooks, is_floating, needs_grad
 from opreg._core.describe import describe
 from opreg._core.results import wrap_bare, wrap_typed
@@ -159,6 +160,17 @@ def example_of(op: Op, args: Any, kwargs: Any) -> tuple[Case, list[bool]]:
         t._buffer if t._device is CPU else hooks.driver.transfer(t, CPU)._buffer for t in tensors
     )
     return Case(op, "the example", map_slots(op, values, lambda _: next(feed))), wanted
+
+
+def has_torch_values(values: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(leaves(values, (torch.Tensor, torch.dtype, torch.device)))
+
+
+def is_torch_call(op: Op, values: list[Any]) -> bool:
+    """Whether a mode is seeing a call that gives torch tensors."""
+    is_bare = op._arrays == "torch" and not argument_slots(op, values)
+    return has_torch_values(values) or (is_bare and context.get().device is None)
 
 
 def _is_torch_generator(value: Any) -> bool:

@@ -2,28 +2,39 @@
 
 from __future__ import annotations
 
+import os
+import sys
+import threading
 import weakref
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext, suppress
+from typing import TYPE_CHECKING, Any, Final, Self
 
 import numpy as np
 
 from opreg._bits import arrays_overlap
-from opreg._C import take_alias
+from opreg._C import line_outside, take_alias
 from opreg._context import context
 from opreg._core import CPU, Array, Device, Op, Tensor, hooks
-from opreg._core.describe import user_line
 from opreg._core.dispatch import dispatch_to
 from opreg._core.memory.overlap import tensors_overlap
-from opreg._core.modes import Mode
+from opreg._core.modes import Entry, Mode, open_entries
 from opreg._core.results import wrap_bare
 from opreg._core.schema_info import info_of, leaves
 from opreg._core.stack import current_tracer
+from opreg._errors import MissingExtraError
 from opreg._symbolic import Sym
-from opreg.testing._cases import Slot, argument_slots, result_slots, show_arguments
+from opreg.testing._cases import Slot, argument_slots, is_torch_call, result_slots, show_arguments
 from opreg.testing._contract import Call, infer_shapes, shapes_source
-from opreg.testing._memory import covered, show_change
+from opreg.testing._late_import import once_imported
+from opreg.testing._memory import covered, same_elements, show_change
 from opreg.testing._report import Findings
+
+if TYPE_CHECKING:
+    from opreg.testing._torch.watching import TorchCall
+
+_LIBRARIES: Final = ("opreg", "numpy", "torch")  # The line of a call is in none of these.
+_VERDICT: Final = "broke its word under opreg.checked()"
 
 
 def checked() -> Mode:
@@ -31,83 +42,174 @@ def checked() -> Mode:
 
     It finds an undeclared write or alias, a declared alias that is a copy, a reused result, and a
     wrong shape, dtype, count, bound or view. Each kernel runs once, on the program's own arrays.
+    Once the program has imported PyTorch, the ops of `torch.library` are checked too.
     """
-    return _Checked()
+    return _CheckedWithTorch()
 
 
 class _Checked(Mode):
-    def __init__(self) -> None:
-        self._earlier: dict[str, list[weakref.ref[Array]]] = {}
+    def __init__(self, earlier: dict[str, list[Callable[[], Array | None]]]) -> None:
+        self._earlier = earlier  # By op, what gives each of its latest results while that lives.
 
     def dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if current_tracer() is not None or _is_ours(op):
             return op(*args, **kwargs)
         info = info_of(op)
         values = info.join(args, kwargs)
-        slots = argument_slots(op, values)
-        tensors = [wrap_bare(slot.value) for slot in slots]
+        if is_torch_call(op, values):
+            from opreg.testing._torch.watching import TorchCall
+
+            given = TorchCall(op, values)
+            return self._check_in_torch(op, given, given.run)
+        tensors = [wrap_bare(slot.value) for slot in argument_slots(op, values)]
         if leaves(values, Sym) or any(t._buffer is None or t.dtype.hasobject for t in tensors):
             return op(*args, **kwargs)
         named = (values[i] for i in info.device_at if values[i] is not None)
         device = tensors[0].device if tensors else next(named, CPU)
-        written = [t for s, t in zip(slots, tensors, strict=True) if s.at in info.written_at]
-        read = (k for k, slot in enumerate(slots) if slot.at not in info.written_at)
-        before = {k: _snapshot(_host(tensors[k])) for k in read}
+        before = _snapshots(op, values)
         take_alias(op)
         result = self._run(op, device, args, kwargs)
-        copied_from = take_alias(op)
+        copied_from, results = take_alias(op), info.unpack(result)
 
-        found = Findings(op.original)
-        where = user_line()
-        call = Call(
-            found, _who(op.original, device), lambda: f"{where} ({show_arguments(op, values)})"
-        )
-        for k, old in before.items():
-            if change := _undeclared_change(old, tensors[k], written):
-                call.undeclared_write(slots[k], change)
-        self._check_results(call, op, values, info.unpack(result), device, copied_from)
-        found.raise_faults("broke its word under opreg.checked()")
+        call = _call(op, values, _who(op.original, device))
+        _check_writes(call, op, values, before)
+        _check_results(call, op, values, results, device, copied_from)
+        if op is call.op and device is CPU:
+            fresh = _fresh(op, results)
+            self._check_reuse(call, fresh, [weakref.ref(slot.value) for slot in fresh])
+        call.found.raise_faults(_VERDICT)
         return result
 
     def _run(self, op: Op, device: Device, args: Any, kwargs: dict[str, Any]) -> Any:
         if context.get().stack is not None or op._impl(device._key) or not op._impl("Composite"):
             return op(*args, **kwargs)
-        with self:  # So that the calls which the Composite makes are checked too.
+        with _Checked(self._earlier):  # So that the calls which the Composite makes are too.
             return dispatch_to(hooks.tape, op, info_of(op), info_of(op).join(args, kwargs))
 
-    def _check_results(
-        self, call: Call, op: Op, values: list[Any], results: list[Any], device: Device, alias: int
+    def _check_in_torch(self, op: Op, given: TorchCall, run: Callable[[], Any]) -> Any:
+        if (old := given.arrays(given.values)) is None:
+            return run()
+        before = _snapshots(op, old)
+        take_alias(op)
+        result = run()
+        copied_from, tensors = take_alias(op), info_of(op).unpack(result)
+        values, results = given.arrays(given.values), given.arrays(tensors)
+        if values is None or results is None:
+            return result
+
+        call = _call(op, values, given.kernel())
+        _check_writes(call, op, values, before)
+        fits = _check_results(call, op, values, results, CPU, copied_from)
+        _check_apart(call, argument_slots(op, values), _fresh(op, results))
+        if fits and not call.found.truth.aliases:
+            given.check_fake(call, values, result_slots(op, results), tensors)
+        if not call.found.truth.aliases:
+            self._check_reuse(call, _fresh(op, results), given.watch(tensors))
+        call.found.raise_faults(_VERDICT)
+        return result
+
+    def _check_reuse(
+        self, call: Call, fresh: list[Slot], watched: list[Callable[[], Array | None]]
     ) -> None:
-        info = info_of(op)
-        shapes = None
-        if shapes_source(op) is not None:
-            # An impl that refuses makes a capture fail, and never makes one wrong.
-            with suppress(Exception):
-                shapes = infer_shapes(op, values, device)
-        if op is not call.op:  # A functional form has other returns than those the user wrote.
-            count = len(results) - len(info_of(call.op).written_at)
-            if shapes is not None and count == len(call.op.schema.returns):
-                call.check_shapes(shapes._replace(results=shapes.results[:count]), results[:count])
-            return
-        fits = shapes is not None and call.check_shapes(shapes, results)
-        if device is not CPU:
-            return
-        arguments, returned = (
-            _on_host(argument_slots(op, values)),
-            _on_host(result_slots(op, results)),
-        )
-        fresh = [slot for slot in returned if info.returns[slot.at].kind == "fresh"]
-        if alias >= 0 and not op._builtin:
-            source = [slot for slot in arguments if slot.at == alias]
-            call.undeclared_alias(_likeliest_copy(fresh, source), source[0], False)
-        for j, slot in enumerate(returned):
-            if info.returns[slot.at].kind == "view" and slot.value.size:
-                _check_view(call, slot, arguments, shapes.views[j] if shapes and fits else ...)
-        earlier = [array for ref in self._earlier.get(op.name, ()) if (array := ref()) is not None]
+        known = self._earlier.get(call.op.name, ())
+        alive = [(give, array) for give in known if (array := give()) is not None]
         for slot in fresh:
-            if any(arrays_overlap(slot.value, array) for array in earlier):
+            if any(arrays_overlap(slot.value, array) for _, array in alive):
                 call.reused_buffer(slot.name)
-        self._earlier[op.name] = [weakref.ref(a) for a in earlier[-8:] + [s.value for s in fresh]]
+        self._earlier[call.op.name] = [give for give, _ in alive[-8:]] + watched
+
+
+class _CheckedWithTorch(_Checked):
+    """Each `with` also watches PyTorch's dispatcher, from the time that the program loads it."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+        self._exits: dict[Entry, ExitStack] = {}
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        entry, thread, exits = next(open_entries()), threading.get_ident(), ExitStack()
+
+        def watch_torch() -> None:
+            with suppress(MissingExtraError):  # A release of PyTorch that opreg cannot work with.
+                from opreg.testing._torch.watching import watching
+
+                if threading.get_ident() == thread:
+                    # A checker of its own, as an adopted op's call shows to both.
+                    check = _Checked({})._check_in_torch
+                    exits.enter_context(watching(check, lambda: entry.closed))
+
+        self._exits[entry] = exits
+        exits.enter_context(once_imported("torch", watch_torch))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        entry = next((each for each in open_entries() if each.mode is self), None)
+        with self._exits.pop(entry) if entry else nullcontext():
+            super().__exit__(*exception)
+
+
+def _call(op: Op, values: list[Any], who: str) -> Call:
+    loaded = (getattr(sys.modules.get(name), "__file__", None) for name in _LIBRARIES)
+    where = line_outside(tuple(os.path.dirname(path) + os.sep for path in loaded if path))
+    return Call(Findings(op.original), who, lambda: f"{where} ({show_arguments(op, values)})")
+
+
+def _snapshots(op: Op, values: list[Any]) -> dict[int, Array]:
+    """Of the tensors that are only read, by their positions among all."""
+    slots, written_at = enumerate(argument_slots(op, values)), info_of(op).written_at
+    return {k: _snapshot(_host(wrap_bare(s.value))) for k, s in slots if s.at not in written_at}
+
+
+def _check_writes(call: Call, op: Op, values: list[Any], before: dict[int, Array]) -> None:
+    slots = argument_slots(op, values)
+    written = [wrap_bare(slot.value) for slot in slots if slot.at in info_of(op).written_at]
+    for k, old in before.items():
+        if change := _undeclared_change(old, wrap_bare(slots[k].value), written):
+            call.undeclared_write(slots[k], change)
+
+
+def _check_results(
+    call: Call, op: Op, values: list[Any], results: list[Any], device: Device, alias: int
+) -> bool:
+    """Whether they are as an Abstract impl has them."""
+    info = info_of(op)
+    shapes = None
+    if shapes_source(op) is not None:
+        # An impl that refuses makes a capture fail, and never makes one wrong.
+        with suppress(Exception):
+            shapes = infer_shapes(op, values, device)
+    if op is not call.op:  # A functional form has other returns than those the user wrote.
+        count = len(results) - len(info_of(call.op).written_at)
+        if shapes is None or count != len(call.op.schema.returns):
+            return False
+        return call.check_shapes(shapes._replace(results=shapes.results[:count]), results[:count])
+    fits = shapes is not None and call.check_shapes(shapes, results)
+    if device is not CPU:
+        return fits
+    arguments = _on_host(argument_slots(op, values))
+    if alias >= 0 and not op._builtin:
+        source = [slot for slot in arguments if slot.at == alias]
+        call.undeclared_alias(_likeliest_copy(_fresh(op, results), source), source[0], False)
+    views = shapes.views if shapes and fits else None
+    for j, slot in enumerate(_on_host(result_slots(op, results))):
+        if info.returns[slot.at].kind == "view" and slot.value.size:
+            _check_view(call, slot, arguments, ... if views is None else views[j])
+    return fits
+
+
+def _fresh(op: Op, results: list[Any]) -> list[Slot]:
+    returns = info_of(op).returns
+    return _on_host([s for s in result_slots(op, results) if returns[s.at].kind == "fresh"])
+
+
+def _check_apart(call: Call, arguments: list[Slot], fresh: list[Slot]) -> None:
+    """opreg's own call would have copied such a result. PyTorch's does not."""
+    for j, slot in enumerate(fresh):
+        if shared := [each for each in arguments if arrays_overlap(slot.value, each.value)]:
+            call.undeclared_alias(slot, shared[0], same_elements(slot.value, shared[0].value))
+        elif shared := [each for each in fresh[:j] if arrays_overlap(slot.value, each.value)]:
+            call.shared_results(slot, shared[0])
 
 
 def _check_view(call: Call, result: Slot, arguments: list[Slot], view: Any) -> None:

@@ -45,6 +45,11 @@ def own_impl(op: Op, key: str) -> Impl | None:
     return impl if impl is not None and impl.declared.key == key else None
 
 
+def is_adopted(op: Op) -> bool:
+    """Whether it stands for an op of `torch.library`, whose author has none of opreg's options."""
+    return "_adopted" in vars(op)
+
+
 def has_fake(op: Op) -> bool:
     """Whether its Abstract impl is in torch."""
     impl = own_impl(op, "Abstract")
@@ -102,6 +107,11 @@ class Call:
             "declare the alias, or return a copy." if not names else "declare the true alias.",
         ):
             self.found.truth.aliases[result.at] = argument.at, is_itself
+
+    def shared_results(self, result: Slot, other: Slot) -> None:
+        claim = f"the schema says that {result.name} is fresh"
+        happened = f"from {self.who} it shares memory with {other.name}"
+        self.fault("aliases", result.at, claim, happened, "return a copy.")
 
     def copied_alias(self, result: Slot, always: bool) -> None:
         sources = info_of(self.op).returns[result.at].sources

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from opreg._bits import arrays_overlap
-from opreg._core import Array, Device
+from opreg._core import CPU, Array, Device
 from opreg._core.keys import DEFAULT
 from opreg._core.schema_info import info_of
 from opreg.testing._agreement import drift
 from opreg.testing._cases import Case, Slot, private
-from opreg.testing._contract import Call, Shapes, has_fake, infer_shapes, shapes_source
+from opreg.testing._contract import Call, Shapes, has_fake, infer_shapes, is_adopted, shapes_source
 from opreg.testing._memory import FILLS, holds_fill, same_elements, show_elements
 from opreg.testing._report import Findings
 from opreg.testing._running import Run, Runner, TooSlow
@@ -32,7 +32,10 @@ class History:
 
 
 class Judge:
-    def __init__(self, found: Findings) -> None:
+    """`home` is the device of the example's torch tensors, for which NumPy's arrays stand."""
+
+    def __init__(self, found: Findings, home: Device = CPU) -> None:
+        self.home = home
         self.found, self.op, self.info = found, found.op, info_of(found.op)
         self.histories: dict[Runner, History] = {}
         self.written: set[int] = set()  # The arguments that some run has changed.
@@ -61,6 +64,7 @@ class Judge:
         """What the Abstract impl says of a case, or its error. None if nothing gives shapes."""
         if shapes_source(self.op) is None:
             return None
+        device = self.home if device is CPU else device
         values = [v if i in self.info.tensor_at else private(v) for i, v in enumerate(case.values)]
         for i in self.info.device_at:
             values[i] = values[i] and device
@@ -160,9 +164,7 @@ class Judge:
             if other is slot:
                 return
             if _shares(runner, slot.value, other.value):
-                claim = f"the schema says that {slot.name} is fresh"
-                happened = f"from {call.who} it shares memory with {other.name}"
-                call.fault("aliases", slot.at, claim, happened, "return a copy.")
+                call.shared_results(slot, other)
 
     def _check_reuse(self, run: Run, call: Call) -> None:
         earlier = self.history(run.runner).results
@@ -247,7 +249,7 @@ class Judge:
             "this is hidden state. Define the op with effectful=True, or make the state a written "
             "tensor or a Generator argument."
         )
-        if "_adopted" in vars(self.op):
+        if is_adopted(self.op):
             cure = (
                 "this is hidden state. Make it a written tensor, or tag an op that draws random "
                 "numbers torch.Tag.nondeterministic_seeded."

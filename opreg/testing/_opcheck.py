@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, Any, Final
 import numpy as np
 
 from opreg._bits import arrays_overlap
-from opreg._core import CPU, Op, is_floating
+from opreg._core import CPU, Device, Op, is_floating
 from opreg._core.call_errors import missing_kernel_error
 from opreg._core.quiet import quiet
 from opreg._core.registry import find, lookup
-from opreg._core.schema_info import info_of, leaves
+from opreg._core.schema_info import info_of
 from opreg._core.stack import current_tracer, isolated
 from opreg._core.wrong_arrays import is_torch
 from opreg._errors import CallError, ResultError
 from opreg.testing import _deriving as derive
 from opreg.testing._agreement import disagreement, draws_alike
 from opreg.testing._backward import BackwardCheck, reason
-from opreg.testing._cases import Case, example_of, show
-from opreg.testing._contract import Call, Shapes, own_impl, shapes_source
+from opreg.testing._cases import Case, example_of, has_torch_values, show
+from opreg.testing._contract import Call, Shapes, is_adopted, own_impl, shapes_source
 from opreg.testing._judging import Judge
 from opreg.testing._jvp import JVPCheck, note_refusal
 from opreg.testing._patterns import check_cache_by_shape, check_other_ints
@@ -67,18 +67,21 @@ def opcheck(
         raise CallError(f"opcheck: kwargs is a dict or None, but got {show(kwargs)}")
     if current_tracer() is not None:
         raise CallError("opcheck runs kernels on real data, so call it outside the capture")
-    found = Findings(op, skip)
+    found, named = Findings(op, skip), dict(kwargs or {})
 
     def check() -> None:
         with isolated(), quiet():
-            if _has_torch(found.op, [*args, *(kwargs or {}).values()]):
+            if (
+                has_torch_values([*args, *named.values()])
+                or found.op._impls is not found.op._declared
+            ):
                 from opreg.testing._torch.examples import example_in_torch, undisturbed
 
                 with undisturbed():
-                    example, wanted, place = example_in_torch(found.op, args, dict(kwargs or {}))
+                    example, wanted, place = example_in_torch(found.op, args, named)
                     _Session(found, place).check(example, wanted)
             else:
-                _Session(found).check(*example_of(found.op, args, kwargs))
+                _Session(found).check(*example_of(found.op, args, named))
 
     contextvars.copy_context().run(check)
     return found.report()
@@ -98,20 +101,12 @@ def _op_of(given: Any) -> Op:
     return lookup(given)
 
 
-def _has_torch(op: Op, values: list[Any]) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and (
-        op._impls is not op._declared
-        or bool(leaves(values, (torch.Tensor, torch.dtype, torch.device)))
-    )
-
-
 class _Session:
     def __init__(self, found: Findings, place: Place | None = None) -> None:
         self.found, self.op, self.info = found, found.op, info_of(found.op)
         self.rows = rows_of(found, place)
         self.runners = [runner for row in self.rows for runner in row]
-        self.judge = Judge(found)
+        self.judge = Judge(found, Device(place.device.type) if place else CPU)
         self.rng = np.random.default_rng(0)
         self.reached: set[Runner] = set()
         self._shapes_work = False  # Whether the example's shapes could be inferred.
@@ -357,7 +352,7 @@ class _Session:
                 happened = problem if second.runner is first.runner else happened
                 happened += " for the same values in C order"
                 cure = "follow the strides, or register the kernel with contiguous=True."
-                if "_adopted" in vars(self.op):
+                if is_adopted(self.op):
                     cure = "follow the strides, or call contiguous() on what the kernel only reads."
             self.judge.call(second.runner, second.case).fault(
                 check, second.runner, claim, happened, cure
@@ -444,12 +439,15 @@ class _Session:
     def _check_transforms(self, runs: list[Run], wanted: list[int]) -> None:
         jvp, vmap = (self.found.wants(k.lower()) and self.op._impl(k) for k in ("JVP", "Vmap"))
         example = runs[0].case
+        if self.found.has("overrun") and self.op._impls is not self.op._declared:
+            return  # Under a transform, the kernel's torch tensors would have no guard zones.
         if runs[0].runner.place is not None:  # opreg's own Tensors would not get that kernel.
             for name in [name for name, impl in (("JVP", jvp), ("Vmap", vmap)) if impl]:
                 self.found.note_untried(f"the {name} impl: it needs an example on the CPU")
             return
         if jvp or vmap:
             runs = runs + self._other_calls(example)
+        can_have_jvp = not (self.op._builtin or is_adopted(self.op))
         if jvp:
             check = JVPCheck(self.found, jvp, self._forward, self.rng, example, wanted)
             for run in runs:
@@ -457,7 +455,7 @@ class _Session:
             if self.varies_numbers and self.judge.has_values(runs[0]):
                 for reordered, repeated in derive.repeated_indices(example):
                     check.check_repeats(reordered, repeated)
-        elif self.found.wants("jvp") and self.op._impl("Autograd") and not self.op._builtin:
+        elif self.found.wants("jvp") and self.op._impl("Autograd") and can_have_jvp:
             note_refusal(self.found, runs[0], wanted)
         if vmap:
             VmapCheck(self.judge, vmap, self._forward, self.rng, self.varies_numbers).check(runs)

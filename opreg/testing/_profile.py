@@ -7,6 +7,8 @@ import os
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from opreg._backends.discovery import usable_backend
@@ -14,10 +16,12 @@ from opreg._backends.events import Event, observe_mode
 from opreg._core import CPU, Device, Op
 from opreg._core.explain import choose
 from opreg._core.modes import Mode
+from opreg._core.schema_info import info_of
 from opreg._core.stack import current_tracer
 from opreg._core.values import device_of_value, tensor_arguments
 from opreg._serialize import as_path
 from opreg._serialize.container import write_atomically
+from opreg.testing._cases import is_torch_call
 from opreg.testing._tables import format_table
 
 
@@ -58,12 +62,12 @@ class profile(Mode):
         self._events.append((event, time.perf_counter_ns(), threading.get_ident()))
 
     def dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        device, kernel = (CPU, "traced") if current_tracer() else _where(op, args, kwargs)
-        _wait_for(device)
+        kernel, wait = _kernel_of(op, args, kwargs)
+        wait()
         start = time.perf_counter_ns()
         try:
             result = op(*args, **kwargs)
-            _wait_for(device)
+            wait()
             return result
         finally:
             length = time.perf_counter_ns() - start
@@ -125,14 +129,20 @@ class profile(Mode):
         write_atomically(as_path(path, "save"), [text.encode()])
 
 
-def _where(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Device, str]:
-    """The device that a call works on, and its kernel."""
+def _kernel_of(op: Op, args: Any, kwargs: dict[str, Any]) -> tuple[str, Callable[[], object]]:
+    """The kernel of a call, and what waits for its device."""
+    if current_tracer():
+        return "traced", partial(_wait_for, CPU)
+    if is_torch_call(op, values := info_of(op).join(args, kwargs)):
+        from opreg.testing._torch.timing import kernel_in_torch
+
+        return kernel_in_torch(op, values)
     # A bare constant follows the others. Any real mix is for the call to refuse.
     devices = [device_of_value(x) or CPU for _, x in tensor_arguments(op.schema, args, kwargs)]
     devices = devices or [v for v in (*args, *kwargs.values()) if isinstance(v, Device)]
     device = next((device for device in devices if device is not CPU), CPU)
     kernel = choose(op, device, args, kwargs).kernel
-    return CPU if kernel == "Abstract" else device, kernel
+    return kernel, partial(_wait_for, CPU if kernel == "Abstract" else device)
 
 
 def _wait_for(device: Device) -> None:

@@ -90,6 +90,9 @@ class Findings:
     def wants(self, check: str, subject: Hashable = None) -> bool:
         return check not in self.skipped and (check, subject) not in self._faults
 
+    def has(self, check: str) -> bool:
+        return any(name == check for name, _ in self._faults)
+
     def add(self, subject: Hashable, fault: Fault, *, in_schema: bool = False) -> bool:
         """False if the fault is not news. With `in_schema`, the caller also updates `truth`."""
         if not self.wants(fault.check, subject):

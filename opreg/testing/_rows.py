@@ -62,7 +62,8 @@ def _on_buffers(found: Findings, key: str, impls: list[Impl]) -> list[Runner]:
 def _with_torch(found: Findings, place: Place) -> list[list[Runner]]:
     from opreg.testing._torch.runner import TorchRunner, impls_by_key, places_for
 
-    op, rows = found.op, []
+    op = found.op
+    rows: list[list[Runner]] = []
     table = impls_by_key(op, place)
     for key, impls in table.items():
         runners = _on_buffers(found, key, [impl for impl in impls if not impl.takes_torch(op)])
@@ -70,7 +71,9 @@ def _with_torch(found: Findings, place: Place) -> list[list[Runner]]:
         places = places_for(key, table, place) if in_torch else []
         if in_torch and not places:
             found.note_untried(f"the {key} kernel: PyTorch has no such device here")
-        made = [[TorchRunner(op, impl, each) for impl in in_torch] for each in places]
+        made: list[list[Runner]] = [
+            [TorchRunner(op, impl, each) for impl in in_torch] for each in places
+        ]
         by_impl = {r.impl.declared: r for r in (*runners, *(made[0] if made else ())) if r.impl}
         rows += [[by_impl[impl] for impl in impls if impl in by_impl], *made[1:]]
     return rows

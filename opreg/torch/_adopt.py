@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import weakref
 from typing import Any
 
@@ -15,7 +16,7 @@ from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._core.sites import Site, caller_site
 from opreg._core.values import describe
 from opreg._errors import CallError, UnknownOpError
-from opreg._schema import judge, parse_schema
+from opreg._schema import Schema, judge, parse_schema
 from opreg.torch import _private
 from opreg.torch._backwards import TENSORS, Context, by_arguments, by_autograd
 
@@ -46,13 +47,19 @@ def op_for(given: Any, listed: bool = False) -> Op:
         op = known if known and vars(known).get("_adopted") is target else _unlisted.get(target)
         if op is None:
             seeded = torch.Tag.nondeterministic_seeded in target.tags
-            schema = judge(parse_schema(str(_private.schema_of(target))))
+            schema = _schema_of(target)
             op = _unlisted[target] = Op(schema, seeded or _private.is_effect(target), "torch")
             vars(op)["_adopted"] = target
         if listed and is_free and known is not op:
             add_definition(op.schema, caller_site(), override=True, op=op)
         _take_impls(op, target)
     return op
+
+
+def _schema_of(target: Any) -> Schema:
+    """PyTorch prints `Tensor!` as `Tensor($0! -> )`, and a default device without its quotes."""
+    text = re.sub(r"\(\$\d+! -> \)", "!", str(_private.schema_of(target)))
+    return judge(parse_schema(re.sub(r"(\bDevice\?? \w+=)([a-z][\w:]*)", r'\1"\2"', text)))
 
 
 def overload_of(given: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 from opreg._core import Op
 from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._errors import CallError, UnknownOpError
-from opreg.testing._cases import Case, argument_slots, example_of
+from opreg.testing._cases import Case, argument_slots, example_of, has_torch_values
 from opreg.testing._torch.mirror import Mirror
 from opreg.torch import _private
 from opreg.torch._adopt import op_for
@@ -49,9 +49,9 @@ def place_of(op: Op, values: list[Any]) -> Place:
 def example_in_torch(op: Op, args: Any, kwargs: Any) -> tuple[Case, list[bool], Place]:
     """`example_of`, for a call that may have torch values."""
     info = info_of(op)
-    if not leaves((args, kwargs), (torch.Tensor, torch.dtype, torch.device, *SYMBOLIC)):
+    if not has_torch_values([*args, *kwargs.values()]):
         return *example_of(op, args, kwargs), Place()
-    values = bind(op, tuple(args), dict(kwargs or {}))
+    values = bind(op, tuple(args), kwargs)
     refuse_other_arrays(op, info, values)
     values = checked(op, values)
     if leaves(values, SYMBOLIC) or has_no_memory(torch_tensors(values, info.tensor_at)):

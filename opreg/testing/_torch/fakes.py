@@ -83,7 +83,7 @@ def _misfit(fake: torch.Tensor, array: Array, device: torch.device) -> tuple[str
     if fake.device.type != device.type:
         cure = "take the device from an argument, as x.new_empty does."
         return f"a tensor on {fake.device.type}", f"one on {device.type}, another device", cure
-    sizes = zip(fake.shape, array.shape, strict=True)
+    sizes: Any = zip(fake.shape, array.shape, strict=True)
     known = {size.node.expr: n for size, n in sizes if isinstance(size, torch.SymInt)}
     strides = tuple(
         s.node.expr.subs(known) if isinstance(s, torch.SymInt) else s for s in fake.stride()

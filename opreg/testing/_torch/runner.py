@@ -127,7 +127,7 @@ class TorchRunner(Runner):
         owners = dict(zip(map(id, tensors), run.arguments, strict=True))
 
         def as_array(tensor: torch.Tensor) -> np.ndarray:
-            return owners[id(tensor)] if id(tensor) in owners else self._mirror.copy_of(tensor)  # type: ignore[no-any-return]
+            return owners[id(tensor)] if id(tensor) in owners else self._mirror.copy_of(tensor)
 
         self._returned = [info.pack(in_numpy(map_leaves(as_array, results, torch.Tensor)))]
         return self._returned[0]
