@@ -11,6 +11,7 @@ import torch
 from opreg._core import Op
 from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._errors import ResultError, UnsupportedError
+from opreg.torch._defaults import Defaults
 from opreg.torch._results import typed_results
 
 
@@ -19,8 +20,10 @@ class BatchRule:
 
     def __init__(self, op: Op, rule: Callable[..., Any]) -> None:
         self.rule, self._names = rule, info_of(op).names
+        self._defaults = Defaults(op)
 
     def __call__(self, ctx: Any, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._defaults.passed(args, kwargs)
         flags = [getattr(ctx.batched, name, False) for name in self._names[: len(args)]]
         in_dims = tuple(
             _zipped(lambda _, flag: 0 if flag else None, value, flag)

@@ -24,8 +24,9 @@ from opreg._schema import Schema, judge, parse_schema
 from opreg.torch import _private
 from opreg.torch._batching import BatchRule
 from opreg.torch._bridge import Bridge, bridge_of
+from opreg.torch._defaults import Defaults, widened
+from opreg.torch._devices import key_of
 from opreg.torch._formula import Formula
-from opreg.torch._values import binder_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,27 +44,36 @@ class Registrar(_private.CustomOpDef):
 
     def __init__(self, op: Op) -> None:
         self._op = op
-        self._kernels: dict[str | None, Callable[..., Any]] = {}
-        self._disabled: set[str] = set()
+        self._backend_fns = {}
+        self._disabled_kernel = set()
 
-    if not TYPE_CHECKING:  # What PyTorch reads of its own.
+    if not TYPE_CHECKING:  # What PyTorch, and libraries that build on it, read of its own.
         _opoverload = property(lambda self: bridge_of(self._op).target)
         _qualname = property(lambda self: self._opoverload.name())
+        _namespace = property(lambda self: self._qualname.partition("::")[0])
+        _name = property(lambda self: self._qualname.partition("::")[2])
         _lib = property(lambda self: bridge_of(self._op).library)
+        _init_fn = property(lambda self: vars(self._op).get("__wrapped__"))
         _abstract_fn = property(lambda self: self._op._python_of("Abstract"))
-        _backward_fn = property(lambda self: self._op._python_of("Autograd"))
+        _formula = property(lambda self: self._op._python_of("Autograd"))
+        _backward_fn = property(lambda self: getattr(self._formula, "backward", self._formula))
+        _setup_context_fn = property(lambda self: getattr(self._formula, "setup_context", None))
+        _vmap_fn = property(lambda self: getattr(self._op._python_of("Vmap"), "rule", None))
 
     def _register(self, key: str, fn: Callable[..., Any], written: object = None) -> None:
         """As in PyTorch, the last one wins, and a function need not take a trailing default."""
         op = self._op
-        check_callable(op.name, f"the {key} impl", fn)
+        check_callable(op.name, f"the {key} impl", written or fn)
         impl = Impl(checked_key(op.name, key), fn)
         impl.arrays, impl.override = "torch", True
         impl.site = Site(location_of(written or fn))
+        defaults = Defaults(op)
         try:
             check_impl(op.schema, impl)
+            takes_all = not defaults.differ_from(fn)
         except RegistrationError:
-            impl.fn = _without_defaults(op, fn)
+            takes_all = False
+        impl.fn = fn if takes_all else defaults.left_to(fn)
         registry.add_impl(op, impl)
 
     def register_kernel(self, device_types: DeviceTypes, fn: Any = None, /) -> Any:
@@ -71,46 +81,46 @@ class Registrar(_private.CustomOpDef):
         info = info_of(self._op)
         if device_types is not None and not (info.tensor_at or info.device_at):
             raise RegistrationError(
-                f"{self._op.name}: functions without tensor inputs are required to have a "
+                f"{self._op.name}: Functions without tensor inputs are required to have a "
                 "`device: torch.device` argument, by which a kernel is chosen."
             )
         is_one = device_types is None or isinstance(device_types, str)
         types: Any = [device_types] if is_one else list(device_types or ())
+        keys = {device_type: _key_for(device_type) for device_type in types}
 
         def register(fn: F) -> F:
-            for device_type in types:
-                self._kernels[device_type] = fn
-                self._serve(device_type)
+            for device_type, key in keys.items():
+                self._register(key, self._unless_disabled(device_type, fn))
+                self._backend_fns[device_type] = fn
             return fn
 
         return register if fn is None else register(fn)
 
-    def _serve(self, device_type: str | None) -> None:
-        body = vars(self._op).get("__wrapped__")
-        fn = body if device_type in self._disabled and body else self._kernels[device_type]
-        self._register(device_type or DEFAULT, fn)
+    def _unless_disabled(self, device_type: str | None, fn: Callable[..., Any]) -> Any:
+        is_disabled = device_type in self._disabled_kernel
+        return vars(self._op).get("__wrapped__", fn) if is_disabled else fn
 
     @contextlib.contextmanager
     def set_kernel_enabled(self, device_type: str, enabled: bool = True) -> Iterator[None]:
         """While a device's kernel is disabled, the op's body runs in its place."""
 
-        def switch(is_on: bool) -> None:
-            (self._disabled.discard if is_on else self._disabled.add)(device_type)
-            if device_type in self._kernels:
-                self._serve(device_type)
+        def serve() -> None:
+            if (fn := self._backend_fns.get(device_type)) is not None:
+                self._register(_key_for(device_type), self._unless_disabled(device_type, fn))
 
-        was_enabled = device_type not in self._disabled
-        switch(enabled)
         try:
-            yield
+            with super().set_kernel_enabled(device_type, enabled):
+                serve()
+                yield
         finally:
-            switch(was_enabled)
+            serve()
 
     def register_fake(self, fn: F, /) -> F:
         """Registers the Abstract impl, which gets fake tensors."""
-        if {torch.Tag.inplace, torch.Tag.out} & {*self._opoverload.tags}:
+        for tag in {torch.Tag.inplace, torch.Tag.out} & {*self._opoverload.tags}:
             warnings.warn(
-                f"{self._op.name} returns only what it writes, so its fake is unnecessary.",
+                f"The fake registration for {self._op.name} is unnecessary: with torch.{tag}, it "
+                "returns only what it writes.",
                 stacklevel=2,
             )
         self._register("Abstract", fn)
@@ -122,19 +132,18 @@ class Registrar(_private.CustomOpDef):
         """Registers a backward, whose `ctx` is that of a `torch.autograd.Function`."""
         op, info = self._op, info_of(self._op)
         if info.written_at or not info.returns:
+            is_out = torch.Tag.out in self._opoverload.tags
+            kind = "operator tagged with torch.Tag.out:" if is_out else "non-functional operator"
             raise GradientError(
-                f"Cannot register autograd formula for non-functional operator {op.name}. For an "
-                'op that writes, use @op.impl("Autograd"), which gets a gradient for each write.'
+                f"Cannot register autograd formula for {kind} {op.name}. For an op that writes, "
+                'use @op.impl("Autograd"), which gets a gradient for each write.'
             )
-        if any(name in info.keywords for name in (info.names[i] for i in info.tensor_at)):
-            raise UnsupportedError(
-                f"{op.name}: register_autograd takes no op with kwarg-only Tensor args. Use "
-                '@op.impl("Autograd").'
-            )
+        _refuse_keyword_tensors(op, "register_autograd", '@op.impl("Autograd")')
         self._register("Autograd", Formula(op, backward, setup_context), backward)
 
     def register_vmap(self, func: Any = None) -> Any:
         """Registers `func(info, in_dims, *args, **kwargs) -> (output, out_dims)`."""
+        _refuse_keyword_tensors(self._op, "register_vmap", "positional arguments for them")
 
         def register(func: F) -> F:
             self._register("Vmap", BatchRule(self._op, func), func)
@@ -187,25 +196,16 @@ def _renew(op: Op) -> None:
         registry.changes.count += 1
 
 
-def _without_defaults(op: Op, fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, which gets no argument that has its default and may be left out, as in PyTorch."""
-    binder = binder_of(op)
+def _key_for(device_type: str | None) -> str:
+    return DEFAULT if device_type is None else key_of(torch.device(device_type))
 
-    def is_default(i: int, value: Any) -> bool:
-        default = binder.defaults[i]
-        return not binder.required[i] and type(value) is type(default) and value == default
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        count = len(args)
-        while count and is_default(count - 1, args[count - 1]):
-            count -= 1
-        names = binder.names
-        return fn(
-            *args[:count], **{k: v for k, v in kwargs.items() if not is_default(names.index(k), v)}
+def _refuse_keyword_tensors(op: Op, function: str, cure: str) -> None:
+    if any(a.kwarg_only and a.type.holds_tensor for a in op.schema.arguments):
+        raise UnsupportedError(
+            f"{op.name}: as in PyTorch, {function} takes no op with kwarg-only Tensor args. Use "
+            f"{cure}."
         )
-
-    call.__name__ = getattr(fn, "__name__", "_")
-    return call
 
 
 def lend_name(bridge: Bridge) -> None:
@@ -224,7 +224,8 @@ class CustomOp(Op[P, R], Registrar):
     def __init__(self, schema: Schema, text: str, tags: Sequence[torch.Tag]) -> None:
         Op.__init__(self, schema, False, "torch")
         Registrar.__init__(self, self)
-        self._torch_definition = text, tags
+        self._schema, self._tags = text, tuple(tags)
+        self._torch_definition = text, [*dict.fromkeys([torch.Tag.pt2_compliant_tag, *tags])]
 
 
 @overload
@@ -276,24 +277,23 @@ def custom_op(
             schema=schema,
             tags=tags,
         )
-    given = (tags,) if isinstance(tags, torch.Tag) else tuple(tags or ())
+    given = (tags,) if isinstance(tags, torch.Tag) else tuple(dict.fromkeys(tags or ()))
     written = mutates_args if isinstance(mutates_args, str) else tuple(mutates_args)
-    text = schema or torch.library.infer_schema(fn, mutates_args=written, tags=given)
+    text = widened(schema or torch.library.infer_schema(fn, mutates_args=written, tags=given))
     parsed = judge(parse_schema(f"{name}{text}"))
     marked = {argument.name for argument in parsed.arguments if argument.is_mutable}
     if schema is not None and marked != set(written):
         raise RegistrationError(
-            f"{name}: the schema writes {sorted(marked)}, but mutates_args is {mutates_args!r}. "
-            "Please make these consistent."
+            f"{name}: by its schema the op mutates {marked or 'nothing'}, but mutates_args is "
+            f"{mutates_args!r}. Make these consistent."
         )
     _private.check_tags(f"{name}{text}", given)
-    op: CustomOp[..., Any] = CustomOp(
-        parsed, text, tuple(dict.fromkeys([torch.Tag.pt2_compliant_tag, *given]))
-    )
+    op: CustomOp[..., Any] = CustomOp(parsed, text, given)
+    if torch.Tag.out not in given:
+        _refuse_keyword_tensors(op, "custom_op", 'opreg.custom_op with arrays="torch"')
     op.register_kernel(device_types, fn)
+    site = Site(location_of(fn), getattr(fn, "__module__", None))
     with registry.lock:
         replaces = isinstance(registry.find(op.name), CustomOp)  # As PyTorch's does.
-        add_definition(
-            parsed, Site(location_of(fn), fn.__module__), override=replaces, fn=fn, op=op
-        )
+        add_definition(parsed, site, override=replaces, fn=fn, op=op)
     return op

@@ -19,20 +19,32 @@ from opreg.torch._tracing import SYMBOLIC
 from opreg.torch._values import NUMBERS
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_TAG_RULES = {
+    torch.Tag.inplace: ". With torch.Tag.inplace, an op must return its first argument.",
+    torch.Tag.out: ". With torch.Tag.out, an op must return its mutable keyword-only arguments.",
+}
 
 
-class AliasError(ResultError, RuntimeError):
-    """As PyTorch's own, which is a RuntimeError."""
+class TorchResultError(ResultError, RuntimeError):
+    """PyTorch's own for such a result is a RuntimeError."""
 
 
 def _fit(value: Any, kind: str) -> Any:
-    if isinstance(value, SYMBOLIC) and kind in NUMBERS:
+    if kind == "Tensor":
+        if not isinstance(value, torch.Tensor):
+            raise Misfit
         return value
-    if kind != "Tensor":
-        return fit_value(value, kind)
-    if not isinstance(value, torch.Tensor):
-        raise Misfit
-    return value
+    if kind in NUMBERS and isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = value.item()
+    if kind in NUMBERS and isinstance(value, SYMBOLIC):
+        return value
+    value = fit_value(value, kind)
+    return float(value) if kind == "float" and isinstance(value, int) else value
+
+
+def _fit_or_undefined(value: Any, kind: str) -> Any:
+    """To `torch.library`, None is a tensor: the undefined one."""
+    return None if value is None and kind == "Tensor" else _fit(value, kind)
 
 
 def typed_results(op: Op, impl: Impl, values: list[Any], result: Any) -> list[Any]:
@@ -41,24 +53,23 @@ def typed_results(op: Op, impl: Impl, values: list[Any], result: Any) -> list[An
     if result is None and impl.key == "Abstract" and is_trivial(info):
         return [values[role.sources[0]] for role in info.returns]
     try:
-        results = fit_results(op.schema, result, _fit)
+        fit = _fit_or_undefined if isinstance(op, _private.CustomOpDef) else _fit
+        results = fit_results(op.schema, result, fit)
     except Misfit:
         cure = ""
         if leaves(result, (np.ndarray, np.generic, Tensor)):
             cure = 'It has arrays="torch", so it gets and returns torch tensors.'
-        raise misfit_error(op, impl, result, cure) from None
+        raise TorchResultError(*misfit_error(op, impl, result, cure).args) from None
     for i, (kind, sources) in enumerate(info.returns):
         if kind != "written":
             continue
         written = torch_tensors(values, sources)
         if impl.key == "Abstract" and len(written) == 1:
             results[i] = map_leaves(lambda _, only=written[0]: only, results[i], torch.Tensor)  # type: ignore[misc]
-        elif not all(any(t is w for w in written) for t in leaves(results[i], torch.Tensor)):
-            names = " or ".join(repr(info.names[at]) for at in sources)
-            raise AliasError(
-                f"{op.name}: the {impl.key} impl at {impl.location} must return the written "
-                f"argument {names} itself, as the schema says: {op.schema}"
-            )
+        elif (results[i] is None and written) or not all(
+            any(t is w for w in written) for t in leaves(results[i], torch.Tensor)
+        ):
+            raise _not_written_error(op, impl, sources)
     return results
 
 
@@ -74,9 +85,10 @@ def checked_results(op: Op, impl: Impl, values: list[Any], result: Any) -> Any:
     taken = [(i, t) for i in info.tensor_at for t in leaves(values[i], torch.Tensor)]
 
     def unaliased(tensor: torch.Tensor) -> torch.Tensor:
-        at = next((i for i, other in taken if _aliases(tensor, other)), None)
-        if at is not None:
-            if isinstance(op, _private.CustomOpDef) and impl.key != "Composite":
+        at, other = next((pair for pair in taken if _aliases(tensor, pair[1])), (-1, None))
+        if other is not None:
+            is_strict = isinstance(op, _private.CustomOpDef) and impl.key != "Composite"
+            if is_strict and shares_storage(tensor, other):  # PyTorch sees no other alias.
                 raise _alias_error(op, impl, at)
             if at >= 0:
                 note_alias(op, at)
@@ -103,9 +115,18 @@ def _aliases(result: torch.Tensor, other: torch.Tensor) -> bool:
     return bool(start) and 0 <= result.data_ptr() - start < storage.nbytes()
 
 
-def _alias_error(op: Op, impl: Impl, at: int) -> AliasError:
+def _not_written_error(op: Op, impl: Impl, sources: tuple[int, ...]) -> TorchResultError:
+    names = " or ".join(repr(info_of(op).names[at]) for at in sources)
+    rules = [_TAG_RULES.get(tag, "") for tag in vars(op).get("_tags", ())]
+    return TorchResultError(
+        f"{op.name}: the {impl.key} impl at {impl.location} must return the written argument "
+        f"{names} itself, as the schema says: {op.schema}{''.join(rules)}"
+    )
+
+
+def _alias_error(op: Op, impl: Impl, at: int) -> TorchResultError:
     other = f"argument {info_of(op).names[at]!r}" if at >= 0 else "another result"
-    return AliasError(
+    return TorchResultError(
         f"{op.name}: a result may not alias an argument or another result, but one from the "
         f"kernel at {impl.location} shares memory with {other}. Return a clone() of it."
     )
