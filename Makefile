@@ -20,7 +20,7 @@ NATIVE := $(shell find $(wildcard csrc opreg examples tests benchmarks) -name bu
 install = $(PY) -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb")); \
 	print(*$(1), sep="\n")' > $@.txt && $(PIP) -r $@.txt
 
-.PHONY: test-install test-versions sanitize
+.PHONY: test-install test-versions test-newer-torch sanitize
 .PHONY: demo build test test-core test-gpu test-models lint bench fuzz
 .NOTPARALLEL:
 
@@ -36,19 +36,23 @@ test-core: $(TEST_DEPS) build
 	$(PYTEST) -m "not peer and not gpu and not slow"
 
 # GPU machines come with their own Python, and often no network, so this installs nothing:
-# $(PYTHON) needs the build's and the core's dependencies, pytest and CuPy. No GPU is a failure.
+# $(PYTHON) needs the build's and the core's dependencies, pytest, CuPy, PyTorch, Triton, Numba and
+# transformers. No GPU is a failure.
 test-gpu:
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	$(PYTHON) -c 'import opreg; opreg.get_backend("cuda")'
 	$(PYTHON) -m pytest $(PYTEST_ARGS) -m gpu tests/backends/test_cuda*.py \
 		$$(grep -rl --include='test_*.py' --exclude='test_cuda*' 'mark\.gpu' tests)
 
-# These three work on copies, in environments of their own.
+# These four work on copies, in environments of their own.
 test-install:
 	PYTHON=$(PYTHON) .ci/install
 
 test-versions:
 	PYTHON=$(PYTHON) .ci/versions
+
+test-newer-torch:
+	PYTHON=$(PYTHON) .ci/newer-torch $(PYTEST_ARGS)
 
 sanitize: $(TEST_DEPS)
 	.ci/sanitize $(PY)

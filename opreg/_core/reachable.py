@@ -13,14 +13,17 @@ from opreg._core.tensor import Tensor, needs_grad
 
 if TYPE_CHECKING:
     from opreg._core.op import Op
+    from opreg._pystate.reach import IsEnd
     from opreg._pystate.survey import Survey
 
 
-def survey(op: Op, key: str = "Composite", given: Sequence[Any] = ()) -> Survey:
+def survey(
+    op: Op, key: str = "Composite", given: Sequence[Any] = (), is_end: IsEnd | None = None
+) -> Survey:
     """What the impl, the Composites of the ops that it reaches, and the objects `given` read."""
     from opreg._pystate.guards import Guards
 
-    found = survey_of([op.original._python_of(key), *given])
+    found = survey_of([op.original._python_of(key), *given], is_end)
     found.is_pure &= not any(_is_op(v) and v.effectful for v in (op, *found.objects))
     if op._leaf and key == "Composite":  # Its Tensors are lifted into the node's inputs.
         found.tensors = []
@@ -28,10 +31,10 @@ def survey(op: Op, key: str = "Composite", given: Sequence[Any] = ()) -> Survey:
     return found
 
 
-def survey_of(roots: Sequence[Any]) -> Survey:
+def survey_of(roots: Sequence[Any], is_end: IsEnd | None = None) -> Survey:
     from opreg._pystate.survey import Survey
 
-    return Survey(roots, _inside)
+    return Survey(roots, _inside, is_end)
 
 
 def _is_op(value: Any) -> TypeGuard[Op]:
@@ -49,12 +52,13 @@ def _inside(value: Any, names: Collection[str]) -> list[Any]:
     return []
 
 
-def reachable_from(op: Op, key: str = "Composite") -> Survey:
+def reachable_from(op: Op, key: str = "Composite", is_end: IsEnd | None = None) -> Survey:
     """This costs a few guards, unless what the impl can reach has changed."""
     found: Survey | None
-    epoch, found = op._cache.get((survey, key), (None, None))
+    epoch, found = op._cache.get((survey, key, is_end), (None, None))
     if found is None or epoch != registry.changes.count or found.guards.failure():
-        epoch, found = op._cache[survey, key] = registry.changes.count, survey(op, key)
+        found = survey(op, key, is_end=is_end)
+        op._cache[survey, key, is_end] = registry.changes.count, found
     return found
 
 

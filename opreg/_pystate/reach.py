@@ -57,12 +57,14 @@ _FUNCTION_FIELDS = {
 _WRAPPERS = (staticmethod, classmethod)
 
 Task = tuple[Any, tuple[Step, ...], str, Access]  # A value, the steps from it, and its name.
+IsEnd = Callable[[Any], bool]
 
 
 class Reach:
-    """All the places that the code so far can touch."""
+    """All the places that the code so far can touch, short of the values that `is_end` tells."""
 
-    def __init__(self, copy_array: Callable[[Any], Any]) -> None:
+    def __init__(self, copy_array: Callable[[Any], Any], is_end: IsEnd | None = None) -> None:
+        self._is_end = is_end
         self.places: dict[Any, Place] = {}
         self.escaped: dict[int, Any] = {}
         self.loose: dict[str, Use] = {}  # The attribute names that any escaped object may have.
@@ -217,7 +219,7 @@ class Reach:
             value, steps, name, access = self._tasks.pop()
             if type(value) is str:
                 self.texts.add(value)
-            if type(value) in LEAVES:
+            if type(value) in LEAVES or (self._is_end and self._is_end(value)):
                 continue
             if not steps or not self._step(value, steps, name, access):
                 self._escape(value, name, access)

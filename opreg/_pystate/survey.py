@@ -19,7 +19,7 @@ from opreg._pystate.effects import effect_of_call
 from opreg._pystate.guards import Guard, Guards, Kind
 from opreg._pystate.native import is_closed, is_module
 from opreg._pystate.places import Elements, Field, Fixed, Mapping, Place
-from opreg._pystate.reach import Reach
+from opreg._pystate.reach import IsEnd, Reach
 
 _REFLECTIVE = {"getattr", "vars", "attrgetter", "methodcaller", "eval"}
 _RANDOM = ("numpy.random", "random", "_random", "secrets", "uuid", "datetime")
@@ -31,11 +31,16 @@ class Survey:
     `names` are the names and the strings in all code so far, and the strings that it reads.
     """
 
-    def __init__(self, roots: Iterable[Any], inside: Callable[[Any, Any], Iterable[Any]]) -> None:
-        self._reach = reach = Reach(lambda array: array)
+    def __init__(
+        self,
+        roots: Iterable[Any],
+        inside: Callable[[Any, Any], Iterable[Any]],
+        is_end: IsEnd | None = None,
+    ) -> None:
+        self._reach = reach = Reach(lambda array: array, is_end)
         self._has_unread_code = False
         self._homes: set[str] = set()  # The installed packages that the roots are from.
-        self._names = reach.texts
+        self.names = reach.texts
         self.roots = list(roots)  # With all that `inside` gave.
         for root in self.roots:
             reach.escape(root, "self", "")
@@ -43,7 +48,7 @@ class Survey:
         while size != (size := (len(reach.escaped), len(reach.ran))):
             for value in list(reach.escaped.values()):
                 self._read_code(value)
-                for inner in inside(value, self._names):
+                for inner in inside(value, self.names):
                     if id(inner) not in reach.escaped:
                         self.roots.append(inner)
                         reach.escape(inner, "self", "")
@@ -89,7 +94,7 @@ class Survey:
 
     def _enter(self, code: types.CodeType, frame: Any) -> None:
         self._reach.enter(code, frame)
-        self._names.update(code.co_names, (text for text in code.co_consts if type(text) is str))
+        self.names.update(code.co_names, (text for text in code.co_consts if type(text) is str))
         if not _REFLECTIVE.isdisjoint(code.co_names):
             self._reach.reflect(f"{code.co_filename}:{code.co_firstlineno}")
         for inner in code.co_consts:

@@ -77,14 +77,15 @@ class _Run:
             return self._theirs[symbol]
         ours = sym_of(symbol)
         hint = example(ours)
-        if symbol.kind != "int":  # Shapes seldom depend on one, so it gets no guard.
+        if hint is None:
             new = getattr(self.env, f"create_unbacked_sym{symbol.kind}")()
-        elif hint is None:
-            new = self.env.create_unbacked_symint()
         else:
+            hint = float(hint) if symbol.kind == "float" else int(hint)
             source = _private.ConstantSource(f"size{len(self._theirs)}")
             made = self.env.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
-            new = self.env.create_symintnode(made, hint=hint, source=source)
+            kind = "float" if symbol.kind == "float" else "int"
+            new = getattr(self.env, f"create_sym{kind}node")(made, hint=hint, source=source)
+            new = new == 1 if symbol.kind == "bool" else new
         (name,) = new.node.expr.free_symbols
         self._ours[str(name)] = ours if symbol.kind != "bool" else ours * 1
         if symbol.kind == "int":

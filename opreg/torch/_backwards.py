@@ -251,13 +251,6 @@ def closed_over(op: Op) -> list[torch.Tensor]:
     return [each for each in reachable_from(op).objects if isinstance(each, torch.Tensor)]
 
 
-def has_effects(op: Op, key: str) -> bool:
-    """Whether the impl for `key` may change Python's state, or call an effectful op."""
-    reachable = reachable_from(op, key)
-    ops = [each for each in reachable.objects if isinstance(each, Op)]
-    return not reachable.only_reads or any(each.effectful for each in ops)
-
-
 def not_differentiable(op: Op, key: str) -> GradientError:
     return GradientError(
         f"the {key} impl of {op.name} reads its tensors' memory, so PyTorch cannot differentiate "

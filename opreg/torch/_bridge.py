@@ -27,6 +27,7 @@ from opreg.torch._forwards import follow_forwards, note_forward
 from opreg.torch._gradients import needs_tape, no_func_gradient
 from opreg.torch._kernels import run
 from opreg.torch._packed import packed_of, replays
+from opreg.torch._reading import draws
 from opreg.torch._signatures import encode_constant
 from opreg.torch._storages import torch_tensors
 from opreg.torch._tracing import has_no_memory, is_recording
@@ -99,6 +100,7 @@ class Bridge:
         self.own_kernels = _private.registered_kernels(target)
         if self._info.has_views and isinstance(op, _private.CustomOpDef):
             _private.track_views(library, target)  # Not among its own, so each call dispatches.
+        self._is_ordered = op.effectful
         if op.effectful:
             _private.keep_in_order(target)
         replays[target] = self._replay
@@ -196,6 +198,10 @@ class Bridge:
         op, values = self.op, bind(self.op, args, kwargs)
         if self._info.written_at:
             _private.lower_after_readers(self.target)
+        elif not (self._is_ordered or isinstance(op, _private.CustomOpDef)) and draws(op):
+            # Or a compiler would merge two draws, or draw again for a checkpoint.
+            _private.keep_in_order(self.target)
+            self._is_ordered = True
         results = fake_results(op, values)
         note_call(op, values, results)
         return self._info.pack(results)
@@ -232,7 +238,9 @@ class Bridge:
             return NotImplemented
         if info.has_views:
             packed_of(op)  # It says why not.
-        with recorded_once(op.name) if op.effectful else contextlib.nullcontext():
+        with (
+            recorded_once(op.name) if op.effectful or self._is_ordered else contextlib.nullcontext()
+        ):
             if info.written_at:
                 values = bind(self.op, args, kwargs or {})
                 with mode:

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from opreg._core import Op
-from opreg._core.reachable import reachable_from
 from opreg._core.schema_info import info_of, leaves
 from opreg.torch import _private
 from opreg.torch._fingerprints import fingerprint, traced_keys
 from opreg.torch._layouts import agreed_of
 from opreg.torch._overlaps import guard_writes
 from opreg.torch._packing import digest
+from opreg.torch._reading import only_reads, reading_of
 from opreg.torch._storages import torch_tensors
 
 
@@ -67,8 +67,10 @@ class _Unchanged:
         # that is traced.
         tables = [op._cache if "Composite" in traced_keys(op) else op._derived for op in ops]
         self._stamps = [(table, table.setdefault("torch stamp", object())) for table in tables]
-        surveys = [reachable_from(op, key) for op in ops for key in traced_keys(op)]
-        self._guards = [each.guards for each in surveys if each.only_reads and each.guards]
+        surveys = [
+            reading_of(op, key) for op in ops for key in traced_keys(op) if only_reads(op, key)
+        ]
+        self._guards = [each.guards for each in surveys if each.guards]
 
     def __call__(self) -> bool:
         for table, stamp in self._stamps:

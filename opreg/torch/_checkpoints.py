@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.fx.traceback
-from torch.utils.checkpoint import CheckpointPolicy
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from opreg._core import Op
 from opreg._core.schema_info import info_of, leaves
@@ -84,12 +84,18 @@ def recorded_once(op: str) -> Iterator[None]:
                 f"{op} has an effect, which PyTorch's compilers would drop inside torch's "
                 f"{name}. Call it outside that, or use Python's own control flow."
             )
-    notes = torch.fx.traceback.get_current_meta()
-    policy = notes.get("recompute")
-    if policy is not None:
-        notes["recompute"] = CheckpointPolicy.MUST_SAVE
-    try:
-        yield
-    finally:
-        if policy is not None:
-            notes["recompute"] = policy
+    yield
+    tracer = getattr(get_proxy_mode(), "tracer", None)
+    if tracer is not None and "recompute" in torch.fx.traceback.get_current_meta():
+        target = torch.ops.higher_order.with_effects
+        for node in tracer.graph.find_nodes(op="call_function", target=target)[-1:]:
+            node.meta = _Unmarked(node.meta)
+            node.meta.pop("recompute", None)
+
+
+class _Unmarked(dict[str, Any]):
+    """A node's notes. PyTorch saves an effect's results only if no checkpoint has marked it."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key != "recompute":
+            super().__setitem__(key, value)

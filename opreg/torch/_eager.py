@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from opreg._core import Op, Tensor
-from opreg._core.reachable import reachable_from
 from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves
 from opreg._core.stack import current_stack
 from opreg._errors import GradientError
@@ -20,6 +19,7 @@ from opreg.torch._devices import place_of
 from opreg.torch._gradients import differentiate, needs_tape, protected, refuse_overlap, saved_by
 from opreg.torch._kernels import chosen
 from opreg.torch._pullbacks import Recording, evaluate, runs_only_once
+from opreg.torch._reading import only_reads
 from opreg.torch._results import checked_results
 from opreg.torch._storages import torch_tensors
 from opreg.torch._tracing import is_recording, is_traced, try_on_fakes
@@ -51,7 +51,7 @@ def open_composite(op: Op, values: list[Any], tensors: Any) -> Callable[[], Any]
     is_opaque = is_recording() or any(t.is_meta or _private.is_fake(t) for t in tensors)
     if is_opaque:
         is_opaque = not (
-            reachable_from(op).only_reads and try_on_fakes(op, "Composite", run, values).traces
+            only_reads(op, "Composite") and try_on_fakes(op, "Composite", run, values).traces
         )
     if hides_gradient and (is_opaque or impl is not composite):
         raise GradientError(

@@ -13,7 +13,7 @@ from opreg._core import Op, Tensor, hooks, registry
 from opreg._core.memory.views import follow_array
 from opreg._core.schema_info import info_of, leaves
 from opreg._core.signatures import OpenSchema
-from opreg._core.stack import current_tracer
+from opreg._core.stack import current_stack, current_tracer
 from opreg._errors import CallError, UnsupportedError
 from opreg._ops.functional_forms import apply_form
 from opreg.torch import _eager, _private, _routes, _rules
@@ -30,7 +30,7 @@ from opreg.torch._kernels import run
 from opreg.torch._packed import define_packed, packed_of
 from opreg.torch._storages import torch_tensors
 from opreg.torch._tracing import is_recording, is_traced, is_watched
-from opreg.torch._values import bind, checked, refuse_other_arrays
+from opreg.torch._values import bind, checked, in_torch, refuse_other_arrays
 
 
 class Hooks:
@@ -112,8 +112,12 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if op._original is not None and values[-1] is None:
         return info.pack(apply_form(op._original, values[:-1], None, torch.clone, follow_array))
     tensors = torch_tensors(values, info.tensor_at)
-    if (target := forwarded(op)) is not None and not _is_in_mode():
-        return target(*args, **kwargs)
+    if (target := forwarded(op)) is not None and current_tracer() is None:
+        top: Any = current_stack()
+        if top is None or is_traced(tensors):
+            return target(*args, **kwargs)
+        # One of opreg's modes, whose own call of the op comes here again.
+        return top.dispatch(op, *info.split(in_torch(op, checked(op, values))))
     values = checked(op, values)
     if _needs_dispatcher(op, tensors) and current_tracer() is None:
         result = _dispatch(op, values, tensors)
@@ -133,10 +137,6 @@ def _fits(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     except CallError:
         return False
     return True
-
-
-def _is_in_mode() -> bool:
-    return context.get().stack is not None
 
 
 def _needs_dispatcher(op: Op, tensors: list[torch.Tensor]) -> bool:

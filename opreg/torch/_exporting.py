@@ -57,7 +57,9 @@ def _check_apart(written: list[torch.Tensor], others: list[torch.Tensor]) -> Non
         )
 
 
-LIBRARY.define("check_apart(Tensor[] written, Tensor[] others) -> ()")
+LIBRARY.define(
+    "check_apart(Tensor[] written, Tensor[] others) -> ()", tags=[torch.Tag.flexible_layout]
+)
 LIBRARY.impl("check_apart", _check_apart, "CompositeExplicitAutograd")
 torch.library.register_fake("opreg::check_apart", lambda written, others: None, lib=LIBRARY)
 CHECK_APART: Final = torch.ops.opreg.check_apart.default

@@ -13,7 +13,7 @@ import torch
 
 from opreg._errors import UnsupportedError
 from opreg._symbolic import Symbol, fold, sym_and, sym_max, sym_min, sym_not, sym_or, sym_where
-from opreg.torch._private import PythonPrinter
+from opreg.torch._private import PRINTED_SQRT, PythonPrinter
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Pow: operator.pow},
@@ -27,7 +27,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 _NAMES: dict[str, Any] = {
     **{f"math.{fn.__name__}": fn for fn in (math.floor, math.ceil, math.trunc)},
     "torch.sym_float": lambda x: x * 1.0,
-    "torch._sym_sqrt": lambda x: x**0.5,
+    PRINTED_SQRT: lambda x: x**0.5,
     **dict.fromkeys(("max", "torch.sym_max"), lambda *values: reduce(sym_max, values)),
     **dict.fromkeys(("min", "torch.sym_min"), lambda *values: reduce(sym_min, values)),
     **{"abs": abs, "round": round, "math.inf": math.inf},

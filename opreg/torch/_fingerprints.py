@@ -13,12 +13,12 @@ import torch
 
 from opreg._core import Op, registry
 from opreg._transforms.autograd.bare_writes import ignored_gradients
-from opreg.torch._backwards import has_effects
 from opreg.torch._batching import BatchRule
 from opreg.torch._formula import Formula
 from opreg.torch._gradients import saved_by
 from opreg.torch._packing import digest
 from opreg.torch._private import OpOverload, OpOverloadPacket
+from opreg.torch._reading import draws, has_effects, named_ops
 
 _ATOMS: Final = (
     type(None),
@@ -78,14 +78,8 @@ def _built_in(op: Op) -> list[Any]:
     kernels = sorted(op._declared) if "Composite" in keys else ()
     has_effect = bool(op._impl("Autograd")) and has_effects(op, "Autograd")
     shapes = op._python_of("Abstract") or op._python_of("Composite")
-    facts = repr([str(op.schema), op.effectful, tape, casts, kernels, has_effect])
+    facts = repr([str(op.schema), op.effectful, tape, casts, kernels, has_effect, draws(op)])
     return [facts, shapes, *map(op._python_of, keys)]
-
-
-def _named_ops(names: tuple[str, ...]) -> list[Op]:
-    """Those that code with these names may reach by `torch.ops` or `opreg.ops`."""
-    ops = registry.all_ops() if "ops" in names else []
-    return [op for op in ops if not op._builtin and {*op.schema.name.split("::")} <= {*names}]
 
 
 def _contents(value: Any, names: tuple[str, ...]) -> list[Any]:
@@ -109,7 +103,7 @@ def _contents(value: Any, names: tuple[str, ...]) -> list[Any]:
             value.__kwdefaults__,
             *cells,
             *used,
-            *_named_ops(names),
+            *named_ops(names),
         ]
     if isinstance(value, types.CodeType):
         return [value.co_code, value.co_names, *value.co_consts]

@@ -97,16 +97,19 @@ def _run(op: Op, info: SchemaInfo, values: list[Any], for_torch_op: bool) -> Any
             )
         raise missing_kernel_error(op, key_of(device))
     conforms = for_torch_op and bool(info.returns) and bool(agreed_of(op))
-    if impl is None or not impl.takes_torch(op):
+    # On the CPU a mode sees the call on arrays. Elsewhere a native kernel would slip past it.
+    is_for_mode = top is not None and main_device(info, values).type == "cuda"
+    if not is_for_mode and (impl is None or not impl.takes_torch(op)):
         box = [_run_on_buffers(op, info, values, conforms)]
         return conform_results(op, values, box, True) if conforms else box[0]
     values = in_torch(op, values)
-    refuse_numpy_generators(op, values)
+    if impl is not None and impl.takes_torch(op):
+        refuse_numpy_generators(op, values)
     with torch.no_grad():
         if top is not None:  # One of opreg's modes, whose own call of the op comes here again.
             box = [top.dispatch(op, *info.split(values))]  # type: ignore[attr-defined]
         else:
-            box = [_run_in_torch(op, info, impl, values)]
+            box = [_run_in_torch(op, info, impl, values)]  # type: ignore[arg-type]
         return conform_results(op, values, box, holds_alone(box)) if conforms else box[0]
 
 

@@ -12,11 +12,12 @@ from opreg._core import Op
 from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._errors import GradientError, ReadOnlyError
 from opreg.torch import _private
-from opreg.torch._backwards import backward_in_torch, has_effects
+from opreg.torch._backwards import backward_in_torch
 from opreg.torch._forwards import seen_by_forward
 from opreg.torch._layouts import in_c_order, unshared
 from opreg.torch._packing import pack, unpack
 from opreg.torch._pullbacks import Pullback, Slot, evaluate
+from opreg.torch._reading import has_effects
 from opreg.torch._tracing import LIBRARY, Trial, try_on_fakes
 
 Tensors = Sequence[torch.Tensor | None]

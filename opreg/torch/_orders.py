@@ -25,6 +25,7 @@ from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_tensors, te
 from opreg._core.shape_runs import run_for_shapes
 from opreg._core.stack import grad_enabled, setting
 from opreg._native.kernel import NativeKernel
+from opreg._ops.views import CONTIGUOUS
 from opreg._symbolic import Sym
 
 _MAX_CALLS: Final = 1000  # A kernel may loop over its elements.
@@ -101,6 +102,8 @@ class _Ordered(AbstractEval):
         result = super().process(op, info, values, device)
         if _is_open([values, result]):
             return result
+        if op is CONTIGUOUS:
+            return abstract_tensor(result.shape, result.dtype)
         if op._may_copy:
             try:
                 strides_of(result)

@@ -27,7 +27,6 @@ from torch._higher_order_ops.auto_functionalize import (
     can_auto_functionalize as can_auto_functionalize,
 )
 from torch._library import custom_ops, fake_impl, simple_registry
-from torch._library.autograd import supports_tensorlist as supports_tensorlist
 from torch._library.custom_ops import CustomOpDef as CustomOpDef
 from torch._library.effects import EffectType
 from torch._ops import OpOverload as OpOverload
@@ -280,6 +279,8 @@ def below_autograd(target: Any, keyset: Any, args: Any, kwargs: dict[str, Any]) 
 
 
 # Fakes.
+
+PRINTED_SQRT: Final = "torch._sym_sqrt"  # By PythonPrinter.
 
 
 def size_oblivious() -> Any:

@@ -34,13 +34,13 @@ from opreg.torch._backwards import (
     Context,
     Unsaved,
     gradients,
-    has_effects,
     not_differentiable,
     own_variable,
     pull_back,
 )
 from opreg.torch._batching import run_vmap_impl
 from opreg.torch._packing import op_of, token_of
+from opreg.torch._reading import has_effects
 from opreg.torch._tracing import try_on_fakes
 from opreg.torch._values import in_torch
 

@@ -61,6 +61,8 @@ def is_plain_write(op: Op, target: Any, values: list[Any]) -> bool:
     written = torch_tensors(values, info.written_at)
     if not written or any(role.kind == "written" for role in info.returns):
         return False
+    if any(isinstance(values[i], list) and leaves(values[i], type(None)) for i in info.written_at):
+        return False  # It fails on a None in a written list.
     for tensor in written:
         base = functional_base(tensor)
         if not statically_known_true(present(base).storage_offset() == 0):

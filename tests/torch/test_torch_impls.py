@@ -333,6 +333,24 @@ def test_a_call_with_no_array_gives_torch_tensors_but_in_opreg_s_graphs(lib):
     assert jax.jit(lambda: opreg.jax.wrap(op)(2))().tolist() == [0, 1]
 
 
+def test_a_fake_may_ask_about_a_symbolic_float(lib):
+    def fake(x, t):
+        return x.new_empty(1 if t < 0 else 2)
+
+    op = define(lib, "signed(Tensor x, float t) -> Tensor", Default=fake, Fake=fake)
+    graph = opreg.capture(lambda x, t: op(x, t), dynamic=True)(X, 2.0)
+    assert graph(X, 0.5).shape == (2,)
+    with pytest.raises(opreg.GuardError, match="t >= 0"):
+        graph(X, -1.0)
+
+
+def test_a_backward_that_is_not_linear_gives_no_tangent(lib):
+    op = define(lib, "clipped(Tensor x) -> Tensor", Default=torch.clone, Fake=torch.empty_like)
+    lib.impl(op, "Autograd")(lambda ctx, grad: grad.clamp(-1, 1))
+    with pytest.raises(opreg.GradientError, match="must be linear"):
+        opreg.jvp(op, (X,), (Y,))
+
+
 def test_a_fake_keeps_opreg_s_sizes_symbolic(lib):
     graph = opreg.capture(positives, dynamic=True)(np.ones(4))
     for x in (X, np.ones(1), np.ones(7)):
