@@ -203,6 +203,6 @@ def fingerprint(value: Any) -> Any:
         return value.get_state().numpy().tobytes()
     if isinstance(value, np.ndarray):
         return value.tobytes()
-    if isinstance(value, (set, bytearray)):
+    if isinstance(value, (set, bytes, bytearray)):
         return copy.copy(value)
     return repr(value) if isinstance(value, (int, float, complex, str)) else id(value)

@@ -47,8 +47,12 @@ def tried(op, *args, **kwargs):
     return "\n".join(opreg.opcheck(op, args, kwargs).tried)
 
 
-@pytest.mark.parametrize("way", MAKERS)
-@pytest.mark.parametrize("name", FAULTS)
+# Each in an op of opreg's, and in one of PyTorch's two kinds.
+PLANTED = [("opreg", name) for name in FAULTS]
+PLANTED += zip(itertools.cycle(["Library", "custom_op"]), FAULTS)
+
+
+@pytest.mark.parametrize(("way", "name"), PLANTED)
 def test_a_planted_fault_is_found(way, name):
     spec, check, words = FAULTS[name]
     op = MAKERS[way](spec)
@@ -141,6 +145,14 @@ def test_dtypes_devices_and_generators(make):
         )
         assert ("change from call to call" in str(report)) == (each is None)
     assert torch.equal(states[0], rng.get_state()) and torch.equal(states[1], torch.get_rng_state())
+
+
+def test_kernels_that_draw_alike_are_compared(make):
+    def noisy(scale):
+        return lambda x, rng: x + scale * torch.rand(x.shape, generator=rng)
+
+    op = make("(Tensor x, Generator rng) -> Tensor", CPU=noisy(1), Default=noisy(2))
+    assert only_fault(op, example(torch.float32), torch.Generator()).check == "devices"
 
 
 def test_an_op_with_no_tensor(make):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -101,12 +102,13 @@ def _if_alive(reference: Any, layout: tuple[Any, ...], nbytes: int) -> Array | N
 @contextlib.contextmanager
 def watching(check: Check, is_over: Callable[[], bool]) -> Iterator[None]:
     """Hands `check` each call of a `torch.library` op in this thread."""
-    mode = _Watcher(check, is_over)
+    mode, thread = _Watcher(check, is_over), threading.get_ident()
     mode.__enter__()  # type: ignore[no-untyped-call]
     try:
         yield
     finally:
-        _private.leave_mode(mode)
+        if threading.get_ident() == thread:  # Else it is out of reach, and passes each call on.
+            _private.leave_mode(mode)
 
 
 class _Watcher(_private.TorchDispatchMode):
