@@ -7,6 +7,7 @@ from operator import attrgetter
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Self
 
+from opreg._C import TensorBase, leaves
 from opreg._context import context, using
 from opreg._core.device import Device
 from opreg._core.interpreter import Hint, Interpreter
@@ -82,7 +83,10 @@ class ModeInterpreter(Interpreter):
     def process(
         self, op: Op, info: SchemaInfo, values: list[Any], device: Device, hint: Hint | None = None
     ) -> Any:
-        return self.dispatch(op, *info.split(values))
+        if op._arrays != "torch" or leaves(values, TensorBase):
+            return self.dispatch(op, *info.split(values))
+        with using(device=device):  # With no array, only this says that the call is not torch's.
+            return self.dispatch(op, *info.split(values))
 
     def dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with using(stack=self.parent):

@@ -53,6 +53,7 @@ class Survey:
                         self.roots.append(inner)
                         reach.escape(inner, "self", "")
         self.objects: list[Any] = list(reach.escaped.values())
+        self.codes = list(reach.ran.values())
         self.tensors = [value for value in self.objects if issubclass(type(value), TensorBase)]
         places = list(reach.places.values())
         # No guard covers their elements, which only a copy could.

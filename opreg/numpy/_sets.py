@@ -27,8 +27,15 @@ from opreg.numpy._reducing import BOOL, INDEX, has_nans
 from opreg.numpy._sorting import lexsort, searchsorted, sort
 
 __all__ = [
-    *("intersect1d", "isin", "setdiff1d", "union1d"),
-    *("unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"),
+    "intersect1d",
+    "isin",
+    "setdiff1d",
+    "union1d",
+    "unique",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
 ]
 
 

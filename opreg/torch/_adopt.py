@@ -18,7 +18,8 @@ from opreg._core.values import describe
 from opreg._errors import CallError, UnknownOpError
 from opreg._schema import Schema, judge, parse_schema
 from opreg.torch import _private
-from opreg.torch._backwards import TENSORS, Context, by_arguments, by_autograd
+from opreg.torch._backwards import Context, by_arguments, by_autograd
+from opreg.torch._unsaved import Unsaved
 
 _unlisted: weakref.WeakKeyDictionary[Any, Op] = weakref.WeakKeyDictionary()
 
@@ -160,11 +161,11 @@ class _Answering(_private.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         info, saved = info_of(self.ctx._op), self.ctx.outputs
-        is_lost = len(leaves(saved, TENSORS)) > len(leaves(saved, torch.Tensor))
+        is_lost = bool(leaves(saved, Unsaved))
         is_cheap = info.has_views or (is_lost and not self.ctx._op.effectful)
         if func is not self.target or is_cheap:
             return func(*args, **(kwargs or {}))
-        outputs = iter(map_leaves(lambda tensor: tensor.clone(), saved, TENSORS))
+        outputs = iter(map_leaves(lambda tensor: tensor.clone(), saved, torch.Tensor))
         results = [
             self.values[role.sources[0]] if role.kind == "written" else next(outputs)
             for role in info.returns

@@ -5,7 +5,7 @@ from __future__ import annotations
 import keyword
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, Final, NoReturn
+from typing import Any
 
 import torch
 
@@ -18,55 +18,11 @@ from opreg._errors import GradientError, UnknownNameError
 from opreg._transforms.autograd.context import by_argument
 from opreg._transforms.autograd.tape import functional_outputs
 from opreg.torch import _private
+from opreg.torch._reading import works_in_place
 from opreg.torch._results import checked_results
+from opreg.torch._unsaved import Unsaved
 
 Gradients = list[torch.Tensor | None]
-
-_FACTORIES: Final = tuple(
-    getattr(torch, f"{name}_like") for name in ("empty", "zeros", "ones", "full")
-)
-
-
-class Unsaved:
-    """Stands for a tensor whose data a backward cannot have. Its shape, dtype and device hold."""
-
-    def __init__(self, shape: Any, dtype: torch.dtype, device: torch.device, why: str) -> None:
-        self.shape, self.dtype, self.device, self._why = shape, dtype, device, why
-
-    def _like(self) -> torch.Tensor:
-        return torch.empty((), dtype=self.dtype, device=self.device).expand(self.shape)
-
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise GradientError(self._why)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("ndim", "dim", "size", "numel", "is_cuda") or name.startswith("new_"):
-            return getattr(self._like(), name)
-        if name.startswith("_"):
-            raise AttributeError(name)
-        self._refuse()
-
-    @classmethod
-    def __torch_function__(cls, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        unsaved = leaves([args, kwargs], Unsaved)[0]
-        if fn not in _FACTORIES:
-            unsaved._refuse()
-        return fn(unsaved._like(), *args[1:], **(kwargs or {}))
-
-    __hash__ = object.__hash__
-
-
-for _name in (
-    *"neg abs invert getitem setitem bool float int iter eq ne lt le gt ge".split(),  # noqa: SIM905
-    *[
-        side + name
-        for name in ("add", "sub", "mul", "truediv", "pow", "matmul")
-        for side in ("", "r")
-    ],
-):
-    setattr(Unsaved, f"__{_name}__", Unsaved._refuse)
-
-TENSORS: Final = (torch.Tensor, Unsaved)
 
 
 class ByName:
@@ -84,6 +40,9 @@ class ByName:
             raise UnknownNameError(
                 f"{self._op.name} has no argument {name!r}, only {', '.join(names)}"
             )
+        return self._value(name)
+
+    def _value(self, name: str) -> Any:
         return self.__dict__[name]
 
 
@@ -100,7 +59,7 @@ class Context:
     def needs_grad(self) -> Any:
         flags, tensor_at = iter(self._wanted), info_of(self._op).tensor_at
         found = [
-            map_leaves(lambda _: bool(next(flags)), value, TENSORS) if i in tensor_at else None
+            map_leaves(lambda _: bool(next(flags)), value, torch.Tensor) if i in tensor_at else None
             for i, value in enumerate(self._values)
         ]
         return ByName(self._op, [False if flag is None else flag for flag in found])
@@ -118,6 +77,8 @@ def gradients(ctx: Context, grads: Sequence[Any]) -> Gradients:
     impl: Any = backward_in_torch(op)
     if impl.key == "Composite":
         return _through_composite(ctx, grads, impl)
+    if works_in_place(op, "Autograd"):  # The tape may hand the same gradient to other nodes.
+        grads = map_leaves(torch.clone, grads, torch.Tensor)
     return fitted_gradients(ctx, impl, impl.fn(ctx, *grads))
 
 
@@ -132,15 +93,15 @@ def fitted_gradients(ctx: Context, impl: Impl, result: Any) -> Gradients:
 
 
 def _collect(node: Any, at: int, value: Any, gradient: Any, found: Gradients) -> None:
-    if isinstance(value, TENSORS):
+    if isinstance(value, torch.Tensor):
+        if isinstance(gradient, Unsaved):
+            gradient.refuse()
         if gradient is None or (
             isinstance(gradient, torch.Tensor) and _same_shape(gradient.shape, value.shape)
         ):
             return found.append(gradient)
-        if isinstance(gradient, Unsaved):
-            gradient._refuse()
     elif gradient is None or value is None:
-        return found.extend([None] * len(leaves(value, TENSORS)))
+        return found.extend([None] * len(leaves(value, torch.Tensor)))
     elif isinstance(value, dict) and isinstance(gradient, dict):
         value, gradient = [*value.values()], [*map(gradient.get, value)]
     if not isinstance(value, (list, tuple)) or not (
@@ -169,15 +130,15 @@ def by_autograd(ctx: Context, grads: Any, forward: Callable[[list[Any]], Any]) -
 
     def lend(tensor: Any) -> Any:
         want = next(wanted)
-        if isinstance(tensor, torch.Tensor):
+        if not isinstance(tensor, Unsaved):
             tensor = own_variable(tensor, want, create_graph)
         elif want:
-            tensor._refuse()
+            tensor.refuse()
         inputs.append(tensor if want else None)
         return tensor
 
     with _private.with_autograd(), torch.enable_grad():
-        values = map_leaves(lend, ctx._values, TENSORS)
+        values = map_leaves(lend, ctx._values, torch.Tensor)
         for i in info.written_at:
             values[i] = map_leaves(torch.clone, values[i], torch.Tensor)
         outputs = functional_outputs(info, values, forward(values))
@@ -219,7 +180,7 @@ def by_arguments(ctx: Context, flat: Gradients) -> dict[str, Any]:
     """Gradients as an Autograd impl may return them."""
     feed, info = iter(flat), info_of(ctx._op)
     return {
-        info.names[i]: map_leaves(lambda _: next(feed), ctx._values[i], TENSORS)
+        info.names[i]: map_leaves(lambda _: next(feed), ctx._values[i], torch.Tensor)
         for i in info.tensor_at
     }
 

@@ -211,6 +211,7 @@ class Bridge:
         op, info, values = self.op, self._info, bind(self.op, args, kwargs)
         tensors = torch_tensors(values, info.tensor_at)
         if (composite := _eager.open_composite(op, values, tensors)) is not None:
+            note_call(op, values, [])
             return composite()
 
         def below(*_: Any) -> Any:

@@ -19,7 +19,7 @@ from opreg.torch._devices import place_of
 from opreg.torch._gradients import differentiate, needs_tape, protected, refuse_overlap, saved_by
 from opreg.torch._kernels import chosen
 from opreg.torch._pullbacks import Recording, evaluate, runs_only_once
-from opreg.torch._reading import only_reads
+from opreg.torch._reading import may_trace
 from opreg.torch._results import checked_results
 from opreg.torch._storages import torch_tensors
 from opreg.torch._tracing import is_recording, is_traced, try_on_fakes
@@ -51,7 +51,10 @@ def open_composite(op: Op, values: list[Any], tensors: Any) -> Callable[[], Any]
     is_opaque = is_recording() or any(t.is_meta or _private.is_fake(t) for t in tensors)
     if is_opaque:
         is_opaque = not (
-            only_reads(op, "Composite") and try_on_fakes(op, "Composite", run, values).traces
+            may_trace(op, "Composite")
+            and not op.effectful
+            and not closed_over(op)
+            and try_on_fakes(op, "Composite", run, values).traces
         )
     if hides_gradient and (is_opaque or impl is not composite):
         raise GradientError(
@@ -64,7 +67,7 @@ def open_composite(op: Op, values: list[Any], tensors: Any) -> Callable[[], Any]
     runs_once = op.effectful and has_grad and any(tensor.requires_grad for tensor in tensors)
     if hides_gradient or runs_once or chosen(op, info, values) is composite:
         refuse_numpy_generators(op, values)
-        top = current_stack()
+        top: Any = current_stack()
         if top is not None and top.tracer is None and not is_traced(tensors):
             # One of opreg's modes, whose own call of the op comes here again.
             return lambda: top.dispatch(op, *info.split(values))

@@ -60,7 +60,10 @@ def fake_results(op: Op, values: list[Any], boxed: bool = False) -> list[Any]:
     values, origin = in_torch(op, values), impl.origin
     args, kwargs = info.split(values)
     is_own = isinstance(op, _private.CustomOpDef)
-    with contextlib.nullcontext() if is_own else _private.no_autocast():
+    with (
+        contextlib.nullcontext() if is_own else _private.no_autocast(),
+        _private.with_real_tensors(),
+    ):
         result = origin.fn(*args, **kwargs)
     results = typed_results(op, origin, values, result)
     taken = torch_tensors(values, info.tensor_at)

@@ -12,7 +12,7 @@ from opreg._core.results import summarize
 from opreg._core.schema_info import info_of, map_leaves
 from opreg._errors import GradientError
 from opreg.torch import _private
-from opreg.torch._backwards import TENSORS, Context, by_arguments, by_autograd
+from opreg.torch._backwards import Context, by_arguments, by_autograd
 from opreg.torch._defaults import Defaults
 from opreg.torch._values import binder_of
 
@@ -66,7 +66,7 @@ class Formula:
 
     def __call__(self, ctx: Context, *grads: Any) -> dict[str, Any]:
         def saved() -> Any:
-            return self._info.pack(map_leaves(lambda t: t.detach(), ctx.outputs, TENSORS))
+            return self._info.pack(map_leaves(lambda t: t.detach(), ctx.outputs, torch.Tensor))
 
         return by_arguments(ctx, by_autograd(ctx, grads, lambda values: self.attach(values, saved)))
 

@@ -27,7 +27,7 @@ from opreg.torch._pullbacks import (
     Slot,
     evaluate,
 )
-from opreg.torch._reading import only_reads
+from opreg.torch._reading import may_trace
 from opreg.torch._storages import shares_storage, torch_tensors, writes_overlap
 from opreg.torch._tracing import is_recording, is_traced, is_watched
 from opreg.torch._values import in_torch
@@ -210,7 +210,7 @@ def _pull_in_torch(
     op = pullback.op
     impl: Any = backward_in_torch(op)
     if is_recording() or any(t.is_meta or _private.is_fake(t) for t in present):
-        if not only_reads(op, impl.key) or not trial_of(pullback, tensors, place).traces:
+        if not may_trace(op, impl.key) or not trial_of(pullback, tensors, place).traces:
             return as_one_node(pullback, tensors, place)
     elif needs_tape(op, present) and not trial_of(pullback, tensors, place).traces:
         with torch.no_grad():

@@ -13,11 +13,11 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from opreg._core import Op
 from opreg._core.memory.layout import Order, dense_strides, order_of
-from opreg._core.schema_info import info_of, leaves, map_leaves
+from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves
 from opreg._errors import ResultError
 from opreg.torch import _private
-from opreg.torch._fakes import fake_results
-from opreg.torch._tracing import example_of, fakes_like, faking
+from opreg.torch._fakes import fake_results, has_own_fake
+from opreg.torch._tracing import SYMBOLIC, example_of, fakes_like, faking
 
 _ALIGNMENT: Final = 16  # As Inductor assumes.
 _MAX_KNOWN: Final = 256
@@ -25,6 +25,7 @@ _MAX_KNOWN: Final = 256
 
 class _Layout(NamedTuple):
     dtype: torch.dtype
+    shape: tuple[int | None, ...]  # None for a size that data decides.
     order: Order | None
     gaps: tuple[Any, ...] | None  # The shape and the strides, of a result that is not dense.
 
@@ -56,8 +57,10 @@ def conform_results(
     if agreed is None or kind not in agreed:
         with _private.unwatched():
             given = leaves([results[i] for i in fresh], torch.Tensor)
-            fitted = _fitted(op, values, given)
-            if agreed is not None and kind is not None and all(map(operator.is_, given, fitted)):
+            numbers = _numbers(info, results) if has_own_fake(op) else []
+            fitted = _fitted(op, values, given, numbers)
+            is_same = not numbers and all(map(operator.is_, given, fitted))
+            if agreed is not None and kind is not None and is_same:
                 agreed.add(kind)
             feed = iter(fitted)
             for i in fresh:
@@ -80,22 +83,39 @@ def _unshared(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if users == 2 and storage.resizable() else tensor.clone()
 
 
-def _fitted(op: Op, values: list[Any], given: list[torch.Tensor]) -> list[torch.Tensor]:
-    layouts = _promised(op, values)
-    if layouts is None:
+def _numbers(info: SchemaInfo, results: list[Any]) -> list[Any]:
+    pairs = zip(results, info.returns, strict=True)
+    return leaves([y for y, role in pairs if role.kind == "value"], (int, float, *SYMBOLIC))
+
+
+def _fitted(
+    op: Op, values: list[Any], given: list[torch.Tensor], numbers: list[Any]
+) -> list[torch.Tensor]:
+    promise = _promised(op, values)
+    if promise is None:
         return given
-    found, promised = ([each.dtype for each in row] for row in (given, layouts))
-    if found != promised:
+    layouts, fixed = promise
+    found: list[Any] = [(t.dtype, tuple(t.shape)) for t in given]
+    promised: list[Any] = [(layout.dtype, layout.shape) for layout in layouts]
+    if not _agree([found, numbers], [promised, fixed]):
         impl: Any = op._impl("Abstract") or op._impl("Composite")
         raise ResultError(
-            f"{op.name}: its kernel returned {_listed(found)}, but PyTorch was told "
-            f"{_listed(promised)} by the impl at {impl.location}. Mend one of them."
+            f"{op.name}: its kernel returned {_listed(found, numbers)}, but PyTorch was told "
+            f"{_listed(promised, fixed)} by the impl at {impl.location}. Mend one of them. For a "
+            "number that data decides, a fake gives torch.library.get_ctx().new_dynamic_size()."
         )
     return list(map(_laid_out, given, layouts))
 
 
-def _listed(dtypes: list[torch.dtype]) -> str:
-    return ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes) or "no tensor"
+def _agree(found: Any, promised: Any) -> bool:
+    if isinstance(promised, (list, tuple)):
+        return len(found) == len(promised) and all(map(_agree, found, promised))
+    return promised is None or bool(found == promised)
+
+
+def _listed(tensors: list[Any], numbers: list[Any]) -> str:
+    shown = [f"{dtype}{list(shape)}".removeprefix("torch.") for dtype, shape in tensors]
+    return ", ".join([*shown, *map(str, numbers)]).replace("None", "?") or "no tensor"
 
 
 def _laid_out(tensor: torch.Tensor, layout: _Layout) -> torch.Tensor:
@@ -115,11 +135,14 @@ def _laid_out(tensor: torch.Tensor, layout: _Layout) -> torch.Tensor:
 
 
 def in_c_order(tensor: torch.Tensor) -> torch.Tensor:
-    return _laid_out(tensor, _Layout(tensor.dtype, None, None))
+    return _laid_out(tensor, _Layout(tensor.dtype, (), None, None))
 
 
-def _promised(op: Op, values: list[Any]) -> list[_Layout] | None:
-    """None if the op has no fake for this call, so that no compiled code can have made it."""
+def _promised(op: Op, values: list[Any]) -> tuple[list[_Layout], list[Any]] | None:
+    """The layouts, and the numbers, with None for one that data decides.
+
+    None if the op has no fake for this call, so that no compiled code can have made it.
+    """
     if any(tensor.layout is not torch.strided for tensor in leaves(values, torch.Tensor)):
         return None
     known = op._derived.setdefault("torch layouts", {})
@@ -134,10 +157,16 @@ def _promised(op: Op, values: list[Any]) -> list[_Layout] | None:
             except Exception:
                 known[key] = None
                 return None
+        numbers = _numbers(info_of(op), fakes) if has_own_fake(op) else []
         roles = zip(fakes, info_of(op).returns, strict=True)
         fresh = [fake for fake, role in roles if role.kind == "fresh"]
-        known[key] = [_layout_of(fake) for fake in leaves(fresh, torch.Tensor)]
+        layouts = [_layout_of(fake) for fake in leaves(fresh, torch.Tensor)]
+        known[key] = layouts, [*map(_fixed, numbers)]
     return known.get(key)  # type: ignore[no-any-return]
+
+
+def _fixed(number: Any) -> Any:
+    return None if isinstance(number, SYMBOLIC) else number
 
 
 def _layout_of(fake: torch.Tensor) -> _Layout:
@@ -145,4 +174,6 @@ def _layout_of(fake: torch.Tensor) -> _Layout:
     order = order_of(shape, strides)
     axes = zip(shape, strides, dense_strides(shape, 1, order), strict=True)
     is_dense = all(n < 2 or a == b for n, a, b in axes)
-    return _Layout(fake.dtype, order, None if is_dense else (shape, strides))
+    return _Layout(
+        fake.dtype, tuple(map(_fixed, fake.shape)), order, None if is_dense else (shape, strides)
+    )

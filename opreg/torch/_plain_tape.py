@@ -16,15 +16,19 @@ from opreg._core import Op
 from opreg._core.impls import Impl
 from opreg._core.schema_info import info_of
 from opreg.torch import _private
-from opreg.torch._backwards import ByName, Context, Unsaved, backward_in_torch, fitted_gradients
+from opreg.torch._backwards import ByName, Context, backward_in_torch, fitted_gradients
 from opreg.torch._formula import Formula
 from opreg.torch._gradients import formula_of, pull, saved_by, saved_in
 from opreg.torch._kernels import run
 from opreg.torch._pullbacks import Pullback, Slot, unsaved
+from opreg.torch._reading import works_in_place
+from opreg.torch._unsaved import Unsaved
 from opreg.torch._values import binder_of, in_torch
 
+Tape = Callable[..., Any]
 
-def plain_tape(op: Op, for_torch_op: bool) -> Callable[..., Any] | None:
+
+def plain_tape(op: Op, for_torch_op: bool) -> Tape | None:
     """A function of the op's checked values, in schema order, if the op is of that kind."""
     info, impl = info_of(op), backward_in_torch(op)
     if impl is None or "Composite" in op._declared or info.written_at or op.effectful:
@@ -38,12 +42,12 @@ def plain_tape(op: Op, for_torch_op: bool) -> Callable[..., Any] | None:
     return _with_impl(op, impl, for_torch_op)
 
 
-def _apply_of(op: Op, forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
+def _apply_of(op: Op, forward: Callable[..., Any], backward: Callable[..., Any]) -> Tape:
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return _private.quick_apply(_private.function_named(torch.autograd.Function, op.name, members))
 
 
-def _with_formula(op: Op, formula: Formula, for_torch_op: bool) -> Any:
+def _with_formula(op: Op, formula: Formula, for_torch_op: bool) -> Tape:
     binder, setup_context = binder_of(op), formula.setup_context
     if binder.converted or info_of(op).keywords or not all(binder.required):
         return lambda *values: formula.attach(
@@ -61,10 +65,11 @@ def _with_formula(op: Op, formula: Formula, for_torch_op: bool) -> Any:
     return _apply_of(op, forward, formula.backward)
 
 
-def _with_impl(op: Op, impl: Impl, for_torch_op: bool) -> Any:
+def _with_impl(op: Op, impl: Impl, for_torch_op: bool) -> Tape:
     info, saves, impls = info_of(op), saved_by(op), op._declared
     names, tensor_at, count = info.names, tuple(info.tensor_at), len(info.names)
     is_single, converts = len(info.returns) == 1, bool(binder_of(op).converted)
+    copies = works_in_place(op, "Autograd")  # As in `_backwards.gradients`.
     # By position among the arguments and then the outputs.
     labels: dict[int, str | int] = {i: names[i] for i in tensor_at}
     labels |= {count + i: i for i in range(len(info.returns))}
@@ -73,9 +78,9 @@ def _with_impl(op: Op, impl: Impl, for_torch_op: bool) -> Any:
     pick = (
         itemgetter(*saved_at) if saved_at[1:] else itemgetter(slice(first, first + len(saved_at)))
     )
-    # The backward's arguments show these at once, and its outputs only if it asks.
+    # The backward's ctx has these at once. A stand-in for what was not saved is made on demand.
     saved_names = [(names[i], at) for at, i in enumerate(saved_at) if i < count]
-    others = [i for i in range(count) if i not in saved_at]
+    others = [i for i in range(count) if i not in labels]
 
     def forward(ctx: Any, *values: Any) -> Any:
         result = op._run_torch(values, for_torch_op)
@@ -112,9 +117,12 @@ def _with_impl(op: Op, impl: Impl, for_torch_op: bool) -> Any:
             return [shown(node, self._saved, i) for i in places]
 
     class Inputs(ByName):
-        __slots__ = ()
+        __slots__ = ("_node", "_saved")
         _op = op
         __init__ = object.__init__
+
+        def _value(self, name: str) -> Any:
+            return shown(self._node, self._saved, names.index(name))
 
     @_private.untraced
     def backward(ctx: Any, *grads: Any) -> Any:
@@ -126,12 +134,12 @@ def _with_impl(op: Op, impl: Impl, for_torch_op: bool) -> Any:
             return in_general(ctx, grads)
         context, inputs = LazyContext(), Inputs()
         context._node, context._saved, context.inputs = ctx, saved, inputs
-        by_name = inputs.__dict__
+        inputs._node, inputs._saved, by_name = ctx, saved, inputs.__dict__
         for name, at in saved_names:
             by_name[name] = saved[at]
         for i in others:
             by_name[names[i]] = shown(ctx, saved, i)
-        found = impl.fn(context, *grads)
+        found = impl.fn(context, *map(torch.clone, grads) if copies else grads)
         return placed_gradients(found, ctx.kept, tensor_at, count) or placed(
             ctx, fitted_gradients(context, impl, found)
         )

@@ -31,7 +31,7 @@ from torch._library.custom_ops import CustomOpDef as CustomOpDef
 from torch._library.effects import EffectType
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, fake_tensor_tls
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -123,6 +123,7 @@ def graph_break(message: str) -> None:
 REQUIRES_GRAD: Final = vars(_BASE)["requires_grad"]
 version_of: Final[Callable[[torch.Tensor], int]] = attrgetter("_version")
 view_base: Final[Callable[[torch.Tensor], torch.Tensor | None]] = attrgetter("_base")
+make_subclass: Final = _BASE._make_subclass
 is_zero_tensor: Final = _BASE._is_zerotensor
 raw_storage: Final = _BASE.untyped_storage
 storage_address: Final = _C._storage_address
@@ -251,9 +252,9 @@ def function_named(base: type, name: str, members: dict[str, Any]) -> Any:
     return cls
 
 
-def quick_apply(function: Any) -> Any:
+def quick_apply(function: Any) -> Callable[..., Any]:
     """Its `apply` without the wrapper in Python, which serves only torch.func and is slow."""
-    return super(torch.autograd.Function, function).apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
 
 def with_autograd() -> Any:
@@ -291,6 +292,17 @@ def size_oblivious() -> Any:
 def fake_context(mode: FakeTensorMode) -> Any:
     """While this holds, `torch.library.get_ctx` makes its sizes in `mode`."""
     return fake_impl.set_ctx_getter(lambda: fake_impl.FakeImplCtx(mode, None))
+
+
+@contextlib.contextmanager
+def with_real_tensors() -> Iterator[None]:
+    """While this holds, fakes may be computed with real tensors, such as a table."""
+    before = fake_tensor_tls.allow_non_fake_inputs_override
+    fake_tensor_tls.allow_non_fake_inputs_override = True
+    try:
+        yield
+    finally:
+        fake_tensor_tls.allow_non_fake_inputs_override = before
 
 
 def shape_env_of(ctx: Any) -> Any:

@@ -23,8 +23,9 @@ from opreg._transforms.autograd.nodes import SavedTensor
 from opreg._transforms.autograd.recompute import Seen, changed_since_forward, refuse_closed_over
 from opreg._transforms.autograd.tape import functional_outputs
 from opreg.torch._arrays import numpy_dtype
-from opreg.torch._backwards import Context, Unsaved, gradients
+from opreg.torch._backwards import Context, gradients
 from opreg.torch._devices import host_of
+from opreg.torch._unsaved import Unsaved
 from opreg.torch._values import checked, in_numpy, in_torch
 
 Tensors = Sequence[Tensor | None]

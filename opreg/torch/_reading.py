@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dis
+import itertools
 import types
 from typing import Any, Final
 
@@ -9,6 +11,8 @@ import torch
 
 from opreg._core import Op, registry
 from opreg._core.reachable import reachable_from
+from opreg._core.schema_info import leaves
+from opreg._pystate.effects import effect_of_call
 from opreg._pystate.survey import Survey
 from opreg.torch import _private
 
@@ -39,10 +43,45 @@ def reading_of(op: Op, key: str) -> Survey:
 def only_reads(op: Op, key: str) -> bool:
     """False too if it holds an object such as a Module, whose state torch's own code reads."""
     found = reading_of(op, key)
-    held = [each for each in found.objects if not isinstance(each, torch.Tensor)]
-    return found.only_reads and not any(
-        _package_of(base) == "torch" for each in held for base in type(each).__mro__
+    return found.only_reads and not any(map(_acts, found.objects))
+
+
+def _acts(value: Any) -> bool:
+    if isinstance(value, types.BuiltinFunctionType):
+        effect = effect_of_call(value, "")
+        return value is print or (effect is not None and effect.varies)
+    is_torch = any(_package_of(base) == "torch" for base in type(value).__mro__)
+    return is_torch and not isinstance(value, (torch.Tensor, type))
+
+
+def may_trace(op: Op, key: str) -> bool:
+    """Whether a run on fakes shows all that it does. An `except` may hide that it read data."""
+    return only_reads(op, key) and not any(map(_catches, reading_of(op, key).codes))
+
+
+def works_in_place(op: Op, key: str) -> bool:
+    """Whether it may write a tensor, by torch or by an op. A kernel's stores do not show."""
+    found = reading_of(op, key)
+    ops = [each for each in found.objects if isinstance(each, Op)] + named_ops(found.names)
+    names = {name for name in found.names if name.endswith("_") and hasattr(torch.Tensor, name)}
+    return (
+        any(not name.startswith("_") for name in names)
+        or any(each.schema.is_mutable for each in ops)
+        or not {"out", "inplace"}.isdisjoint(leaves([code.co_consts for code in found.codes], str))
+        or any(_stores(each) for code in found.codes for each in dis.get_instructions(code))
     )
+
+
+def _stores(instruction: dis.Instruction) -> bool:
+    if instruction.opname == "BINARY_OP":
+        return instruction.argrepr.endswith("=")
+    return instruction.opname in ("STORE_SUBSCR", "STORE_SLICE")
+
+
+def _catches(code: types.CodeType) -> bool:
+    names = [instruction.opname for instruction in dis.get_instructions(code)]
+    is_bare = ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(names)
+    return is_bare or "CHECK_EXC_MATCH" in names or "suppress" in code.co_names
 
 
 def has_effects(op: Op, key: str) -> bool:

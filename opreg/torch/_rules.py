@@ -30,9 +30,7 @@ from opreg._transforms.autograd.tape import functional_outputs
 from opreg.torch import _private
 from opreg.torch._arrays import numpy_dtype, torch_dtype
 from opreg.torch._backwards import (
-    TENSORS,
     Context,
-    Unsaved,
     gradients,
     not_differentiable,
     own_variable,
@@ -42,6 +40,7 @@ from opreg.torch._batching import run_vmap_impl
 from opreg.torch._packing import op_of, token_of
 from opreg.torch._reading import has_effects
 from opreg.torch._tracing import try_on_fakes
+from opreg.torch._unsaved import Unsaved
 from opreg.torch._values import in_torch
 
 # `derivatives` has, for each time that the rule is differentiated, how many tensors it took.
@@ -199,7 +198,8 @@ def _kernel(op: str, key: str, call: Any, likes: Any, derivatives: Any, x: Any) 
         raise not_differentiable(target, key)
     for count in derivatives:
         function = partial(_derivative, function, count)
-    return function(x)
+    # A rule in torch may work in place, as on PyTorch's tape, and opreg's arrays are not its own.
+    return function([tensor.clone() for tensor in x])
 
 
 def _derivative(function: Callable[..., Any], count: int, tensors: list[torch.Tensor]) -> Any:
@@ -237,7 +237,7 @@ def _or_zeros(found: Any, like: Any) -> torch.Tensor:
 def _run_backward(op: Op, call: Any, likes: Any, tensors: list[torch.Tensor]) -> Any:
     ctx = _context(op, call, tensors)
     found = gradients(ctx, _restored(call[3], _output_types(op), tensors))
-    trios = zip(found, leaves(ctx._values, TENSORS), ctx._wanted, strict=False)
+    trios = zip(found, leaves(ctx._values, torch.Tensor), ctx._wanted, strict=False)
     return [_or_zeros(gradient, like) for gradient, like, want in trios if want]
 
 
@@ -248,7 +248,7 @@ def _run_jvp(op: Op, call: Any, likes: Any, tensors: list[torch.Tensor]) -> Any:
     result = impl.declared.fn(ctx, *tangents)
 
     def fitted(output: Any, tangent: Any) -> list[torch.Tensor]:
-        floating = [y for y in leaves(output, TENSORS) if carries_grad(numpy_dtype(y.dtype))]
+        floating = [y for y in leaves(output, torch.Tensor) if carries_grad(numpy_dtype(y.dtype))]
         if tangent is None or not floating:
             return [_or_zeros(None, y) for y in floating]
         if isinstance(tangent, torch.Tensor) and tangent.shape == getattr(output, "shape", None):
@@ -269,7 +269,7 @@ def _run_jvp(op: Op, call: Any, likes: Any, tensors: list[torch.Tensor]) -> Any:
 
     if result is None:
         raise misfit()
-    is_wrapped = type(result) is tuple and isinstance(ctx.outputs[0], TENSORS)
+    is_wrapped = type(result) is tuple and isinstance(ctx.outputs[0], torch.Tensor)
     return fitted(ctx.outputs, result if len(ctx.outputs) != 1 or is_wrapped else [result])
 
 
