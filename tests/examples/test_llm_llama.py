@@ -57,15 +57,13 @@ def small_llama(device="cpu"):
 
 
 @contextlib.contextmanager
-def op_calls():
+def op_calls(namespaces=("llm_kernels",)):
     """Counts the calls of each op, as PyTorch's profiler sees them."""
     counts = collections.Counter()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield counts
     names = [event.name.partition("::") for event in profile.events()]
-    counts.update(
-        name for namespace, _, name in names if namespace == "llm_kernels" and name in ORACLES
-    )
+    counts.update(name for space, _, name in names if space in namespaces and name in ORACLES)
 
 
 def calls_of_a_pass(model, **others):
@@ -155,7 +153,8 @@ def test_a_small_llama_trains_with_the_original_s_losses(mode, kernels):
             assert ops_in(ours) == each
         run = torch.compile(ours, fullgraph=True) if mode == "compile" else ours
         losses, gradients = train(ours, run, batches)
-    with op_calls() as calls:
+    # In a compiled graph with gradients, an op that writes stands as its functional form.
+    with op_calls(["llm_kernels", *["opreg_llm_kernels"] * (mode == "compile")]) as calls:
         run(*batches[0]).backward()
     expected = train(original, lambda x, y: original(x, labels=y).loss, batches)
     torch.testing.assert_close((losses, gradients), expected, rtol=1e-4, atol=1e-5)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -191,6 +192,12 @@ def test_gradients_in_a_graph_of_numpy_arrays(name):
     total = sum(y.sin().sum() for y in ORACLES[name](*[x.requires_grad_() for x in floats], *rest))
     found = [torch.tensor(gradient) for gradient in graph(*arrays)]
     assert_close(found, torch.autograd.grad(total, floats), torch.float64)
+
+
+def test_the_code_in_the_readme_runs():
+    readme = Path(llm_kernels.__file__).with_name("README.md").read_text()
+    (code,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    exec(code, {})
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
