@@ -57,7 +57,8 @@ test-newer-torch:
 sanitize: $(TEST_DEPS)
 	.ci/sanitize $(PY)
 
-# Downloads four pretrained models, and prints the error of each imported graph.
+# Downloads pretrained models. It prints the error of each imported graph, and runs SmolLM2 on
+# the kernels of examples/llm_kernels.
 test-models: $(TEST_DEPS) build
 	$(PY) -m pytest $(PYTEST_ARGS) -s -m models
 

@@ -17,6 +17,7 @@ from opreg._symbolic import Sym, Symbol, bounds, data_symbol, example, expect, s
 from opreg.torch import _private
 from opreg.torch._arrays import numpy_dtype, torch_device, torch_dtype
 from opreg.torch._expressions import evaluate, text_of, translate
+from opreg.torch._reading import check_fit_for_fakes
 from opreg.torch._results import typed_results
 from opreg.torch._tracing import SYMBOLIC, faking
 from opreg.torch._values import in_numpy, in_torch
@@ -40,6 +41,8 @@ class _Run:
 
     def results(self, values: list[Any]) -> Any:
         op, info = self.op, info_of(self.op)
+        if self.impl.key == "Composite":
+            check_fit_for_fakes(op)
         tensors = leaves(values, Tensor)
         shapes = {id(t): [self._size(size) for size in t.shape] for t in tensors}
         values = map_leaves(self._size, in_torch(op, values), Sym)

@@ -26,6 +26,7 @@ from opreg.torch._arrays import fits_torch, torch_device, torch_dtype
 from opreg.torch._devices import HOST, Gpu, Host
 from opreg.torch._results import typed_results
 from opreg.torch._rules import RULES
+from opreg.torch._storages import torch_tensors
 from opreg.torch._tracing import faking, is_watched
 from opreg.torch._values import in_numpy, in_torch, refuse_numpy_generators
 
@@ -108,6 +109,10 @@ def _as_kernel(op: Op, impl: Impl) -> Callable[..., Any]:
     return kernel
 
 
+def _place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
 def _run(op: Op, info: SchemaInfo, impl: Impl, values: list[Any], host: Host) -> Any:
     lent: dict[int, torch.Tensor] = {}  # An array that is passed twice is one tensor.
     owners: dict[int, Any] = {}
@@ -137,7 +142,15 @@ def _run(op: Op, info: SchemaInfo, impl: Impl, values: list[Any], host: Host) ->
         values[i] = wrap_typed(values[i], info.types[i], lend)
     frozen = [a for a in owners.values() if isinstance(a, np.ndarray) and not a.flags.writeable]
     args, kwargs = info.split(values)
+    written = torch_tensors(values, info.written_at)
+    places = [*map(_place_of, written)]
     result = impl.fn(*args, **kwargs)
+    if places != [*map(_place_of, written)]:
+        raise ResultError(
+            f"{op.name}: the {impl.key} impl at {impl.location} gave a written tensor other memory "
+            "or another layout, as `set_` and `.data =` do, which an array cannot follow. Write "
+            "into it, as with copy_()."
+        )
     for array in frozen:  # PyTorch has no read-only tensors, but its own ops count their writes.
         if not lent[id(array)].is_inference() and _private.version_of(lent[id(array)]):
             raise ReadOnlyError(

@@ -214,6 +214,7 @@ def closed_over(op: Op) -> list[torch.Tensor]:
 
 def not_differentiable(op: Op, key: str) -> GradientError:
     return GradientError(
-        f"the {key} impl of {op.name} reads its tensors' memory, so PyTorch cannot differentiate "
-        "it. Move that kernel into an op of its own, with an Autograd impl."
+        f"the {key} impl of {op.name} reads its tensors' memory or drops their history, so "
+        "PyTorch cannot differentiate it. Move that part into an op of its own, with an Autograd "
+        "impl, or pass create_graph=True to its own gradients."
     )

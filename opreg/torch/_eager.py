@@ -116,7 +116,7 @@ def on_tape(op: Op, values: list[Any], tensors: list[torch.Tensor], run: Run) ->
 
     outputs = differentiate(op, values, compute)
     if info.has_views:
-        _allow_writes(outputs, tensors)
+        _allow_writes(op, outputs, tensors)
     return _returned(info, results, outputs)
 
 
@@ -145,7 +145,7 @@ def _write_on_tape(op: Op, info: SchemaInfo, values: list[Any], run: Run) -> Any
 
     outputs = differentiate(op, protected(op, values, torch.clone), compute)
     count = len(outputs) - len(info.written_at)
-    _allow_writes(outputs[:count], torch_tensors(values, info.tensor_at))
+    _allow_writes(op, outputs[:count], torch_tensors(values, info.tensor_at))
     pairs = zip(written, leaves(outputs[count:], torch.Tensor), strict=True)
     for tensor, new in itertools.compress(pairs, taped):
         if new.requires_grad or tensor.requires_grad:
@@ -221,9 +221,11 @@ def _check_target(op: Op, tensor: torch.Tensor) -> None:
     raise GradientError(f"{op.name} writes {what}. Write under torch.no_grad(), or to a clone().")
 
 
-def _allow_writes(outputs: list[Any], tensors: list[torch.Tensor]) -> None:
+def _allow_writes(op: Op, outputs: list[Any], tensors: list[torch.Tensor]) -> None:
     """PyTorch forbids a write to a Function's view. Here, as on opreg's tape, it may be written,
-    and is an ordinary view of its base from then on."""
+    and is an ordinary view of its base from then on. That would skip a backward in torch."""
+    if getattr(backward_in_torch(op), "key", None) == "Autograd":
+        return
     for view in leaves(outputs, torch.Tensor):
         if (base := _private.view_base(view)) is not None:
             parents = [tensor for tensor in tensors if _private.view_base(tensor) is base]

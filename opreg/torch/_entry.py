@@ -28,9 +28,10 @@ from opreg.torch._exporting import watch_effects
 from opreg.torch._fakes import has_own_fake
 from opreg.torch._kernels import run
 from opreg.torch._packed import define_packed, packed_of
+from opreg.torch._reading import draws
 from opreg.torch._storages import torch_tensors
 from opreg.torch._tracing import is_recording, is_traced, is_watched
-from opreg.torch._values import bind, checked, in_torch, refuse_other_arrays
+from opreg.torch._values import bind, binder_of, checked, in_torch, refuse_other_arrays
 
 
 class Hooks:
@@ -152,6 +153,8 @@ def _needs_dispatcher(op: Op, tensors: list[torch.Tensor]) -> bool:
 def _dispatch(op: Op, values: list[Any], tensors: list[torch.Tensor]) -> Any:
     """The call by a torch op. NotImplemented if there is none for it, and it can do without."""
     bridge, info = bridge_of(op), info_of(op)
+    if _private.in_functorch():
+        _check_randomness(op, tensors)
     transforms = _private.transforms_of(tensors) if info.written_at else set()
     if transforms and not (transforms == {"vmap"} and vmap_in_torch(op)):
         return packed_of(op).write_under(transforms, values)
@@ -167,6 +170,20 @@ def _dispatch(op: Op, values: list[Any], tensors: list[torch.Tensor]) -> Any:
             raise
         return NotImplemented
     return form.call(values)
+
+
+def _check_randomness(op: Op, tensors: list[torch.Tensor]) -> None:
+    """With no Vmap impl, a kernel runs once for each element of a batch, or else just once."""
+    wanted = _private.vmap_randomness()
+    takes_generator = any(base == "Generator" for _, base in binder_of(op).converted)
+    if not wanted or vmap_in_torch(op) or isinstance(op, _private.CustomOpDef):
+        return
+    given = "different" if "vmap" in _private.transforms_of(tensors) else "same"
+    if wanted != {given} and (takes_generator or draws(op)):
+        raise UnsupportedError(
+            f"{op.name} draws random numbers, and in this call torch.vmap can only give it "
+            f'randomness="{given}". Pass that, or draw outside the vmap.'
+        )
 
 
 def _in_fx(op: Op, values: list[Any]) -> Any:

@@ -34,6 +34,7 @@ from opreg.torch._arrays import device_of, numpy_dtype, torch_dtype
 from opreg.torch._devices import key_of, place_of
 from opreg.torch._expressions import translate
 from opreg.torch._orders import laid_out, orders_of
+from opreg.torch._reading import check_fit_for_fakes
 from opreg.torch._results import is_trivial, typed_results
 from opreg.torch._storages import shares_storage, torch_tensors
 from opreg.torch._tracing import SYMBOLIC, example_of
@@ -58,6 +59,8 @@ def fake_results(op: Op, values: list[Any], boxed: bool = False) -> list[Any]:
     if impl is None or impl.origin is None:
         return _from_numpy(op, info, values, boxed)
     values, origin = in_torch(op, values), impl.origin
+    if origin.key == "Composite":
+        check_fit_for_fakes(op)
     args, kwargs = info.split(values)
     is_own = isinstance(op, _private.CustomOpDef)
     with (

@@ -210,9 +210,11 @@ def _pull_in_torch(
     op = pullback.op
     impl: Any = backward_in_torch(op)
     if is_recording() or any(t.is_meta or _private.is_fake(t) for t in present):
-        if not may_trace(op, impl.key) or not trial_of(pullback, tensors, place).traces:
-            return as_one_node(pullback, tensors, place)
-    elif needs_tape(op, present) and not trial_of(pullback, tensors, place).traces:
+        if may_trace(op, impl.key) and trial_of(pullback, tensors, place).traces:
+            with contextlib.suppress(TypeError):  # It takes a symbolic size for an `int`.
+                return pullback.run_in_torch(tensors, place)
+        return as_one_node(pullback, tensors, place)
+    if needs_tape(op, present) and not trial_of(pullback, tensors, place).traces:
         with torch.no_grad():
             found = pullback.run_in_torch(tensors, place)
         varied = [tensor for tensor in present if tensor.requires_grad]

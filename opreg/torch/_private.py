@@ -199,6 +199,13 @@ def transforms_of(tensors: list[torch.Tensor]) -> set[str]:
     return found
 
 
+def vmap_randomness() -> set[str]:
+    """The `randomness` of each vmap that is on, in lower case."""
+    levels = _functorch.get_interpreter_stack() or ()
+    vmaps = [each for each in levels if each.key() == _functorch.TransformType.Vmap]
+    return {_functorch.CVmapInterpreterPtr(each).randomness().name.lower() for each in vmaps}
+
+
 def may_overlap(a: torch.Tensor, b: torch.Tensor, symbolic: bool) -> bool:
     """Of two tensors in one storage, by the inexact test that decides how PyTorch compiles."""
     find = _C._dynamo.guards.compute_overlapping_tensors

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import itertools
+import logging
 import types
 from typing import Any, Final
 
@@ -12,7 +13,9 @@ import torch
 from opreg._core import Op, registry
 from opreg._core.reachable import reachable_from
 from opreg._core.schema_info import leaves
+from opreg._errors import MissingKernelError
 from opreg._pystate.effects import effect_of_call
+from opreg._pystate.guards import Guard, Kind
 from opreg._pystate.survey import Survey
 from opreg.torch import _private
 
@@ -21,8 +24,12 @@ _CODE: Final = (type, types.FunctionType, _private.OpOverload, _private.OpOverlo
 _DRAWS: Final = frozenset(
     [f"rand{kind}{like}" for kind in ("", "n", "int") for like in ("", "_like")]
     + [f"{name}_" for name in ("bernoulli", "normal", "uniform", "exponential", "random")]
-    + ["randperm", "bernoulli", "multinomial", "normal", "poisson", "dropout", "gumbel_softmax"]
+    + ["randperm", "bernoulli", "multinomial", "normal", "poisson", "gumbel_softmax"]
+    + ["dropout", "dropout_p", "Dropout", "sample", "rsample", "trunc_normal_"]
 )
+# No graph records these.
+_UNSEEN: Final = frozenset(["manual_seed", "fork_rng", "set_rng_state", "backends", "warn"])
+_READS: Final = frozenset(["item", "tolist"])  # On a fake they give symbols, and no error.
 
 
 def _package_of(value: Any) -> str:
@@ -43,20 +50,51 @@ def reading_of(op: Op, key: str) -> Survey:
 def only_reads(op: Op, key: str) -> bool:
     """False too if it holds an object such as a Module, whose state torch's own code reads."""
     found = reading_of(op, key)
-    return found.only_reads and not any(map(_acts, found.objects))
+    is_plain = found.only_reads and _UNSEEN.isdisjoint(found.names)
+    return is_plain and not any(map(_acts, found.objects))
 
 
 def _acts(value: Any) -> bool:
     if isinstance(value, types.BuiltinFunctionType):
         effect = effect_of_call(value, "")
-        return value is print or (effect is not None and effect.varies)
+        return value in (print, open, globals) or (effect is not None and effect.varies)
+    if isinstance(value, logging.Logger):
+        return True
     is_torch = any(_package_of(base) == "torch" for base in type(value).__mro__)
     return is_torch and not isinstance(value, (torch.Tensor, type))
 
 
 def may_trace(op: Op, key: str) -> bool:
     """Whether a run on fakes shows all that it does. An `except` may hide that it read data."""
-    return only_reads(op, key) and not any(map(_catches, reading_of(op, key).codes))
+    found = reading_of(op, key)
+    # Compiled code checks what was read before the forward, and a backward runs later.
+    reads_late = key == "Autograd" and any(map(_is_on_data, found.guards))
+    reads_data = not _READS.isdisjoint(found.names) or any(map(_catches, found.codes))
+    return only_reads(op, key) and not (reads_late or reads_data)
+
+
+def check_fit_for_fakes(op: Op) -> None:
+    """Before a Composite stands in for the fake. It might leave a fake tensor in a cache."""
+    found = reading_of(op, "Composite")
+    caches = any(hasattr(each, "cache_clear") for each in found.objects if callable(each))
+    stores = any(use.is_store for _, use in found.uses.values())
+    if caches or stores or not _READS.isdisjoint(found.names):
+        raise MissingKernelError(
+            f"the Composite of {op.name} changes Python's state or reads data, so it cannot run "
+            f"on fake tensors. Give its shapes with @opreg.impl_abstract({op.name!r})."
+        )
+
+
+def hides_derivative(op: Op, key: str) -> bool:
+    """Whether it takes gradients by PyTorch's tape, and leaves those with no history."""
+    words = _words(reading_of(op, key))
+    return not {"autograd", "enable_grad"}.isdisjoint(words) and "create_graph" not in words
+
+
+def _is_on_data(guard: Guard) -> bool:
+    values = guard.value if guard.kind in (Kind.LIST, Kind.DICT) else [guard.value]
+    is_special = str(getattr(guard.key, "__name__", guard.key)).startswith("__")
+    return not is_special and any(isinstance(v, (int, float, str, type(None))) for v in values)
 
 
 def works_in_place(op: Op, key: str) -> bool:
@@ -67,9 +105,16 @@ def works_in_place(op: Op, key: str) -> bool:
     return (
         any(not name.startswith("_") for name in names)
         or any(each.schema.is_mutable for each in ops)
-        or not {"out", "inplace"}.isdisjoint(leaves([code.co_consts for code in found.codes], str))
+        or not {"out", "inplace"}.isdisjoint(_words(found))
         or any(_stores(each) for code in found.codes for each in dis.get_instructions(code))
     )
+
+
+def _words(found: Survey) -> set[str]:
+    """Its names, its keywords, and the classes of the Modules that it holds."""
+    modules = [each for each in found.objects if isinstance(each, torch.nn.Module)]
+    classes = [type(part).__name__ for each in modules for part in each.modules()]
+    return {*found.names, *classes, *leaves([code.co_consts for code in found.codes], str)}
 
 
 def _stores(instruction: dis.Instruction) -> bool:
@@ -101,4 +146,4 @@ def draws(op: Op) -> bool:
     """Whether a kernel names one of torch's random functions, though the op does not say so."""
     keys = [key for key, row in op._declared.items() if row[0].takes_torch(op)]
     kernels = {*keys} - {"Abstract", "Autograd", "JVP", "Vmap", "Composite"}
-    return any(not _DRAWS.isdisjoint(reading_of(op, key).names) for key in kernels)
+    return any(not _DRAWS.isdisjoint(_words(reading_of(op, key))) for key in kernels)

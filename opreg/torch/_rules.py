@@ -38,7 +38,7 @@ from opreg.torch._backwards import (
 )
 from opreg.torch._batching import run_vmap_impl
 from opreg.torch._packing import op_of, token_of
-from opreg.torch._reading import has_effects
+from opreg.torch._reading import has_effects, hides_derivative
 from opreg.torch._tracing import try_on_fakes
 from opreg.torch._unsaved import Unsaved
 from opreg.torch._values import in_torch
@@ -194,19 +194,27 @@ def _kernel(op: str, key: str, call: Any, likes: Any, derivatives: Any, x: Any) 
     target = op_of(op)
     impl: Any = target._impl(key)
     function = partial(_RUN[key], target, call, likes)
-    if derivatives and not try_on_fakes(target, impl.key, function, x[: derivatives[0]]).traces:
+    if derivatives and (
+        hides_derivative(target, impl.key)
+        or not try_on_fakes(target, impl.key, function, x[: derivatives[0]]).traces
+    ):
         raise not_differentiable(target, key)
     for count in derivatives:
-        function = partial(_derivative, function, count)
+        function = partial(_derivative, function, count, not_differentiable(target, key))
     # A rule in torch may work in place, as on PyTorch's tape, and opreg's arrays are not its own.
     return function([tensor.clone() for tensor in x])
 
 
-def _derivative(function: Callable[..., Any], count: int, tensors: list[torch.Tensor]) -> Any:
+def _derivative(
+    function: Callable[..., Any], count: int, refusal: Exception, tensors: list[torch.Tensor]
+) -> Any:
     create_graph = torch.is_grad_enabled()
     with _private.with_autograd(), torch.enable_grad():
         inputs = [own_variable(t, t.is_floating_point(), create_graph) for t in tensors[:count]]
         outputs = [y for y in function(inputs) if y.is_floating_point()]
+        # Forward mode tries gradients of NaN. One that comes through has passed a detach().
+        if any(not y.requires_grad and y.isnan().any() for y in outputs):
+            raise refusal
         varied = [x if x.requires_grad else None for x in inputs]
         found = pull_back(zip(outputs, tensors[count:], strict=True), varied, create_graph)
     return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]

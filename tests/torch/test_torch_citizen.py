@@ -129,8 +129,8 @@ def test_a_compiler_does_not_merge_two_draws(define):
 
 @pytest.mark.parametrize("key", ["Composite", "Autograd"])
 def test_torch_s_own_functions_and_dtypes_leave_an_impl_open_to_the_compiler(key):
-    def smooth(x):
-        return torch.nn.functional.silu(torch.einsum("i->i", x.to(torch.float32)))
+    def smooth(x, power=1):
+        return torch.nn.functional.silu(torch.einsum("i->i", x.to(torch.float32))) ** power
 
     def keep(graph, _):
         nodes.extend(str(node.target) for node in graph.graph.nodes)
@@ -139,7 +139,7 @@ def test_torch_s_own_functions_and_dtypes_leave_an_impl_open_to_the_compiler(key
     nodes, x = [], torch.ones(2, requires_grad=True)
     with opreg.Library("opened") as library:
         op = library.define("smooth(Tensor x) -> Tensor", arrays="torch")
-        library.impl(op, "Composite")(smooth)
+        library.impl(op, "Composite")(smooth if key == "Composite" else lambda x: x * 1)
         if key == "Autograd":
             library.impl(op, key)(lambda ctx, grad: smooth(grad))
         compiled(lambda x: op(x), aot_autograd(fw_compiler=keep))(x).sum().backward()

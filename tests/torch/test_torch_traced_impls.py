@@ -1,5 +1,6 @@
 """A Composite or a backward in torch gives its eager results, whether or not it is traced."""
 
+import functools
 import itertools
 import time
 from types import SimpleNamespace
@@ -52,7 +53,9 @@ def test_a_compiled_composite_follows_state_and_a_new_kernel(define):
 
 def test_a_compiled_composite_keeps_its_effect_and_its_table(define):
     calls, table, x = [], torch.tensor([2.0]), torch.ones(1)
-    counted = define(effectful=True, Composite=lambda x: (calls.append(1), x * 2)[1])
+    counted = define(
+        effectful=True, Composite=lambda x: (calls.append(1), x * 2)[1], Fake=PLAIN["Fake"]
+    )
     scaled = define("g(Tensor x) -> Tensor", Composite=lambda x: x * table)
     fn = compiled(lambda x: scaled(counted(x)))
     assert fn(x) == 4
@@ -138,3 +141,98 @@ def test_a_graph_with_no_array_in_a_call_runs_under_a_mode(define):
     graph = opreg.capture(lambda x: x + op(3))(np.ones(3))
     with opreg.Mode():
         assert graph(np.ones(3)).tolist() == [1, 2, 3]
+
+
+@WAYS
+def test_a_backward_reads_state_when_it_runs_and_seeds_its_draws(define, way):
+    def mask(x):
+        with torch.random.fork_rng():
+            torch.manual_seed(3)
+            return torch.rand(x.shape)
+
+    state = {"scale": 2.0}
+    scaled = define(**PLAIN, Autograd=lambda ctx, grad: grad * state["scale"])
+    masked = define("g(Tensor x) -> Tensor", **PLAIN, Autograd=lambda ctx, grad: grad * mask(grad))
+    x = torch.ones(2, requires_grad=True)
+    y = RUNNERS[way](lambda x: masked(scaled(x)))(x)
+    state["scale"] = 5.0
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], 5 * mask(x))
+
+
+def test_a_write_never_skips_the_backward_of_a_view(define):
+    op = define("f(Tensor(a) x) -> Tensor(a)", Default=lambda x: x[:], Autograd=lambda c, g: -g)
+    assert gradient(lambda x: op(x * 1)) == [-1, -1]
+    with pytest.raises(RuntimeError, match="is a view and is being modified inplace"):
+        gradient(lambda x: op(x * 1).mul_(2))
+
+
+def test_a_kernel_cannot_give_an_array_other_memory(define):
+    op = define("f(Tensor(a!) x) -> ()", Default=lambda x: (x.set_(x * 2), None)[1])
+    with pytest.raises(opreg.ResultError, match=r"copy_\(\)"):
+        op(np.ones(2))
+
+
+def test_vmap_gives_the_randomness_that_was_asked_or_refuses(define):
+    op = define(Default=lambda x: x + torch.rand(x.shape))
+    x = torch.zeros(3, 1)
+    assert len(torch.vmap(op, randomness="different")(x).unique()) == 3
+    assert len(torch.vmap(lambda y: y + op(x[0]), randomness="same")(x).unique()) == 1
+    for randomness in ("same", "error"):
+        with pytest.raises(opreg.UnsupportedError, match='randomness="different"'):
+            torch.vmap(op, randomness=randomness)(x)
+
+
+DROPOUT = torch.nn.Sequential(torch.nn.Dropout())
+
+
+def _attend(x):
+    heads = [x[None, :, None]] * 3
+    return torch.nn.functional.scaled_dot_product_attention(*heads, dropout_p=0.5).flatten()
+
+
+@pytest.mark.parametrize("kernel", [lambda x: DROPOUT(x), _attend])
+def test_two_draws_are_two_nodes(define, kernel):
+    op, x = define(Default=kernel, Fake=PLAIN["Fake"]), torch.ones(40)
+    assert compiled(lambda x, w: (op(x) - op(x)) * w)(x, x.clone().requires_grad_()).any()
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_composite_leaves_no_fake_in_a_cache(define, by_hand):
+    def kept(n):
+        if n not in known:
+            known[n] = torch.arange(float(n))
+        return known[n]
+
+    known = {}
+    table = kept if by_hand else functools.cache(lambda n: torch.arange(float(n)))
+    op, x = define(Composite=lambda x: x * table(len(x))), torch.ones(2)
+    with pytest.raises(opreg.MissingKernelError, match="impl_abstract"):
+        opreg.capture(op)(np.ones(2))
+    assert torch.compile(lambda x: op(x), backend="aot_eager")(x).tolist() == [0, 1]
+    assert type(table(2)) is torch.Tensor
+
+
+def _recomputing(ctx, grad):
+    with torch.enable_grad():
+        x = ctx.inputs.x.detach().requires_grad_()
+        return torch.autograd.grad(x**3, x, grad)[0]
+
+
+@pytest.mark.parametrize("backward", [_recomputing, lambda ctx, grad: grad.detach() * 2])
+def test_a_backward_that_drops_history_gives_no_zero_tangent(define, backward):
+    with pytest.raises(opreg.GradientError, match="drops their history"):
+        opreg.jvp(define(**PLAIN, Autograd=backward), (np.ones(2),), (np.ones(2),))
+
+
+def test_a_backward_that_needs_plain_sizes_compiles_for_any(define):
+    op = define(**PLAIN, Autograd=lambda ctx, grad: grad * float(np.sqrt(grad.shape[0])))
+    fn, x = compiled(lambda x: op(x), dynamic=True), torch.ones(4, requires_grad=True)
+    assert torch.autograd.grad(fn(x).sum(), x)[0].tolist() == [2] * 4
+
+
+def test_a_compiled_composite_follows_pytorch_s_settings(define, monkeypatch):
+    op = define(Composite=lambda x: x * (2 if torch.backends.cudnn.benchmark else 5))
+    fn = compiled(lambda x: op(x))
+    assert fn(torch.ones(1)) == 5
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    assert fn(torch.ones(1)) == 2
