@@ -23,6 +23,7 @@ from opreg._pystate.reach import IsEnd, Reach
 
 _REFLECTIVE = {"getattr", "vars", "attrgetter", "methodcaller", "eval"}
 _RANDOM = ("numpy.random", "random", "_random", "secrets", "uuid", "datetime")
+_VAST = ("torch", "triton", "jax")  # Never read, even where an impl is their function.
 
 
 class Survey:
@@ -78,7 +79,8 @@ class Survey:
         is_library = native.is_pure(package) or native.is_standard(package)
         if native.is_installed(file := value.__code__.co_filename) and not is_library:
             # Following all of PyTorch or pytest would take minutes, so any attribute may be read.
-            if not self._homes or any(value is root for root in self.roots):
+            is_home = not self._homes or any(value is root for root in self.roots)
+            if is_home and package not in _VAST:
                 self._homes.add(package)
             if is_library := package not in self._homes:
                 self._reach.reflect(file)

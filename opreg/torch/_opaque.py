@@ -24,6 +24,10 @@ Tensors = Sequence[torch.Tensor | None]
 
 
 def refuse_missing_backward(op: Op) -> None:
+    if op._retired:
+        raise GradientError(
+            f"{op.name} has been removed or redefined since the forward. Run the forward again."
+        )
     if op._impl("Autograd") is None and op._impl("Composite") is None:
         cure = f'@opreg.impl("{op.name}", "Autograd") or a Composite'
         if isinstance(op, _private.CustomOpDef):

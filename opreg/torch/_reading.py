@@ -114,6 +114,7 @@ def _words(found: Survey) -> set[str]:
     """Its names, its keywords, and the classes of the Modules that it holds."""
     modules = [each for each in found.objects if isinstance(each, torch.nn.Module)]
     classes = [type(part).__name__ for each in modules for part in each.modules()]
+    classes += [getattr(root, "__name__", "") for root in found.roots]
     return {*found.names, *classes, *leaves([code.co_consts for code in found.codes], str)}
 
 

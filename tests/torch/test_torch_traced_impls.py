@@ -236,3 +236,11 @@ def test_a_compiled_composite_follows_pytorch_s_settings(define, monkeypatch):
     assert fn(torch.ones(1)) == 5
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     assert fn(torch.ones(1)) == 2
+
+
+def test_an_impl_may_be_a_function_of_torch_s_own(define):
+    once = torch.autograd.function.once_differentiable(lambda ctx, grad: grad * 3)
+    op = define(**PLAIN, Autograd=once)
+    silu = define("g(Tensor x) -> Tensor", Composite=torch.nn.functional.silu)
+    expected = [3 * slope for slope in gradient(torch.nn.functional.silu)]
+    assert gradient(compiled(lambda x: silu(op(x)))) == pytest.approx(expected)
