@@ -179,7 +179,7 @@ def _check_randomness(op: Op, tensors: list[torch.Tensor]) -> None:
     if not wanted or vmap_in_torch(op) or isinstance(op, _private.CustomOpDef):
         return
     given = "different" if "vmap" in _private.transforms_of(tensors) else "same"
-    if wanted != {given} and (takes_generator or draws(op)):
+    if wanted != {given} and (takes_generator or draws(op, surely=True)):
         raise UnsupportedError(
             f"{op.name} draws random numbers, and in this call torch.vmap can only give it "
             f'randomness="{given}". Pass that, or draw outside the vmap.'

@@ -24,9 +24,10 @@ _CODE: Final = (type, types.FunctionType, _private.OpOverload, _private.OpOverlo
 _DRAWS: Final = frozenset(
     [f"rand{kind}{like}" for kind in ("", "n", "int") for like in ("", "_like")]
     + [f"{name}_" for name in ("bernoulli", "normal", "uniform", "exponential", "random")]
-    + ["randperm", "bernoulli", "multinomial", "normal", "poisson", "gumbel_softmax"]
-    + ["dropout", "dropout_p", "Dropout", "sample", "rsample", "trunc_normal_"]
+    + ["randperm", "bernoulli", "multinomial", "gumbel_softmax", "rsample", "trunc_normal_"]
 )
+# A dropout's rate may be zero, and the others are common words.
+_MAY_DRAW: Final = _DRAWS | {"dropout", "dropout_p", "Dropout", "sample", "normal", "poisson"}
 # No graph records these.
 _UNSEEN: Final = frozenset(["manual_seed", "fork_rng", "set_rng_state", "backends", "warn"])
 _READS: Final = frozenset(["item", "tolist"])  # On a fake they give symbols, and no error.
@@ -143,8 +144,9 @@ def named_ops(names: Any) -> list[Op]:
     return [op for op in ops if not op._builtin and {*op.schema.name.split("::")} <= {*names}]
 
 
-def draws(op: Op) -> bool:
+def draws(op: Op, surely: bool = False) -> bool:
     """Whether a kernel names one of torch's random functions, though the op does not say so."""
     keys = [key for key, row in op._declared.items() if row[0].takes_torch(op)]
     kernels = {*keys} - {"Abstract", "Autograd", "JVP", "Vmap", "Composite"}
-    return any(not _DRAWS.isdisjoint(_words(reading_of(op, key))) for key in kernels)
+    words = _DRAWS if surely else _MAY_DRAW
+    return any(not words.isdisjoint(_words(reading_of(op, key))) for key in kernels)

@@ -185,9 +185,14 @@ def test_vmap_gives_the_randomness_that_was_asked_or_refuses(define):
 DROPOUT = torch.nn.Sequential(torch.nn.Dropout())
 
 
-def _attend(x):
+def _attend(x, rate=0.5):
     heads = [x[None, :, None]] * 3
-    return torch.nn.functional.scaled_dot_product_attention(*heads, dropout_p=0.5).flatten()
+    return torch.nn.functional.scaled_dot_product_attention(*heads, dropout_p=rate).flatten()
+
+
+def test_vmap_takes_a_dropout_of_zero(define):
+    op, x = define(Default=lambda x: _attend(x, 0.0)), torch.rand(2, 3)
+    assert torch.equal(torch.vmap(op)(x)[1], _attend(x[1], 0.0))
 
 
 @pytest.mark.parametrize("kernel", [lambda x: DROPOUT(x), _attend])
