@@ -26,6 +26,7 @@ enum Field {
   kEffectful,
   kCurrentDevice,
   kAgreed,
+  kForwards,
   kTape,
   kTorchOpTape,
 };
@@ -159,7 +160,7 @@ class TorchCall {
       stops_autocast_ = on;
     }
     if (is_kernel()) return 1;
-    if (has(kDispatches)) return 0;
+    if (has(kDispatches) || (is_for_torch_op() && PyDict_GET_SIZE(field(kForwards)))) return 0;
     // A checkpoint may be running its forward again.
     Ref task(has(kEffectful) ? PyObject_CallNoArgs(torch.in_backward) : nullptr);
     return !has(kEffectful) ? 1 : task ? PyLong_AsLong(task.get()) < 0 : -1;

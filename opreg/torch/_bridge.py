@@ -119,8 +119,9 @@ class Bridge:
             _private.DEFINITIONS.pop(self.target.name(), None)
             if self.op._retired:  # Else `torch.library.custom_op` is at work, and removes it.
                 _private.OWNERS.pop(self.target.name(), None)
-            _names.remove(self.library, self.target)
             del replays[self.target]
+            if _names.remove(self.library, self.target) and self.op._retired:
+                vars(self).clear()  # PyTorch never lets go of a kernel, which would keep the op.
             self.target = None
 
     def follow(self) -> None:

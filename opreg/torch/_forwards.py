@@ -33,11 +33,16 @@ class _Forwards(NamedTuple):
 def follow_forwards(op: Op) -> None:
     """For an op that may be differentiated. Inference is spared the cost."""
     if recomputes(op):
-        op._derived.setdefault(_KEY, {})
+        forwards_of(op).setdefault(None)
+
+
+def forwards_of(op: Op) -> dict[Any, Any]:
+    """Empty until they are followed. From then on, C++ leaves the torch op's calls to Python."""
+    return op._derived.setdefault(_KEY, {})  # type: ignore[no-any-return]
 
 
 def note_forward(op: Op, values: list[Any]) -> None:
-    if (records := op._derived.get(_KEY)) is None:
+    if not (records := op._derived.get(_KEY)):
         return
     key, count = _key(op, values), _private.next_sequence_number()
     last = records.get(key)

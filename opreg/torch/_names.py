@@ -64,10 +64,13 @@ def define(op: Op, text: str, tags: Any, has_name: bool) -> tuple[torch.library.
     return library, target
 
 
-def remove(library: torch.library.Library, target: Any) -> None:
-    if (types := _types_of(target)) not in _forgotten:
-        _forgotten.add(types)
-        _private.remove_op(library, target, _successor(str(target)))
+def remove(library: torch.library.Library, target: Any) -> bool:
+    """False if it must stay."""
+    if (types := _types_of(target)) in _forgotten:
+        return False
+    _forgotten.add(types)
+    _private.remove_op(library, target, _successor(str(target)))
+    return True
 
 
 def _types_of(target: Any) -> str:

@@ -42,7 +42,11 @@ from torch.fx.experimental import _config as _symbolic_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import (
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+    is_traceable_wrapper_subclass,
+)
 from torch.utils._pytree import SUPPORTED_NODES as SUPPORTED_NODES
 from torch.utils._pytree import keystr as keystr
 from torch.utils._pytree import tree_flatten_with_path as tree_flatten_with_path
@@ -123,7 +127,7 @@ def graph_break(message: str) -> None:
 REQUIRES_GRAD: Final = vars(_BASE)["requires_grad"]
 version_of: Final[Callable[[torch.Tensor], int]] = attrgetter("_version")
 view_base: Final[Callable[[torch.Tensor], torch.Tensor | None]] = attrgetter("_base")
-make_subclass: Final = _BASE._make_subclass
+make_wrapper: Final = _BASE._make_wrapper_subclass
 is_zero_tensor: Final = _BASE._is_zerotensor
 raw_storage: Final = _BASE.untyped_storage
 storage_address: Final = _C._storage_address
@@ -614,6 +618,10 @@ def lower_after_readers(target: Any, keeps_apart: bool = True) -> None:
 
 # Checking.
 
+dispatch_modes: Final = _get_current_dispatch_mode_stack
+# A mode's own `with` also sets flags, which a Ctrl-C or an exit out of order would leave wrong.
+push_mode: Final = _C._push_on_torch_dispatch_stack
+
 
 def kernels_in(target: Any) -> dict[str | None, Callable[..., Any]]:
     """Those of a `torch.library.custom_op` by device type, without its checks of their results."""
@@ -622,11 +630,9 @@ def kernels_in(target: Any) -> dict[str | None, Callable[..., Any]]:
 
 
 def leave_mode(mode: Any) -> None:
-    """Exits a dispatch mode, even from beneath others that were entered later and outlast it."""
+    """Undoes `push_mode`, even from beneath others that were entered later and outlast it."""
     above = []
     while (top := _C._pop_torch_dispatch_stack(None)) is not mode:
         above.append(top)
-    _C._push_on_torch_dispatch_stack(mode)
-    mode.__exit__(None, None, None)
     for each in reversed(above):
-        _C._push_on_torch_dispatch_stack(each)
+        push_mode(each)

@@ -22,6 +22,7 @@ from opreg.torch._arrays import copy_of_array, from_array, numpy_dtype, torch_dt
 from opreg.torch._backwards import closed_over
 from opreg.torch._bridge import foreign_keys
 from opreg.torch._devices import key_of
+from opreg.torch._forwards import forwards_of
 from opreg.torch._kernels import candidates, kernel_of, run, stops_autocast
 from opreg.torch._layouts import agreed_of, conform_results
 from opreg.torch._plain_tape import plain_tape
@@ -60,6 +61,7 @@ class Route(NamedTuple):
     effectful: bool
     current_device: Callable[[], int] | None  # A native kernel runs on that one.
     agreed: set[int | None]
+    forwards: dict[Any, Any]
     tape: Callable[..., Any]  # Takes the values of each call that needs a gradient,
     torch_op_tape: Callable[..., Any]  # and this one those that come by the torch op.
 
@@ -89,6 +91,7 @@ def route_of(op: Op, tensor: torch.Tensor) -> Route:
         effectful=op.effectful,
         current_device=torch.cuda.current_device if native and has_streams else None,
         agreed=agreed_of(op),
+        forwards=forwards_of(op),
         tape=plain_tape(op, False) or partial(_on_tape, op, False),
         torch_op_tape=plain_tape(op, True) or partial(_on_tape, op, True),
     )

@@ -10,9 +10,6 @@ from opreg._core.schema_info import leaves, map_leaves
 from opreg._errors import GradientError
 from opreg.torch import _private
 
-with _private.unwatched():
-    _NOTHING: Final = torch.empty(0, device="meta")
-
 # Functions that read only the shape, dtype and device of their first argument, or of the others.
 _OF_FIRST: Final = frozenset(
     [f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn")]
@@ -32,7 +29,7 @@ class Unsaved(torch.Tensor):
     _why: str
 
     def __new__(cls, shape: Any, dtype: torch.dtype, device: torch.device, why: str) -> Unsaved:
-        self: Unsaved = _private.make_subclass(cls, _NOTHING)
+        self: Unsaved = _private.make_wrapper(cls, shape, dtype=dtype, device=device)
         self.__dict__ = {"shape": shape, "dtype": dtype, "device": device, "_why": why}
         return self
 
@@ -51,9 +48,15 @@ class Unsaved(torch.Tensor):
     @classmethod
     def __torch_function__(cls, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = fn.__self__.__name__ if fn.__name__ == "__get__" else fn.__name__  # A property.
+        name = name.partition(".")[0]
         first, others = args[:1], [args[1:], kwargs]
         read = others if name in _OF_FIRST else first if name in _OF_OTHERS else [first, others]
         for unsaved in leaves(read, Unsaved):
             unsaved.refuse()
         args, kwargs = map_leaves(Unsaved.like, (args, kwargs or {}), Unsaved)
         return fn(*args, **kwargs)
+
+    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]  # For where that is off.
+
+    def data_ptr(self) -> NoReturn:
+        self.refuse()

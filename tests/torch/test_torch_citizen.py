@@ -1,6 +1,8 @@
 """An op among PyTorch's own: layouts, effects, and what PyTorch's tools register on it."""
 
+import gc
 import io
+import weakref
 
 import numpy as np
 import pytest
@@ -374,3 +376,12 @@ def test_a_new_backward_in_torch_reaches_code_that_was_compiled(define):
     torch.compiler.reset()  # Now only the caches on disk know the old ones.
     op.impl("Autograd", override=True)(lambda ctx, g: g * 4)
     assert torch.autograd.grad(fn(x), x)[0].item() == 4
+
+
+def test_a_removed_op_is_collected():
+    with opreg.Library("fleeting") as library:
+        reference = weakref.ref(library.define("f(Tensor x) -> Tensor", arrays="torch"))
+        library.impl("f", "Default")(lambda x: x + 1)
+        assert torch.ops.fleeting.f(torch.ones(1)) == 2
+    gc.collect()
+    assert reference() is None

@@ -705,7 +705,7 @@ def test_compiled_code_does_not_trust_a_fake_of_another_dtype(ours):
     op = ours(Tensor.double, mutates_args=(), schema="(Tensor x) -> Tensor")
     op.register_fake(like_first)
     assert op(vector()).dtype == torch.float64
-    with pytest.raises(opreg.ResultError, match="returned float64, but PyTorch was told float32"):
+    with pytest.raises(opreg.ResultError, match=r"returned float64\[\d\], but .* told float32"):
         compiled(op)(vector())
 
 

@@ -176,7 +176,7 @@ def test_a_dtype_that_the_fake_denies_is_refused(lib):
     widen = lib.define("widen(Tensor x) -> Tensor")
     lib.impl("widen", "CPU")(lambda x: x * np.float64(2))
     lib.impl("widen", "Abstract")(lambda x: np.empty_like(x))
-    with pytest.raises(opreg.ResultError, match="returned float64, but PyTorch was told float32"):
+    with pytest.raises(opreg.ResultError, match=r"returned float64\[\d\], but .* told float32"):
         compiled(lambda x: widen(x) + 1)(torch.ones(2))
 
 

@@ -103,12 +103,14 @@ def _if_alive(reference: Any, layout: tuple[Any, ...], nbytes: int) -> Array | N
 def watching(check: Check, is_over: Callable[[], bool]) -> Iterator[None]:
     """Hands `check` each call of a `torch.library` op in this thread."""
     mode, thread = _Watcher(check, is_over), threading.get_ident()
-    mode.__enter__()  # type: ignore[no-untyped-call]
     try:
+        _private.push_mode(mode)
         yield
     finally:
         if threading.get_ident() == thread:  # Else it is out of reach, and passes each call on.
-            _private.leave_mode(mode)
+            for each in _private.dispatch_modes():  # A Ctrl-C may have left others behind.
+                if each is mode or (isinstance(each, _Watcher) and each._is_over()):
+                    _private.leave_mode(each)
 
 
 class _Watcher(_private.TorchDispatchMode):
