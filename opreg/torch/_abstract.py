@@ -24,10 +24,13 @@ from opreg.torch._values import in_numpy, in_torch
 
 
 def as_abstract_impl(op: Op, impl: Impl) -> Callable[..., Any]:
+    def run(values: list[Any]) -> Any:
+        return _Run(op, impl).results(values)
+
     @_private.untraced
     def abstract(*args: Any, **kwargs: Any) -> Any:
         # Unwatched, or a capture would take PyTorch's caches for state that the function changes.
-        return unwatched((), _Run(op, impl).results, info_of(op).join(args, kwargs))
+        return unwatched((), run, info_of(op).join(args, kwargs))
 
     return abstract
 
