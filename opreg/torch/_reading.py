@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import functools
 import itertools
 import logging
 import types
@@ -11,6 +12,7 @@ from typing import Any, Final
 import torch
 
 from opreg._core import Op, registry
+from opreg._core.keys import ROLE_KEYS
 from opreg._core.reachable import reachable_from
 from opreg._core.schema_info import leaves
 from opreg._errors import MissingKernelError
@@ -101,13 +103,12 @@ def _is_on_data(guard: Guard) -> bool:
 def works_in_place(op: Op, key: str) -> bool:
     """Whether it may write a tensor, by torch or by an op. A kernel's stores do not show."""
     found = reading_of(op, key)
-    ops = [each for each in found.objects if isinstance(each, Op)] + named_ops(found.names)
     names = {name for name in found.names if name.endswith("_") and hasattr(torch.Tensor, name)}
     return (
         any(not name.startswith("_") for name in names)
-        or any(each.schema.is_mutable for each in ops)
+        or any(each.schema.is_mutable for each in _ops_in(found))
         or not {"out", "inplace"}.isdisjoint(_words(found))
-        or any(_stores(each) for code in found.codes for each in dis.get_instructions(code))
+        or any(map(_stores, found.codes))
     )
 
 
@@ -119,10 +120,13 @@ def _words(found: Survey) -> set[str]:
     return {*found.names, *classes, *leaves([code.co_consts for code in found.codes], str)}
 
 
-def _stores(instruction: dis.Instruction) -> bool:
-    if instruction.opname == "BINARY_OP":
-        return instruction.argrepr.endswith("=")
-    return instruction.opname in ("STORE_SUBSCR", "STORE_SLICE")
+@functools.lru_cache(1024)  # A backward asks each time that it runs.
+def _stores(code: types.CodeType) -> bool:
+    return any(
+        each.opname in ("STORE_SUBSCR", "STORE_SLICE")
+        or (each.opname == "BINARY_OP" and each.argrepr.endswith("="))
+        for each in dis.get_instructions(code)
+    )
 
 
 def _catches(code: types.CodeType) -> bool:
@@ -133,9 +137,11 @@ def _catches(code: types.CodeType) -> bool:
 
 def has_effects(op: Op, key: str) -> bool:
     """Whether the impl for `key` may change Python's state, or call an effectful op."""
-    found = reading_of(op, key)
-    ops = [each for each in found.objects if isinstance(each, Op)] + named_ops(found.names)
-    return not only_reads(op, key) or any(each.effectful for each in ops)
+    return not only_reads(op, key) or any(each.effectful for each in _ops_in(reading_of(op, key)))
+
+
+def _ops_in(found: Survey) -> list[Op]:
+    return [each for each in found.objects if isinstance(each, Op)] + named_ops(found.names)
 
 
 def named_ops(names: Any) -> list[Op]:
@@ -147,6 +153,6 @@ def named_ops(names: Any) -> list[Op]:
 def draws(op: Op, surely: bool = False) -> bool:
     """Whether a kernel names one of torch's random functions, though the op does not say so."""
     keys = [key for key, row in op._declared.items() if row[0].takes_torch(op)]
-    kernels = {*keys} - {"Abstract", "Autograd", "JVP", "Vmap", "Composite"}
+    kernels = {*keys} - ROLE_KEYS
     words = _DRAWS if surely else _MAY_DRAW
     return any(not words.isdisjoint(_words(reading_of(op, key))) for key in kernels)
