@@ -1,4 +1,4 @@
-"""Assembles nodes into a flat list of calls on numbered slots, which the C++ loop runs.
+"""A block as a program for the C++ loop.
 
 A *direct* program works on NumPy arrays and calls the built-in kernels themselves. Any other works
 on Tensors through ordinary op calls, so devices, modes, the tape and captures all see it.
@@ -6,7 +6,6 @@ on Tensors through ordinary op calls, so devices, modes, the tape and captures a
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -14,20 +13,18 @@ from typing import Any
 import numpy as np
 
 from opreg._C import Loop
+from opreg._compile.assembler import BINDINGS, Assembler
 from opreg._compile.checks import has_dtype_view, result_check
 from opreg._compile.fusing import fused_pairs, own_kernel
 from opreg._core import CPU, Op, Tensor, abstract_tensor, call, constant
 from opreg._core.abstract_eval import AbstractEval
 from opreg._core.call_errors import as_opreg_error
-from opreg._core.schema_info import info_of, leaves, map_tensors
+from opreg._core.schema_info import info_of, map_tensors
 from opreg._core.stack import GradMode, current_tracer, grad_enabled, nested_grad_mode, setting
 from opreg._ir.errstate import under_errstate
-from opreg._ir.nodes import Block, Node, Passed, Value, sizes_in
+from opreg._ir.nodes import Block, Node, Value, values_in
 from opreg._ops.functional_forms import expand_functional
-from opreg._symbolic import Sym, Symbol, evaluator, same_shape, structure_key, symbols_of
-
-_VARYING = (Value, Sym, Passed)
-_BINDINGS = 0  # The slot of the run's bindings. The sources follow it.
+from opreg._symbolic import Symbol, same_shape
 
 
 class Program:
@@ -48,55 +45,14 @@ def _translate(ops: dict[int, Op], index: int, error: Exception) -> Exception:
     return as_opreg_error(ops[index], error) if index in ops else error
 
 
-class _Assembler:
+class _Assembler(Assembler):
     def __init__(self, sources: Sequence[Value], symbols: Sequence[Symbol], direct: bool) -> None:
+        super().__init__(sources, symbols)
         self.direct = direct
-        self.slots: list[Any] = [None] * (1 + len(sources))
-        # Each is a function, its arguments' slots, its result's slot, and whether it is a ufunc
-        # that may put its result in an argument of the same shape and dtype (a mask of those).
-        self.steps: list[tuple[Callable[..., Any], tuple[int, ...], int, int]] = []
         self.ops: dict[int, Op] = {}  # The steps that are built-in kernels.
-        self._places: dict[Any, int] = {value: i + 1 for i, value in enumerate(sources)}
-        self._bound = set(symbols)
         self._kernels: dict[Op, Any] = {}
 
-    def step(self, fn: Callable[..., Any], arguments: Sequence[int], reuse: int = 0) -> int:
-        self.slots.append(None)
-        self.steps.append((fn, tuple(arguments), len(self.slots) - 1, reuse))
-        return len(self.slots) - 1
-
-    def fixed(self, value: Any) -> int:
-        self.slots.append(value)
-        return len(self.slots) - 1
-
-    def operand(self, value: Any) -> int:
-        """The slot that holds `value` at run time, with steps to build it if it varies."""
-        kind = type(value)
-        if kind is Value:
-            if value not in self._places:
-                self._places[value] = self._constant(value)
-            return self._places[value]
-        if isinstance(value, Sym):
-            key = (kind, structure_key(value))
-            if key not in self._places:
-                self._places[key] = self.step(evaluator(value), [_BINDINGS])
-            return self._places[key]
-        if kind is Passed:
-            return self.step(operator.itemgetter(value), [_BINDINGS])
-        if not leaves(value, _VARYING):
-            return self.fixed(value)
-        if kind is slice:
-            return self.step(
-                slice, [self.operand(v) for v in (value.start, value.stop, value.step)]
-            )
-        items = [self.operand(item) for item in (value.values() if kind is dict else value)]
-        if kind is dict:
-            return self.step(partial(_make_dict, tuple(value)), items)
-        return self.step(
-            _make_list if kind is list else _make_tuple if kind is tuple else kind, items
-        )
-
-    def _constant(self, value: Value) -> int:
+    def constant(self, value: Value) -> int:
         assert value.constant is not None, "a node reads a value that nothing gives"
         if self.direct:
             return self.fixed(value.constant)
@@ -124,29 +80,16 @@ class _Assembler:
             step = under_errstate(node, kernel) if node.errstate else kernel
             slot = self.step(step, arguments, _reusable(kernel, node))
         if type(kernel) is np.ufunc and len(outputs) == 1 and outputs[0].shape:
-            self._places[outputs[0]] = slot  # A ufunc gives no new sizes.
+            self.places[outputs[0]] = slot  # A ufunc gives no new sizes.
             return
-        new = self._new_symbols(outputs)
+        new = self.new_symbols(outputs)
         if new or (outputs and not op._builtin):
-            self.step(result_check(node, new, reads_bytes), [slot, _BINDINGS])
-        self._unpack(outputs[0] if len(outputs) == 1 else outputs, slot, kernel is not None)
-
-    def _new_symbols(self, outputs: Any) -> list[Symbol]:
-        """The sizes that only this node's results give."""
-        found = {s: None for size in sizes_in(outputs) for s in symbols_of(size)}
-        new = [symbol for symbol in found if symbol not in self._bound]
-        self._bound.update(new)
-        return new
-
-    def _unpack(self, output: Any, slot: int, raw: bool) -> None:
-        if type(output) is Value:
-            # In place of a 0-d array NumPy gives a scalar, which no later kernel could write.
-            is_scalar = raw and not output.shape
-            self._places[output] = self.step(np.asarray, [slot]) if is_scalar else slot
-        elif isinstance(output, (list, tuple, dict)):
-            for key, item in output.items() if isinstance(output, dict) else enumerate(output):
-                if leaves(item, Value):
-                    self._unpack(item, self.step(operator.itemgetter(key), [slot]), raw)
+            self.step(result_check(node, new, reads_bytes), [slot, BINDINGS])
+        self.unpack(outputs[0] if len(outputs) == 1 else outputs, slot)
+        # In place of a 0-d array NumPy gives a scalar, which no later kernel could write.
+        for value in values_in(outputs) if kernel is not None else ():
+            if not value.shape:
+                self.places[value] = self.step(np.asarray, [self.places[value]])
 
     def _caller(self, node: Node) -> Callable[..., Any]:
         op = node.op
@@ -181,18 +124,6 @@ def _reusable(kernel: Any, node: Node) -> int:
 def _call_for_arrays(op: Op, *values: Any) -> Any:
     """Called by itself with no array, an op in torch would give torch tensors."""
     return map_tensors(lambda tensor: tensor._buffer, call(op, *values))
-
-
-def _make_list(*items: Any) -> list[Any]:
-    return list(items)
-
-
-def _make_tuple(*items: Any) -> tuple[Any, ...]:
-    return items
-
-
-def _make_dict(keys: tuple[Any, ...], *items: Any) -> dict[Any, Any]:
-    return dict(zip(keys, items, strict=True))
 
 
 def _call_with_keywords(op: Op, /, *values: Any) -> Any:
