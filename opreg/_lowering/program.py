@@ -128,7 +128,7 @@ class _Assembler(Assembler):
         for value in values_in([node._values, node.outputs]):
             if not host.holds(value.dtype):
                 raise refusal(
-                    node, f"has a {value.dtype} value, and {host.name} has no such dtype."
+                    node, f"has a {value.dtype} value, and {host.name} lacks that dtype."
                 )
         if node._traps:
             raise refusal(
