@@ -26,6 +26,7 @@ from opreg.torch._fakes import fake_results
 from opreg.torch._forwards import follow_forwards, note_forward
 from opreg.torch._gradients import needs_tape, no_func_gradient
 from opreg.torch._kernels import run
+from opreg.torch._lowered import has_numpy_composite, run_composite
 from opreg.torch._packed import packed_of, replays
 from opreg.torch._reading import draws
 from opreg.torch._signatures import encode_constant
@@ -55,7 +56,7 @@ class Bridge:
         self.problem = ""  # Why it has no torch op.
         self.casts: dict[str, torch.dtype] = {}  # Under each device's autocast.
         self.own_kernels: set[str] = set()
-        self._has_batch_rule = False
+        self._batch_rules: set[str] = set()  # The keys of the impls that they are for.
         arguments = op.schema.arguments
         self._converted = tuple(
             (i, base) for i, base in self._binder.converted if base != "Generator"
@@ -104,7 +105,7 @@ class Bridge:
         if op.effectful:
             _private.keep_in_order(target)
         replays[target] = self._replay
-        self._has_batch_rule = False
+        self._batch_rules = set()
         casts, self.casts = self.casts, {}
         for device_type, dtype in casts.items():
             self.cast_under_autocast(device_type, dtype)
@@ -126,10 +127,16 @@ class Bridge:
 
     def follow(self) -> None:
         """After a change of the op's impls."""
-        if self.target is not None and not self._has_batch_rule and vmap_in_torch(self.op):
-            rule = batch_rule(self.op, partial(bind, self.op))
-            _private.register_vmap_rule(self.library, self.target, rule)
-            self._has_batch_rule = True
+        op = self.op
+        key = "Vmap" if vmap_in_torch(op) else "Composite" if has_numpy_composite(op) else None
+        if self.target is not None and key is not None and key not in self._batch_rules:
+            rule = batch_rule(op, partial(bind, op))
+            decompose = self._open_batched if key == "Composite" else None
+            others = _private.registered_kernels(self.target) - self.own_kernels
+            _private.register_vmap_rule(self.library, self.target, rule, decompose)
+            if decompose is not None:
+                self.own_kernels = _private.registered_kernels(self.target) - others
+            self._batch_rules.add(key)
 
     def cast_under_autocast(self, device_type: str, dtype: torch.dtype) -> None:
         """A written argument is never cast, as the write would go to the copy."""
@@ -195,8 +202,21 @@ class Bridge:
         note_forward(op, values)
         return result
 
+    def _open(self, values: list[Any]) -> Any:
+        """Inference mode and `torch.vmap` reach an op's other rules before its Autograd kernel."""
+        if (result := run_composite(self.op, values)) is not NotImplemented:
+            note_call(self.op, values, [])
+        return result
+
+    @_private.untraced
+    def _open_batched(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._open(bind(self.op, args, kwargs))
+
     def _fake(self, /, *args: Any, **kwargs: Any) -> Any:
         op, values = self.op, bind(self.op, args, kwargs)
+        may_open = torch.is_inference_mode_enabled() and not self._info.written_at
+        if may_open and (result := self._open(values)) is not NotImplemented:
+            return result
         if self._info.written_at:
             _private.lower_after_readers(self.target)
         elif not (self._is_ordered or isinstance(op, _private.CustomOpDef)) and draws(op):
@@ -211,11 +231,14 @@ class Bridge:
     def _autograd(self, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         op, info, values = self.op, self._info, bind(self.op, args, kwargs)
         tensors = torch_tensors(values, info.tensor_at)
-        if (composite := _eager.open_composite(op, values, tensors)) is not None:
+        if (opened := _eager.open_composite(op, values, tensors)) is not NotImplemented:
             note_call(op, values, [])
-            return composite()
+            return opened
 
         def below(*_: Any) -> Any:
+            with torch.no_grad():
+                if (result := self._open(values)) is not NotImplemented:
+                    return result
             is_stand_in = bool(info.written_at) and has_no_memory(tensors)
             if is_stand_in:  # For real tensors, the kernel does both.
                 check_writable(op, info, values)
@@ -227,7 +250,7 @@ class Bridge:
         if not needs_tape(op, tensors):
             return below()
         if _private.in_functorch():
-            raise no_func_gradient(op)
+            raise no_func_gradient(op, values)
         follow_forwards(op)
         if is_recording() and _eager.writes_on_tape(op, values):
             return packed_of(op).write(values)
@@ -240,6 +263,9 @@ class Bridge:
             return NotImplemented
         if info.has_views:
             packed_of(op)  # It says why not.
+        with mode:
+            if (result := self._open(bind(op, args, kwargs or {}))) is not NotImplemented:
+                return result
         with (
             recorded_once(op.name) if op.effectful or self._is_ordered else contextlib.nullcontext()
         ):

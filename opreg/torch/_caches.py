@@ -13,6 +13,7 @@ import torch
 from opreg._core import Op
 from opreg._core.schema_info import info_of, leaves
 from opreg.torch import _private
+from opreg.torch._baked import Baked, baked_now
 from opreg.torch._fingerprints import fingerprint, traced_keys
 from opreg.torch._layouts import agreed_of
 from opreg.torch._overlaps import guard_writes
@@ -31,7 +32,7 @@ def note_call(op: Op, values: list[Any], results: list[Any]) -> None:
         return
     graph = next((f for f in _private.finalizers(output) if isinstance(f, _Graph)), None)
     if graph is None:
-        output.add_graph_finalizer(graph := _Graph(output))
+        output.add_graph_finalizer(graph := _Graph(output, baked_now()))
     graph.ops[op] = None
     # An Abstract impl may rest on anything, such as the environment, so its answers count too.
     graph.results += [
@@ -44,28 +45,32 @@ def note_call(op: Op, values: list[Any], results: list[Any]) -> None:
 class _Graph:
     """The calls in one of Dynamo's graphs. It is called once that is whole."""
 
-    def __init__(self, output: Any) -> None:
+    def __init__(self, output: Any, baked: Any) -> None:
         self.output = output
+        self.baked: Baked = baked
         self.ops: dict[Op, None] = {}
         self.results: list[Any] = []
         self.written: list[torch.Tensor] = []
 
     def __call__(self, module: Any) -> None:
         overlaps = guard_writes(self.output, self.written)
-        versions = {"opreg": digest(repr([self.results, overlaps]))}
+        versions = {"opreg": digest(repr([self.results, overlaps, self.baked.digest()]))}
         reached: dict[Op, None] = {}
         for op in self.ops:
             versions[f"opreg {op.name}"], others = fingerprint(op)
             reached |= dict.fromkeys([op, *others])
         _private.add_to_cache_keys(versions)
-        _private.add_guard(self.output, "opreg_ops_are_unchanged", _Unchanged(list(reached)))
+        unchanged = _Unchanged(list(reached), self.baked)
+        _private.add_guard(self.output, "opreg_ops_are_unchanged", unchanged)
 
 
 class _Unchanged:
-    def __init__(self, ops: list[Op]) -> None:
+    def __init__(self, ops: list[Op], baked: Baked) -> None:
         # A change to an op empties these. One of its kernels matters only beside a Composite
         # that is traced.
-        tables = [op._cache if "Composite" in traced_keys(op) else op._derived for op in ops]
+        opened = {op for op in ops if "Composite" in traced_keys(op) or baked.has(op, "Composite")}
+        tables = [op._cache if op in opened else op._derived for op in ops]
+        self._baked = baked
         self._stamps = [(table, table.setdefault("torch stamp", object())) for table in tables]
         surveys = [
             reading_of(op, key) for op in ops for key in traced_keys(op) if only_reads(op, key)
@@ -76,4 +81,4 @@ class _Unchanged:
         for table, stamp in self._stamps:
             if table.get("torch stamp") is not stamp:
                 return False
-        return all(guards.failure() is None for guards in self._guards)
+        return self._baked.are_current() and all(each.failure() is None for each in self._guards)

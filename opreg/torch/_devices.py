@@ -15,9 +15,12 @@ import torch.utils.dlpack
 from opreg._backends import get_backend
 from opreg._context import using
 from opreg._core import CPU, Device, Op, abstract_tensor
+from opreg._core.impls import Impl
+from opreg._core.keys import DEFAULT
 from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves
 from opreg._errors import CallError, UnsupportedError
 from opreg._native.kernel import NativeKernel, Options
+from opreg.torch import _private
 from opreg.torch._arrays import (
     copy_of_array,
     device_of,
@@ -30,6 +33,7 @@ from opreg.torch._arrays import (
     torch_dtype,
 )
 from opreg.torch._storages import TENSOR_OPS, torch_tensors
+from opreg.torch._values import in_numpy, in_torch
 
 _SMALL_RESULT: Final = 1 << 16
 
@@ -145,6 +149,30 @@ HOST: Final = Host()
 
 def key_of(device: torch.device) -> str:
     return {"cpu": "CPU", "cuda": "CUDA"}.get(device.type, device.type)
+
+
+def candidates(op: Op, device: torch.device) -> list[Impl]:
+    """The impls that a call on this device tries, in order."""
+    keys = key_of(device), DEFAULT, "Composite"
+    return [impl for key in keys for impl in op._declared.get(key, ())]
+
+
+def accepts(op: Op, impl: Impl, values: list[Any]) -> bool:
+    """Whether its `when`, if it has one, holds."""
+    if impl.when is None:
+        return True
+
+    def stand_in(tensor: torch.Tensor) -> Any:
+        if tensor.is_cpu and not _private.is_fake(tensor):
+            return to_array(tensor)
+        return abstract_tensor(tensor.shape, numpy_dtype(tensor.dtype), device_of(tensor.device))
+
+    if impl.takes_torch(op):
+        given = in_torch(op, values)
+    else:
+        given = map_leaves(stand_in, in_numpy(values), torch.Tensor)
+    args, kwargs = info_of(op).split(given)
+    return bool(impl.when(*args, **kwargs))
 
 
 def main_device(info: SchemaInfo, values: list[Any]) -> torch.device:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from opreg._core import Op, Tensor
+from opreg._core.impls import Impl
 from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves
 from opreg._core.stack import current_stack
 from opreg._errors import GradientError
@@ -18,6 +19,7 @@ from opreg.torch._backwards import backward_in_torch, closed_over
 from opreg.torch._devices import place_of
 from opreg.torch._gradients import differentiate, needs_tape, protected, refuse_overlap, saved_by
 from opreg.torch._kernels import chosen
+from opreg.torch._lowered import has_own_derivative, run_composite
 from opreg.torch._pullbacks import Recording, evaluate, runs_only_once
 from opreg.torch._reading import may_trace
 from opreg.torch._results import checked_results
@@ -29,17 +31,27 @@ Run = Callable[[Op, list[Any]], Any]  # Runs the kernel, or passes the call on b
 
 
 def call(op: Op, values: list[Any], tensors: list[torch.Tensor], run: Run) -> Any:
-    if (composite := open_composite(op, values, tensors)) is not None:
-        return composite()
+    if (result := open_composite(op, values, tensors)) is not NotImplemented:
+        return result
     return on_tape(op, values, tensors, run) if needs_tape(op, tensors) else run(op, values)
 
 
-def open_composite(op: Op, values: list[Any], tensors: Any) -> Callable[[], Any] | None:
-    """The call as its Composite in torch, if that is to run as PyTorch's own ops."""
-    impl = backward_in_torch(op)
+def open_composite(op: Op, values: list[Any], tensors: Any) -> Any:
+    """The result of the Composite as PyTorch's own ops, on its tape. Else NotImplemented."""
     composite = op._declared.get("Composite", [None])[0]
-    if composite is None or not composite.takes_torch(op):
-        return None
+    if composite is not None and composite.takes_torch(op):
+        return _open_in_torch(op, composite, values, tensors)
+    if composite is None or has_own_derivative(op):
+        return NotImplemented
+    if torch.is_grad_enabled():  # PyTorch would say so only once the others were written.
+        for tensor in torch_tensors(values, info_of(op).written_at):
+            if tensor.requires_grad:
+                _check_target(op, tensor)
+    return run_composite(op, values)
+
+
+def _open_in_torch(op: Op, composite: Impl, values: list[Any], tensors: Any) -> Any:
+    impl = backward_in_torch(op)
     has_grad = torch.is_grad_enabled()
     hides_gradient = has_grad and any(tensor.requires_grad for tensor in closed_over(op))
     info, values = info_of(op), in_torch(op, values)
@@ -62,7 +74,7 @@ def open_composite(op: Op, values: list[Any], tensors: Any) -> Callable[[], Any]
             "cannot get from a graph or from an Autograd impl. Make it an argument, or detach() it."
         )
     if impl is not composite or is_opaque:
-        return None
+        return NotImplemented
     # A backward could not run these again, to the same result.
     runs_once = op.effectful and has_grad and any(tensor.requires_grad for tensor in tensors)
     if hides_gradient or runs_once or chosen(op, info, values) is composite:
@@ -70,9 +82,9 @@ def open_composite(op: Op, values: list[Any], tensors: Any) -> Callable[[], Any]
         top: Any = current_stack()
         if top is not None and top.tracer is None and not is_traced(tensors):
             # One of opreg's modes, whose own call of the op comes here again.
-            return lambda: top.dispatch(op, *info.split(values))
-        return run
-    return None
+            return top.dispatch(op, *info.split(values))
+        return run()
+    return NotImplemented
 
 
 def writes_on_tape(op: Op, values: list[Any]) -> bool:

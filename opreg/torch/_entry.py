@@ -27,6 +27,7 @@ from opreg.torch._explain import explain
 from opreg.torch._exporting import watch_effects
 from opreg.torch._fakes import has_own_fake
 from opreg.torch._kernels import run
+from opreg.torch._lowered import has_numpy_composite
 from opreg.torch._packed import define_packed, packed_of
 from opreg.torch._reading import draws
 from opreg.torch._storages import torch_tensors
@@ -155,6 +156,9 @@ def _dispatch(op: Op, values: list[Any], tensors: list[torch.Tensor]) -> Any:
     bridge, info = bridge_of(op), info_of(op)
     if _private.in_functorch():
         _check_randomness(op, tensors)
+    opened = _eager.open_composite(op, values, tensors) if _opens_ahead(op) else NotImplemented
+    if opened is not NotImplemented:
+        return opened
     transforms = _private.transforms_of(tensors) if info.written_at else set()
     if transforms and not (transforms == {"vmap"} and vmap_in_torch(op)):
         return packed_of(op).write_under(transforms, values)
@@ -170,6 +174,13 @@ def _dispatch(op: Op, values: list[Any], tensors: list[torch.Tensor]) -> Any:
             raise
         return NotImplemented
     return form.call(values)
+
+
+def _opens_ahead(op: Op) -> bool:
+    """Whether the torch op would hide its Composite from a mode, or from torch.func."""
+    is_hidden = _private.in_functorch() or torch.is_inference_mode_enabled()
+    may_open = is_hidden and has_numpy_composite(op) and not torch.compiler.is_exporting()
+    return may_open and not foreign_keys(bridge_of(op))
 
 
 def _check_randomness(op: Op, tensors: list[torch.Tensor]) -> None:

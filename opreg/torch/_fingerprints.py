@@ -75,7 +75,7 @@ def _built_in(op: Op) -> list[Any]:
     keys = traced_keys(op)
     tape = sorted(map(repr, saved_by(op))), sorted(ignored_gradients(op))
     casts = getattr(vars(op).get("_bridge"), "casts", None)
-    kernels = sorted(op._declared) if "Composite" in keys else ()
+    kernels = sorted(op._declared) if "Composite" in op._declared else ()
     has_effect = bool(op._impl("Autograd")) and has_effects(op, "Autograd")
     shapes = op._python_of("Abstract") or op._python_of("Composite")
     facts = repr([str(op.schema), op.effectful, tape, casts, kernels, has_effect, draws(op)])

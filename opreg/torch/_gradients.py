@@ -19,6 +19,12 @@ from opreg.torch import _private
 from opreg.torch._backwards import backward_in_torch, not_differentiable
 from opreg.torch._devices import main_device
 from opreg.torch._formula import Formula
+from opreg.torch._lowered import (
+    composite_problem,
+    foresee_backward,
+    has_numpy_composite,
+    run_backward,
+)
 from opreg.torch._opaque import as_one_node, refuse_missing_backward, saved_among, trial_of
 from opreg.torch._pullbacks import (
     Derivative,
@@ -74,9 +80,11 @@ def protected(op: Op, values: list[Any], copy: Callable[..., torch.Tensor]) -> l
     return values
 
 
-def no_func_gradient(op: Op) -> GradientError:
+def no_func_gradient(op: Op, values: list[Any]) -> GradientError:
+    problem = has_numpy_composite(op) and composite_problem(op, values)
+    why = f", whose Composite {problem}" if problem else ""
     return GradientError(
-        f"torch.func cannot differentiate {op.name}. Use backward() or torch.autograd.grad."
+        f"torch.func cannot differentiate {op.name}{why}. Use backward() or torch.autograd.grad."
     )
 
 
@@ -115,6 +123,8 @@ class OpregCall(torch.autograd.Function):
         ctx.call = op, kept, len(values), main_device(info_of(op), values)
         ctx.seen = seen_now(op, values)
         ctx.set_materialize_grads(False)
+        if _private.dynamo_output() is not None and backward_in_torch(op) is None:
+            foresee_backward(_pullback_of(ctx), saved, ctx.call[3])
         if saved:
             _save(ctx, saved)
         if op.schema.is_mutable:
@@ -127,9 +137,12 @@ class OpregCall(torch.autograd.Function):
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
-        op, kept, count, place = ctx.call
-        pullback = Pullback(op, kept[:count], kept[count:], ctx.needs_input_grad[1:], ctx.seen)
-        return None, *pull(pullback, [*saved_in(ctx), *grads], place)
+        return None, *pull(_pullback_of(ctx), [*saved_in(ctx), *grads], ctx.call[3])
+
+
+def _pullback_of(ctx: Any) -> Pullback:
+    op, kept, count, _ = ctx.call
+    return Pullback(op, kept[:count], kept[count:], ctx.needs_input_grad[1:], ctx.seen)
 
 
 def _outline(tensor: torch.Tensor) -> Slot:
@@ -181,8 +194,11 @@ def pull(
     function: Function, tensors: list[torch.Tensor | None], place: torch.device
 ) -> Sequence[torch.Tensor | None]:
     op, present = function.op, [tensor for tensor in tensors if tensor is not None]
-    if isinstance(function, Pullback) and backward_in_torch(op) is not None:
-        return _pull_in_torch(function, tensors, present, place)
+    if isinstance(function, Pullback):
+        if backward_in_torch(op) is not None:
+            return _pull_in_torch(function, tensors, present, place)
+        if (found := run_backward(function, tensors, place)) is not NotImplemented:
+            return found  # type: ignore[no-any-return]
     if any(map(_private.is_legacy_batched, present)):
         raise GradientError(
             f"the backward of {op.name} takes one gradient at a time. Leave out vectorize=True and "

@@ -9,20 +9,20 @@ from typing import Any
 import torch
 
 from opreg._C import holds_alone
-from opreg._core import Op, abstract_tensor
+from opreg._core import Op
 from opreg._core.call_errors import missing_kernel_error
 from opreg._core.contiguous import run_contiguous
 from opreg._core.impls import Impl
-from opreg._core.keys import DEFAULT
 from opreg._core.results import wrap_typed
 from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves
 from opreg._core.stack import current_stack, grad_enabled, setting
 from opreg._errors import CaptureError, MissingKernelError, UnsupportedError
 from opreg.torch import _private
-from opreg.torch._arrays import device_of, numpy_dtype, to_array, torch_dtype, view_at
+from opreg.torch._arrays import torch_dtype, view_at
 from opreg.torch._checkpoints import is_recomputing, repeatable
-from opreg.torch._devices import Host, host_of, key_of, main_device, place_of
+from opreg.torch._devices import Host, accepts, candidates, host_of, key_of, main_device, place_of
 from opreg.torch._layouts import agreed_of, conform_results
+from opreg.torch._lowered import has_numpy_composite, run_composite
 from opreg.torch._results import checked_results
 from opreg.torch._storages import TENSOR_OPS, torch_tensors
 from opreg.torch._values import (
@@ -32,30 +32,6 @@ from opreg.torch._values import (
     in_torch,
     refuse_numpy_generators,
 )
-
-
-def candidates(op: Op, device: torch.device) -> list[Impl]:
-    """The impls that a call on this device tries, in order."""
-    keys = key_of(device), DEFAULT, "Composite"
-    return [impl for key in keys for impl in op._declared.get(key, ())]
-
-
-def accepts(op: Op, impl: Impl, values: list[Any]) -> bool:
-    """Whether its `when`, if it has one, holds."""
-    if impl.when is None:
-        return True
-
-    def stand_in(tensor: torch.Tensor) -> Any:
-        if tensor.is_cpu and not _private.is_fake(tensor):
-            return to_array(tensor)
-        return abstract_tensor(tensor.shape, numpy_dtype(tensor.dtype), device_of(tensor.device))
-
-    if impl.takes_torch(op):
-        given = in_torch(op, values)
-    else:
-        given = map_leaves(stand_in, in_numpy(values), torch.Tensor)
-    args, kwargs = info_of(op).split(given)
-    return bool(impl.when(*args, **kwargs))
 
 
 def chosen(op: Op, info: SchemaInfo, values: list[Any]) -> Impl | None:
@@ -97,6 +73,11 @@ def _run(op: Op, info: SchemaInfo, values: list[Any], for_torch_op: bool) -> Any
             )
         raise missing_kernel_error(op, key_of(device))
     conforms = for_torch_op and bool(info.returns) and bool(agreed_of(op))
+    if has_numpy_composite(op):
+        with torch.no_grad():
+            box = [run_composite(op, values)]
+        if box[0] is not NotImplemented:
+            return conform_results(op, values, box, True) if conforms else box[0]
     # On the CPU a mode sees the call on arrays. Elsewhere a native kernel would slip past it.
     is_for_mode = top is not None and main_device(info, values).type == "cuda"
     if not is_for_mode and (impl is None or not impl.takes_torch(op)):

@@ -32,6 +32,7 @@ from opreg.torch._forwards import follow_forwards, note_forward
 from opreg.torch._gradients import differentiate, needs_tape, no_func_gradient, protected
 from opreg.torch._kernels import run
 from opreg.torch._layouts import in_c_order
+from opreg.torch._lowered import has_numpy_composite, has_own_derivative, run_composite
 from opreg.torch._packing import digest, op_of, token_of, tokens_of
 from opreg.torch._pullbacks import runs_only_once
 from opreg.torch._signatures import Signature
@@ -174,13 +175,20 @@ class Packed:
         count = len(self.signature.returns)
 
         def below() -> Any:
-            return _private.below_autograd(self._pure, keyset, args, kwargs)
+            with torch.no_grad():
+                result = self._open(op, values, bool(kwargs))
+            if result is NotImplemented:
+                return _private.below_autograd(self._pure, keyset, args, kwargs)
+            return result
 
         tensors = torch_tensors(values, info.tensor_at)
+        opened = NotImplemented if has_own_derivative(op) else self._open(op, values, bool(kwargs))
+        if opened is not NotImplemented:
+            return opened
         if not self._count or not needs_tape(op, tensors):
             return below()
         if _private.in_functorch():
-            raise no_func_gradient(op)
+            raise no_func_gradient(op, values)
         if runs_only_once(op) and not is_traced(tensors) and not info.written_at:
             return self._eagerly(op, values, tensors, bool(kwargs))
         follow_forwards(op)
@@ -198,6 +206,20 @@ class Packed:
         outputs = differentiate(op, values, compute)
         new = [leaves(outputs[count:], torch.Tensor)] * bool(info.written_at)
         return _pack([numbers.get(i, outputs[i]) for i in range(count)] + new)
+
+    def _open(self, op: Op, values: list[Any], strided: bool) -> Any:
+        """The pure op by the Composite, as PyTorch's own ops. Else NotImplemented."""
+        # A saved program that has no `_strided` is promised results in C order.
+        if not (strided and has_numpy_composite(op)):
+            return NotImplemented
+        values, written_at = list(values), self._roles.written_at
+        for i in written_at:
+            values[i] = map_leaves(torch.clone, values[i], torch.Tensor)
+        if (result := run_composite(op, values)) is NotImplemented:
+            return result
+        note_call(op, values, [])
+        new = [torch_tensors(values, written_at)] * bool(written_at)
+        return _pack(self._outputs(self._roles.unpack(result), values, True) + new)
 
     def _eagerly(self, op: Op, values: list[Any], tensors: Any, strided: bool) -> Any:
         result = _eager.call(op, checked(op, values), tensors, partial(run, for_torch_op=True))
@@ -240,7 +262,7 @@ class Packed:
         """torch.func's transforms do not open a composite, and take no custom op that writes."""
         op, info = op_of(self._token), self._roles
         if "grad or jvp" in transforms:
-            raise no_func_gradient(op)
+            raise no_func_gradient(op, values)
         if "vmap" in transforms:
             raise UnsupportedError(
                 f"torch.vmap cannot map {op.name}, which writes. Use a loop, or give it a Vmap "

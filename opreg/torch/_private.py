@@ -203,6 +203,13 @@ def transforms_of(tensors: list[torch.Tensor]) -> set[str]:
     return found
 
 
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor below all transforms of torch.func."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def vmap_randomness() -> set[str]:
     """The `randomness` of each vmap that is on, in lower case."""
     levels = _functorch.get_interpreter_stack() or ()
@@ -281,6 +288,9 @@ def with_autograd() -> Any:
     return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
 
 
+SAVED_RESULT: Final = "_saved_result"  # How the attributes of a node that hold its results begin.
+
+
 def raw_saved_tensors(ctx: Any) -> Sequence[Any]:
     return ctx._raw_saved_tensors  # type: ignore[no-any-return]
 
@@ -293,6 +303,13 @@ def below_autograd(target: Any, keyset: Any, args: Any, kwargs: dict[str, Any]) 
 # Fakes.
 
 PRINTED_SQRT: Final = "torch._sym_sqrt"  # By PythonPrinter.
+
+
+def idle_fake_mode(tensors: Sequence[torch.Tensor]) -> FakeTensorMode | None:
+    """The mode of these tensors, if they are fakes and no fake mode is on."""
+    if _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None:
+        return None
+    return next((t.fake_mode for t in tensors if isinstance(t, FakeTensor)), None)
 
 
 def size_oblivious() -> Any:
@@ -415,12 +432,22 @@ def register_dispatch_rule(library: Any, target: Any, cls: type, rule: Callable[
     library._register_torch_dispatch_rule(target.name().partition("::")[2], cls, rule)
 
 
-def register_vmap_rule(library: Any, target: Any, rule: Callable[..., Any]) -> None:
-    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+def register_vmap_rule(
+    library: Any,
+    target: Any,
+    rule: Callable[..., Any],
+    decompose: Callable[..., Any] | None = None,
+) -> None:
+    """`decompose` gets the batched tensors, and may decline. It gives way to any other's rule."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if decompose is not None and (result := decompose(*args, **kwargs)) is not NotImplemented:
+            return result
         interpreter: Any = retrieve_current_functorch_interpreter()
         return custom_function_call_vmap_helper(interpreter, rule, target, *args, **kwargs)
 
-    library.impl(target, kernel, "FuncTorchBatched", with_keyset=True)
+    key = "FuncTorchBatched" if decompose is None else "FuncTorchBatchedDecomposition"
+    library.impl(target, kernel, key)
 
 
 def register_autocast_rule(
@@ -511,6 +538,11 @@ def dynamo_output() -> Any:
 
 def finalizers(output: Any) -> list[Any]:
     return output.register_finalizer_fns  # type: ignore[no-any-return]
+
+
+def is_finished(output: Any) -> bool:
+    """Whether Dynamo has left the function, and hands its graph to the backend."""
+    return bool(output.should_exit)
 
 
 class Input(NamedTuple):

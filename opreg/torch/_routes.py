@@ -21,9 +21,9 @@ from opreg.torch._adopt import forwarded
 from opreg.torch._arrays import copy_of_array, from_array, numpy_dtype, torch_dtype
 from opreg.torch._backwards import closed_over
 from opreg.torch._bridge import foreign_keys
-from opreg.torch._devices import key_of
+from opreg.torch._devices import candidates, key_of
 from opreg.torch._forwards import forwards_of
-from opreg.torch._kernels import candidates, kernel_of, run, stops_autocast
+from opreg.torch._kernels import kernel_of, run, stops_autocast
 from opreg.torch._layouts import agreed_of, conform_results
 from opreg.torch._plain_tape import plain_tape
 from opreg.torch._results import checked_results

@@ -22,8 +22,8 @@ from opreg.testing._torch.mirror import Mirror
 from opreg.torch import _private
 from opreg.torch._adopt import kernels_of
 from opreg.torch._arrays import fits_torch, from_array
-from opreg.torch._devices import key_of
-from opreg.torch._kernels import accepts, kernel_of
+from opreg.torch._devices import accepts, key_of
+from opreg.torch._kernels import kernel_of
 from opreg.torch._results import typed_results
 from opreg.torch._values import in_numpy, in_torch, refuse_numpy_generators
 
