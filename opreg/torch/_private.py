@@ -668,3 +668,11 @@ def leave_mode(mode: Any) -> None:
         above.append(top)
     for each in reversed(above):
         push_mode(each)
+
+
+# For the rules in `_aten`.
+
+
+def assert_all(truths: torch.Tensor, message: str) -> None:
+    """A check that the device makes, so it is traced. Under vmap it covers the whole batch."""
+    torch._assert_async(torch._is_all_true(truths) if in_functorch() else truths.all(), message)

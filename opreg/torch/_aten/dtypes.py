@@ -1,0 +1,116 @@
+"""Conversion, and the stand-ins of the dtypes for which ATen has few kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Final
+
+import torch
+from torch import Tensor
+
+from opreg.torch._aten.gradients import may_be_differentiated
+
+_FLOAT8: Final = (
+    *(torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz),
+    torch.float8_e8m0fnu,
+)
+# Each holds all values of its key, but for uint64, whose upper half wraps around.
+STAND_INS: Final = {
+    **dict.fromkeys((torch.uint16, torch.uint32, torch.uint64), torch.int64),
+    **dict.fromkeys(_FLOAT8, torch.float32),
+}
+NARROW: Final = frozenset((torch.float16, torch.bfloat16, *_FLOAT8))
+SIGN_BIT: Final = -(2**63)
+
+_BITS: Final = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PAST_E4M3FN: Final = 464.0  # Halfway from its largest value to the next power of two's step.
+
+
+def kind(dtype: torch.dtype) -> str:
+    """One of "b", "i", "f" and "c", or "U" for uint64, the one integer that int64 cannot hold."""
+    if dtype.is_complex or dtype.is_floating_point:
+        return "c" if dtype.is_complex else "f"
+    return {torch.bool: "b", torch.uint64: "U"}.get(dtype, "i")
+
+
+def stand_in(dtype: torch.dtype) -> torch.dtype:
+    return STAND_INS.get(dtype, dtype)
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in NARROW else stand_in(dtype)
+
+
+def doubled(x: Tensor) -> Tensor:
+    """In double precision, on the devices that have it."""
+    if x.device.type == "mps":
+        return cast(x, torch.complex64 if x.is_complex() else torch.float32)
+    return cast(x, torch.complex128 if x.is_complex() else torch.float64)
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """NumPy's `astype`, with no copy in the same dtype."""
+    if x.dtype is dtype:
+        return x
+    if x.is_complex() and not dtype.is_complex:
+        return x != 0 if dtype is torch.bool else cast(x.real.clone(), dtype)
+    if x.dtype in _FLOAT8:
+        x = x.float()
+    if dtype in NARROW and x.dtype is torch.float64:
+        x = _rounded_to_odd(x)
+    # For what these two cannot hold ATen gives the nearest value, and ml_dtypes NaN.
+    if dtype is torch.float8_e4m3fn:
+        x = x.float()
+        x = torch.where(x.abs() > _PAST_E4M3FN, torch.nan, x)
+    elif dtype is torch.float8_e8m0fnu:
+        x = x.float()
+        x = torch.where(x > 0, x, torch.nan)
+    return x.to(dtype)
+
+
+def _rounded_to_odd(x: Tensor) -> Tensor:
+    """A float32 that rounds on as `x` would. ATen goes by the nearest one, and so rounds twice."""
+    near = x.float()
+    held, exact = near.detach(), x.detach().abs()
+    bits, size = held.view(torch.int32), held.double().abs()
+    odd = torch.where(exact > size, bits + 1, bits - 1).view(torch.float32)
+    must_move = ((bits & 1) == 0) & (exact != size) & (size < torch.inf)
+    return near - torch.where(must_move, held - odd, 0)
+
+
+def ordered(x: Tensor) -> Tensor:
+    """Values in the order of `x`, in a dtype that ATen can compare."""
+    if x.dtype is torch.uint64:
+        return x.to(torch.int64) ^ SIGN_BIT
+    return cast(x, torch.uint8 if x.dtype is torch.bool else stand_in(x.dtype))
+
+
+def unordered(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Undoes `ordered`."""
+    return cast(x ^ SIGN_BIT if dtype is torch.uint64 else x, dtype)
+
+
+def moving(fn: Callable[..., Tensor], *arrays: Tensor) -> Tensor:
+    """`fn` of arrays of one dtype, whose elements it only moves."""
+    dtype = arrays[0].dtype
+    if dtype not in STAND_INS:
+        return fn(*arrays)
+    if dtype.is_floating_point and may_be_differentiated(*arrays):
+        return fn(*[x.float() for x in arrays]).to(dtype)
+    return fn(*[x.view(_BITS[dtype.itemsize]) for x in arrays]).view(dtype)
+
+
+def repeating(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """As `moving`, where elements may repeat, so that the backward adds."""
+    if x.dtype in NARROW and may_be_differentiated(x):
+        return fn(x.float()).to(x.dtype)
+    return moving(fn, x)
+
+
+def by_parts(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For sums of complex numbers. ATen multiplies a term by 1 + 0j, which spreads an infinity."""
+
+    def rule(*arrays: Any) -> Tensor:
+        return torch.complex(fn(*[x.real for x in arrays]), fn(*[x.imag for x in arrays]))
+
+    return rule
