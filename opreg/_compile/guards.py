@@ -40,10 +40,7 @@ def bind(
     """The array arguments as Tensors, and what the other inputs stand for."""
     given, tree = flatten(call := canonical(signature.positional, args, kwargs))
     if tree != signature.tree or (signature.key_types and signature.key_types != key_types(tree)):
-        raise GuardError(
-            f"the graph takes arguments of the form {_sketch(signature.tree)}, but got "
-            f"{_sketch(tree)}"
-        )
+        raise bad_form(signature.tree, tree)
     bindings: Bindings = {symbol: sym_of(symbol) for symbol in signature.outer_symbols}
     tensors, sizes = [], []
     for slot, leaf in zip(signature.slots, given, strict=True):
@@ -58,7 +55,7 @@ def bind(
                 elif want != have:
                     raise _misfit(spec, tensor)
         else:
-            _other(slot, leaf, bindings)
+            check_other(slot, leaf, bindings)
     if sizes:
         _solve(sizes, bindings)
     if signature.symbols or signature.guards:
@@ -128,6 +125,12 @@ def overlaps_array(leaf: Any, array: Any) -> bool:
     return isinstance(data, np.ndarray) and arrays_overlap(data, array)
 
 
+def bad_form(wanted: Any, given: Any) -> GuardError:
+    return GuardError(
+        f"the graph takes arguments of the form {_sketch(wanted)}, but got {_sketch(given)}"
+    )
+
+
 def _sketch(tree: Any) -> str:
     args, kwargs = tree.children
     named = [f"{key}={sketch(c)}" for key, c in zip(kwargs.keys, kwargs.children, strict=True)]
@@ -167,7 +170,8 @@ def _misfit(spec: SourceSpec, given: Any) -> GuardError:
     return GuardError(f"{spec.name} must be {describe(spec.value)}, but is {summarize(given)}")
 
 
-def _other(slot: Slot, leaf: Any, bindings: Bindings) -> None:
+def check_other(slot: Slot, leaf: Any, bindings: Bindings) -> None:
+    """For an argument that is no array."""
     name, kind, content = slot
     if kind == "passed":
         if not isinstance(leaf, np.random.Generator):

@@ -10,7 +10,7 @@ import numpy as np
 from opreg._C import Loop
 from opreg._compile.assembler import BINDINGS, Assembler
 from opreg._compile.graph import Graph
-from opreg._core import Device
+from opreg._core import Device, Op
 from opreg._core.schema_info import info_of, map_leaves
 from opreg._errors import UnsupportedError
 from opreg._ir.liveness import live_nodes
@@ -56,13 +56,17 @@ def is_bridged(node: Node) -> bool:
     return node.op is WITH_GRADIENT or not node.op.original._builtin
 
 
+def leaf_stays(op: Op) -> bool:
+    return bool(op._declared.keys() - {"Composite", "Abstract"})
+
+
 def lower(graph: Graph, host: Host) -> Graph:
     """The graph with only custom ops, those that the host has rules for, and those that stay."""
 
     def stays(node: Node) -> bool:
         op = node.op.original
         if op._leaf:
-            return bool(op._declared.keys() - {"Composite", "Abstract"})
+            return leaf_stays(op)
         # One that cannot be opened stays too, so that the refusal names the very op.
         is_opaque = "Composite" not in node.op._impls and "Composite" not in op._impls
         return is_bridged(node) or is_opaque or host.rules.find(node) is not None
@@ -84,7 +88,9 @@ class HostProgram:
 
     def __init__(self, block: Block, symbols: Sequence[Symbol], host: Host) -> None:
         assembler = _Assembler(block.inputs, symbols, host)
-        for node in live_nodes(block.nodes, block.outputs, symbols):
+        # The nodes of a plan (see `_passes/reinplace.py`) may write, which liveness does not see.
+        writes = any(node.op.schema.is_mutable for node in block.nodes)
+        for node in block.nodes if writes else live_nodes(block.nodes, block.outputs, symbols):
             assembler.add(node)
         result = assembler.operand(block.outputs)
         nodes = assembler.nodes
@@ -127,9 +133,7 @@ class _Assembler(Assembler):
         host = self.host
         for value in values_in([node._values, node.outputs]):
             if not host.holds(value.dtype):
-                raise refusal(
-                    node, f"has a {value.dtype} value, and {host.name} lacks that dtype."
-                )
+                raise refusal(node, f"has a {value.dtype} value, and {host.name} lacks that dtype.")
         if node._traps:
             raise refusal(
                 node,

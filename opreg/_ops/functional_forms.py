@@ -82,8 +82,12 @@ def apply_form(
     views: Views,
     copy: Callable[[Any], Any],
     follow: Callable[[Any, Path], Any],
+    call: Callable[..., Any] | None = None,
 ) -> list[Any]:
-    """The outputs of the form, from a call of `op` on a `copy` of each written argument."""
+    """The outputs of the form, from a call of `op` on a `copy` of each written argument.
+
+    `call` makes that call in place of the op.
+    """
     info = info_of(op)
     shared = {position: (group, path) for position, group, path in views or ()}
     bases: dict[int, Any] = {}
@@ -100,7 +104,7 @@ def apply_form(
     if shared:
         given = map_call(lambda i, t, _: follow(t, shared[i][1]) if i in shared else t, info, owned)
     args, kwargs = info.split(given if shared else owned)
-    pairs = zip(info.unpack(op(*args, **kwargs)), info.returns, strict=True)
+    pairs = zip(info.unpack((call or op)(*args, **kwargs)), info.returns, strict=True)
     results = [result for result, role in pairs if role.kind != "written"]
     return results + [owned[i] for i in info.written_at]
 

@@ -9,6 +9,7 @@ gets a copy otherwise.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -61,15 +62,26 @@ class _Place(NamedTuple):
     writable: bool = True
 
 
-def reinplace(block: Block, sources: tuple[SourceSpec, ...], output_spec: OutputSpec) -> Plan:
-    return _Reinplacer(block, sources, output_spec).run()
+def reinplace(
+    block: Block,
+    sources: tuple[SourceSpec, ...],
+    output_spec: OutputSpec,
+    gives_view: Callable[[Node], bool] = lambda node: True,
+) -> Plan:
+    """`gives_view` is false for a view op that the run may copy, so nothing writes through it."""
+    return _Reinplacer(block, sources, output_spec, gives_view).run()
 
 
 class _Reinplacer:
     def __init__(
-        self, block: Block, sources: tuple[SourceSpec, ...], output_spec: OutputSpec
+        self,
+        block: Block,
+        sources: tuple[SourceSpec, ...],
+        output_spec: OutputSpec,
+        gives_view: Callable[[Node], bool],
     ) -> None:
         self.block, self.sources, self.output_spec = block, sources, output_spec
+        self.gives_view = gives_view
         self.flat_outputs = output_spec.needed(block.outputs)
         self.nodes, self.last = _live_nodes(block.nodes, self.flat_outputs)
         self.places: dict[Value, _Place] = {}
@@ -131,6 +143,9 @@ class _Reinplacer:
             self._put(node.outputs[0], _after(self._place(node._values[0]), (step,)))
         elif info.has_views:
             self._place_views(node.op, info, node._values, node.outputs)
+        if info.has_views and not self.gives_view(node):
+            for value in filter(self.places.__contains__, values_in(node.outputs)):
+                self.places[value] = _Place(self.places[value].buffers, None, False)
         if self.names and any(value in self.names for value in operands(node)):
             node = node._with(node.op, self._rename(node._values), node.outputs)
         self.out.append(node)

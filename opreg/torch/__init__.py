@@ -18,7 +18,8 @@ from opreg.torch._adopt import adopt
 from opreg.torch._custom_op import custom_op
 from opreg.torch._entry import install as _install
 from opreg.torch._importer import from_exported
+from opreg.torch._module import to_module
 
-__all__ = ["adopt", "custom_op", "from_exported"]
+__all__ = ["adopt", "custom_op", "from_exported", "to_module"]
 
 _install()

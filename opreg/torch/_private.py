@@ -536,6 +536,18 @@ def dynamo_output() -> Any:
     return None if tracer is None else tracer.output
 
 
+def is_dynamo_fake_run(output: Any) -> bool:
+    """Whether Dynamo is running a call on its fakes, and is not yet compiling the graph."""
+    mode = _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE)
+    return mode is output.fake_mode and get_proxy_mode() is None and not is_functionalizing()
+
+
+def forget_inner_symbols(output: Any) -> None:
+    """Dynamo would want each size that the data decides in a call to show in its results."""
+    env = output.shape_env
+    env.ignorable_fresh_unbacked_symbols += env.pending_fresh_unbacked_symbols
+
+
 def finalizers(output: Any) -> list[Any]:
     return output.register_finalizer_fns  # type: ignore[no-any-return]
 
