@@ -1,6 +1,19 @@
-"""The built-in ops as JAX's own. See "Lowering to a host" in `_lowering/__init__.py`."""
+"""The built-in ops as JAX's own. See "Lowering to a host" in `_lowering/__init__.py`.
 
-from opreg.jax._lax import plain
+The rules compute in exact dtypes, so they run under `jax.enable_x64`, and inside `checking()`.
+"""
+
+from opreg.jax._lax import (  # noqa: F401  Each adds its rules to the table.
+    fft,
+    indexing,
+    layers,
+    linalg,
+    movement,
+    pointwise,
+    reductions,
+    sorting,
+)
+from opreg.jax._lax.checks import Check, check, checking, enforce
 from opreg.jax._lax.table import RULES, holds
 
-__all__ = ["RULES", "holds", "plain"]
+__all__ = ["RULES", "Check", "check", "checking", "enforce", "holds"]

@@ -1,0 +1,159 @@
+"""Rounding, casts and derivatives as opreg has them, where XLA and JAX have others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from opreg._core.accumulation import FLOAT32, is_narrow, working_dtype
+from opreg._ops.pointwise import kind
+
+DType = np.dtype[Any]
+Function = Callable[..., Any]
+
+
+def fence(x: Any) -> Any:
+    """`x`, with its origin hidden from XLA's algebraic rewrites.
+
+    Those take floats for real numbers: `x + c - c` and `log(exp(x))` become `x`, and `x / c`
+    becomes `x * (1 / c)`. A fence costs nothing at run time, and XLA fuses across it.
+    """
+    return _FENCE.bind(x) if kind(x.dtype) in "fc" else x
+
+
+def _fusible_fence(x: Any) -> Any:
+    """Only the CPU's compiler drops a barrier before it fuses."""
+    if kind(x.dtype) == "c" or x.dtype.itemsize == 1:
+        return lax.optimization_barrier(x)
+    info = jnp.finfo(x.dtype)
+    return lax.reduce_precision(x, info.nexp, info.nmant)
+
+
+_FENCE = Primitive("fence")
+_FENCE.def_impl(lambda x: x)
+_FENCE.def_abstract_eval(lambda x: x)
+ad.defjvp(_FENCE, lambda tangent, x: tangent)
+ad.primitive_transposes[_FENCE] = lambda cotangent, x: [cotangent]
+batching.defvectorized(_FENCE)
+mlir.register_lowering(_FENCE, mlir.lower_fun(_fusible_fence, multiple_results=False))
+mlir.register_lowering(
+    _FENCE, mlir.lower_fun(lax.optimization_barrier, multiple_results=False), platform="cpu"
+)
+
+
+def with_jvp(fn: Function, jvp: Function) -> Function:
+    """`fn` of arrays, whose tangent is `jvp(result, arrays, tangents)`. None is a zero tangent."""
+    custom: Any = jax.custom_jvp(fn)
+
+    def rule(arrays: Any, tangents: Any) -> Any:
+        given = [None if type(each) is SymbolicZero else each for each in tangents]
+        with jax.enable_x64(True):  # JAX may call this long after the rule has returned.
+            result = custom(*arrays)
+            return result, jvp(result, arrays, given)
+
+    custom.defjvp(rule, symbolic_zeros=True)
+
+    @wraps(fn)
+    def call(*arrays: Any) -> Any:
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
+        return (custom if is_traced else fn)(*arrays)
+
+    return call
+
+
+def slopes(*rules: Function) -> Callable[[Function], Function]:
+    """For an elementwise function: `rule(tangent, result, *operands)` is one operand's share."""
+
+    def jvp(result: Any, operands: Any, tangents: Any) -> Any:
+        pairs = zip(rules, tangents, strict=True)
+        first, *rest = (rule(t, result, *operands) for rule, t in pairs if t is not None)
+        return sum(rest, first)
+
+    return lambda fn: with_jvp(fn, jvp)
+
+
+def gathering(fn: Function, x: Any, *indices: Any) -> Any:
+    """`fn(x, *indices)`, which may repeat elements. Their gradients add up in float32 or wider."""
+    if not is_narrow(x.dtype):
+        return fn(x, *indices)
+
+    def jvp(result: Any, arrays: Any, tangents: Any) -> Any:
+        return cast(fn(cast(tangents[0], FLOAT32), *arrays[1:]), result.dtype)
+
+    return with_jvp(fn, jvp)(x, *indices)
+
+
+def broadcast(x: Any, shape: Any) -> Any:
+    shape = tuple(shape)
+    return x if x.shape == shape else gathering(lambda x: jnp.broadcast_to(x, shape), x)
+
+
+def widened(x: Any) -> Any:
+    return cast(x, working_dtype(x.dtype))
+
+
+def cast(x: Any, dtype: DType) -> Any:
+    """NumPy's `astype`."""
+    if x.dtype == dtype:
+        return x
+    old, new = kind(x.dtype), kind(dtype)
+    if new == "b":
+        return widened(x) != 0
+    if old == "c" and new != "c":
+        return cast(lax.real(x), dtype)
+    if old == "f" and new in "iu":
+        return _truncated(widened(x), x.dtype, dtype)
+    if is_narrow(dtype) and dtype != np.float16 and x.dtype != FLOAT32:
+        x = cast(x, FLOAT32)  # As ml_dtypes does, which rounds twice.
+    return lax.convert_element_type(fence(x), dtype)
+
+
+@cache
+def _limits(source: DType, target: DType) -> Any:
+    """What this machine's NumPy makes of floats that no integer holds. C leaves that open."""
+    with np.errstate(all="ignore"):
+        return [np.array(x, source).astype(target) for x in (np.nan, -np.inf, np.inf)]
+
+
+def _truncated(x: Any, source: DType, dtype: DType) -> Any:
+    """XLA saturates. NumPy converts to 32 or 64 signed bits, and keeps the low ones."""
+    is_long = dtype.itemsize == 8 or dtype == np.uint32
+    carrier = np.dtype(np.int64 if is_long else np.int32)
+    bound = 2.0 ** (8 * carrier.itemsize - 1)
+    result = lax.convert_element_type(lax.convert_element_type(x, carrier), dtype)
+    top = bound
+    if dtype == np.uint64:
+        result, top = jnp.where(x >= bound, lax.convert_element_type(x, dtype), result), 2 * bound
+    nan, below, above = _limits(source, dtype)
+    result = jnp.where(x < -bound, below, jnp.where(x >= top, above, result))
+    return jnp.where(x != x, nan, result)
+
+
+@slopes(lambda t, out, x, y: t / y, lambda t, out, x, y: -(t * out) / y)
+def _divide(x: Any, y: Any) -> Any:
+    # XLA would multiply by the reciprocal of a constant or a broadcast. This divisor is neither,
+    # even after `vmap` has added an axis to `x` alone.
+    return lax.div(fence(x), fence(lax.select(x != x, x, y)))
+
+
+def divide(x: Any, y: Any) -> Any:
+    """The correctly rounded quotient of real floats. `y` may be a number."""
+    return _divide(*jnp.broadcast_arrays(x, jnp.asarray(y, x.dtype)))
+
+
+def dot(x: Any, y: Any, contract: Function, dtype: DType) -> Any:
+    """`contract(x, y)`, such as `jnp.matmul`, with NumPy's precision on every device."""
+    if dtype.kind == "b":
+        return dot(x, y, contract, FLOAT32) != 0
+    x, y = (widened(cast(each, dtype)) for each in (x, y))
+    exact = {"precision": lax.Precision.HIGHEST, "preferred_element_type": x.dtype}
+    return cast(contract(fence(x), fence(y), **exact), dtype)
