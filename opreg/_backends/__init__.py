@@ -31,6 +31,7 @@ class Driver:
     strides: Callable[[Tensor], tuple[int, ...]]
     store: Callable[[Tensor, Tensor, str], None]
     transfer: Callable[[Tensor, Device], Tensor]
+    download_into: Callable[[Tensor, Tensor], None]
 
     if not TYPE_CHECKING:
 

@@ -40,6 +40,14 @@ class Backend:
         """The data of a buffer, once the work that makes it has ended."""
         raise NotImplementedError
 
+    def borrow(self, array: Array, index: int) -> Any:
+        """As `upload`, for the caller's own array, which saves a copy of it.
+
+        The buffer goes to one call of a function from `compile`. That must not write the array,
+        and must have finished reading it when it returns.
+        """
+        raise UnsupportedError(f"the {self.name} backend has no borrow")
+
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], index: int) -> Any:
         """A buffer with any content. Native kernels get their results from here."""
         return self.upload(np.empty(shape, dtype), index)
@@ -73,6 +81,14 @@ class Backend:
         each of `graph.inputs`, and gives a new one for each of `graph.outputs`.
         """
         return None
+
+    def supports(self, node: Any) -> bool:
+        """Whether `compile` takes this `Node`, whose sizes may still be symbolic.
+
+        An op that it does not take is decomposed, or else runs outside the parts. If a backend
+        does not define this, the parts hold the ops that it has kernels for.
+        """
+        raise UnsupportedError(f"the {self.name} backend has no supports")
 
     @cached_property
     def fallbacks(self) -> Counter[str]:

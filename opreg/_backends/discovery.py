@@ -1,4 +1,4 @@
-"""The backends by name: those that were registered, CUDA, and those that entry points offer.
+"""The backends by name: those that were registered, the built-in ones, and those of entry points.
 
 No lock is held while a vendor's package is imported, as that import may register a backend.
 """
@@ -26,12 +26,15 @@ from opreg._errors import (
     BackendError,
     DeviceError,
     DuplicateRegistrationError,
+    MissingExtraError,
     OpregError,
     RegistrationError,
 )
 
 GROUP = "opreg.backends"
 _NO_VENDORS = ("builtins", "numpy", "ml_dtypes", "opreg")
+_BUILT_IN = {"cuda": "opreg._backends.cuda:Cuda", "xla": "opreg.jax._backend:Xla"}
+_OWN_SITE = Site("opreg")
 
 _backends: dict[str, Backend] = {}
 _sites: dict[str, Site] = {}
@@ -43,13 +46,15 @@ def register_backend(backend: Backend, *, override: bool = False) -> Backend:
     """Makes the device `backend.name` usable, and gives the backend back.
 
     A name that is taken is an error, unless `override` is true or its module is being reloaded.
+    A built-in backend always gives way.
     """
     device, site = _checked(backend), caller_site()
     with lock:
         old = _backends.get(device.type)
         if old is backend:
             return backend
-        if old is not None and not override and not site.reruns(_sites[device.type]):
+        is_taken = old is not None and _sites[device.type] is not _OWN_SITE
+        if is_taken and not override and not site.reruns(_sites[device.type]):
             raise DuplicateRegistrationError(
                 f"the device {device.type} already has a backend.\n"
                 f"  first:  {_sites[device.type].location}\n  second: {site.location}\n"
@@ -90,7 +95,7 @@ def find_backend(name: str) -> Backend | None:
     # A second import of a package that failed half way would only report its own leftovers.
     if name in _failures and name in _offers():
         raise BackendError(*_failures[name].args) from _failures[name].__cause__
-    if name not in _offers() and name != "cuda":
+    if name not in _offers() and name not in _BUILT_IN:
         return None
     before = set(all_impls())
     try:
@@ -148,7 +153,7 @@ def load_vendor_of(value: object) -> bool:
 
 def backend_names() -> list[str]:
     """Every device that is registered or on offer. It loads none."""
-    return sorted({"cuda", *_backends, *_offers()})
+    return sorted({*_BUILT_IN, *_backends, *_offers()})
 
 
 def check_index(backend: Backend, device: Device) -> None:
@@ -189,9 +194,8 @@ def _load(name: str) -> None:
         finally:
             _importing.pop(name, None)
     else:
-        from opreg._backends.cuda import Cuda
-
-        made = Cuda
+        module, _, cls = _BUILT_IN[name].partition(":")
+        made = getattr(importlib.import_module(module), cls)
     if name not in _backends and callable(made):
         made = made()
     with lock:
@@ -199,11 +203,11 @@ def _load(name: str) -> None:
             device = _checked(made)
             if device.type != name:
                 raise RegistrationError(f"its entry point gives the backend of {device.type}")
-            _install(made, device, Site(points[0].value if points else "opreg"))
+            _install(made, device, Site(points[0].value) if points else _OWN_SITE)
 
 
 def _failure(name: str, error: BaseException) -> BackendError:
-    if name not in _offers() and isinstance(error, BackendError):
+    if name not in _offers() and isinstance(error, (BackendError, MissingExtraError)):
         return BackendError(*error.args)
     origin = " or ".join(point.value for point in _offers().get(name, ())) or "opreg"
     return BackendError(

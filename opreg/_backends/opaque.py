@@ -25,7 +25,8 @@ from opreg._core.eval import run_on_buffers
 from opreg._core.memory.layout import dense_strides, follow_phantom, phantom
 from opreg._core.memory.order import keeps_strides
 from opreg._core.memory.views import Step, link_step, root_of, stale_views
-from opreg._core.schema_info import SchemaInfo, info_of, tensors_in
+from opreg._core.results import wrap_typed
+from opreg._core.schema_info import SchemaInfo, info_of, map_arguments, tensors_in
 from opreg._errors import UnsupportedError
 from opreg._ops.basics import EMPTY
 from opreg._ops.views import BROADCAST, VIEW_DTYPE
@@ -61,15 +62,20 @@ def by_kernel(backend: Backend, op: Op, info: SchemaInfo, values: list[Any], dev
         return run_assign(backend, op, *values)
     if info.written_at:
         return run_writing_kernel(op, info, values, device)
-    if info.is_view_step:
-        if device._key not in op._impls:
-            return NotImplemented
+    if info.is_view_step and device._key in op._impls:
         buffer = run_on_buffers(op, info, [buffer_of(values[0]), *values[1:]], device._key)
-        return buffer if buffer is NotImplemented else wrap(buffer, device)
-    result = run_pure(op, info, values, device)
-    if result is NotImplemented and op is EMPTY and backend._overrides("empty"):
+        result = buffer if buffer is NotImplemented else wrap(buffer, device)
+    else:
+        result = run_pure(op, info, values, device)
+    if result is not NotImplemented:
+        return result
+    if op is EMPTY and backend._overrides("empty"):
         return wrap(backend.empty(tuple(values[0]), values[1], device.index), device)
-    return result
+    if op._builtin and (kernel := backend._kernel(op, values)) is not None:
+        results = info.unpack(kernel(*map_arguments(buffer_of, info, values)))
+        pairs = zip(results, op.schema.returns, strict=True)
+        return info.pack([wrap_typed(r, to.type, lambda b: wrap(b, device)) for r, to in pairs])
+    return NotImplemented
 
 
 def strides_of(tensor: Tensor) -> tuple[int, ...]:

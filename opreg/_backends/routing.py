@@ -12,6 +12,7 @@ from opreg._backends.fallback import falls_back
 from opreg._backends.fallback import run_without_kernel as run_without_kernel
 from opreg._backends.kernels import needs_float32, unheld_dtype
 from opreg._backends.opaque import buffer_of as buffer_of
+from opreg._backends.transfers import download_into as download_into
 from opreg._backends.transfers import transfer as transfer
 from opreg._core import CPU, Device, Op, Tensor
 from opreg._core.eval import run_kernel

@@ -15,6 +15,7 @@ from opreg._core.describe import describe
 from opreg._core.memory.layout import dense_strides, empty_in, inverse_order, order_of
 from opreg._core.results import native, summarize
 from opreg._errors import MissingKernelError, ResultError
+from opreg._ops.writes import assign
 
 
 def transfer(tensor: Tensor, device: Device) -> Tensor:
@@ -24,20 +25,23 @@ def transfer(tensor: Tensor, device: Device) -> Tensor:
         return wrap(array) if device is CPU else upload(array, device)
 
 
-def upload(array: Array, device: Device) -> Tensor:
+def upload(array: Array, device: Device, lend: bool = False) -> Tensor:
+    """With `lend`, the buffer is from `Backend.borrow`, and may show the array's own memory."""
     backend = get_backend(device)
     check_index(backend, device)
     dtype = native(array.dtype)
     if not backend._holds(dtype):
         raise unheld(backend, dtype)
     order = order_of(array.shape, array.strides)
-    if backend._has_views:
+    if lend:
+        buffer = backend.borrow(np.asarray(array, dtype, "C"), device.index)
+    elif backend._has_views:
         axes = order or range(array.ndim)
         buffer = backend.upload(np.asarray(array.transpose(axes), dtype, "C"), device.index)
         buffer = buffer if order is None else buffer.transpose(inverse_order(order))
     else:  # A vendor may keep the array, or read it later, so it gets one that nobody else has.
         buffer = backend.upload(np.array(array, dtype, order="C"), device.index)
-    _check(backend, "upload", buffer, array.shape, dtype)
+    _check(backend, "borrow" if lend else "upload", buffer, array.shape, dtype)
     report(Event("upload", device, array.nbytes))
     result = wrap(buffer, device)
     if order is not None and not backend._has_views:
@@ -46,6 +50,24 @@ def upload(array: Array, device: Device) -> Tensor:
 
 
 def download(tensor: Tensor) -> Array:
+    array = _shown(tensor)
+    order = order_of(tensor.shape, hooks.driver.strides(tensor))
+    if get_backend(tensor._device)._has_views and order is None:
+        return array
+    own = empty_in(tensor.shape, tensor.dtype, order)
+    own[...] = array
+    return own
+
+
+def download_into(target: Tensor, tensor: Tensor) -> None:
+    """Assigns the data of a device's Tensor to one on the CPU, with no copy in between."""
+    with using(stack=None):
+        array = _shown(tensor)
+    assign(target, wrap(array))
+
+
+def _shown(tensor: Tensor) -> Array:
+    """The data as the vendor gives it, which may be the buffer's own memory."""
     backend = get_backend(tensor._device)
     array = backend.download(hooks.driver.buffer_of(tensor))
     if not isinstance(array, (np.ndarray, np.generic)):
@@ -55,13 +77,7 @@ def download(tensor: Tensor) -> Array:
         )
     _check(backend, "download", array, tensor.shape, tensor.dtype)
     report(Event("download", tensor._device, array.nbytes))
-    order = order_of(tensor.shape, hooks.driver.strides(tensor))
-    if backend._has_views and order is None:
-        return np.asarray(array)
-    # What the vendor gave may be the buffer's own memory.
-    own = empty_in(tensor.shape, tensor.dtype, order)
-    own[...] = array
-    return own
+    return np.asarray(array)
 
 
 def unheld(backend: Backend, dtype: np.dtype[Any]) -> MissingKernelError:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opreg._backends.transfers import upload
 from opreg._compile.capture import Capture
 from opreg._compile.graph import Graph
 from opreg._compile.program import Program
-from opreg._core import Tensor, abstract_tensor, hooks, wrap
+from opreg._core import CPU, Device, Op, Tensor, abstract_tensor, hooks, wrap
 from opreg._core.definitions import make_op
-from opreg._core.schema_info import info_of, leaves
+from opreg._core.schema_info import info_of
 from opreg._errors import ResultError
 from opreg._ir.nodes import (
     Block,
     Node,
-    Passed,
     Value,
     device_of,
     operands,
@@ -25,13 +25,16 @@ from opreg._ir.nodes import (
     values_in,
 )
 from opreg._ir.symbols import symbols_given, symbols_in, symbols_read
-from opreg._ops.basics import CONVERT
+from opreg._ops.basics import CONVERT, TO
 from opreg._ops.views import DETACH
 from opreg._passes.target import Target
 from opreg._schema import parse_schema
 from opreg._symbolic import Symbol, sym_of
 
 _MAX_COMPILED = 64  # Sets of sizes for one part.
+
+_BORROW = make_op(parse_schema("opreg::borrow(Tensor[] arrays, Device device) -> Tensor[]"))
+_BORROW._tensor_rule = lambda arrays, device: [upload(x._buffer, device, True) for x in arrays]
 
 
 def fuse(block: Block, target: Target) -> list[Node]:
@@ -41,15 +44,34 @@ def fuse(block: Block, target: Target) -> list[Node]:
         for node in run if isinstance(run, list) else [run]:
             for value in operands(node):
                 readers.setdefault(value, set()).add(i)
+    loans = _loans(runs, readers, target.device) if target.backend._overrides("borrow") else {}
+    lent = {node for uploads in loans.values() for node in uploads}
     fused = []
     for i, run in enumerate(runs):
         if isinstance(run, Node):
-            fused.append(run)
+            fused += [] if run in lent else [run]
             continue
+        if uploads := loans.get(i):  # Right before the part, so that no write comes between.
+            arrays, buffers = [n._values[0] for n in uploads], [n.outputs[0] for n in uploads]
+            fused.append(Node(_BORROW, [arrays, target.device], [buffers], run[0].source))
         made = values_in([node.outputs for node in run])
         results = [value for value in made if readers.get(value, {i}) != {i}]
         fused.append(_part(run, results, target))
     return fused
+
+
+def _loans(
+    runs: list[Node | list[Node]], readers: dict[Value, set[int]], device: Device
+) -> dict[int, list[Node]]:
+    """By the place of each part, the uploads that only this part reads."""
+    loans: dict[int, list[Node]] = {}
+    for node in runs:
+        if isinstance(node, Node) and node.op is TO and node._values[0].device is CPU:
+            reader, *others = readers.get(node.outputs[0], [-1])
+            is_part = not others and reader >= 0 and isinstance(runs[reader], list)
+            if is_part and node._values[1] is device:
+                loans.setdefault(reader, []).append(node)
+    return loans
 
 
 def _schedule(nodes: Sequence[Node], target: Target) -> list[Node | list[Node]]:
@@ -61,7 +83,7 @@ def _schedule(nodes: Sequence[Node], target: Target) -> list[Node | list[Node]]:
     for node in nodes:
         binds = not bound.issuperset(symbols_given(node))
         bound.update(symbols_given(node))
-        if not binds and _fits(node, target):
+        if not binds and device_of(node) is target.device and target.compiles(node):
             part.append(node)
             made.update(values_in(node.outputs))
             continue
@@ -70,19 +92,6 @@ def _schedule(nodes: Sequence[Node], target: Target) -> list[Node | list[Node]]:
             part, made = [], set()
         runs.append(node)
     return [*runs, part] if part else runs
-
-
-def _fits(node: Node, target: Target) -> bool:
-    op = node.op
-    if (
-        op.effectful
-        or op._original is not None
-        or (op._tensor_rule is not None and op is not DETACH)
-    ):
-        return False
-    gives_arrays = all(role.kind != "value" for role in info_of(op).returns)
-    only_arrays = gives_arrays and not leaves(list(node._values), Passed)
-    return only_arrays and device_of(node) is target.device and target.runs(node)
 
 
 def _part(nodes: list[Node], results: list[Value], target: Target) -> Node:
@@ -124,6 +133,7 @@ class _Part:
 
     def __init__(self, block: Block, symbols: list[Symbol], target: Target) -> None:
         self.program = Program(block, symbols, False)
+        self.nodes = block.nodes
         self.symbols, self.target, self.count = symbols, target, len(block.outputs)
         self._compiled: OrderedDict[Any, Callable[..., Sequence[Any]]] = OrderedDict()
 
@@ -155,4 +165,15 @@ class _Part:
         graph: Graph = Capture(subgraph, False).run(
             tuple(abstract_tensor(t.shape, t.dtype, device) for t in examples), {}
         )
+        _restore_lines(graph.nodes, self.nodes)
         return self.target.backend.compile(graph) or one_by_one
+
+
+def _restore_lines(captured: Sequence[Node], originals: Sequence[Node]) -> None:
+    """The capture of a part keeps the order of each op's calls, but gives all the caller's line."""
+    lines: dict[Op, deque[str]] = defaultdict(deque)
+    for node in originals:
+        lines[node.op].append(node.source)
+    for node in captured:
+        if lines[node.op]:
+            node.source = lines[node.op].popleft()

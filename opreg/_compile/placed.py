@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,8 +25,10 @@ from opreg._core.stack import grad_enabled
 from opreg._errors import CaptureError
 from opreg._ir.layouts import old_value
 from opreg._ir.liveness import live_nodes
-from opreg._ir.nodes import Block, Node, values_in
+from opreg._ir.nodes import Block, Node, operands, values_in
+from opreg._ir.output_spec import OutputSpec
 from opreg._ir.signature import SourceSpec
+from opreg._ops.basics import TO
 from opreg._passes.gradient_marks import keep_history, without_marks
 from opreg._passes.partition import partition
 from opreg._passes.target import Target
@@ -129,6 +132,8 @@ class _Version:
         parameters = zip(signature.sources[len(graph.inputs) :], graph.parameters, strict=True)
         stable = {spec.value: tensor for spec, tensor in parameters if _may_reside(spec)}
         block, copies = partition(block, target, stable)
+        if not taped:
+            block = _without_last_downloads(block, output_spec)
         nodes = fuse(block, target) if target.fuses else list(block.nodes)
         flat_outputs = list(block.outputs)
         if taped:
@@ -155,6 +160,22 @@ class _Version:
 
 def _may_reside(spec: SourceSpec) -> bool:
     return spec.value.device is CPU and not spec.written and spec.placement is None
+
+
+def _without_last_downloads(block: Block, output_spec: OutputSpec) -> Block:
+    """Leaves on the device what is only written to a source: the epilogue downloads it there."""
+    downloads = {node.outputs[0]: node for node in block.nodes if node.op is TO}
+    uses = Counter(values_in([block.outputs, *map(operands, block.nodes)]))
+    results = {alias.at for alias in output_spec.aliases if alias.kind not in ("source", "view")}
+    outputs, dropped = list(block.outputs), set()
+    for _, at in output_spec.writes:
+        value, node = outputs[at], downloads.get(outputs[at])
+        if node is None or value.device is not CPU or uses[value] > 1 or at in results:
+            continue
+        if node._values[0] not in block.inputs:  # Another write might change that first.
+            outputs[at] = node._values[0]
+            dropped.add(node)
+    return Block(block.inputs, [node for node in block.nodes if node not in dropped], outputs)
 
 
 def _keep_histories(graph: Graph, nodes: list[Node], flat_outputs: list[Any]) -> None:

@@ -18,7 +18,7 @@ from opreg._compile.fusing import own_kernel
 from opreg._compile.guard_cache import CacheEntry, GuardCache
 from opreg._compile.program import Program
 from opreg._context import context, using
-from opreg._core import CPU, Array, Tensor, bump_version, needs_grad, root_of, wrap
+from opreg._core import CPU, Array, Tensor, bump_version, hooks, needs_grad, root_of, wrap
 from opreg._core.abstract_eval import AbstractEval
 from opreg._core.eval import fresh_result
 from opreg._core.interpreter import traced_by
@@ -217,7 +217,9 @@ class Runtime:
                 bindings, tensors
             )
             for source, at in plan.writes:
-                assign(tensors[source], flat_outputs[at])
+                target, new = tensors[source], flat_outputs[at]
+                # Only a placed graph leaves a source's new value on another device.
+                (assign if new.device is target.device else hooks.driver.download_into)(target, new)
             # With no copy in between, a custom view is the real thing, gradient and all.
             return self._epilogue(tensors, flat_outputs, paths, bare, not plan.copies), flat_outputs
         # The epilogue's write would spoil whatever the tape had saved of the caller's own array.

@@ -85,7 +85,7 @@ def _side(node: Node, target: Target) -> Device | None:
         return node._values[0].device  # type: ignore[no-any-return]
     if home not in (CPU, target.device) or not (operands(node) or info.device_at):
         return home
-    if not target.runs(node):
+    if not target.takes(node):
         return CPU if "CPU" in op._impls or "Composite" in op._impls else home
     is_copy = op is basics.CONVERT and node._values[0].dtype == node._values[1]
     is_factory = op._builtin and not info.tensor_at
