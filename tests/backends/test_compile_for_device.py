@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -242,6 +243,66 @@ def test_a_backend_compiles_whole_parts(host, without):
             np.testing.assert_allclose(fast(x), fn(x))
     assert not backend.ran and len(backend.graphs) == 4
     assert {node.op for g in backend.graphs for node in g.nodes} <= set(opreg.primitives())
+
+
+class Choosing(Compiling):
+    def supports(self, node):
+        return node.op.name in {"opreg::cosh", "split::host", "prim::multiply", "prim::nonzero"}
+
+
+def test_parts_hold_what_the_backend_supports(host):
+    def fn(x):
+        y = np.exp(np.square(host(np.cosh(x))))
+        return np.sin(y * y), np.flatnonzero(x)
+
+    kernels = {op.name.removeprefix("prim::") for op in opreg.primitives()} - {"exp"}
+    with installed(Choosing(), without=kernels) as backend:
+        for got, want in zip(opreg.compile(fn, device="pure")(X), fn(X), strict=True):
+            np.testing.assert_allclose(got, want)
+    assert backend.ran == ["prim::exp"]
+    assert [[node.op.name for node in graph.nodes] for graph in backend.graphs] == [
+        ["opreg::cosh", "split::host", "prim::multiply"],
+        ["prim::multiply"],
+    ]
+    lines = [int(graph.nodes[0].source.rpartition(":")[2]) for graph in backend.graphs]
+    assert lines == [fn.__code__.co_firstlineno + i for i in (1, 2)]
+
+
+class Borrowing(Compiling):
+    def borrow(self, array, index):
+        self.lent.append(array)
+        return Sealed(array)
+
+
+def test_a_part_borrows_its_arguments_as_they_were(lib):
+    clear = lib.define("clear(Tensor(a!) x) -> ()")
+    lib.impl(clear, "CPU")(lambda x: x.fill(0))
+
+    def fn(x, y):
+        total = x + y
+        clear(y)
+        return total
+
+    x, y = X.copy(), X.copy()
+    with installed(Borrowing(), without="all", lent=[]) as backend:
+        np.testing.assert_array_equal(opreg.compile(fn, device="pure")(x, y), 2 * X)
+    assert np.shares_memory(backend.lent[0], x) and not y.any()
+
+
+def test_a_written_argument_is_downloaded_into_its_own_memory():
+    def fn(x):
+        x += 1
+
+    fast, x = opreg.compile(fn, device="pure"), np.zeros(1 << 17)
+    ones = Sealed(np.ones_like(x))
+    with installed(Borrowing(), without="all", lent=[], compile=lambda graph: lambda x: [ones]):
+        fast(x)
+        x[...] = 0
+        tracemalloc.start()
+        fast(x)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert x.all() and peak < x.nbytes / 4
 
 
 def test_a_backend_that_only_compiles_leaves_sizes_from_data_to_the_cpu():

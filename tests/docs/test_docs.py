@@ -11,7 +11,9 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(.*)\n((?s:.*?))^```$", re.MULTILINE)
-NEEDS_A_PEER = re.compile(r"torch|jax|onnx|scipy|einops|dask|load_inline|load_plugin|subprocess")
+NEEDS_A_PEER = re.compile(
+    r"torch|jax|xla|onnx|scipy|einops|dask|load_inline|load_plugin|subprocess"
+)
 
 
 def code_of(page):
