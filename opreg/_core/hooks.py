@@ -1,6 +1,7 @@
 """The calls from the core up to the layers that stand on it.
 
-Each layer fills in its own entries when it is imported. `import opreg` imports all but the last.
+Each layer fills in its own entries when it is imported. `import opreg` imports all but the
+last two.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from opreg._core.interpreter import Interpreter
     from opreg._core.op import Op
     from opreg._core.tensor import Tensor
+    from opreg.jax._hooks import Hooks as JaxHooks
     from opreg.torch._entry import Hooks
 
 # opreg._ops
@@ -33,3 +35,6 @@ lend: Callable[[Tensor], None]
 
 # opreg.torch
 torch: Hooks | None = None
+
+# opreg.jax
+jax: JaxHooks | None = None

@@ -115,8 +115,9 @@ class Op(OpBase[P, R_co], OpFacts):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """Text that says which kernel this call would get, why, and where it was registered."""
-        if hooks.torch is not None and (text := hooks.torch.explain(self, args, kwargs)):
-            return text
+        for host in (hooks.torch, hooks.jax):
+            if host is not None and (text := host.explain(self, args, kwargs)):
+                return text
         return explain(self, *self._bind(*args, **kwargs))
 
     @property
@@ -164,8 +165,9 @@ class Op(OpBase[P, R_co], OpFacts):
         self._cache.clear()
         for follower in list(self._followers):
             follower._follow()
-        if hooks.torch is not None:
-            hooks.torch.follow(self)
+        for host in (hooks.torch, hooks.jax):
+            if host is not None:
+                host.follow(self)
 
     if not TYPE_CHECKING:  # Or any misspelt member would pass the type check.
 

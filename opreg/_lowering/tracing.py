@@ -25,12 +25,13 @@ from opreg._core.describe import describe
 from opreg._core.eval import run_composite
 from opreg._core.memory.views import watch
 from opreg._core.schema_info import info_of, leaves, map_leaves, map_tensors, tensors_in
-from opreg._errors import ConversionError, GuardError
+from opreg._errors import ConversionError, GradientError, GuardError
 from opreg._ir.nodes import Value, renamed, renamed_outputs
 from opreg._ir.signature import Slot, check_registry
 from opreg._ir.symbols import symbols_given
 from opreg._lowering.state import effect_seen, foreseen_effect, is_on_mutable
 from opreg._ops.basics import REQUIRE
+from opreg._ops.linearity import REQUIRE_ZERO
 from opreg._pystate.guards import Guard, Guards, Kind
 from opreg._symbolic import Sym, Symbol, as_symbol, same_shape
 from opreg._transforms.autograd.edges import carries_grad
@@ -39,6 +40,8 @@ from opreg._transforms.autograd.nodes import SavedTensor
 from opreg._transforms.autograd.recompute import opaque_arguments
 from opreg._transforms.autograd.saved import frozen_copy
 from opreg._transforms.autograd.tape import functional_outputs, saves_of
+from opreg._transforms.jvp.rules import tangents_of
+from opreg._transforms.jvp.transposition import Undefined
 
 _NEEDS_DATA: Final = "needs the data of a tensor"
 
@@ -157,6 +160,26 @@ def trace_vjp(
     return trace
 
 
+def trace_jvp(
+    op: Op, values: list[Any], outputs: list[Any], tangents: list[Like | None], device: Device
+) -> Trace:
+    """The op's JVP, by its JVP impl or else as the transpose of its Autograd impl.
+
+    `tangents` has an entry for each tensor argument. The graph takes all the data, and returns a
+    list with the tangent of each tensor among `outputs`, or None.
+    """
+
+    def jvp(values: list[Any], outputs: list[Any], tangents: list[Any]) -> list[Any]:
+        values = values + [None] * op.schema.is_mutable
+        found = list(tangents_of(op.functional, values, outputs, tangents, device))
+        for each in (tangent for tangent in found if type(tangent) is Undefined):
+            raise _Untraceable(f"has no tangent for a result ({each.reason.removesuffix('.')})")
+        return found
+
+    key = "Autograd" if op._impl("JVP") is None else "JVP"
+    return _trace(op, key, jvp, [values, outputs, tangents], device)
+
+
 def whole_vjp(op: Op, values: list[Any], device: Device) -> Trace:
     """`trace_vjp` for all gradients of a call whose sizes are numbers, as `explain` needs it."""
     info = info_of(op)
@@ -245,6 +268,8 @@ def _reason_ahead(op: Op, key: str, values: list[Any]) -> str:
 def _reason(error: Exception) -> str:
     if isinstance(error, _Untraceable):
         return str(error)
+    if isinstance(error, GradientError):
+        return f"is refused ({str(error).removesuffix('.')})"
     problem = str(error).partition(". ")[0].removesuffix(".")
     if isinstance(error, ConversionError):
         return f"{_NEEDS_DATA} ({problem})"
@@ -256,7 +281,7 @@ def _reason_in(graph: Graph) -> str:
         where = f"{node.op.original.name} at {node.source}"
         if symbols_given(node):
             return f"{_NEEDS_DATA} (for {where})"
-        if node.op.effectful and node.op is not REQUIRE:
+        if node.op.effectful and node.op not in (REQUIRE, REQUIRE_ZERO):
             return f"has an effect ({where})"
     first = len(graph.inputs)
     shown = {alias.at for alias in graph._output_spec.aliases if alias.kind == "source"}

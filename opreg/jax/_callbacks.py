@@ -21,6 +21,7 @@ from opreg._backends import get_backend
 from opreg._core import is_floating
 from opreg.jax._loops import keep_effects_in_loops
 from opreg.jax._numbers import keeping_subnormals
+from opreg.jax._x64 import is_wide, packed, unpacked
 
 # It takes a NumPy or CuPy array for each operand, and gives one for each result. It may write
 # the operands that have an alias, and no other.
@@ -28,11 +29,14 @@ Host = Callable[[list[Any]], Sequence[Any]]
 Results = Sequence[jax.ShapeDtypeStruct]
 
 
+def is_tracing() -> bool:
+    with take_current_trace() as trace:  # It leaves the trace that evaluates in its place.
+        return trace is not find_top_trace(())
+
+
 def is_eager(operands: Sequence[Any]) -> bool:
     """Whether nothing is being traced, and the operands are plain arrays on one CPU."""
-    with take_current_trace() as trace:  # It leaves the trace that evaluates in its place.
-        is_traced = trace is not find_top_trace(())
-    return not is_traced and all(
+    return not is_tracing() and all(
         not isinstance(x, jax.core.Tracer) and jnp.asarray(x).devices() == {jax.devices("cpu")[0]}
         for x in operands
     )
@@ -63,12 +67,12 @@ def _call_unpacked(host: Host, operands: Sequence[Any], results: Results) -> Any
 
     dtypes = [x.dtype for x in operands]
 
-    def unpacked(arrays: list[Any]) -> list[Any]:
+    def carried(arrays: list[Any]) -> list[Any]:
         values = host([x.astype(dtype) for x, dtype in zip(arrays, dtypes, strict=True)])
         return [x.astype(carrier(x.dtype), copy=False) for x in values]
 
     likes = [jax.ShapeDtypeStruct(x.shape, carrier(x.dtype)) for x in results]
-    found = call_host(unpacked, [jnp.astype(x, carrier(x.dtype)) for x in operands], likes, {})
+    found = call_host(carried, [jnp.astype(x, carrier(x.dtype)) for x in operands], likes, {})
     return [x.astype(like.dtype) for x, like in zip(found, results, strict=True)]
 
 
@@ -95,15 +99,27 @@ def call_in_order(
     if is_eager(operands):
         return call_host(host, operands, results, aliases)
     keep_effects_in_loops()
+    # JAX would narrow what crosses this callback, by the setting of the thread that runs it.
+    types = [(np.shape(x), x.dtype) for x in operands]
+    carriers = jax.eval_shape(lambda *ys: [*map(packed, ys)], *results)
 
     def callback(*arrays: Any) -> Any:
+        given = [
+            np.ravel(np.asarray(x)).view(dtype).reshape(shape) if is_wide(dtype) else x
+            for x, (shape, dtype) in zip(arrays, types, strict=True)
+        ]
         with keeping_subnormals():
-            return _on_copies(host, results, aliases, arrays)
+            values = _on_copies(host, results, aliases, given)
+        return [
+            y.ravel().view(like.dtype).reshape(like.shape) if is_wide(y.dtype) else y
+            for y, like in zip(values, carriers, strict=True)
+        ]
 
     def effect(*operands: Any) -> Any:
-        return io_callback(callback, list(results), *operands, ordered=True)
+        return io_callback(callback, carriers, *operands, ordered=True)
 
-    return jax.custom_batching.sequential_vmap(effect)(*operands)
+    found = jax.custom_batching.sequential_vmap(effect)(*map(packed, operands))
+    return [unpacked(y, like.dtype) for y, like in zip(found, results, strict=True)]
 
 
 def _on_copies(

@@ -12,6 +12,7 @@ import numpy as np
 from opreg._core import CPU, Device, Op, Tensor, abstract_tensor
 from opreg._core.abstract_eval import infer
 from opreg._core.describe import describe
+from opreg._core.impls import Impl
 from opreg._core.results import wrap_typed
 from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._errors import CallError, UnsupportedError
@@ -28,6 +29,13 @@ class Operand:
     def __init__(self, index: int, is_number: bool) -> None:
         self.index = index
         self.is_number = is_number  # A traced scalar, for an int or a float of the schema.
+
+    def __repr__(self) -> str:
+        return f"<{'number' if self.is_number else 'tensor'}>"
+
+
+def struct_of(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
 class Call:
@@ -53,6 +61,32 @@ class Call:
         self.aliases = {operand.index: first + i for i, operand in enumerate(written)}
         if leaves(outputs, (str, np.dtype, Device)):
             raise UnsupportedError(f"{op.name} returns a value that no JAX array can hold")
+        self.tensor_operands = [p.index for p in leaves(self.values, Operand) if not p.is_number]
+        flat = leaves(outputs, (Tensor, *_NUMBERS))
+        self.tensor_results = [i for i, like in enumerate(flat) if type(like) is Tensor]
+
+    def take_operands(self) -> list[Any]:
+        """Leaves their types in `operands`. A jaxpr keeps the call, and must keep no tracer."""
+        operands, self.operands = self.operands, [*map(struct_of, self.operands)]
+        return operands
+
+    @property
+    def key(self) -> Any:
+        """Equal for calls of an op that trace alike. A `repr` tells 1 from 1.0, and 0 from -0."""
+        types = [(x.shape, x.dtype) for x in (*self.operands, *self.results)]
+        return repr(self.values), self.device, *types
+
+    def kernel(self) -> Impl | None:
+        """The device's first kernel that may take the call. With a traced number, any may."""
+        args, kwargs = self.info.split(self.stand_ins)
+        for impl in self.op._impls.get(self.device._key, ()):
+            if impl.when is None or self.has_numbers or impl.when(*args, **kwargs):
+                return impl
+        return None
+
+    @property
+    def has_numbers(self) -> bool:
+        return len(self.tensor_operands) < len(self.operands)
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """Checks the call on abstract Tensors, and gives those in schema order."""

@@ -86,14 +86,9 @@ def plan_of(call: Call) -> np.ndarray[Any, Any] | None:
 
 
 def _kernel_of(call: Call) -> Any:
-    args, kwargs = call.info.split(call.stand_ins)
-    is_traced = any(operand.is_number for operand in leaves(call.values, Operand))
-    for impl in call.op._impls.get(call.device._key, ()):
-        if impl.when is not None and is_traced:
-            return None  # Only the run can tell.
-        if impl.when is None or impl.when(*args, **kwargs):
-            return impl.fn
-    return None
+    impl = call.kernel()
+    # Only the run can tell what a predicate says of a traced number.
+    return None if impl is None or (impl.when is not None and call.has_numbers) else impl.fn
 
 
 class _Writer:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from opreg._core import is_floating
 from opreg._core.results import native
 from opreg._errors import GradientError, RangeError
+from opreg.jax._lax import check, checking, enforce
+from opreg.jax._linear import linear_map, with_tangents
 
 _libm = ctypes.CDLL(None)
 _Environment = ctypes.c_int64 * 32  # Larger than any C library's fenv_t.
@@ -32,13 +34,14 @@ def keeping_subnormals() -> Iterator[None]:
         _libm.fesetenv(xla)
 
 
-def narrowed(name: str, value: Any) -> np.ndarray[Any, Any]:
-    """An array or a number in JAX's dtype for it. It may be rounded, but must be in range."""
+def narrowed(name: str, value: Any, dtype: Any = None) -> np.ndarray[Any, Any]:
+    """An array or a number in `dtype`, or JAX's for it. It may be rounded, but must be in range."""
     array = np.asarray(value)
-    dtype = jax.dtypes.canonicalize_dtype(native(array.dtype))
+    if dtype is None:
+        dtype = jax.dtypes.canonicalize_dtype(native(array.dtype))
     with np.errstate(all="ignore"):
         result = array.astype(dtype, copy=False)
-    if dtype.itemsize == array.itemsize:
+    if dtype.itemsize >= array.itemsize:
         return result
     if dtype.kind in "iu":
         lost = result != array
@@ -53,19 +56,37 @@ def narrowed(name: str, value: Any) -> np.ndarray[Any, Any]:
     return result
 
 
-def without_gradient(name: str, number: Any) -> Any:
-    """A result that is a number. A backward takes no gradient for it, so none may arrive."""
-    if not is_floating(number.dtype) and number.dtype.kind != "c":
-        return number
+def as_result(name: str, value: Any, dtype: Any) -> Any:
+    """`narrowed`, also for a traced number, which each run checks."""
+    if not isinstance(value, jax.Array):
+        return jnp.asarray(narrowed(name, value, dtype))
+    if value.dtype == dtype:
+        return value
+    result = value.astype(dtype)
+    if dtype.kind in "iub":
+        kept = result.astype(value.dtype) == value
+    else:
+        kept = (jnp.isinf(result) == jnp.isinf(value)) & ((result == 0) == (value == 0))
+    error = RangeError(
+        f"{name}: JAX would narrow a {value.dtype} result that {dtype} cannot hold. Call "
+        'jax.config.update("jax_enable_x64", True), or convert it yourself.'
+    )
+    with checking() as checks:
+        check(kept, error)
+    return enforce(checks, result)
 
-    def refuse(_: None, cotangent: Any) -> tuple[None]:
-        if not isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
-            raise GradientError(
-                f"a gradient must pass through a number that {name} returns, and only its tensors "
-                "have one. Make that result a Tensor, or use jax.lax.stop_gradient."
-            )
-        return (None,)
 
-    guard: Any = jax.custom_vjp(lambda x: x)
-    guard.defvjp(lambda x: (guard(x.value), None), refuse, symbolic_zeros=True)
-    return guard(number)
+def without_gradient(name: str, operands: Sequence[Any], number: Any) -> Any:
+    """A result that is a number. It has no derivative, so none may be asked of it."""
+
+    def refuse(*_: Any) -> Any:
+        raise GradientError(
+            f"a gradient must pass through a number that {name} returns, and only its tensors "
+            "have one. Make that result a Tensor, or use jax.lax.stop_gradient."
+        )
+
+    def rule(operands: list[Any], results: list[Any], tangents: list[Any]) -> Any:
+        given = [tangent for tangent in tangents if tangent is not None]
+        return linear_map(name, refuse, refuse, [], given, results)
+
+    return with_tangents(name, rule, operands, [number])[0]

@@ -1,38 +1,145 @@
-"""`wrap`."""
+"""`wrap`, and the call of an op: as its Composite's ops, or as one opaque call."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import jax
+
 from opreg._compile.graph import Graph
-from opreg._core import Op
-from opreg._errors import CallError
+from opreg._context import using
+from opreg._core import CPU, Op
+from opreg._core.results import summarize
+from opreg._core.schema_info import info_of, leaves, map_leaves
+from opreg._core.stack import grad_enabled, setting
+from opreg._errors import CallError, ResultError, UnsupportedError
+from opreg._ir.nodes import Node
+from opreg._lowering.program import refusal
+from opreg._lowering.rules import Rule
+from opreg._ops.marks import WITH_GRADIENT
+from opreg._transforms.autograd.tape import functional_outputs
+from opreg.jax import _native, _traces, _x64
+from opreg.jax._callbacks import call_host, call_in_order, is_eager
 from opreg.jax._calls import Call
+from opreg.jax._gradients import guarded_numbers, tangents_of
 from opreg.jax._graphs import wrap_graph
-from opreg.jax._opaque import call_opaque
+from opreg.jax._host import JaxHost
+from opreg.jax._lax import enforce
+from opreg.jax._lax.runs import CURRENT
+from opreg.jax._linear import with_tangents, without_tangents
+from opreg.jax._marks import marked
+from opreg.jax._numbers import narrowed, without_gradient
+from opreg.jax._shards import varying_like
 
 
 def wrap(op: Op | Graph) -> Callable[..., Any]:
-    """An op or a graph as a function that `jit`, `grad`, `vmap` and `shard_map` take.
+    """An op or a graph as a function that `jit`, `grad`, `vmap` and JAX's other transforms take.
 
-    It returns the fresh results and views, then the new value of each written argument: one
-    value, a tuple of several, or None.
+    It returns the results, then the new value of each written argument: one value, a tuple of
+    several, or None.
     """
     if isinstance(op, Graph):
         return wrap_graph(op)
     if not isinstance(op, Op):
         raise CallError(f"opreg.jax.wrap takes an op or a Graph, but got {type(op).__name__}")
-    return _wrap_op(op.original)
+    op = op.original
 
-
-def _wrap_op(op: Op) -> Callable[..., Any]:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        outputs = call_opaque(Call(op, args, kwargs))
-        return outputs[0] if len(outputs) == 1 else tuple(outputs) if outputs else None
+        return info_of(op).pack(_outputs(Call(op, args, kwargs)))
 
     wrapped.__name__ = wrapped.__qualname__ = op.__name__
     wrapped.__doc__ = op.__doc__
     wrapped.__signature__ = inspect.signature(op)  # type: ignore[attr-defined]
     return wrapped
+
+
+def _rule_for(node: Node) -> Rule:
+    """For a custom op in a graph, its functional form, or a gradient mark."""
+    if node.op is WITH_GRADIENT:
+        return marked
+    # Only the functional form itself can take written arguments that overlap.
+    is_plain_write = node.op is not node.op.original and node._values[-1] is None
+    op = node.op.original if is_plain_write else node.op
+    info = info_of(op)
+
+    def rule(*values: Any) -> Any:
+        if op.effectful and (run := CURRENT.get()) is not None:
+            # An effect is a result too, and must not see a value that XLA has clamped.
+            arrays = iter(enforce(run.checks, leaves(values, jax.Array)))
+            values = map_leaves(lambda _: next(arrays), values, jax.Array)
+        try:
+            call = Call(op, *info.split(values[:-1] if is_plain_write else values))
+        except UnsupportedError as error:
+            raise refusal(node, f"has no form in JAX: {error}") from None
+        return info.pack(_outputs(call))
+
+    return rule
+
+
+JaxHost.bridge = _rule_for
+
+
+def _outputs(call: Call) -> list[Any]:
+    """Those of the op's functional form."""
+    op, operands = call.op, call.take_operands()
+    if is_eager(operands):
+        return call.shaped(call_host(partial(_host, call), operands, call.results, call.aliases))
+    operands = varying_like(guarded_numbers(call, operands), operands)
+    is_open = not op.effectful and call.kernel() is None
+    run = _traces.composite(call, operands) if is_open else None
+    results = run() if callable(run) else _opaque(call, operands)
+    if not callable(run) or op._impl("Autograd") or op._impl("JVP"):
+        results = with_tangents(op.name, partial(tangents_of, call), operands, results)
+    guard = partial(without_gradient, op.name, operands)
+    return call.shaped([y if i in call.tensor_results else guard(y) for i, y in enumerate(results)])
+
+
+def _opaque(call: Call, operands: list[Any]) -> list[Any]:
+    host = partial(_host, call)
+
+    def pure(*arrays: Any) -> list[Any]:
+        if not is_eager(arrays) and (native := _native.function_for(call)) is not None:
+            _traces.depend_on([call.op])
+            return varying_like(native(*arrays), arrays)
+        return varying_like(call_host(host, arrays, call.results, call.aliases), arrays)
+
+    with _x64.once():
+        if not call.op.effectful:
+            return without_tangents(pure, operands)
+        results = call_in_order(host, jax.lax.stop_gradient(operands), call.results, call.aliases)
+        return varying_like(results, operands)
+
+
+def _host(call: Call, arrays: list[Any]) -> list[Any]:
+    values = call.filled(arrays)
+    args, kwargs = call.info.split(values)
+    # JAX takes the gradients. With no array, only the device says that this is not torch's call.
+    with setting(grad_enabled, None), using(device=None if arrays else CPU):
+        outputs = functional_outputs(call.info, values, call.op(*args, **kwargs))
+    found: list[Any] = []
+    for i, (like, output) in enumerate(zip(call.outputs, outputs, strict=True)):
+        if not _collect(call.op.name, like, output, call.is_number[i], found):
+            raise ResultError(
+                f"{call.op.name}: for output {i}, the Abstract impl gives {summarize(like)}, but "
+                f"the kernel returned {summarize(output)}. Mend one of them."
+            )
+    return found
+
+
+def _collect(name: str, like: Any, output: Any, is_number: bool, found: list[Any]) -> bool:
+    """Adds an output's arrays to `found`. False if it is not what JAX was told."""
+    if like is None or output is None:
+        return like is output
+    if isinstance(like, dict):
+        pairs = [(like[key], output.get(key)) for key in like]
+    elif isinstance(like, (list, tuple)):
+        pairs = list(zip(like, output, strict=False))
+    else:
+        found.append(narrowed(name, output, like.dtype) if is_number else output)
+        return is_number or (output.shape, output.dtype) == (like.shape, like.dtype)
+    return len(like) == len(output) and all(
+        _collect(name, *pair, is_number, found) for pair in pairs
+    )
