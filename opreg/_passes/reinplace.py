@@ -151,7 +151,7 @@ class _Reinplacer:
         self.out.append(node)
 
     def _place_views(self, op: Op, info: SchemaInfo, values: Any, results: Any) -> None:
-        paths = _view_paths(op, info, values, results)
+        paths = view_paths(op, info, values, results)
         for role, result in zip(info.returns, results, strict=True):
             if role.kind != "view":
                 continue
@@ -387,7 +387,7 @@ def _may_overlap(a: _Place, b: _Place) -> bool:
         return True
 
 
-def _view_paths(
+def view_paths(
     op: Op, info: SchemaInfo, values: Any, results: Any
 ) -> dict[Value, tuple[Value, Path]]:
     """For each result of a custom view op, the argument and the steps that its Abstract gives."""

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from opreg._core import Op
-from opreg._core.memory.views import Path
+from opreg._core.memory.views import Step
 from opreg._core.schema_info import info_of, map_leaves
 from opreg._errors import UnsupportedError
 from opreg._ir.nodes import Node, Value
@@ -22,9 +22,9 @@ from opreg._symbolic import Sym, Symbol
 from opreg.torch import _aten, _private, _sizes
 from opreg.torch._arrays import copy_of_array
 from opreg.torch._grafts import graft
-from opreg.torch._storages import shares_storage, torch_tensors
+from opreg.torch._storages import torch_tensors
 from opreg.torch._tracing import is_watched
-from opreg.torch._views import follow, reverses
+from opreg.torch._views import can_write_through, follow
 
 
 class TorchHost(Host):
@@ -61,13 +61,9 @@ class TorchHost(Host):
         op, call = node.op.original, self.caller(node)
         if op is node.op:
             return partial(_call_with_keywords, op, call) if info_of(op).keywords else call
-        for _, _, path in node._values[-1] or ():
-            if any(map(reverses, path)):
-                raise refusal(
-                    node,
-                    "has arguments that overlap by way of a reversed view, which PyTorch cannot "
-                    "hold. Pass a copy of what is only read.",
-                )
+        if not all(map(is_sure_view, overlap_steps(node))):
+            # The form's own kernel gets the bases, and takes the views in NumPy.
+            return partial(_call_with_keywords, node.op, node.op)
         return partial(_functional, op, call)
 
     def marked(self, node: Node) -> Rule:
@@ -101,18 +97,17 @@ def _call_with_keywords(op: Op, call: Rule, /, *values: Any) -> Any:
 
 
 def _functional(op: Op, call: Rule, /, *values: Any) -> Any:
-    outputs = apply_form(op, values[:-1], values[-1], torch.clone, partial(_view_for, op), call)
+    outputs = apply_form(op, values[:-1], values[-1], torch.clone, follow, call)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def _view_for(op: Op, base: torch.Tensor, path: Path) -> torch.Tensor:
-    view = follow(base, path)
-    if not shares_storage(view, base) and view.numel() != 0:
-        raise UnsupportedError(
-            f"{op.name} has arguments that overlap by way of a view that PyTorch can only copy. "
-            "Pass a copy of what is only read."
-        )
-    return view
+def overlap_steps(node: Node) -> list[Step]:
+    """The steps from their bases to those arguments of a functional form that overlap."""
+    return [step for *_, path in node._values[-1] or () for step in path]
+
+
+def is_sure_view(step: Step) -> bool:
+    return can_write_through(step) and not step.op._may_copy
 
 
 def _keeping_history(form: Op, rule: Rule, /, *values: Any) -> Any:

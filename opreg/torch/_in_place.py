@@ -22,7 +22,7 @@ from opreg._ops.writes import ASSIGN, UPDATE_SLICE
 from opreg._passes.gradient_marks import without_marks
 from opreg._passes.reinplace import Plan, reinplace
 from opreg.numpy._index_ops import INDEX_PUT
-from opreg.torch._host import TorchHost
+from opreg.torch._host import TorchHost, is_sure_view, overlap_steps
 from opreg.torch._views import STEPS, assign, can_write_through
 
 _FLOATS = ("float16", "float32", "float64")
@@ -31,8 +31,7 @@ _FLOATS = ("float16", "float32", "float64")
 def has_plan(nodes: Sequence[Node]) -> bool:
     """Whether a run that needs no gradient can do with less than these nodes say."""
     writes = [node for node in nodes if node.op._original is not None]
-    overlaps = [step for node in writes for *_, path in node._values[-1] or () for step in path]
-    if any(step.op._may_copy or not can_write_through(step) for step in overlaps):
+    if not all(is_sure_view(step) for node in writes for step in overlap_steps(node)):
         return False
     return bool(writes) or any(node.op in (UPDATE_SLICE, WITH_GRADIENT) for node in nodes)
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from opreg._core import Op
 from opreg._core.schema_info import info_of, leaves
@@ -44,8 +45,7 @@ def _marked(outputs: list[torch.Tensor], inputs: list[torch.Tensor], data: Any) 
         return [y.detach() for y in outputs]
     if (problem := call.problem("Autograd")) is not None:
         return _Blocked.apply(problem, len(outputs), *outputs, *inputs)  # type: ignore[no-untyped-call]
-    is_plain = not (_private.in_functorch() or _private.in_dual_level() or _is_kept())
-    if is_plain:
+    if not (_private.in_functorch() or _is_kept() or any(map(_has_tangent, inputs))):
         return _on_tape(call, call.batched, outputs, inputs)
     # No Function serves here, so the op itself is called for its gradient.
     if call.op.effectful or draws(call.op):
@@ -57,6 +57,10 @@ def _marked(outputs: list[torch.Tensor], inputs: list[torch.Tensor], data: Any) 
     for flags in reversed(call.batched):
         carry = torch.vmap(carry, in_dims=tuple(0 if flag else None for flag in flags))
     return [*map(graft, outputs, carry(*inputs))]
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    return _private.in_dual_level() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _is_kept() -> bool:

@@ -22,6 +22,7 @@ from opreg._lowering.program import PLACE, HostProgram, lower
 from opreg._ops.marks import WITH_GRADIENT
 from opreg._ops.views import VIEW_DTYPE
 from opreg.torch import _in_place, _private
+from opreg.torch._custom_calls import prepare_custom_calls
 from opreg.torch._grafts import graft_view, may_differentiate
 from opreg.torch._host import TorchHost
 from opreg.torch._memory_guards import memory_problem
@@ -41,6 +42,8 @@ class Executable:
 
     def __init__(self, graph: Graph, host: TorchHost | None = None) -> None:
         self._host = host = host or TorchHost()
+        self._untaped = _written_without_gradient(graph)
+        graph = prepare_custom_calls(graph)
         has_writes = any(node.op._original is not None for node in graph.nodes)
         self._with_writes = lower(graph, _in_place.writing(host) if has_writes else host)
         self.graph = lower(self._with_writes, host) if has_writes else self._with_writes
@@ -49,7 +52,6 @@ class Executable:
         self._specs = specs = self.graph._signature.sources
         self._needs_memory_guards = any(s.written or s.layout or s.placement for s in specs)
         self._changing = [i for i, spec in enumerate(specs) if spec.written or spec.placement]
-        self._untaped = _written_without_gradient(graph)
         spec = self.graph._output_spec
         self._functional = _Program(self.graph, self.graph._block, spec.writes, host)
         self.copies_a_view = any(reverses(step) for alias in spec.aliases for step in alias.steps)
@@ -176,7 +178,7 @@ def _check_dtypes(graph: Graph, host: TorchHost) -> None:
     for dtype, name in dtypes.items():
         if not host.holds(dtype):
             raise UnsupportedError(
-                f"{name} is a {dtype} array, and PyTorch lacks that dtype. Use astype to convert it."
+                f"{name} is a {dtype} array, and PyTorch lacks that dtype. Use astype first."
             )
 
 
