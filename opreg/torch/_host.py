@@ -10,21 +10,18 @@ import numpy as np
 import torch
 
 from opreg._core import Op
-from opreg._core.memory.views import Step
 from opreg._core.schema_info import info_of, map_leaves
 from opreg._errors import UnsupportedError
 from opreg._ir.nodes import Node, Value
 from opreg._lowering.program import Host, refusal
 from opreg._lowering.rules import Rule
-from opreg._ops.functional_forms import apply_form
 from opreg._ops.marks import WITH_GRADIENT
 from opreg._symbolic import Sym, Symbol
 from opreg.torch import _aten, _private, _sizes
 from opreg.torch._arrays import copy_of_array
+from opreg.torch._forms import form_rule, keeping_history
 from opreg.torch._grafts import graft
-from opreg.torch._storages import torch_tensors
 from opreg.torch._tracing import is_watched
-from opreg.torch._views import can_write_through, follow
 
 
 class TorchHost(Host):
@@ -61,10 +58,7 @@ class TorchHost(Host):
         op, call = node.op.original, self.caller(node)
         if op is node.op:
             return partial(_call_with_keywords, op, call) if info_of(op).keywords else call
-        if not all(map(is_sure_view, overlap_steps(node))):
-            # The form's own kernel gets the bases, and takes the views in NumPy.
-            return partial(_call_with_keywords, node.op, node.op)
-        return partial(_functional, op, call)
+        return form_rule(node, call)
 
     def marked(self, node: Node) -> Rule:
         """The rule for the mark of a custom gradient."""
@@ -88,35 +82,12 @@ class TorchHost(Host):
                 given[i] = map_leaves(torch.Tensor.detach, given[i], torch.Tensor)
             return rule(*given)
 
-        return partial(_keeping_history, node.op, detached) if is_write else detached
+        return partial(keeping_history, node.op, detached) if is_write else detached
 
 
 def _call_with_keywords(op: Op, call: Rule, /, *values: Any) -> Any:
     args, kwargs = info_of(op).split(values)
     return call(*args, **kwargs)
-
-
-def _functional(op: Op, call: Rule, /, *values: Any) -> Any:
-    outputs = apply_form(op, values[:-1], values[-1], torch.clone, follow, call)
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-
-def overlap_steps(node: Node) -> list[Step]:
-    """The steps from their bases to those arguments of a functional form that overlap."""
-    return [step for *_, path in node._values[-1] or () for step in path]
-
-
-def is_sure_view(step: Step) -> bool:
-    return can_write_through(step) and not step.op._may_copy
-
-
-def _keeping_history(form: Op, rule: Rule, /, *values: Any) -> Any:
-    """A write under `no_grad` leaves its target's gradient as it is."""
-    written_at = info_of(form.original).written_at
-    outputs = list(info_of(form).unpack(rule(*values)))
-    olds, first = iter(torch_tensors(values, written_at)), len(outputs) - len(written_at)
-    outputs[first:] = map_leaves(lambda new: graft(new, next(olds)), outputs[first:], torch.Tensor)
-    return info_of(form).pack(outputs)
 
 
 class _Constant:

@@ -22,7 +22,8 @@ from opreg._ops.writes import ASSIGN, UPDATE_SLICE
 from opreg._passes.gradient_marks import without_marks
 from opreg._passes.reinplace import Plan, reinplace
 from opreg.numpy._index_ops import INDEX_PUT
-from opreg.torch._host import TorchHost, is_sure_view, overlap_steps
+from opreg.torch._forms import holds_overlaps
+from opreg.torch._host import TorchHost
 from opreg.torch._views import STEPS, assign, can_write_through
 
 _FLOATS = ("float16", "float32", "float64")
@@ -31,7 +32,7 @@ _FLOATS = ("float16", "float32", "float64")
 def has_plan(nodes: Sequence[Node]) -> bool:
     """Whether a run that needs no gradient can do with less than these nodes say."""
     writes = [node for node in nodes if node.op._original is not None]
-    if not all(is_sure_view(step) for node in writes for step in overlap_steps(node)):
+    if not all(map(holds_overlaps, writes)):
         return False
     return bool(writes) or any(node.op in (UPDATE_SLICE, WITH_GRADIENT) for node in nodes)
 

@@ -15,6 +15,7 @@ import torch
 
 from opreg._compile import guards
 from opreg._compile.graph import Graph
+from opreg._core import pytree
 from opreg._core.pytree import Tree, flatten, key_types, unflatten
 from opreg._core.registry import changes
 from opreg._errors import CallError, GuardError, UnsupportedError
@@ -199,6 +200,12 @@ class _Runner:
         return results
 
 
+@torch.compiler.substitute_in_graph(pytree._attributes)
+def _attributes(value: Any) -> dict[str, Any]:
+    """Dynamo cannot trace the search for slots. A container that has any fails the guards."""
+    return {} if isinstance(value, tuple) and not hasattr(value, "__dict__") else {**vars(value)}
+
+
 def _leaves_in(*graphs: Graph) -> set[Any]:
     return {node.op.original for graph in graphs for node in graph.nodes if node.op.original._leaf}
 
@@ -244,6 +251,7 @@ def _generate(runner: _Runner, positional: tuple[str, ...], tree: Tree) -> tuple
     )
     scope = {"_runner": runner, "_MISSING": _MISSING, "_given": _given, "_given_by_name": _by_name}
     exec(compile(source, f"<opreg graph {runner.graph._name}>", "exec"), scope)
+    scope["run_graph"].__module__ = __name__  # FX wants one.
     return scope["forward"], torch.compiler.allow_in_graph(scope["run_graph"])  # type: ignore[no-untyped-call]
 
 
