@@ -153,6 +153,8 @@ def _find(
     lowered = found.lowered
     if lowered.reads_data and (not is_eager or place.type == "meta" or _private.vmap_randomness()):
         return "needs the data of a tensor"
+    if not lowered.is_exportable and torch.compiler.is_exporting():
+        return "has a large constant, which run_decompositions would lose"
     return lowered.executable.memory_problem(tensors) or (found, place)
 
 

@@ -17,11 +17,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from opreg._core import Op
 from opreg._core.schema_info import leaves, map_leaves
 from opreg._errors import UnsupportedError
+from opreg._ir.nodes import Value, values_in
 from opreg._ir.symbols import symbols_given
 from opreg._lowering.tracing import Free, Like, Trace
 from opreg._symbolic import Symbol
-from opreg.torch._arrays import numpy_dtype
+from opreg.torch._arrays import numpy_dtype, torch_dtype
 from opreg.torch._expressions import translate
+from opreg.torch._host import TorchHost
 from opreg.torch._programs import Executable
 from opreg.torch._pullbacks import Slot
 from opreg.torch._tracing import SYMBOLIC
@@ -34,10 +36,31 @@ _STATIC_TRACES: Final = 2
 # Past these, a call that can be opaque is. Dynamo gives up on a function at its eighth graph.
 _MAX_TRACES: Final = 32
 _MAX_CHANGES: Final = 3
+_MAX_SPELLED: Final = 128  # Elements of a constant that an exported program has as nodes.
 _WORTHWHILE: Final = 64  # Calls that repay a trace.
 
 # It takes the call's nests with a `Like` or a `Free` in their places.
 MakeTrace = Callable[..., Trace]
+
+
+class _Host(TorchHost):
+    """`run_decompositions` loses each tensor constant that it meets first, so it gets none."""
+
+    def constant(self, value: Value) -> Callable[[Any], Any]:
+        array: Any = value.constant
+        tensor, dtype = super().constant(value), torch_dtype(value.dtype.newbyteorder("="))
+
+        def constant(place: torch.device) -> Any:
+            if not torch.compiler.is_exporting():
+                return tensor(place)
+            if array.size < 2:
+                return torch.full(
+                    array.shape, array.item() if array.size else 0, dtype=dtype, device=place
+                )
+            items = [torch.full((1,), x, dtype=dtype, device=place) for x in array.ravel().tolist()]
+            return torch.cat(items).reshape(array.shape)
+
+        return constant
 
 
 class Lowered:
@@ -50,13 +73,15 @@ class Lowered:
         if trace.graph is None:
             return
         try:
-            self.executable = Executable(trace.graph)
+            self.executable = Executable(trace.graph, _Host())
         except UnsupportedError as error:
             self.reason = f"cannot be lowered ({str(error).partition('. ')[0].removesuffix('.')})"
             return
         nodes = self.executable.graph.nodes
         self.reads_data = any(map(symbols_given, nodes))
-        self.calls_ops = any(not node.op.original._builtin for node in nodes)
+        values = values_in([[node._values for node in nodes], self.executable.graph.outputs])
+        sizes = [value.constant.size for value in values if value.constant is not None]
+        self.is_exportable = max(sizes, default=0) <= _MAX_SPELLED
 
     def bindings(self, numbers: list[Any]) -> dict[Symbol, Any] | None:
         """None if a guard fails. PyTorch learns of the guards only if all hold."""
@@ -121,8 +146,8 @@ class Traces:
         self._decides_shapes = decides_shapes
         self._calls: dict[Any, Found] = {}
         self._families: dict[str, _Family] = {}
-        self._changes = 0
-        self._changed = ""
+        # The state that keeps outdating the op's traces, be they forward or backward.
+        self._changes: list[str] = op._derived.setdefault("torch changes", [])
 
     def find(
         self, make: MakeTrace, nests: list[Any], rest: Any, is_needed: bool, is_eager: bool
@@ -131,8 +156,8 @@ class Traces:
 
         `nests` begins with the op's values. `rest` is all else that `make` depends on.
         """
-        if self._changes > _MAX_CHANGES and not is_needed:
-            return f"reads {self._changed}, which keeps changing"
+        if len(self._changes) > _MAX_CHANGES and not is_needed:
+            return f"reads {self._changes[-1]}, which keeps changing"
         tensors = leaves(nests, _TENSORS)
         kinds = [(tensor.shape, tensor.dtype) for tensor in tensors]
         try:
@@ -157,8 +182,8 @@ class Traces:
         if failed is None and lowered.trace.has_same_impls():
             return True
         if failed is not None:
-            self._changes = 0 if lowered.calls > _WORTHWHILE else self._changes + 1
-            self._changed = failed.name
+            earlier = [] if lowered.calls > _WORTHWHILE else self._changes[-_MAX_CHANGES:]
+            self._changes[:] = [*earlier, failed.name]
         self._calls, self._families = {}, {}
         return False
 

@@ -434,3 +434,12 @@ def test_a_kernel_with_a_condition_keeps_its_calls(define):
     op.impl("CPU", when=lambda x: len(x) == 2)(lambda x: x * 3)
     for run in (op, Compiled(op, dynamic=True)):
         assert [run(torch.ones(n))[0] for n in (2, 3)] == [3, 2]
+
+
+@pytest.mark.parametrize("size", [1, 5, 1000])
+def test_a_table_in_a_composite_survives_decomposition(define, size):
+    op = define(Composite=lambda x: x * np.linspace(-1, 0, size, dtype=np.float32))
+    model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: op(x)})()
+    program = torch.export.export(model, (torch.ones(size),)).run_decompositions()
+    assert_close(program.module()(torch.ones(size)), torch.linspace(-1, 0, size))
+    assert ("lowered" in program.graph_module.code) == (size == 1000)
