@@ -13,6 +13,7 @@ from opreg.torch._aten import (  # noqa: F401
     layers,
     linalg,
     pointwise,
+    products,
     reductions,
     views,
 )

@@ -10,10 +10,8 @@ from torch import Tensor
 
 from opreg.torch._aten.gradients import may_be_differentiated
 
-_FLOAT8: Final = (
-    *(torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz),
-    torch.float8_e8m0fnu,
-)
+_UNSIGNED_ZERO: Final = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+_FLOAT8: Final = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, *_UNSIGNED_ZERO)
 # Each holds all values of its key, but for uint64, whose upper half wraps around.
 STAND_INS: Final = {
     **dict.fromkeys((torch.uint16, torch.uint32, torch.uint64), torch.int64),
@@ -54,7 +52,10 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
         return x
     if x.is_complex() and not dtype.is_complex:
         return x != 0 if dtype is torch.bool else cast(x.real.clone(), dtype)
-    if x.dtype in _FLOAT8:
+    if x.dtype in _UNSIGNED_ZERO:  # Their one NaN has the sign bit, and ATen makes it signal.
+        x = x.float()
+        x = torch.where(x.isnan(), -torch.nan, x)
+    elif x.dtype in _FLOAT8:
         x = x.float()
     if dtype in NARROW and x.dtype is torch.float64:
         x = _rounded_to_odd(x)

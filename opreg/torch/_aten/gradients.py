@@ -20,7 +20,7 @@ def is_transformed() -> bool:
     return bool(_private.in_functorch()) or _private.in_dual_level()
 
 
-def _is_traced(tensors: Any) -> bool:
+def is_traced(*tensors: Tensor) -> bool:
     return (
         any(type(x) not in _PLAIN for x in tensors)
         or _private.get_proxy_mode() is not None
@@ -34,7 +34,7 @@ def _needs_grad(tensors: Any) -> bool:
 
 def may_be_differentiated(*tensors: Tensor) -> bool:
     """False only where the steps that mend a gradient are sure to be in vain."""
-    return _needs_grad(tensors) or is_transformed() or _is_traced(tensors)
+    return _needs_grad(tensors) or is_transformed() or is_traced(*tensors)
 
 
 def zero_with_gradient(x: Tensor) -> Tensor:
@@ -44,8 +44,8 @@ def zero_with_gradient(x: Tensor) -> Tensor:
 
 
 def with_gradient(value: Tensor, carrier: Tensor) -> Tensor:
-    """`value`, with the gradient of a less exact way to compute it."""
-    return torch.where(carrier == value, carrier, value - zero_with_gradient(-carrier))
+    """`value`, with the gradient of `carrier`: a less exact way to compute it."""
+    return value - zero_with_gradient(-carrier)
 
 
 class _Undetermined(torch.autograd.Function):
@@ -107,6 +107,6 @@ def fused(kernel: Callable[..., Tensor], formula: Callable[..., Tensor], *inputs
     if is_transformed():
         return formula(*inputs)
     result, tensors = kernel(*inputs), [x for x in inputs if x is not None]
-    if not _needs_grad(tensors) or _is_traced(tensors):
+    if not _needs_grad(tensors) or is_traced(*tensors):
         return result
     return _Recomputed.apply(formula, result, *inputs)  # type: ignore[no-any-return,no-untyped-call]

@@ -13,7 +13,12 @@ from opreg._ir.nodes import Node
 from opreg._lowering.rules import Rule
 from opreg.torch._aten.asserting import check
 from opreg.torch._aten.dtypes import cast, doubled
-from opreg.torch._aten.gradients import may_be_differentiated, refusing_gradient
+from opreg.torch._aten.gradients import (
+    is_transformed,
+    may_be_differentiated,
+    refusing_gradient,
+    with_gradient,
+)
 from opreg.torch._aten.table import RULES, dtype_for
 
 
@@ -73,17 +78,46 @@ def _solve(a: Tensor, b: Tensor) -> Any:
     b = b[(None,) * (a.ndim - b.ndim)]  # ATen may take one of a lower rank for a stack of vectors.
     x, info = linalg.solve_ex(a, b)
     check(info == 0, LinAlgError, "solve: Singular matrix")
-    return x
+    # ATen's tangents of this and of the determinants take the factors for constants.
+    return with_gradient(x.detach(), linalg.inv_ex(a)[0] @ b) if is_transformed() else x
+
+
+def _log_growth(a: Tensor) -> Tensor:
+    """0, with all the derivatives of the logarithm of the determinant."""
+    pivots = linalg.lu(a).U.diagonal(0, -2, -1)
+    return (pivots / pivots.detach()).log().sum(-1)  # type: ignore[no-any-return]
+
+
+def _unless(is_spared: Tensor, a: Tensor) -> Tensor:
+    identity = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
+    return torch.where(is_spared[..., None, None], identity, a)
 
 
 @_solver
 def _det(a: Tensor) -> Any:
-    return linalg.det(a)
+    """ATen's gradient of a singular matrix is 0, and not its cofactors.
+
+    A determinant is linear along a change of rank one. So it is the mean of those of four matrices,
+    whose two least singular values are moved up and down, which makes them regular.
+    """
+    value = linalg.det(a.detach())
+    if not may_be_differentiated(a):
+        return value
+    u, s, vh = linalg.svd(_unless(value != 0, a.detach()))
+    size = torch.where(s.sum(-1) == 0, 1, 2 * s.sum(-1)) * (value == 0)
+    u = u * size[..., None, None]
+    last, other = u[..., -1:] @ vh[..., -1:, :], u[..., -2:-1] @ vh[..., -2:-1, :]
+    moved = a + torch.stack([last + other, last - other, other - last, -last - other])
+    values = linalg.det(moved.detach())
+    return with_gradient(value, (values * _log_growth(_unless(values == 0, moved)).exp()).mean(0))
 
 
 @_solver
 def _slogdet(a: Tensor) -> Any:
-    return linalg.slogdet(a)
+    if not is_transformed():
+        return linalg.slogdet(a)
+    (sign, logarithm), growth = linalg.slogdet(a.detach()), _log_growth(a)
+    return with_gradient(sign, sign * (growth - growth.real)), with_gradient(logarithm, growth.real)
 
 
 @_solver

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from opreg._lowering.rules import Rule
 from opreg.numpy._pointwise import loop_of
 from opreg.torch._aten.asserting import check
 from opreg.torch._aten.dtypes import SIGN_BIT, accumulator, cast, kind, stand_in
-from opreg.torch._aten.gradients import may_be_differentiated, zero_with_gradient
+from opreg.torch._aten.gradients import is_traced, may_be_differentiated, zero_with_gradient
 from opreg.torch._aten.table import RULES, dtype_for, result_dtype
 
 Kernel = Callable[..., Tensor]
@@ -86,6 +87,28 @@ def _fmod(x: Tensor, y: Tensor) -> Tensor:
     return cast(rest, dtype)
 
 
+def _expm1(x: Tensor) -> Tensor:
+    """ATen's slope cancels far below 0, and Inductor computes exp(x) - 1."""
+    if not may_be_differentiated(x):
+        return torch.expm1(x)
+    wide = cast(x, accumulator(x.dtype))
+    is_near = wide.abs() < 1
+    half = torch.tanh(torch.where(is_near, wide, 0) * 0.5)
+    return cast(torch.where(is_near, 2 * half / (1 - half), wide.exp() - 1), x.dtype)
+
+
+def _erf(x: Tensor) -> Tensor:
+    """Inductor's is off by 2e-7 even near 0, so there a series stands in."""
+    if x.dtype is torch.float64 or not is_traced(x):
+        return torch.erf(x)
+    wide = x.float()
+    is_near = wide.abs() < 0.5
+    near, series = torch.where(is_near, wide, 0), torch.zeros_like(wide)
+    for n in reversed(range(6)):
+        series = 2 / (math.sqrt(math.pi) * math.factorial(n) * (2 * n + 1)) - near * near * series
+    return cast(torch.where(is_near, near * series, wide.erf()), x.dtype)
+
+
 def _integer_power(x: Tensor, y: Tensor) -> Tensor:
     x, y = torch.broadcast_tensors(x, y)
     check(y >= 0, ShapeError, "Integers to negative integer powers are not allowed. Use a float.")
@@ -143,10 +166,13 @@ define(
 )
 
 define("rint", f=torch.round)
+define("expm1", f=_expm1)
+define("erf ufunc::erf.scipy", f=_erf)
+# ATen's sinh and cosh overflow too soon, as does Inductor's arccosh. Its arctanh is coarse near 0.
 for _name in (
-    *("floor", "ceil", "trunc", "reciprocal", "sqrt", "exp", "exp2", "expm1", "erf"),
-    *("log", "log2", "log10", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh"),
-    *("arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh"),
+    *("floor", "ceil", "trunc", "reciprocal", "sqrt", "exp", "exp2"),
+    *("log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh"),
+    *("arcsin", "arccos", "arctan", "arcsinh"),
     *("isnan", "isinf", "isfinite"),
 ):
     define(_name, f=getattr(torch, _name))
@@ -156,7 +182,7 @@ def _scipy(name: str, kernel: Any) -> None:
     define(f"ufunc::{name}.scipy", f=kernel)
 
 
-for _name in ("erf", "erfc", "erfcx", "erfinv", "expit", "i0e", "i1e", "log_ndtr", "ndtri"):
+for _name in ("erfc", "erfcx", "erfinv", "expit", "i0e", "i1e", "log_ndtr", "ndtri"):
     _scipy(_name, getattr(torch.special, _name))
 _scipy("ndtr", lambda x: 0.5 * torch.erfc(x * -(0.5**0.5)))  # ATen's own loses the lower tail.
 _scipy("gammaln", lambda x: torch.where(x == -torch.inf, x, torch.lgamma(x)))

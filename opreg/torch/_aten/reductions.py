@@ -1,4 +1,4 @@
-"""Rules for reductions, running sums, sorts and matrix products."""
+"""Rules for sums, extremes and sorts."""
 
 from __future__ import annotations
 
@@ -17,14 +17,11 @@ from opreg.torch._arrays import numpy_dtype
 from opreg.torch._aten.dtypes import (
     accumulator,
     cast,
-    doubled,
-    kind,
     moving,
     ordered,
-    stand_in,
     unordered,
 )
-from opreg.torch._aten.gradients import may_be_differentiated, with_gradient
+from opreg.torch._aten.gradients import may_be_differentiated
 from opreg.torch._aten.table import RULES, result_dtype
 
 Axes = list[int]
@@ -39,24 +36,20 @@ def _has_axes(node: Node) -> bool:
 
 
 # No axes means all of them to ATen.
-@RULES.rule(
-    "prim::reduce_sum", "prim::reduce_prod", "prim::reduce_max", when=lambda n: not _has_axes(n)
-)
-def _over_no_axes(x: Tensor, axes: Axes) -> Tensor:
-    return x.clone()
+RULES.rule("prim::reduce_max", when=lambda node: not _has_axes(node))(lambda x, axes: x.clone())
 
 
 def _sum(x: Tensor, axes: Axes, keepdims: bool, dtype: torch.dtype) -> Tensor:
     """In the accumulator of `dtype`."""
     working = accumulator(dtype)
     terms = cast(x, working) if working.is_floating_point else cast(cast(x, dtype), working)
-    return terms.sum(axes, keepdims, dtype=working)
+    return terms.sum(axes, keepdims, dtype=working) if axes else terms + 0
 
 
 @RULES.maker("prim::reduce_sum", "opreg::sum")
 def _summing(node: Node) -> Rule | None:
     dtype = result_dtype(node)
-    if dtype is torch.bool or not _has_axes(node):
+    if dtype is torch.bool:
         return None
     return lambda x, axes, keepdims=False, _=None: cast(_sum(x, axes, keepdims, dtype), dtype)
 
@@ -69,30 +62,18 @@ def _averaging(node: Node) -> Rule | None:
     def mean(x: Tensor, axes: Axes, keepdims: bool, _: Any) -> Tensor:
         return cast(_sum(x, axes, keepdims, dtype) / math.prod(x.shape[a] for a in axes), dtype)
 
-    return mean if dtype.is_floating_point and _has_axes(node) else None
+    return mean if dtype.is_floating_point else None
 
 
-def _merged_last(x: Tensor, axes: Axes) -> Tensor:
+def merged_last(x: Tensor, axes: Axes) -> Tensor:
     kept = [axis for axis in range(x.ndim) if axis not in axes]
-    return x.permute([*kept, *axes]).flatten(len(kept))
+    return x.permute([*kept, *axes]).flatten(len(kept)) if axes else x.unsqueeze(-1)
 
 
-def _led_by(value: Any, x: Tensor, axis: int) -> Tensor:
+def led_by(value: Any, x: Tensor, axis: int) -> Tensor:
     shape = list(x.shape)
     shape[axis] = 1
     return torch.cat([torch.full(shape, value, dtype=x.dtype, device=x.device), x], axis)
-
-
-@RULES.rule("prim::reduce_prod")
-def _product(x: Tensor, axes: Axes) -> Tensor:
-    factors = _merged_last(cast(x, accumulator(x.dtype)), axes)
-    if kind(x.dtype) not in "fc":
-        return cast(factors.prod(-1, dtype=factors.dtype), x.dtype)
-    # From the first factor on, as NumPy. In ATen's order a part may overflow, and then meet a 0.
-    result = _led_by(1, factors.detach(), -1).cumprod(-1)[..., -1].clone()
-    if may_be_differentiated(x):
-        result = with_gradient(doubled(result), doubled(factors).prod(-1))
-    return cast(result, x.dtype)
 
 
 def _extreme(pick: Callable[..., Tensor], x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
@@ -100,7 +81,7 @@ def _extreme(pick: Callable[..., Tensor], x: Tensor, axes: Axes, keepdims: bool)
     for axis in axes:
         if not known(x.shape[axis] > 0):  # Only `prim::reduce_max` is ever given nothing.
             least = -(2**63) if x.dtype is torch.uint64 else lowest(numpy_dtype(x.dtype)).item()
-            terms = _led_by(least, terms, axis) if pick is torch.amax else terms
+            terms = led_by(least, terms, axis) if pick is torch.amax else terms
     if not (x.is_floating_point() and may_be_differentiated(x)):
         return unordered(pick(terms, axes, keepdims), x.dtype)
     # Ties share the gradient, and so do NaNs. ATen's backward would give all the others NaN then.
@@ -127,7 +108,7 @@ def _min(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
 @RULES.rule("prim::reduce_max")
 def _complex_max(x: Tensor, axes: Axes) -> Tensor:
     """The first with a NaN, or else the greatest by real and then imaginary parts."""
-    terms = _led_by(complex(-math.inf, -math.inf), _merged_last(x, axes), -1)
+    terms = led_by(complex(-math.inf, -math.inf), merged_last(x, axes), -1)
     best = terms.real == terms.real.amax(-1, True)
     best = best & (terms.imag == torch.where(best, terms.imag, -math.inf).amax(-1, True))
     ranks = torch.where(terms.isnan(), 2, best.to(torch.int8))
@@ -150,18 +131,6 @@ def _cumsum(x: Tensor, axis: int) -> Tensor:
     return cast(sums, x.dtype)
 
 
-@RULES.maker("opreg::cumprod")
-def _running_product(node: Node) -> Rule | None:
-    """Not for real floats: ATen's backward divides, and when traced it loops over the axis."""
-    dtype = result_dtype(node)
-    working = stand_in(dtype)
-    if kind(dtype) in "bf":
-        return None
-    return lambda x, axis, _: cast(
-        cast(cast(x, dtype), working).cumprod(axis, dtype=working), dtype
-    )
-
-
 @RULES.rule("prim::argsort")
 def _argsort(x: Tensor, axis: int) -> Tensor:
     if not x.is_complex():
@@ -176,20 +145,3 @@ def _argsort(x: Tensor, axis: int) -> Tensor:
 def _sort(x: Tensor, axis: int, algorithm: str | None) -> Tensor:
     order = _argsort(x, axis)
     return moving(lambda x: x.gather(axis, order), x)
-
-
-@RULES.maker("prim::matmul", "opreg::matmul")
-def _multiplying(node: Node) -> Rule | None:
-    dtype = result_dtype(node)
-    working = stand_in(dtype)
-
-    def matmul(x: Tensor, y: Tensor) -> Tensor:
-        x, y = cast(cast(x, dtype), working), cast(cast(y, dtype), working)
-        if kind(dtype) in "fc" or x.device.type in ("cpu", "meta"):
-            return cast(torch.matmul(x, y), dtype)
-        # Other devices have no kernel for integers.
-        return cast((x[..., None] * y[..., None, :, :]).sum(-2, dtype=working), dtype)
-
-    takes_vectors = kind(dtype) in "fc"
-    is_served = takes_vectors or min(x.ndim for x in node.inputs) > 1
-    return matmul if dtype is not torch.bool and is_served else None
