@@ -349,8 +349,17 @@ def test_derivatives_that_would_be_lost_are_refused():
         torch.func.jvp(wave, (x,), (x,))
     with pytest.raises(opreg.GradientError, match=r"torch\.func cannot differentiate table::wave"):
         torch.func.grad(lambda x: wave(x).sum())(x)
-    with pytest.raises(opreg.GradientError, match="one gradient at a time"):
-        torch.autograd.functional.jacobian(wave, x, vectorize=True)
+
+
+def test_only_a_traced_backward_takes_a_batch_of_gradients():
+    x, jacobian = torch.ones(2), torch.autograd.functional.jacobian
+    assert torch.allclose(jacobian(wave, x, vectorize=True), jacobian(wave, x))
+    with opreg.Library("batched_grads") as library:
+        op = library.define("f(Tensor x) -> Tensor")
+        library.impl(op, "CPU")(lambda x: x * 2)
+        library.impl(op, "Autograd")(lambda ctx, grad: grad.numpy() * 2)
+        with pytest.raises(opreg.GradientError, match="one gradient at a time"):
+            jacobian(op, x, vectorize=True)
 
 
 def test_a_missing_torch_names_the_extra():

@@ -443,3 +443,13 @@ def test_a_table_in_a_composite_survives_decomposition(define, size):
     program = torch.export.export(model, (torch.ones(size),)).run_decompositions()
     assert_close(program.module()(torch.ones(size)), torch.linspace(-1, 0, size))
     assert ("lowered" in program.graph_module.code) == (size == 1000)
+
+
+@pytest.mark.parametrize("kernel", [{}, {"CPU": lambda x: x * x * 2}], ids=["alone", "kernel"])
+def test_a_compiled_composite_has_the_gradient_of_its_own_forward(define, kernel):
+    state = SimpleNamespace(factor=2.0)
+    op = define(Composite=lambda x: x * x * state.factor, **kernel)
+    fn, x = Compiled(op), torch.ones(1, requires_grad=True)
+    first = fn(x)
+    state.factor = 5.0
+    assert [torch.autograd.grad(y, x)[0] for y in (fn(x), first)] == [10, 4]

@@ -1,7 +1,11 @@
-"""A compiled backward that runs a Composite again is held to its own forward."""
+"""A compiled backward that runs a Composite again is held to its own forward.
+
+These Composites branch on data, and so are not traced.
+"""
 
 import types
 
+import numpy as np
 import pytest
 
 import opreg
@@ -18,7 +22,8 @@ def scaled(request):
     state = types.SimpleNamespace(factor=2.0)
     with opreg.Library("recomputed") as library:
         op = library.define("scaled(Tensor x) -> Tensor")
-        library.impl("scaled", "Composite")(lambda x: x * x * state.factor)
+        library.impl("scaled", "Composite")(lambda x: x * x * state.factor if x.all() else x)
+        library.impl("scaled", "Abstract")(lambda x: np.empty_like(x))
         torch._dynamo.reset()
         compiled = torch.compile(lambda x: op(x).sum(), backend=request.param, fullgraph=True)
         yield compiled, state, torch.ones(2, requires_grad=True)

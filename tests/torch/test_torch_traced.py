@@ -297,7 +297,8 @@ def test_torchs_disk_cache_hides_no_reload(tmp_path, monkeypatch):
         )
 
     assert run(2) == (2, torch.float32, 2, 0)
-    assert run(3) == (3, torch.float32, 3, 1)
+    assert run(3) == (3, torch.float32, 3, 0)  # The backward is built in.
+    assert run(2) == (2, torch.float32, 2, 1)
     assert run(4, "float64") == (4, torch.float64, 4, 0)
     assert run(5, "float64", ", int n=0") == (5, torch.float64, 5, 0)
 
