@@ -85,6 +85,10 @@ class Call:
         return None
 
     @property
+    def is_complex(self) -> bool:
+        return any(x.dtype.kind == "c" for x in (*self.operands, *self.results))
+
+    @property
     def has_numbers(self) -> bool:
         return len(self.tensor_operands) < len(self.operands)
 

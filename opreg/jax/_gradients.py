@@ -91,11 +91,12 @@ class Derivative:
 
     def residuals(self, operands: list[Any], results: list[Any]) -> list[Any]:
         op, saved = self.call.op, self.saved(operands, results)
-        if not is_eager(results):
+        has_run = not any(isinstance(y, jax.core.Tracer) for y in results)
+        if not has_run:
             _traces.depend_on([op])
         if not self._is_recomputed:
             return saved
-        if is_eager(results) or callable(self.traced(saved, [results[i] for i in self.seeded])):
+        if has_run or callable(self.traced(saved, [results[i] for i in self.seeded])):
             self._serial = _serial(op)
             return saved
         return [*saved, _serial_after(op, results[0])]
@@ -105,31 +106,35 @@ class Derivative:
         return {i: next(feed) for i in self._inputs}, {i: next(feed) for i in self._outputs}
 
     def traced(self, residuals: list[Any], cotangents: list[Any]) -> _traces.Staged:
-        seeds = dict(zip(self.seeded, cotangents, strict=True))
-        return _traces.vjp(self.call, *self._by_place(residuals), seeds, self.wanted)
+        return _traces.vjp(
+            self.call, *self._by_place(residuals), self._seeds(cotangents), self.wanted
+        )
+
+    def _seeds(self, cotangents: list[Any]) -> dict[int, Any]:
+        return {i: g for i, g in zip(self.seeded, cotangents, strict=True) if g is not None}
 
     def backward(self, residuals: list[Any], cotangents: list[Any]) -> Any:
         op = self.call.op
         self._check("a backward", "Autograd")
         if self._serial is not None and self._serial != _serial(op):
             raise changed_since_forward(op, _CLOSURE)
-        if not is_eager([*residuals, *cotangents]):
+        seeds = self._seeds(cotangents)
+        if not is_eager([*residuals, *seeds.values()]):
             _traces.depend_on([op])
             follows_state = self._is_recomputed and self._serial is None
             if not follows_state and callable(run := self.traced(residuals, cotangents)):
                 return run()
         likes = [self.call.operands[i] for i in self.wanted]
-        return differentiable(partial(self._on_host, len(residuals)), likes)(
-            *residuals, *cotangents
-        )
+        on_host = partial(self._on_host, len(residuals), list(seeds))
+        return differentiable(on_host, likes)(*residuals, *seeds.values())
 
-    def _on_host(self, count: int, tensors: list[Any]) -> list[Any]:
+    def _on_host(self, count: int, seeded: list[int], tensors: list[Any]) -> list[Any]:
         op = self.call.op
         if self._is_recomputed:
             seen = tensors[count - 1].item() if self._serial is None else self._serial
             if seen != _serial(op):
                 raise changed_since_forward(op, _CLOSURE)
-        seeds = dict(zip(self.seeded, tensors[count:], strict=True))
+        seeds = dict(zip(seeded, tensors[count:], strict=True))
         return run_backward(self.call, *self._by_place(tensors), seeds, self.wanted)
 
     def forward(self, residuals: list[Any], tangents: list[Any]) -> Any:
@@ -166,7 +171,7 @@ class Derivative:
 
     def _check(self, what: str, key: str) -> None:
         call, op = self.call, self.call.op
-        if any(x.dtype.kind == "c" for x in (*call.operands, *call.results)):
+        if call.is_complex:
             raise GradientError(
                 f"under JAX, {what} cannot pass through {op.name} on complex values"
             )

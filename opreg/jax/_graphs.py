@@ -12,7 +12,7 @@ import numpy as np
 
 from opreg._compile import guards
 from opreg._compile.graph import Graph
-from opreg._core import CPU, Tensor, abstract_tensor, hooks, registry
+from opreg._core import CPU, Tensor, abstract_tensor, hooks
 from opreg._core.describe import describe
 from opreg._core.pytree import Tree, flatten, unflatten
 from opreg._core.results import native, overrides_ndarray
@@ -31,55 +31,41 @@ _ENABLE = 'call jax.config.update("jax_enable_x64", True)'
 
 
 def wrap_graph(graph: Graph) -> Callable[..., Any]:
-    function = _Function(graph)
+    executable = _lowered(graph)
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return function(args, kwargs)
+        nonlocal executable
+        if not executable.is_current():
+            executable = _lowered(graph)
+        return _call(executable, args, kwargs)
 
     wrapped.__name__ = wrapped.__qualname__ = graph._name
     return wrapped
 
 
-class _Function:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._lower()
-
-    def _lower(self) -> None:
-        graph, epoch = self._graph, registry.changes.count
-        check_registry(graph._signature, {node.op for node in graph.nodes})
-        executable = Executable(graph)
-        specs = executable.graph._signature.sources
-        for spec in (each for each in specs if each.placement is not None):
+def _lowered(graph: Graph) -> Executable:
+    check_registry(graph._signature, {node.op for node in graph.nodes})
+    executable = Executable(graph)
+    specs = executable.graph._signature.sources
+    for spec in specs:
+        if spec.placement is not None:
             raise UnsupportedError(
                 f"{graph._name} was captured with {spec.name} overlapping "
-                f"{specs[spec.placement.leader].name} and one of them written, and JAX's arrays "  # type: ignore[union-attr]
-                "share no memory. Capture it on separate arrays."
+                f"{specs[spec.placement.leader].name}, and writes that memory. JAX's arrays share "
+                "none, so capture it on separate arrays."
             )
-        self._executable, self._epoch = executable, epoch
+    return executable
 
-    def _current(self) -> Executable:
-        if self._epoch != (epoch := registry.changes.count):
-            lowered = self._executable.graph
-            try:
-                check_registry(lowered._signature, {node.op for node in lowered.nodes})
-                self._epoch = epoch
-            except GuardError:
-                self._lower()
-        return self._executable
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        executable = self._current()
-        graph = executable.graph
-        sources, bindings = _bind(graph, args, kwargs)
-        sources += map(_read, graph.parameters)
-        _check_widths(graph)
-        if is_tracing():
-            depend_on(op for op, _ in graph._signature.impl_dependencies)
-            outputs = _traced(executable, sources, bindings)
-        else:
-            outputs = executable(sources, bindings)
-        return _returned(graph, iter(outputs))
+def _call(executable: Executable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    graph = executable.graph
+    sources, bindings = _bind(graph, args, kwargs)
+    sources += map(_read, graph.parameters)
+    _check_widths(graph)
+    if not is_tracing():
+        return _returned(graph, iter(executable(sources, bindings)))
+    depend_on(executable.opened)
+    return _returned(graph, iter(_traced(executable, sources, bindings)))
 
 
 def _traced(executable: Executable, sources: list[Any], bindings: dict[Any, Any]) -> list[Any]:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from opreg.jax._shards import varying_like
+from opreg.jax._shards import typed_as, varying_like
 
 # From the operands, the results and a tangent for each operand, a tangent for each result. None
 # stands for zero.
@@ -125,7 +125,7 @@ def linear_map(
 ) -> list[Any]:
     """`forward(residuals, vectors)`, of the types of `likes`, with `backward` as its transpose.
 
-    Reverse mode never calls `forward`, so that may refuse.
+    Reverse mode never calls `forward`, so that may refuse. `backward` gets None for a zero.
     """
     params = {
         "count": len(residuals),
@@ -136,8 +136,8 @@ def linear_map(
     return list(_linear.bind(*residuals, *vectors, **params))
 
 
-def _apply(*arrays: Any, count: int, forward: _Named, **_: Any) -> list[Any]:
-    return varying_like(forward.fn(list(arrays[:count]), list(arrays[count:])), arrays)
+def _apply(*arrays: Any, count: int, avals: Any, forward: _Named, **_: Any) -> list[Any]:
+    return list(map(typed_as, forward.fn(list(arrays[:count]), list(arrays[count:])), avals))
 
 
 def _linear_jvp(arrays: Any, tangents: Any, **params: Any) -> Any:
@@ -152,10 +152,12 @@ def _linear_jvp(arrays: Any, tangents: Any, **params: Any) -> Any:
 def _transpose(cotangents: Any, *arrays: Any, count: int, backward: _Named, **_: Any) -> list[Any]:
     if all(type(each) is ad.Zero for each in cotangents):
         return [None] * len(arrays)
-    given = [ad.instantiate_zeros(each) for each in cotangents]
-    found = varying_like(backward.fn(list(arrays[:count]), given), given)
+    given = [None if type(each) is ad.Zero else each for each in cotangents]
+    found = backward.fn(list(arrays[:count]), given)
     pairs = zip(arrays[count:], found, strict=True)
-    return [None] * count + [g if ad.is_undefined_primal(x) else None for x, g in pairs]
+    return [None] * count + [
+        typed_as(g, x.aval) if ad.is_undefined_primal(x) else None for x, g in pairs
+    ]
 
 
 def _linear_batch(

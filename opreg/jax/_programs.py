@@ -3,24 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from opreg._compile.graph import Graph
 from opreg._core.schema_info import leaves
 from opreg._errors import GuardError, UnsupportedError
-from opreg._ir.nodes import values_in
+from opreg._ir.nodes import Node, values_in
 from opreg._ir.symbols import symbols_in
 from opreg._lowering.program import PLACE, HostProgram, lower, refusal
-from opreg._symbolic import Sym, symbols_of
+from opreg._lowering.rules import Rule, Rules
+from opreg._ops.gather import NONZERO
+from opreg._symbolic import Sym, Symbol, symbols_of
 from opreg.jax import _x64
 from opreg.jax._callbacks import is_tracing
 from opreg.jax._host import JaxHost, check_bounds
-from opreg.jax._lax import check, checking, enforce
+from opreg.jax._lax import RULES, check, checking, enforce
 from opreg.jax._linear import merged
 from opreg.jax._scalars import is_traced, number_of
+from opreg.jax._shards import on_auto_axes
+
+
+class _WithNonzero(Rules):
+    """JAX has no size for that result but on concrete arrays."""
+
+    def find(self, node: Node) -> Rule | None:
+        def nonzero(mask: Any) -> Any:
+            if is_traced(mask):
+                raise _unknown_size(node)
+            return jnp.asarray(np.flatnonzero(mask))
+
+        return nonzero if node.op is NONZERO else RULES.find(node)
+
+
+def _unknown_size(node: Node) -> UnsupportedError:
+    return refusal(
+        node,
+        "gives a result whose size the data or a traced number decides, and JAX needs each shape "
+        "in advance. Pad it to a fixed size, as with np.where.",
+    )
 
 
 class Executable:
@@ -31,16 +56,24 @@ class Executable:
 
     def __init__(self, graph: Graph) -> None:
         host = JaxHost()
+        host.rules = _WithNonzero()
         self.graph = graph = lower(graph, host)
         signature = graph._signature
         block = graph._block._replace(outputs=list(graph.outputs))
         self._program = HostProgram(block, (*signature.symbols, *signature.outer_symbols), host)
-        self._first_sized: dict[
-            Any, Any
-        ] = {}  # For each symbol, the first node with it in a shape.
+        self.opened = [op.original for op, _ in signature.impl_dependencies]
+        ops = [*self.opened, *(node.op.original for node in graph.nodes)]
+        self._impls = {op: op._impls for op in ops}
+        self._items = set(symbols_in(leaves([node.outputs for node in graph.nodes], Sym)))
+        self._items -= set(signature.symbols)
+        self._first_sized: dict[Symbol, Node] = {}  # The first node with each symbol in a shape.
         for node in graph.nodes:
             for symbol in symbols_in(leaves([v.shape for v in values_in(node.outputs)], Sym)):
                 self._first_sized.setdefault(symbol, node)
+
+    def is_current(self) -> bool:
+        """Whether the ops that lowering opened or left whole still have the impls of then."""
+        return all(op._impls is impls for op, impls in self._impls.items())
 
     def __call__(self, sources: Sequence[Any], bindings: dict[Any, Any]) -> list[Any]:
         """`graph.outputs`, given an array for each source and a number for each symbol.
@@ -56,12 +89,8 @@ class Executable:
         """The outputs, and the run-time checks that the caller must still enforce."""
         traced = {symbol for symbol, number in bindings.items() if is_traced(number)}
         for symbol, node in self._first_sized.items():
-            if symbol in traced or (symbol.from_data and symbol not in bindings and is_tracing()):
-                raise refusal(
-                    node,
-                    "gives a result whose size the data or a traced number decides, and JAX needs "
-                    "each shape in advance. Pad it to a fixed size, as with np.where.",
-                )
+            if symbol in traced or (symbol in self._items and is_tracing()):
+                raise _unknown_size(node)
         with jax.enable_x64(True), checking() as checks:
             self._guard(traced, bindings)
             pairs = zip(sources, self.graph._signature.sources, strict=True)
@@ -102,8 +131,7 @@ class Executable:
             values = merged(given, places, arrays)
             return finish(self(values[:count], dict(zip(bindings, values[count:], strict=True))))
 
-        jaxpr = _x64.stage(run, operands)
-        return lambda: _x64.run(jaxpr, operands)
+        return partial(_x64.run, _x64.stage(partial(on_auto_axes, run), operands), operands)
 
 
 def _strongly_typed(x: Any) -> Any:

@@ -161,6 +161,11 @@ class _Lowered:
         if name := self.whole.mutable or "a Tensor" * bool(graph.parameters):
             self.reason = f"reads {name}, which may change, and jax.jit has no guards"
 
+    def is_current(self) -> bool:
+        return self.whole.is_current() and (
+            self.whole is self.trace or self.executable.is_current()
+        )
+
 
 def _cannot_lower(error: Exception) -> str:
     return f"cannot run as JAX's ops ({str(error).partition('. ')[0].removesuffix('.')})"
@@ -176,7 +181,7 @@ def _staged(
 ) -> Staged:
     """`pick` takes from the graph's result an array, a number or None for each of `likes`."""
     known: dict[Any, _Lowered] = op._cache.setdefault(_Lowered, {})
-    if (lowered := known.pop(key, None)) is None or not lowered.whole.is_current():
+    if (lowered := known.pop(key, None)) is None or not lowered.is_current():
         lowered = _Lowered(trace(), inputs.numbers)
     known[key] = lowered
     for stale in list(known)[:-_KEPT]:
@@ -203,6 +208,5 @@ def _staged(
         run = lowered.executable.staged(sources, bindings, finish)
     except Exception as error:  # The opaque call works, or raises an error of its own.
         return _cannot_lower(error)
-    shaping = [each for each, _ in graph._signature.impl_dependencies]
-    depend_on([op, *shaping, *lowered.whole.ops])
+    depend_on([op, *lowered.executable.opened])
     return lambda: varying_like(run(), [*sources, *numbers])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -88,22 +88,38 @@ def _outputs(call: Call) -> list[Any]:
     if is_eager(operands):
         return call.shaped(call_host(partial(_host, call), operands, call.results, call.aliases))
     operands = varying_like(guarded_numbers(call, operands), operands)
-    is_open = not op.effectful and call.kernel() is None
-    run = _traces.composite(call, operands) if is_open else None
-    results = run() if callable(run) else _opaque(call, operands)
+    # Under a `grad` with no `jit`, NumPy runs both ways at once, and XLA would compile each op.
+    is_deferred = _is_concrete(operands) and not call.is_complex
+    run = None if is_deferred else _composite(call, operands)
+    results = run() if callable(run) else _opaque(call, operands, is_deferred)
     if not callable(run) or op._impl("Autograd") or op._impl("JVP"):
         results = with_tangents(op.name, partial(tangents_of, call), operands, results)
     guard = partial(without_gradient, op.name, operands)
     return call.shaped([y if i in call.tensor_results else guard(y) for i, y in enumerate(results)])
 
 
-def _opaque(call: Call, operands: list[Any]) -> list[Any]:
+def _is_concrete(operands: list[Any]) -> bool:
+    """Whether JAX traces them only for their derivatives."""
+    tracers = [x for x in operands if isinstance(x, jax.core.Tracer)]
+    return bool(tracers) and all(x.to_concrete_value() is not None for x in tracers)
+
+
+def _composite(call: Call, operands: Sequence[Any]) -> _traces.Staged | None:
+    is_open = not call.op.effectful and call.kernel() is None
+    return _traces.composite(call, operands) if is_open else None
+
+
+def _opaque(call: Call, operands: list[Any], may_open: bool) -> list[Any]:
+    """The results, with no derivative."""
     host = partial(_host, call)
 
     def pure(*arrays: Any) -> list[Any]:
-        if not is_eager(arrays) and (native := _native.function_for(call)) is not None:
-            _traces.depend_on([call.op])
-            return varying_like(native(*arrays), arrays)
+        if not is_eager(arrays):
+            if may_open and callable(run := _composite(call, arrays)):
+                return run()
+            if (native := _native.function_for(call)) is not None:
+                _traces.depend_on([call.op])
+                return varying_like(native(*arrays), arrays)
         return varying_like(call_host(host, arrays, call.results, call.aliases), arrays)
 
     with _x64.once():

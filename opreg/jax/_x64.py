@@ -8,7 +8,6 @@ boundary, not even a residual: a derivative recomputes what it needs, and XLA me
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Final
@@ -26,7 +25,6 @@ Flat = Callable[..., Sequence[Any]]
 
 _ONCE: Final = "opreg_call"
 _WIDE: Final = frozenset(map(np.dtype, ("int64", "uint64", "float64", "complex128")))
-_derived: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 _with_x64 = core.Primitive("with_x64")
 _with_x64.multiple_results = True
@@ -43,8 +41,9 @@ def once() -> AbstractContextManager[Any]:
 
 def stage(fn: Flat, operands: Sequence[Any]) -> core.ClosedJaxpr:
     """The jaxpr of a function that closes over no tracer. It may have 64-bit values."""
+    avals = [x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in operands]
     with jax.enable_x64(True):
-        jaxpr = jax.make_jaxpr(fn)(*operands)
+        jaxpr = jax.make_jaxpr(fn)(*avals)
     live, _ = pe.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals), instantiate=True)
     return core.ClosedJaxpr(live, jaxpr.consts)
 
@@ -53,10 +52,10 @@ def run(jaxpr: core.ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
     """Calls what `stage` gave. Where JAX narrows, no operand or result may have 64 bits."""
     if jax.enable_x64.value or not _has_wide(jaxpr.jaxpr):
         return list(core.jaxpr_as_fun(jaxpr)(*operands))
-    calls, rest = _cached(jaxpr, "parts", lambda: _parts(jaxpr))
+    calls, rest = _parts(jaxpr)
     if calls is not None:
         operands = [*operands, *_with_x64.bind(*jax.lax.stop_gradient(operands), jaxpr=calls)]
-    return list(_with_x64.bind(*operands, jaxpr=rest or jaxpr))
+    return list(_with_x64.bind(*operands, jaxpr=rest))
 
 
 def packed(x: Any) -> Any:
@@ -79,13 +78,6 @@ def _has_wide(jaxpr: core.Jaxpr) -> bool:
     return is_here or any(map(_has_wide, core.subjaxprs(jaxpr)))
 
 
-def _cached(jaxpr: core.ClosedJaxpr, key: Any, make: Callable[[], Any]) -> Any:
-    known = _derived.setdefault(jaxpr, {})
-    if key not in known:
-        known[key] = make()
-    return known[key]
-
-
 def _parts(closed: core.ClosedJaxpr) -> tuple[Any, Any]:
     """A jaxpr that makes the calls under `once`, and one that takes their results as inputs."""
     jaxpr = closed.jaxpr
@@ -93,7 +85,7 @@ def _parts(closed: core.ClosedJaxpr) -> tuple[Any, Any]:
     for eqn in jaxpr.eqns:
         (calls if _ONCE in str(eqn.source_info.name_stack) else others).append(eqn)
     if not calls:
-        return None, None
+        return None, closed
     made = [var for eqn in calls for var in eqn.outvars if not isinstance(var, core.DropVar)]
     count, info = len(jaxpr.invars), jaxpr.debug_info.with_unknown_names()
 
@@ -124,16 +116,14 @@ def _lower(context: Any, *operands: Any, jaxpr: core.ClosedJaxpr) -> Any:
 def _batch(axis: Any, operands: Any, dims: Any, *, jaxpr: core.ClosedJaxpr) -> Any:
     if all(dim is None for dim in dims):
         return _with_x64.bind(*operands, jaxpr=jaxpr), [None] * len(jaxpr.out_avals)
-    avals = tuple(map(jax.typeof, operands))
-    batched = jax.vmap(core.jaxpr_as_fun(jaxpr), tuple(dims))
-    staged = _cached(jaxpr, ("batch", avals, *dims), lambda: stage(batched, avals))
+    staged = stage(jax.vmap(core.jaxpr_as_fun(jaxpr), tuple(dims)), operands)
     return _with_x64.bind(*operands, jaxpr=staged), [0] * len(jaxpr.out_avals)
 
 
 def _jvp(primals: Any, tangents: Any, *, jaxpr: core.ClosedJaxpr) -> Any:
     results = _with_x64.bind(*primals, jaxpr=jaxpr)
     given = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
-    linear, places = _cached(jaxpr, ("jvp", *given), lambda: _tangents_of(jaxpr, list(given)))
+    linear, places = _tangents_of(jaxpr, list(given))
     found = _with_x64.bind(*primals, *given.values(), jaxpr=linear) if places else []
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in jaxpr.out_avals]
     return results, merged(zeros, places, found)
@@ -182,11 +172,7 @@ def _transpose(cotangents: Any, *operands: Any, jaxpr: core.ClosedJaxpr) -> list
         return pull(list(arrays[len(fixed) :]))
 
     arrays = [*(operands[i] for i in fixed), *given.values()]
-    avals = tuple(map(jax.typeof, arrays))
-    staged = _cached(
-        jaxpr, ("transpose", avals, tuple(linear), *given), lambda: stage(transposed, avals)
-    )
-    return merged(blanks, linear, _with_x64.bind(*arrays, jaxpr=staged))
+    return merged(blanks, linear, _with_x64.bind(*arrays, jaxpr=stage(transposed, arrays)))
 
 
 _with_x64.def_impl(_evaluate)
