@@ -179,9 +179,9 @@ def _isin_composite(x: Tensor, members: Tensor) -> Tensor:
     members = reshape(members, (members.size,))
     possible = x == x
     if {kind(x.dtype), kind(members.dtype)} == {"i", "u"}:
-        # Their common dtype may be a float, which would round. No negative number can match.
-        possible = x >= 0
-        members = cast(members[members >= 0], np.dtype(np.uint64))
+        # Their common dtype may be a float, which would round. Only what both hold can match.
+        possible = (x >= 0) & (x < 2**63)
+        members = cast(members, np.dtype(np.uint64))
         x = cast(x, members.dtype)
     members = sort(members)
     return possible & (searchsorted(members, x, "right") > searchsorted(members, x))
