@@ -5,11 +5,13 @@ The rules compute in exact dtypes, so they run under `jax.enable_x64`, and insid
 
 from opreg.jax._lax import (  # noqa: F401  Each adds its rules to the table.
     fft,
+    floats,
     indexing,
     layers,
     linalg,
     movement,
     pointwise,
+    products,
     reductions,
     sorting,
 )

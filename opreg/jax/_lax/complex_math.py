@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from opreg.jax._lax.numerics import DType, Function, divide, fence
+from opreg.jax._lax.numerics import DType, Function, divide, fence, where
 
 
 def less(x: Any, y: Any) -> Any:
@@ -24,19 +24,19 @@ def _at_most(x: Any, y: Any) -> Any:
 
 
 def _maximum(x: Any, y: Any) -> Any:
-    return jnp.where(jnp.isnan(x) | _at_most(y, x), x, y)
+    return where(jnp.isnan(x) | _at_most(y, x), x, y)
 
 
 def _minimum(x: Any, y: Any) -> Any:
-    return jnp.where(jnp.isnan(x) | _at_most(x, y), x, y)
+    return where(jnp.isnan(x) | _at_most(x, y), x, y)
 
 
 def _clip(x: Any, low: Any, high: Any) -> Any:
     def is_below(x: Any, y: Any) -> Any:
-        return jnp.where(x.real == y.real, x.imag < y.imag, x.real < y.real)
+        return where(x.real == y.real, x.imag < y.imag, x.real < y.real)
 
-    x = jnp.where(jnp.isnan(x) | is_below(low, x), x, low)
-    return jnp.where(jnp.isnan(x) | is_below(x, high), x, high)
+    x = where(jnp.isnan(x) | is_below(low, x), x, low)
+    return where(jnp.isnan(x) | is_below(x, high), x, high)
 
 
 def _multiply(x: Any, y: Any) -> Any:
@@ -50,42 +50,42 @@ def _scaled(x: Any, factor: Any) -> Any:
 def _divide(x: Any, y: Any) -> Any:
     """Smith's method, with NumPy's infinities and NaNs."""
     is_wide = abs(y.real) >= abs(y.imag)
-    large, small = jnp.where(is_wide, y.real, y.imag), jnp.where(is_wide, y.imag, y.real)
-    ratio = jnp.where(y == 0, 0, divide(small, large))
-    length = jnp.where(y == 0, 0, large + small * ratio)
-    real = jnp.where(is_wide, x.real + x.imag * ratio, x.real * ratio + x.imag)
-    imag = jnp.where(is_wide, x.imag - x.real * ratio, x.imag * ratio - x.real)
-    real, imag = jnp.where(y == 0, x.real, real), jnp.where(y == 0, x.imag, imag)
+    large, small = where(is_wide, y.real, y.imag), where(is_wide, y.imag, y.real)
+    ratio = where(y == 0, 0, divide(small, large))
+    length = where(y == 0, 0, large + small * ratio)
+    real = where(is_wide, x.real + x.imag * ratio, x.real * ratio + x.imag)
+    imag = where(is_wide, x.imag - x.real * ratio, x.imag * ratio - x.real)
+    real, imag = where(y == 0, x.real, real), where(y == 0, x.imag, imag)
     return lax.complex(divide(real, length), divide(imag, length))
 
 
 def _absolute(x: Any) -> Any:
-    return jnp.where(jnp.isinf(x), math.inf, lax.abs(x))
+    return where(jnp.isinf(x), math.inf, lax.abs(x))
 
 
 def _sign(x: Any) -> Any:
     size, ends = _absolute(x), (jnp.isinf(x.real), jnp.isinf(x.imag))
     unit = lax.complex(divide(x.real, size), divide(x.imag, size))
     parts = zip(ends, (x.real, x.imag), strict=True)
-    axis = lax.complex(*[jnp.where(is_end, jnp.sign(part), 0) for is_end, part in parts])
-    endless = jnp.where(ends[0] & ends[1], complex(math.nan, math.nan), axis)
-    return jnp.where(x == 0, 0, jnp.where(ends[0] | ends[1], endless, unit))
+    axis = lax.complex(*[where(is_end, jnp.sign(part), 0) for is_end, part in parts])
+    endless = where(ends[0] & ends[1], complex(math.nan, math.nan), axis)
+    return where(x == 0, 0, where(ends[0] | ends[1], endless, unit))
 
 
 def _power(x: Any, y: Any) -> Any:
     """NumPy takes a whole exponent below 100 by squaring."""
     is_whole = (y.imag == 0) & (abs(y.real) < 100) & (y.real == lax.floor(y.real))
-    count = jnp.where(is_whole, abs(y.real), 0).astype(np.int32)
+    count = where(is_whole, abs(y.real), 0).astype(np.int32)
     product, square = jnp.ones_like(x), x
     for bit in range(7):
         # A product with 1 would turn an infinity into a NaN.
         is_first = (count & (2**bit - 1) == 0) & (y.real > 0) & (y.real < 4)
-        more = jnp.where(is_first, square, _multiply(product, square))
-        product, square = jnp.where(count & 2**bit != 0, more, product), _multiply(square, square)
-    product = jnp.where(y.real < 0, _divide(jnp.ones_like(x), product), product)
-    result = jnp.where(is_whole, product, _exp(fence(_c_product(y, _log(x)))))
-    of_zero = jnp.where(y.real > 0, jnp.zeros_like(x), complex(math.nan, math.nan))
-    return jnp.where(y == 0, 1, jnp.where(x == 0, of_zero, result))
+        more = where(is_first, square, _multiply(product, square))
+        product, square = where(count & 2**bit != 0, more, product), _multiply(square, square)
+    product = where(y.real < 0, _divide(jnp.ones_like(x), product), product)
+    result = where(is_whole, product, _exp(fence(_c_product(y, _log(x)))))
+    of_zero = where(y.real > 0, jnp.zeros_like(x), complex(math.nan, math.nan))
+    return where(y == 0, 1, where(x == 0, of_zero, result))
 
 
 def _c_product(x: Any, y: Any) -> Any:
@@ -93,14 +93,14 @@ def _c_product(x: Any, y: Any) -> Any:
 
     def direction(z: Any) -> Any:
         parts = [
-            jnp.where(jnp.isinf(z) | (p != p), jnp.copysign(jnp.isinf(p).astype(p.dtype), p), p)
+            where(jnp.isinf(z) | (p != p), jnp.copysign(jnp.isinf(p).astype(p.dtype), p), p)
             for p in (z.real, z.imag)
         ]
         return lax.complex(*parts)
 
     plain = _multiply(x, y)
     is_lost = jnp.isnan(plain.real) & jnp.isnan(plain.imag) & (jnp.isinf(x) | jnp.isinf(y))
-    return jnp.where(is_lost, _scaled(_multiply(direction(x), direction(y)), math.inf), plain)
+    return where(is_lost, _scaled(_multiply(direction(x), direction(y)), math.inf), plain)
 
 
 # One part of each class that decides a result at infinity: each sign, in each quarter of a turn.
@@ -119,10 +119,10 @@ def _edge_results(ufunc: np.ufunc, dtype: DType) -> Any:
 def _class_of(part: Any) -> Any:
     size = abs(part)
     above, right = lax.sin(size) > 0, lax.cos(size) > 0
-    quarter = jnp.where(above, jnp.where(right, 0, 1), jnp.where(right, 3, 2))
-    found = jnp.where(size == math.inf, 4, jnp.where(size == 0, 5, quarter))
-    found = jnp.where(jnp.signbit(part), found + len(_SAMPLES), found)
-    return jnp.where(part != part, 2 * len(_SAMPLES), found).astype(np.int32)
+    quarter = where(above, 1 - right.astype(np.int32), 2 + right.astype(np.int32))
+    found = where(size == math.inf, 4, where(size == 0, 5, quarter))
+    found = where(jnp.signbit(part), found + len(_SAMPLES), found)
+    return where(part != part, 2 * len(_SAMPLES), found)
 
 
 def _with_edges(ufunc: np.ufunc, fn: Function) -> Function:
@@ -131,7 +131,7 @@ def _with_edges(ufunc: np.ufunc, fn: Function) -> Function:
     def function(x: Any) -> Any:
         table = jnp.asarray(_edge_results(ufunc, x.dtype))
         edge = table.at[_class_of(x.real), _class_of(x.imag)].get(mode="clip")
-        return jnp.where(jnp.isfinite(x), fn(x), edge)
+        return where(jnp.isfinite(x), fn(x), edge)
 
     return function
 
@@ -141,8 +141,8 @@ def _mirrored(fn: Function) -> Function:
 
     def function(x: Any) -> Any:
         is_below = jnp.signbit(x.imag)
-        result = fn(jnp.where(is_below, lax.conj(x), x))
-        return jnp.where(is_below, lax.conj(result), result)
+        result = fn(where(is_below, lax.conj(x), x))
+        return where(is_below, lax.conj(result), result)
 
     return function
 
@@ -160,8 +160,8 @@ def _turned(fn: Function) -> Function:
 def _odd(fn: Function) -> Function:
     def function(x: Any) -> Any:
         is_left = jnp.signbit(x.real)
-        result = _mirrored(fn)(jnp.where(is_left, -x, x))
-        return jnp.where(is_left, -result, result)
+        result = _mirrored(fn)(where(is_left, -x, x))
+        return where(is_left, -result, result)
 
     return function
 
@@ -200,7 +200,7 @@ FUNCTIONS: dict[str, Function] = {
     "multiply": _multiply,
     "square": lambda x: _multiply(x, x),
     "divide": _divide,
-    "reciprocal": lambda x: jnp.where(x == 0, math.nan, _divide(jnp.ones_like(x), x)),
+    "reciprocal": lambda x: where(x == 0, math.nan, _divide(jnp.ones_like(x), x)),
     "power": _power,
     "float_power": _power,
     "conjugate": lax.conj,
@@ -213,7 +213,7 @@ FUNCTIONS: dict[str, Function] = {
     "greater_equal": lambda x, y: _at_most(y, x),
     "maximum": _maximum,
     "minimum": _minimum,
-    "fmax": lambda x, y: jnp.where(jnp.isnan(y) | _at_most(y, x), x, y),
-    "fmin": lambda x, y: jnp.where(jnp.isnan(y) | _at_most(x, y), x, y),
+    "fmax": lambda x, y: where(jnp.isnan(y) | _at_most(y, x), x, y),
+    "fmin": lambda x, y: where(jnp.isnan(y) | _at_most(x, y), x, y),
     "clip": _clip,
 }

@@ -15,7 +15,7 @@ from opreg._ir.nodes import Node
 from opreg._lowering.rules import Rule
 from opreg._ops.pointwise import kind
 from opreg.jax._lax.checks import insist
-from opreg.jax._lax.numerics import broadcast, cast, gathering, widened
+from opreg.jax._lax.numerics import broadcast, cast, gathering, where, widened
 from opreg.jax._lax.pointwise import ufunc_rule
 from opreg.jax._lax.ranges import known, lies_within
 from opreg.jax._lax.table import RULES
@@ -39,7 +39,7 @@ def _positions(index: Any, size: Any, *, wraps: bool, is_read: bool = True) -> A
     if not is_safe:
         problem = f"an index is out of bounds for an axis of size {size}."
         insist((index >= lowest) & (index < size), IndexingError, problem)
-    return cast(jnp.where(index < 0, index + size, index), counter)
+    return cast(where(index < 0, index + size, index), counter)
 
 
 def _selection(x: Any, indices: Sequence[Any], axis: int) -> list[Any]:
@@ -109,7 +109,7 @@ def _scatter(x: Any, places: Sequence[Any], axis: int, value: Any, is_distinct: 
         order = lax.iota(_counter_for(size + flat.size), flat.size)
         last = jnp.zeros(size, order.dtype).at[flat].max(order, mode="drop")
         # Each loser gets a place of its own past the end, where it is dropped.
-        flat = jnp.where(gather(last, [flat], 0) == order, flat, size + order)
+        flat = where(gather(last, [flat], 0) == order, flat, size + order)
     target = merged.at[_key([flat], axis)]
     return target.set(updates, mode="drop", unique_indices=True).reshape(x.shape)
 
@@ -162,7 +162,7 @@ def _mask_put(x: Any, mask: Any, axis: int, value: Any, views: None) -> Any:
         insist(jnp.sum(chosen, dtype=_counter_for(mask.size)) == count, ShapeError, problem)
         value = gather(value, [jnp.cumsum(chosen, dtype=_counter_for(mask.size)) - 1], axis)
     value = broadcast(value, (*before, mask.size, *after)).reshape(x.shape)
-    return jnp.where(mask.reshape(mask.shape + (1,) * len(after)), value, x)
+    return where(mask.reshape(mask.shape + (1,) * len(after)), value, x)
 
 
 @RULES.maker("opreg::ufunc_at.functional")

@@ -19,7 +19,8 @@ from opreg._nn.products import _shared_by
 from opreg._ops.pointwise import kind
 from opreg._ops.reductions import lowest
 from opreg.jax._lax.checks import insist
-from opreg.jax._lax.numerics import Function, cast, divide, dot, fence, slopes, with_jvp
+from opreg.jax._lax.numerics import Function, cast, divide, fence, slopes, where, with_jvp
+from opreg.jax._lax.products import dot
 from opreg.jax._lax.ranges import known
 from opreg.jax._lax.table import RULES
 
@@ -44,7 +45,7 @@ def _affine(x: Any, weight: Any, bias: Any) -> Any:
     return x if bias is None else x + bias
 
 
-_layer("relu")(lambda x: jnp.where(x <= 0, 0, x))
+_layer("relu")(lambda x: where(x <= 0, 0, x))
 _layer("sigmoid")(
     # JAX's slope has `1 - out` in it, which is 0 long before the true one is.
     slopes(lambda t, out, x: t * (out * lax.logistic(-x)))(lambda x: lax.logistic(x))
@@ -122,9 +123,9 @@ def _grouped_linear(x: Any, weight: Any, ends: Any) -> Any:
     insist(is_valid, RequirementError, f"`ends` must not fall, and must lie from 0 to {size}.")
     rows, dtype = jnp.arange(size)[:, None], working_dtype(x.dtype)
     own = ((rows >= jnp.concatenate([jnp.zeros_like(ends[:1]), ends[:-1]])) & (rows < ends)).T
-    parts = jnp.where(own[..., None], cast(x, dtype), 0)
+    parts = where(own[..., None], cast(x, dtype), 0)
     products = dot(parts, jnp.swapaxes(weight, 1, 2), jnp.matmul, dtype)
-    return cast(jnp.sum(jnp.where(own[..., None], products, 0), 0), x.dtype)
+    return cast(jnp.sum(where(own[..., None], products, 0), 0), x.dtype)
 
 
 def _for_each_head(query: Any, x: Any) -> Any:
@@ -138,13 +139,13 @@ def _attention(query: Any, key: Any, value: Any, mask: Any, causal: bool, scale:
     keys = jnp.swapaxes(_for_each_head(query, key), -1, -2)
     scores = matmul(query * jnp.asarray(scale, query.dtype), keys)
     if causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -math.inf)
+        scores = where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -math.inf)
     if mask is not None:
-        scores = jnp.where(mask, scores, -math.inf) if mask.dtype == bool else scores + mask
+        scores = where(mask, scores, -math.inf) if mask.dtype == bool else scores + mask
     top = _largest(scores, -1)
     blind = top == -math.inf
-    weights = lax.exp(scores - jnp.where(blind, 0, top))
-    total = jnp.where(blind, 1, jnp.sum(weights, -1, keepdims=True))
+    weights = lax.exp(scores - where(blind, 0, top))
+    total = where(blind, 1, jnp.sum(weights, -1, keepdims=True))
     return matmul(weights, _for_each_head(query, value)) / total
 
 
@@ -191,8 +192,8 @@ def _better(one: Any, other: Any) -> Any:
     """Of two pairs of a value and its place: the first NaN, or else the first of the largest."""
     (x, i), (y, j) = one, other
     ties = (x == y) | ((x != x) & (y != y))
-    wins = jnp.where(ties, i < j, (x > y) | (x != x))
-    return jnp.where(wins, x, y), jnp.where(wins, i, j)
+    wins = where(ties, i < j, (x > y) | (x != x))
+    return where(wins, x, y), where(wins, i, j)
 
 
 @_layer("max_pool")

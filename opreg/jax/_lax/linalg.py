@@ -19,7 +19,7 @@ from opreg._errors import LinAlgError
 from opreg._ir.nodes import Node
 from opreg._lowering.rules import Rule
 from opreg.jax._lax.checks import Check, enforce, insist, located
-from opreg.jax._lax.numerics import Function, cast, with_jvp
+from opreg.jax._lax.numerics import Function, cast, where, with_jvp
 from opreg.jax._lax.table import RULES
 
 
@@ -61,14 +61,14 @@ def _quotient(linear: Any, divisor: Any) -> Any:
     return lax.custom_linear_solve(
         lambda x: x * divisor,
         linear,
-        lambda _, x: x / jnp.where((x == 0) & (divisor == 0), 1, divisor),
+        lambda _, x: x / where((x == 0) & (divisor == 0), 1, divisor),
         symmetric=True,
     )
 
 
 def _off_diagonal(linear: Any, divisor: Any) -> Any:
     eye = jnp.eye(linear.shape[-1], dtype=bool)
-    return _quotient(jnp.where(eye, 0, linear), jnp.where(eye, 1, divisor))
+    return _quotient(where(eye, 0, linear), where(eye, 1, divisor))
 
 
 def _completed(tangent: Any, basis: Any) -> Any:
@@ -126,8 +126,8 @@ def _det(a: Any) -> Any:
 def _from_triangle(a: Any, upper: bool) -> Any:
     """The Hermitian matrix that NumPy reads, so that all of a gradient goes to that triangle."""
     is_read = jnp.tri(a.shape[-1], dtype=bool)
-    a = jnp.where(is_read.T if upper else is_read, a, _adjoint(a))
-    return jnp.where(is_read & is_read.T, a.real, a) if a.dtype.kind == "c" else a
+    a = where(is_read.T if upper else is_read, a, _adjoint(a))
+    return where(is_read & is_read.T, a.real, a) if a.dtype.kind == "c" else a
 
 
 @_solver("cholesky")
@@ -238,7 +238,7 @@ def _pinv(a: Any, rtol: Any) -> Any:
 def _lstsq(a: Any, b: Any, rcond: Any) -> Any:
     """There are residuals only at full rank. A traced program that uses them checks that."""
     # LAPACK takes any other for the machine's precision.
-    rcond = jnp.where((rcond > 0) & (rcond < 1), rcond, np.finfo(np.float64).epsneg)
+    rcond = where((rcond > 0) & (rcond < 1), rcond, np.finfo(np.float64).epsneg)
     x, values = _pinv(a, rcond) @ b, _svdvals(a)
     rank = jnp.sum(values > rcond * values[:1], dtype=np.int32)
     misses = b - a @ x

@@ -15,7 +15,7 @@ from opreg._ir.nodes import Node
 from opreg._ops.pointwise import kind
 from opreg._symbolic import Sym
 from opreg.jax._lax.checks import insist
-from opreg.jax._lax.numerics import DType, broadcast, cast, widened, with_jvp
+from opreg.jax._lax.numerics import DType, broadcast, cast, where, widened, with_jvp
 from opreg.jax._lax.table import RULES
 
 RULES.rule("prim::convert")(cast)
@@ -140,7 +140,7 @@ def _update_slice(x: Any, update: Any, starts: Any, steps: Any) -> Any:
         gaps = [(0, 0, stride - 1) for stride in strides]
         is_new = lax.pad(jnp.ones(update.shape, bool), False, gaps)
         spread = lax.pad(update, np.zeros((), x.dtype), gaps)
-        update = jnp.where(is_new, spread, lax.dynamic_slice(x, corner, extents))
+        update = where(is_new, spread, lax.dynamic_slice(x, corner, extents))
     return lax.dynamic_update_slice(x, update, corner)
 
 

@@ -50,6 +50,13 @@ mlir.register_lowering(
 )
 
 
+def where(condition: Any, x: Any, y: Any) -> Any:
+    """`jnp.where`, whose numbers would leave 64-bit literals in a program that has no others."""
+    dtype = (x if hasattr(x, "dtype") else y).dtype
+    sides = [side if hasattr(side, "dtype") else np.array(side, dtype) for side in (x, y)]
+    return jnp.where(condition, *sides)
+
+
 def with_jvp(fn: Function, jvp: Function) -> Function:
     """`fn` of arrays, whose tangent is `jvp(result, arrays, tangents)`. None is a zero tangent."""
     custom: Any = jax.custom_jvp(fn)
@@ -95,6 +102,11 @@ def gathering(fn: Function, x: Any, *indices: Any) -> Any:
 def broadcast(x: Any, shape: Any) -> Any:
     shape = tuple(shape)
     return x if x.shape == shape else gathering(lambda x: jnp.broadcast_to(x, shape), x)
+
+
+def bits_of(x: Any) -> Any:
+    """Floats as the signed integers that have their bits."""
+    return lax.bitcast_convert_type(x, np.dtype(f"i{x.dtype.itemsize}"))
 
 
 def widened(x: Any) -> Any:
@@ -148,12 +160,3 @@ def _divide(x: Any, y: Any) -> Any:
 def divide(x: Any, y: Any) -> Any:
     """The correctly rounded quotient of real floats. `y` may be a number."""
     return _divide(*jnp.broadcast_arrays(x, jnp.asarray(y, x.dtype)))
-
-
-def dot(x: Any, y: Any, contract: Function, dtype: DType) -> Any:
-    """`contract(x, y)`, such as `jnp.matmul`, with NumPy's precision on every device."""
-    if dtype.kind == "b":
-        return dot(x, y, contract, FLOAT32) != 0
-    x, y = (widened(cast(each, dtype)) for each in (x, y))
-    exact = {"precision": lax.Precision.HIGHEST, "preferred_element_type": x.dtype}
-    return cast(contract(fence(x), fence(y), **exact), dtype)

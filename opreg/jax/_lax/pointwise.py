@@ -6,6 +6,7 @@ float. A ufunc that has none here for some kind of dtype is decomposed.
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
@@ -22,12 +23,13 @@ from opreg.jax._lax.checks import insist
 from opreg.jax._lax.numerics import (
     DType,
     Function,
+    bits_of,
     broadcast,
     cast,
     divide,
-    dot,
     fence,
     slopes,
+    where,
     widened,
 )
 from opreg.jax._lax.ranges import known, lies_within
@@ -38,7 +40,7 @@ _UFUNCS = {op.name: ufunc for ufunc, op in OPS.items() if op.name.startswith("op
 
 
 def _share(t: Any, loses: Any, ties: Any) -> Any:
-    return jnp.where(loses, 0, jnp.where(ties, t * 0.5, t))
+    return where(loses, 0, where(ties, t * 0.5, t))
 
 
 _maximum = slopes(
@@ -52,26 +54,35 @@ _fmod = slopes(lambda t, out, x, y: t, lambda t, out, x, y: -t * jnp.rint((x - o
     lambda x, y: lax.rem(x, y)
 )
 # JAX's slope is `out + 1`, which is 0 long before exp(x) is.
-_expm1 = slopes(lambda t, out, x: t * lax.exp(x))(lambda x: jnp.where(x == 0, x, lax.expm1(x)))
+_expm1 = slopes(lambda t, out, x: t * lax.exp(x))(lambda x: where(x == 0, x, lax.expm1(x)))
 
 
 @slopes(
-    lambda t, out, x, low, high: jnp.where((x < low) | (x > high), 0, t),
-    lambda t, out, x, low, high: jnp.where((x < low) & (low <= high), t, 0),
-    lambda t, out, x, low, high: jnp.where((x > high) | ((x < low) & (low > high)), t, 0),
+    lambda t, out, x, low, high: where((x < low) | (x > high), 0, t),
+    lambda t, out, x, low, high: where((x < low) & (low <= high), t, 0),
+    lambda t, out, x, low, high: where((x > high) | ((x < low) & (low > high)), t, 0),
 )
 def _clip(x: Any, low: Any, high: Any) -> Any:
     held = lax.min(lax.max(x, low), high)
-    chosen = jnp.where((x > high) | (low > high), high, jnp.where(x < low, low, x))
-    return jnp.where(held == chosen, chosen, held)  # They differ in NaNs and signs of zeros.
+    chosen = where((x > high) | (low > high), high, where(x < low, low, x))
+    return where(held == chosen, chosen, held)  # They differ in NaNs and signs of zeros.
 
 
 @slopes(
-    lambda t, out, x, y: t * y * _power(x, jnp.where((y == 0) & (x == 0), 1, y - 1)),
-    lambda t, out, x, y: t * out * lax.log(jnp.where((x == 0) & (y >= 0), 1, x)),
+    lambda t, out, x, y: t * y * _power(x, where((y == 0) & (x == 0), 1, y - 1)),
+    lambda t, out, x, y: t * out * lax.log(where((x == 0) & (y >= 0), 1, x)),
 )
 def _power(x: Any, y: Any) -> Any:
     return lax.pow(x, y)
+
+
+@slopes(lambda t, out, x: t / x)
+def _log(x: Any) -> Any:
+    """A subnormal is read from its bits. Taken for 0, it would give -inf."""
+    info, bits = jnp.finfo(x.dtype), bits_of(x)
+    is_tiny = (bits > 0) & (bits < 1 << info.nmant)
+    result = lax.log(where(is_tiny, bits.astype(x.dtype), x))
+    return where(is_tiny, result + (info.minexp - info.nmant) * math.log(2), result)
 
 
 def _integer_power(x: Any, y: Any) -> Any:
@@ -79,7 +90,7 @@ def _integer_power(x: Any, y: Any) -> Any:
 
     def step(state: Any, _: None) -> Any:
         result, x, y = state
-        return (jnp.where(y & 1 == 1, result * x, result), x * x, y >> 1), None
+        return (where(y & 1 == 1, result * x, result), x * x, y >> 1), None
 
     zero = (x ^ y) & 0  # Under `shard_map`, each part of the state must vary as the whole does.
     return lax.scan(step, (zero + 1, x + zero, y + zero), length=8 * x.dtype.itemsize)[0][0]
@@ -90,16 +101,16 @@ def _floor_divmod(x: Any, y: Any) -> tuple[Any, Any]:
     quotient, rest = lax.div(x, y), lax.rem(x, y)
     is_above = (rest != 0) & ((rest < 0) != (y < 0))
     quotient, rest = (
-        jnp.where(is_above, quotient - 1, quotient),
-        jnp.where(is_above, rest + y, rest),
+        where(is_above, quotient - 1, quotient),
+        where(is_above, rest + y, rest),
     )
-    return jnp.where(y == 0, 0, quotient), jnp.where(y == 0, 0, rest)
+    return where(y == 0, 0, quotient), where(y == 0, 0, rest)
 
 
 def _gcd(x: Any, y: Any) -> Any:
     def step(pair: Any) -> Any:
         x, y = pair
-        return jnp.where(y == 0, x, y), jnp.where(y == 0, y, lax.rem(x, y))
+        return where(y == 0, x, y), where(y == 0, y, lax.rem(x, y))
 
     zero = (x ^ y) & 0
     return jnp.abs(lax.while_loop(lambda pair: pair[1].any(), step, (x + zero, y + zero))[0])
@@ -150,7 +161,7 @@ _TABLES: dict[str, dict[str, Function]] = {
         "floor_divide": lambda x, y: _floor_divmod(x, y)[0],
         "remainder": lambda x, y: _floor_divmod(x, y)[1],
         "divmod": _floor_divmod,
-        "fmod": lambda x, y: jnp.where(y == 0, 0, lax.rem(x, y)),
+        "fmod": lambda x, y: where(y == 0, 0, lax.rem(x, y)),
         "power": _integer_power,
         "gcd": _gcd,
         "left_shift": lax.shift_left,
@@ -168,13 +179,13 @@ _TABLES: dict[str, dict[str, Function]] = {
         "clip": _clip,
         "floor": lax.floor,
         "ceil": lax.ceil,
-        "trunc": lambda x: jnp.where(x < 0, lax.ceil(x), lax.floor(x)),
+        "trunc": lambda x: where(x < 0, lax.ceil(x), lax.floor(x)),
         "rint": jnp.rint,
         "signbit": jnp.signbit,
         "sqrt": lax.sqrt,
         "exp": lax.exp,
         "expm1": _expm1,
-        "log": lax.log,
+        "log": _log,
         "log1p": lax.log1p,
         "sin": lax.sin,
         "cos": lax.cos,
@@ -241,10 +252,11 @@ def _raise_to(fn: Function, loop: tuple[DType, ...], x: Any, y: Any) -> Any:
     data = known(y)
     if data is not None and data.size and letter != "c" and (data == data.flat[0]).all():
         exponent = data.flat[0].item()
-        if (letter != "f" and exponent >= 0) or exponent in (1, 2, 3, 4):
-            fn = lambda x, y: lax.integer_pow(x, int(exponent))  # noqa: E731
-        elif exponent == 0.5 and not y.ndim and loop[0] in (np.float32, np.float64):
-            fn = lambda x, y: lax.sqrt(x)  # noqa: E731  As NumPy does, though -inf gives NaN.
+        if exponent in (1, 2, 3, 4) or (letter != "f" and 0 <= exponent < 2**63):
+            return _apply(lambda x, y: lax.integer_pow(x, int(exponent)), loop, x, y)
+        # As in NumPy, though -inf then gives NaN.
+        if exponent == 0.5 and not y.ndim and loop[0] in (np.float32, np.float64):
+            return _apply(lambda x, y: lax.sqrt(x), loop, x, y)
     return _apply(fn, loop, x, y)
 
 
@@ -252,12 +264,12 @@ def _raise_to(fn: Function, loop: tuple[DType, ...], x: Any, y: Any) -> Any:
 def _where(node: Node) -> Rule:
     dtype = dtype_of(node)
 
-    def where(condition: Any, x: Any, y: Any) -> Any:
+    def choose(condition: Any, x: Any, y: Any) -> Any:
         shape = jnp.broadcast_shapes(condition.shape, x.shape, y.shape)
         sides = [broadcast(cast(side, dtype), shape) for side in (x, y)]
-        return jnp.where(cast(condition, np.dtype(bool)), *sides)
+        return where(cast(condition, np.dtype(bool)), *sides)
 
-    return where
+    return choose
 
 
 @RULES.rule("opreg::round", when=lambda node: dtype_of(node).kind == "c")
@@ -270,9 +282,3 @@ def _round_parts(x: Any, decimals: int) -> Any:
         return jnp.rint(divide(part, scale)) * scale
 
     return lax.complex(rounded(x.real), rounded(x.imag))
-
-
-@RULES.maker("prim::matmul", "opreg::matmul", "opreg::dot")
-def _product(node: Node) -> Rule:
-    contract = jnp.dot if node.op.name == "opreg::dot" else jnp.matmul
-    return partial(dot, contract=contract, dtype=dtype_of(node))

@@ -17,7 +17,17 @@ from opreg._lowering.rules import Rule
 from opreg._ops.pointwise import kind
 from opreg._ops.reductions import lowest, reduced_shape
 from opreg.jax._lax import complex_math
-from opreg.jax._lax.numerics import DType, Function, cast, divide, fence, widened, with_jvp
+from opreg.jax._lax.numerics import (
+    DType,
+    Function,
+    bits_of,
+    cast,
+    divide,
+    fence,
+    where,
+    widened,
+    with_jvp,
+)
 from opreg.jax._lax.pointwise import ufunc_rule
 from opreg.jax._lax.table import RULES, dtype_of
 from opreg.numpy._cumulative import ASSOCIATIVE, binary_ufunc
@@ -83,9 +93,9 @@ def running(step: Function, x: Any) -> Any:
 def _split(x: Any) -> tuple[Any, Any]:
     """A factor near 1 and an exponent, for `_scaled`. Zeros, infinities and NaNs stay."""
     info = jnp.finfo(x.dtype)
-    bits = lax.bitcast_convert_type(lax.stop_gradient(abs(x)), np.dtype(f"i{x.dtype.itemsize}"))
+    bits = bits_of(abs(x))
     exponent = (bits >> info.nmant).astype(np.int32) - (info.maxexp - 1)
-    exponent = jnp.where(jnp.isfinite(x) & (x != 0), exponent, 0)
+    exponent = where(jnp.isfinite(x) & (x != 0), exponent, 0)
     return _scaled(x, -exponent), exponent
 
 
@@ -146,9 +156,9 @@ def _cumsum(x: Any, axis: int, dtype: DType) -> Any:
     if kind(dtype) == "f" and x.size != 0:
         # XLA starts at 0.0 and NumPy at the first term, which shows while all terms are -0.0.
         places = lax.broadcasted_iota(np.int32, x.shape, axis)
-        others = jnp.where((terms == 0) & jnp.signbit(terms), x.shape[axis], places)
+        others = where((terms == 0) & jnp.signbit(terms), x.shape[axis], places)
         negated = fence(jnp.zeros_like(sums)) - sums
-        sums = jnp.where(places < others.min(axis, keepdims=True), -fence(negated), sums)
+        sums = where(places < others.min(axis, keepdims=True), -fence(negated), sums)
     return cast(sums, dtype)
 
 
@@ -186,7 +196,7 @@ def _real_extreme(x: Any, axes: Axes, is_max: bool) -> Any:
         x = arrays[0]
         chosen = (x == _kept(result, x, axes, True)) | (x != x)
         ties = jnp.maximum(jnp.sum(chosen, tuple(axes), x.dtype), 1)
-        return jnp.sum(jnp.where(chosen, tangents[0], 0), tuple(axes)) / ties
+        return jnp.sum(where(chosen, tangents[0], 0), tuple(axes)) / ties
 
     return with_jvp(partial(lax.reduce_max if is_max else lax.reduce_min, axes=tuple(axes)), jvp)(x)
 
@@ -195,9 +205,9 @@ def _first_extreme(x: Any, is_max: bool, skips_nan: bool = False) -> Any:
     """The place of a complex extreme along the first axis. The first NaN wins, or else loses."""
     is_nan, chosen = jnp.isnan(x), ~jnp.isnan(x)
     for part in (x.real, x.imag):
-        part = jnp.where(chosen, part if is_max else -part, -math.inf)
+        part = where(chosen, part if is_max else -part, -math.inf)
         chosen &= part == part.max(0)
-    return jnp.argmax(chosen if skips_nan else jnp.where(is_nan.any(0), is_nan, chosen), 0)
+    return jnp.argmax(chosen if skips_nan else where(is_nan.any(0), is_nan, chosen), 0)
 
 
 def extreme(x: Any, axes: Axes, keepdims: bool, is_max: bool, skips_nan: bool = False) -> Any:
