@@ -16,9 +16,10 @@ from opreg._errors import UnsupportedError
 from opreg._ir.liveness import live_nodes
 from opreg._ir.nodes import Block, Node, Passed, Value, values_in
 from opreg._lowering.rules import Rule, Rules
+from opreg._ops.basics import ITEM, REQUIRE
 from opreg._ops.marks import WITH_GRADIENT
 from opreg._passes.decomposition import decompose_for
-from opreg._symbolic import Sym, Symbol, evaluator
+from opreg._symbolic import Sym, Symbol, SymBool, evaluator
 
 # Its binding is the host's device for the run, which stands for each Device in the graph.
 PLACE: Final = Passed("place")
@@ -80,6 +81,21 @@ def refusal(node: Node, problem: str) -> UnsupportedError:
     return UnsupportedError(f"{node.op.original.name}, called at {node.source}, {problem}")
 
 
+def _requiring_arrays(block: Block) -> list[Node]:
+    """The nodes, with `require(x)` for each `require(item(x))`: a host checks that without data."""
+    arrays: dict[Any, Value] = {}
+    nodes = []
+    for node in block.nodes:
+        if node.op is ITEM and isinstance(node.outputs[0], SymBool) and not node.inputs[0].shape:
+            arrays[node.outputs[0].node] = node.inputs[0]
+        elif node.op is REQUIRE and (key := getattr(node._values[0], "node", None)) in arrays:
+            node = node._with(REQUIRE, [arrays[key], node._values[1]], ())
+        elif node.op.schema.is_mutable:
+            arrays.clear()
+        nodes.append(node)
+    return nodes
+
+
 class HostProgram:
     """`program(bindings, inputs)` gives the outputs of a lowered block, which may be any nest.
 
@@ -90,7 +106,8 @@ class HostProgram:
         assembler = _Assembler(block.inputs, symbols, host)
         # The nodes of a plan (see `_passes/reinplace.py`) may write, which liveness does not see.
         writes = any(node.op.schema.is_mutable for node in block.nodes)
-        for node in block.nodes if writes else live_nodes(block.nodes, block.outputs, symbols):
+        kept = _requiring_arrays(block)
+        for node in kept if writes else live_nodes(kept, block.outputs, symbols):
             assembler.add(node)
         result = assembler.operand(block.outputs)
         nodes = assembler.nodes

@@ -8,7 +8,8 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
-from opreg.torch._aten.gradients import may_be_differentiated
+from opreg.torch import _private
+from opreg.torch._aten.gradients import may_be_differentiated, with_gradient
 
 _UNSIGNED_ZERO: Final = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _FLOAT8: Final = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, *_UNSIGNED_ZERO)
@@ -36,7 +37,15 @@ def stand_in(dtype: torch.dtype) -> torch.dtype:
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in NARROW else stand_in(dtype)
+    if kind(dtype) in "iU":
+        return torch.int64
+    return torch.float32 if dtype in NARROW else dtype
+
+
+def is_compiling() -> bool:
+    """Whether the ops go to a compiler, and not into a program that people and tools read."""
+    has_tracer = _private.count_dispatch_modes() and _private.get_proxy_mode() is not None
+    return bool(has_tracer) and not torch.compiler.is_exporting()
 
 
 def doubled(x: Tensor) -> Tensor:
@@ -66,7 +75,18 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     elif dtype is torch.float8_e8m0fnu:
         x = x.float()
         x = torch.where(x > 0, x, torch.nan)
-    return x.to(dtype)
+    return _narrowed(x, dtype) if dtype.itemsize < 8 and is_compiling() else x.to(dtype)
+
+
+def _narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Inductor leaves out a conversion to a half, and that of a range to a small integer."""
+    if kind(dtype) == "i" and kind(x.dtype) in "iU" and dtype.itemsize <= x.itemsize:
+        return (x.long() & (256**dtype.itemsize - 1)).to(dtype)
+    if dtype not in (torch.float16, torch.bfloat16):
+        return x.to(dtype)
+    bits = x.detach().to(dtype).view(torch.int16)
+    rounded = torch.maximum(bits, bits).view(dtype)
+    return torch.where(x.isfinite(), with_gradient(rounded, x).to(dtype), x.to(dtype))
 
 
 def _rounded_to_odd(x: Tensor) -> Tensor:

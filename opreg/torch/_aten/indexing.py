@@ -13,11 +13,12 @@ from torch import Tensor
 
 from opreg._errors import IndexingError
 from opreg.torch._aten.asserting import check
-from opreg.torch._aten.dtypes import accumulator, by_parts, cast, moving, repeating
+from opreg.torch._aten.dtypes import accumulator, by_parts, cast, moving, repeating, stand_in
 from opreg.torch._aten.table import RULES
 
 
-def _checked(indices: Tensor, size: Any, may_wrap: bool = False) -> Tensor:
+def checked(indices: Tensor, size: Any, may_wrap: bool = False) -> Tensor:
+    """The int64 indices, which raise unless all are in bounds."""
     inside = (indices >= (-size if may_wrap else 0)) & (indices < size)
     which = f"of size {size}" if type(size) is int else "of its array"
     check(inside, IndexingError, f"An index is out of bounds for an axis {which}.")
@@ -27,7 +28,7 @@ def _checked(indices: Tensor, size: Any, may_wrap: bool = False) -> Tensor:
 
 @RULES.rule("prim::take")
 def _take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    places = _checked(indices, x.shape[axis])
+    places = checked(indices, x.shape[axis])
     return repeating(lambda x: x.index_select(axis, places), x)
 
 
@@ -37,7 +38,7 @@ def _index(x: Tensor, indices: list[Tensor], axis: int) -> Tensor:
     # NumPy checks an array's indices only if something is picked, and an integer always.
     spread = torch.broadcast_tensors(*indices) if len(indices) > 1 else indices
     key = [
-        _checked(whole if index.ndim else index, size, may_wrap=True)
+        checked(whole if index.ndim else index, size, may_wrap=True)
         for index, whole, size in zip(indices, spread, x.shape[axis:], strict=False)
     ]
     return repeating(lambda x: torch.ops.aten.index.Tensor(x, [*[None] * axis, *key]), x)
@@ -54,13 +55,14 @@ def _scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
     size = x.shape[axis]
     news = torch.arange(indices.shape[0], device=x.device) + size
     sources = torch.arange(size, device=x.device)
-    sources = sources.scatter_reduce(0, _checked(indices, size), news, "amax")
+    sources = sources.scatter_reduce(0, checked(indices, size), news, "amax")
     return moving(lambda *both: torch.cat(both, axis).index_select(axis, sources), x, updates)
 
 
 @RULES.rule("prim::scatter_add")
 def _scatter_add(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
-    places, working = _checked(indices, x.shape[axis]), accumulator(x.dtype)
+    places = checked(indices, x.shape[axis])
+    working = accumulator(x.dtype) if x.is_floating_point() else stand_in(x.dtype)
 
     def add(x: Tensor, updates: Tensor) -> Tensor:
         return x.index_add(axis, places, updates)

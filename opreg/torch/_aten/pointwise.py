@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from opreg._errors import ShapeError
 from opreg._ir.nodes import Node
 from opreg._lowering.rules import Rule
 from opreg.numpy._pointwise import loop_of
+from opreg.torch._aten import wrapping
 from opreg.torch._aten.asserting import check
 from opreg.torch._aten.dtypes import SIGN_BIT, accumulator, cast, kind, stand_in
 from opreg.torch._aten.gradients import is_traced, may_be_differentiated, zero_with_gradient
@@ -130,21 +131,23 @@ def _constant_power(node: Node) -> Rule | None:
     is_wide_float = loop[0] in (torch.float32, torch.float64)
     if number not in ((2, 3, 0.5, -1) if is_wide_float else (2, 3)):
         return None
+    if kind(loop[0]) != "f":
+        return _promoting(node, lambda x, y: reduce(wrapping.multiply, [x] * int(number)), loop)
     number = number if number == 0.5 else int(number)
     return _promoting(node, lambda x, y: torch.pow(x, number), loop)
 
 
-define("add", biUf=torch.add)
-define("subtract", iUf=torch.sub)
-define("multiply", biUf=torch.mul)
+define("add", bf=torch.add, iU=wrapping.add)
+define("subtract", f=torch.sub, iU=wrapping.subtract)
+define("multiply", bf=torch.mul, iU=wrapping.multiply)
 define("divide", f=torch.div, i=partial(torch.div, rounding_mode="trunc"), U=_divide_unsigned)
 define("prim::fmod", f=_fmod, i=torch.fmod, U=lambda x, y: x - _divide_unsigned(x, y) * y)
 define("power float_power", f=torch.pow, i=_integer_power, U=_unsigned_power)
 define("maximum", bif=torch.maximum, U=lambda x, y: _unsigned(torch.maximum)(x, y) ^ SIGN_BIT)
 define("minimum", bif=torch.minimum, U=lambda x, y: _unsigned(torch.minimum)(x, y) ^ SIGN_BIT)
-define("negative", iUf=torch.neg)
-define("square", iUf=torch.square)
-define("absolute fabs", fi=torch.abs)
+define("negative", f=torch.neg, iU=wrapping.negative)
+define("square", f=torch.square, iU=lambda x: wrapping.multiply(x, x))
+define("absolute fabs", f=torch.abs, i=wrapping.absolute)
 define("gcd", i=lambda x, y: torch.gcd(x, y).abs())
 
 define("equal", biUf=torch.eq)
