@@ -214,7 +214,8 @@ class Bridge:
 
     def _fake(self, /, *args: Any, **kwargs: Any) -> Any:
         op, values = self.op, bind(self.op, args, kwargs)
-        may_open = torch.is_inference_mode_enabled() and not self._info.written_at
+        skips_autograd = torch.is_inference_mode_enabled() or not self._info.tensor_at
+        may_open = skips_autograd and not self._info.written_at
         if may_open and (result := self._open(values)) is not NotImplemented:
             return result
         if self._info.written_at:

@@ -51,6 +51,12 @@ def run(op: Op, values: list[Any], for_torch_op: bool = False) -> Any:
     return _run(op, info_of(op), values, for_torch_op) if result is NotImplemented else result
 
 
+def run_in_python(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    """For C++, which has checked the call but has no kernel of its own to run."""
+    info = info_of(op)
+    return _run(op, info, info.join(args, kwargs), False)
+
+
 def _run(op: Op, info: SchemaInfo, values: list[Any], for_torch_op: bool) -> Any:
     top = current_stack()
     if top is not None and top.tracer is not None:

@@ -23,8 +23,9 @@ from opreg.torch._backwards import closed_over
 from opreg.torch._bridge import foreign_keys
 from opreg.torch._devices import candidates, key_of
 from opreg.torch._forwards import forwards_of
-from opreg.torch._kernels import kernel_of, run, stops_autocast
+from opreg.torch._kernels import kernel_of, run, run_in_python, stops_autocast
 from opreg.torch._layouts import agreed_of, conform_results
+from opreg.torch._lowered import has_numpy_composite
 from opreg.torch._plain_tape import plain_tape
 from opreg.torch._results import checked_results
 from opreg.torch._storages import TENSOR_OPS, torch_tensors
@@ -73,6 +74,8 @@ def route_of(op: Op, tensor: torch.Tensor) -> Route:
     kernels = tuple((kernel_of(op, impl), impl.when, impl) for impl in impls[:count])
     end = next((i + 1 for i, impl in enumerate(impls) if impl.when is None), 0)
     rest = impls[count:end] if _returns_plainly(op) and not op._builtin else []
+    if count == len(impls) and has_numpy_composite(op) and info_of(op).returns_one_fresh:
+        kernels += ((partial(run_in_python, op), None, op._declared["Composite"][0]),)
     native = options = None
     has_streams = device.type == "cuda" and not torch.version.hip
     if len(rest) == 1 and isinstance(rest[0].fn, NativeKernel) and (tensor.is_cpu or has_streams):
