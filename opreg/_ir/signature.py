@@ -98,7 +98,7 @@ def canonical(
     rest = dict(kwargs)
     while len(args) < len(positional) and positional[len(args)] in rest:
         args = (*args, rest.pop(positional[len(args)]))
-    return args, rest if ANY_KEYWORDS in positional else dict(sorted(rest.items()))
+    return args, rest if ANY_KEYWORDS in positional else {key: rest[key] for key in sorted(rest)}
 
 
 def check_registry(signature: Signature, ops: set[Any]) -> None:

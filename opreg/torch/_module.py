@@ -166,7 +166,23 @@ class _Runner:
     @_private.untraced
     def run(self, place: torch.device, given: Sequence[Any]) -> list[Any]:
         """The results that are no constants. Every guard is checked before anything is written."""
-        executable, leaves = self._current(), list(given)
+        output = _private.dynamo_output()
+        is_trial = output is not None and _private.is_dynamo_fake_run(output)
+        try:
+            executable = self._current()
+            sources, bindings, place = self._bind(executable, given, place)
+        except GuardError as error:
+            if is_trial:  # Dynamo breaks its graph for this one, and the eager call then raises.
+                raise NotImplementedError(f"GuardError: {error}") from error
+            raise
+        results = executable(sources, bindings, place)
+        if is_trial:
+            self._tell_dynamo(output, executable, sources)
+        pairs = zip(self._results, results, strict=True)
+        return [result for (kind, _), result in pairs if kind != "constant"]
+
+    def _bind(self, executable: Executable, given: Sequence[Any], place: torch.device) -> Any:
+        leaves = list(given)
         for at, content in self._objects.items():
             leaves[at] = content
         for at, (_, path, detached) in enumerate(self._held, len(leaves) - len(self._held)):
@@ -175,18 +191,10 @@ class _Runner:
         sources, bindings = self._binder(leaves)
         if problem := executable.memory_problem(sources):
             raise differs(problem)
-        place = _on_one_device(executable, sources, place)
-        if (output := _private.dynamo_output()) is None:
-            results = executable(sources, bindings, place)
-        else:
-            results = self._run_for_dynamo(output, executable, sources, bindings, place)
-        pairs = zip(self._results, results, strict=True)
-        return [result for (kind, _), result in pairs if kind != "constant"]
+        return sources, bindings, _on_one_device(executable, sources, place)
 
-    def _run_for_dynamo(self, output: Any, executable: Executable, *call: Any) -> list[Any]:
-        if not _private.is_dynamo_fake_run(output):
-            return executable(*call)
-        pairs = zip(executable.graph._signature.sources, call[0], strict=True)
+    def _tell_dynamo(self, output: Any, executable: Executable, fakes: list[torch.Tensor]) -> None:
+        pairs = zip(executable.graph._signature.sources, fakes, strict=True)
         written = [fake for spec, fake in pairs if spec.written]
 
         def add_guards(module: Any) -> None:
@@ -195,9 +203,7 @@ class _Runner:
 
         if not torch.compiler.is_exporting():
             output.add_graph_finalizer(add_guards)
-        results = executable(*call)
         _private.forget_inner_symbols(output)
-        return results
 
 
 @torch.compiler.substitute_in_graph(pytree._attributes)

@@ -28,12 +28,7 @@ def copied_results(block: Block, output_spec: OutputSpec) -> tuple[list[int], li
     """Places among the flat outputs: of those that always need a copy, of those that need one on
     the tape, since another node may save them, and of the rest, which `is_saved` decides."""
     roots, repeated = _roots(block.nodes)
-    taken, read = set(block.inputs), set[Value]()
-    for node in block.nodes:
-        if _may_save(node):
-            read.update(root for value in operands(node) for root in roots.get(value, [value]))
-        if len(results := values_in(node.outputs)) > 1 and node.op._builtin:
-            read.update(results)
+    taken, read = set(block.inputs), saved_arrays(block)
     always, on_tape, rest = [], [], []
     for at in dict.fromkeys(a.at for a in output_spec.aliases if a.kind in ("fresh", "scalar")):
         value = block.outputs[at]
@@ -44,6 +39,17 @@ def copied_results(block: Block, output_spec: OutputSpec) -> tuple[list[int], li
             taken.update(own)
             (rest if read.isdisjoint(own) else on_tape).append(at)
     return always, on_tape, rest
+
+
+def saved_arrays(block: Block) -> set[Value]:
+    """The arrays that a backward may read, but for a lone result that its own op saves."""
+    roots, saved = _roots(block.nodes)[0], set[Value]()
+    for node in block.nodes:
+        if _may_save(node):
+            saved.update(root for value in operands(node) for root in roots.get(value, [value]))
+        if len(results := values_in(node.outputs)) > 1 and node.op._builtin:
+            saved.update(results)
+    return saved
 
 
 def _roots(nodes: Sequence[Node]) -> tuple[dict[Value, list[Value]], set[Value]]:

@@ -26,9 +26,10 @@ from opreg.torch._custom_calls import prepare_custom_calls
 from opreg.torch._grafts import graft_view, may_differentiate
 from opreg.torch._host import TorchHost
 from opreg.torch._memory_guards import memory_problem
-from opreg.torch._ownership import copied_results, is_saved
+from opreg.torch._ownership import copied_results, is_saved, saved_arrays
 from opreg.torch._storages import shares_storage
 from opreg.torch._views import follow, reverses
+from opreg.torch._writes import KEEP
 
 _REAL = (torch.Tensor, torch.nn.Parameter)
 
@@ -52,6 +53,7 @@ class Executable:
         self._specs = specs = self.graph._signature.sources
         self._needs_memory_guards = any(s.written or s.layout or s.placement for s in specs)
         self._changing = [i for i, spec in enumerate(specs) if spec.written or spec.placement]
+        self._saved = saved_arrays(self.graph._block) if self._changing else set()
         spec = self.graph._output_spec
         self._functional = _Program(self.graph, self.graph._block, spec.writes, host)
         self.copies_a_view = any(reverses(step) for alias in spec.aliases for step in alias.steps)
@@ -101,7 +103,8 @@ class Executable:
         for at in self._changing:
             if self._specs[at].written and at not in self._untaped:
                 _check_target(self._specs[at].name, sources[at])
-            starts[at] = sources[at].clone()
+            is_kept = is_taped and self._specs[at].value in self._saved and _is_compiled()
+            starts[at] = KEEP(sources[at]) if is_kept else sources[at].clone()
         outputs, paths = self._functional(bindings, starts, is_taped)
         for at, new in self._functional.writes:
             if at in self._untaped and sources[at].requires_grad:
@@ -163,6 +166,12 @@ def _view(parent: torch.Tensor, alias: OutputAlias, path: Any, outputs: Any) -> 
         return own if shares_storage(own, parent) else graft_view(follow(parent, path), own)
     parent = parent.detach() if alias.detached else parent
     return follow(parent, path) if path else parent[...]
+
+
+def _is_compiled() -> bool:
+    """Then PyTorch would see through a `clone`, and save the input that is to be overwritten."""
+    is_own = torch.compiler.is_exporting() or _private.in_functorch()
+    return _private.is_functionalizing() and not is_own
 
 
 def _may_be_differentiated_later() -> bool:
