@@ -102,7 +102,7 @@ class Backend:
         return getattr(getattr(self, hook), "__func__", None) is not getattr(Backend, hook)
 
     def _holds(self, dtype: np.dtype[Any]) -> bool:
-        return self.dtypes is None or any(dtype == each for each in self.dtypes)
+        return self.dtypes is None or dtype in tuple(self.dtypes)
 
     def _on(self, device: Device) -> AbstractContextManager[Any]:
         """A block in which kernels run on this one of its devices."""
@@ -111,3 +111,7 @@ class Backend:
     def _kernel(self, op: Op, values: Sequence[Any]) -> Callable[..., Any] | None:
         """Its own kernel for a built-in op. Any that is registered for the device comes first."""
         return None
+
+    def _has_kernel(self, op: Op, values: Sequence[Any], results: Any) -> bool:
+        """Whether `_kernel` has one for a call on abstract Tensors, whose sizes may be symbolic."""
+        return self._kernel(op, values) is not None

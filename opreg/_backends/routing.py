@@ -79,7 +79,7 @@ def has_kernel(op: Op, values: Sequence[Any], results: Any, device: Device) -> b
     for impl in op._impls.get(device._key, ()):
         if impl.when is None or (static and impl.when(*args, **kwargs)):
             return True
-    return backend is not None and op._builtin and backend._kernel(op, values) is not None
+    return backend is not None and op._builtin and backend._has_kernel(op, values, results)
 
 
 def route_of(op: Op, device: Device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Route:

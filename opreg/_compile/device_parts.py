@@ -10,7 +10,9 @@ from opreg._backends.transfers import upload
 from opreg._compile.capture import Capture
 from opreg._compile.graph import Graph
 from opreg._compile.program import Program
+from opreg._context import using
 from opreg._core import CPU, Device, Op, Tensor, abstract_tensor, hooks, wrap
+from opreg._core.buffers import buffer_ops
 from opreg._core.definitions import make_op
 from opreg._core.schema_info import info_of
 from opreg._errors import ResultError
@@ -100,11 +102,12 @@ def _part(nodes: list[Node], results: list[Value], target: Target) -> Node:
     inputs = [value for value in dict.fromkeys(given) if value.constant is None]
     found = [s for n in nodes for s in (*symbols_read(n), *symbols_in(sizes_in(n.outputs)))]
     symbols = list(dict.fromkeys(found))
-    kernel = _Part(Block(inputs, *_with_own_results(nodes, results)), symbols, target)
+    rule = _Part(Block(inputs, *_with_own_results(nodes, results)), symbols, target)
     schema = parse_schema(
         "opreg::subgraph(Tensor[] inputs, Any numbers, Device device) -> Tensor[]"
     )
-    op = make_op(schema, impls={target.device._key: kernel})
+    op = make_op(schema)
+    op._tensor_rule = rule
     values = [inputs, [sym_of(symbol) for symbol in symbols], target.device]
     return Node(op, values, [results], nodes[0].source)
 
@@ -129,7 +132,7 @@ def _with_own_results(nodes: list[Node], results: list[Value]) -> tuple[list[Nod
 
 
 class _Part:
-    """The kernel of one part. It has the backend compile it for each new set of sizes."""
+    """Runs one part. It has the backend compile it for each new set of sizes."""
 
     def __init__(self, block: Block, symbols: list[Symbol], target: Target) -> None:
         self.program = Program(block, symbols, False)
@@ -137,20 +140,26 @@ class _Part:
         self.symbols, self.target, self.count = symbols, target, len(block.outputs)
         self._compiled: OrderedDict[Any, Callable[..., Sequence[Any]]] = OrderedDict()
 
-    def __call__(self, buffers: list[Any], numbers: list[Any], device: Any) -> Sequence[Any]:
+    def __call__(self, inputs: list[Tensor], numbers: list[Any], device: Device) -> list[Tensor]:
+        backend, buffers = self.target.backend, list(map(hooks.driver.buffer_of, inputs))
+        with using(stack=None), backend._on(device):
+            results = self._function(buffers, numbers)(*buffers)
+        fits = isinstance(results, (list, tuple)) and len(results) == self.count
+        if not fits or not all(hasattr(r, "shape") and hasattr(r, "dtype") for r in results):
+            raise ResultError(
+                f"the function that the {backend.name} backend's compile gave must return a list "
+                f"of {self.count} buffers, one for each of graph.outputs"
+            )
+        return [wrap(own, device) for own in buffer_ops(device._key).unshared(results, buffers)]
+
+    def _function(self, buffers: list[Any], numbers: list[Any]) -> Callable[..., Sequence[Any]]:
         key = (tuple(tuple(buffer.shape) for buffer in buffers), repr(numbers))
         function = self._compiled.get(key)
         if function is None:
             function = self._compiled[key] = self._compile(buffers, numbers)
             if len(self._compiled) > _MAX_COMPILED:
                 self._compiled.popitem(last=False)
-        results = function(*buffers)
-        if not isinstance(results, (list, tuple)) or len(results) != self.count:
-            raise ResultError(
-                f"the function that the {self.target.backend.name} backend's compile gave must "
-                f"return a list of {self.count} buffers, one for each of graph.outputs"
-            )
-        return results
+        return function
 
     def _compile(self, buffers: list[Any], numbers: list[Any]) -> Callable[..., Sequence[Any]]:
         device = self.target.device

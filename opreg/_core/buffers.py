@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,23 @@ class BufferOps:
         if first and second:
             return a is b or (first[0] < second[1] and second[0] < first[1])
         return _owner(a) is _owner(b)
+
+    def unshared(self, results: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+        """`results`, with a copy of each that may share memory with `others` or an earlier one."""
+        owners: set[int] = set()
+        addressed: list[Any] = []  # Only buffers that show their memory are compared in pairs.
+        own = []
+        for i, buffer in enumerate((*others, *results)):
+            shows_memory = isinstance(buffer, np.ndarray) or _extent(buffer) is not None
+            if i >= len(others):
+                if shows_memory:
+                    is_shared = any(self.may_share_memory(buffer, each) for each in addressed)
+                else:
+                    is_shared = id(_owner(buffer)) in owners
+                own.append(self.copy(buffer) if is_shared else buffer)
+            owners.add(id(_owner(buffer)))
+            addressed += [buffer] * shows_memory
+        return own
 
     def shares_memory(self, a: Any, b: Any) -> bool:
         """As exact as it can be: True makes a call fail."""

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from opreg._backends import Backend
-from opreg._core import Array, Device, Op, Tensor, abstract_tensor
+from opreg._core import Array, Device, Op, Tensor
 from opreg._core.abstract_eval import infer
 from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._ir.nodes import Block, Node, Value, operands, values_in
@@ -19,7 +19,6 @@ from opreg._lowering.program import lower
 from opreg._ops.basics import SCALAR
 from opreg._ops.gather import NONZERO
 from opreg._passes.target import may_be_compiled
-from opreg._symbolic import Sym
 from opreg.jax._backend_buffers import Buffer, Spares, borrowed, own_settings
 from opreg.jax._backend_functions import Function
 from opreg.jax._host import JaxHost
@@ -66,15 +65,19 @@ class Xla(Backend):
         block = graph._block._replace(outputs=list(graph.outputs))
         return Function(block, self._devices, self._spares)
 
+    def _has_kernel(self, op: Op, values: Sequence[Any], results: Any) -> bool:
+        return op is NONZERO or self._takes(_node(op, values, results))
+
+    def _takes(self, node: Node) -> bool:
+        return may_be_compiled(node, self) and self.supports(node)
+
     def _kernel(self, op: Op, values: Sequence[Any]) -> Callable[..., Any] | None:
-        if op is SCALAR:
+        if op is SCALAR:  # Compiled, it would be so for each value.
             return lambda value, dtype, device: self.upload(np.array(value, dtype), device.index)
         if op is NONZERO:
             return lambda mask: self.upload(NONZERO.kernel("CPU")(self.download(mask)), mask.index)
         if op.name not in RULES:
             return None
-        if leaves([list(values), [t.shape for t in leaves(list(values), Tensor)]], Sym):
-            return self._new_kernel(op, values)  # A pass asks whether there is one.
         key = f"{op.name}{map_leaves(lambda t: (t.shape, t.dtype, t.device), [*values], Tensor)}"
         if (kernel := self._kernels.get(key) or self._new_kernel(op, values)) is not None:
             self._kernels[key] = kernel
@@ -83,22 +86,21 @@ class Xla(Backend):
         return kernel
 
     def _new_kernel(self, op: Op, values: Sequence[Any]) -> Callable[..., Any] | None:
-        info = info_of(op)
-        device = leaves(list(values), (Tensor, Device))[0]
-        device = device if type(device) is Device else device.device
-        likes = map_leaves(lambda t: abstract_tensor(t.shape, t.dtype, device), [*values], Tensor)
-        arguments, outputs = map_leaves(
-            lambda t: Value(t.shape, t.dtype, device),
-            [likes, infer(op, info, likes, device)[0]],
-            Tensor,
-        )
-        node = Node(op, arguments, outputs, "")
-        if not may_be_compiled(node, self) or not self.supports(node):
+        info, places = info_of(op), leaves([*values], (Tensor, Device))
+        device = getattr(places[0], "device", places[0]) if places else Device(self.name)
+        node = _node(op, values, infer(op, info, [*values], device)[0])
+        if not self._takes(node):
             return None
-        function = Function(Block(operands(node), [node], values_in(outputs)), self._devices, None)
+        block = Block(operands(node), [node], values_in(node.outputs))
+        function = Function(block, self._devices, None)
 
-        def kernel(*buffers: Any) -> Any:
-            results = iter(function(*leaves(buffers, Buffer)))
-            return info.pack(map_leaves(lambda _: next(results), outputs, Value))
+        def kernel(*arguments: Any) -> Any:
+            results = iter(function(*leaves(arguments, Buffer)))
+            return info.pack(map_leaves(lambda _: next(results), node.outputs, Value))
 
         return kernel
+
+
+def _node(op: Op, values: Sequence[Any], results: Any) -> Node:
+    call = map_leaves(lambda t: Value(t.shape, t.dtype, t.device), [[*values], results], Tensor)
+    return Node(op, call[0], call[1], "")

@@ -11,7 +11,7 @@ import pytest
 import opreg
 import opreg.numpy as xp
 from opreg._passes.min_cut import cheapest_side
-from tests.backends.devices import Pure, Sealed, count, events, installed
+from tests.backends.devices import Pure, Sealed, Thrifty, count, events, installed
 
 X = np.linspace(-1, 1, 12).reshape(3, 4)
 
@@ -266,6 +266,18 @@ def test_parts_hold_what_the_backend_supports(host):
     ]
     lines = [int(graph.nodes[0].source.rpartition(":")[2]) for graph in backend.graphs]
     assert lines == [fn.__code__.co_firstlineno + i for i in (1, 2)]
+
+
+def test_results_of_a_part_get_buffers_of_their_own():
+    with installed(Thrifty(), compile=lambda graph: lambda x: [x, x]):
+        x = opreg.tensor(X, device="thrifty")
+        first, second = opreg.compile(lambda x: (x * 1, x + 0), device="thrifty")(x)
+        first[0], second[1] = 5, 6
+        assert [(t.numpy() == X).all(1).tolist() for t in (x, first, second)] == [
+            [True, True, True],
+            [False, True, True],
+            [True, False, True],
+        ]
 
 
 class Borrowing(Compiling):

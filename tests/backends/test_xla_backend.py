@@ -106,6 +106,7 @@ def test_layers_linalg_and_fft_go_over_whole(parts):
 
 def test_the_rest_runs_on_the_cpu_between_parts(host, parts):
     def fn(x, rng):
+        np.seterr(divide="warn")
         y = host(np.exp(x)) + rng.random(x.shape)
         return np.sin(y[y > 3]).astype(np.longdouble).cumsum().astype(float) * 2
 
@@ -308,6 +309,16 @@ def test_gradients_afterwards_and_inside(host):
     inside = on_xla(lambda w: opreg.grad(loss(w), [w])[0])(ours)
     for grad in (ours.grad, inside):
         np.testing.assert_allclose(grad.detach().numpy(), theirs.grad.numpy())
+
+
+def test_a_later_gradient_with_dynamic_sizes():
+    def loss(w, scale):
+        return np.linalg.inv(w.T @ w * scale + np.eye(4))[1:].mean() + w[w > 0].sum()
+
+    ours, theirs = (opreg.tensor(X, requires_grad=True) for _ in range(2))
+    on_xla(loss, dynamic=True)(ours, 2.5).backward()
+    loss(theirs, 2.5).backward()
+    np.testing.assert_allclose(ours.grad.numpy(), theirs.grad.numpy())
 
 
 def test_eager_calls_compile_each_op_once(monkeypatch):
