@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from opreg._C import call_plain
@@ -17,6 +18,7 @@ from opreg._core.schema_info import (
     SchemaInfo,
     info_of,
     map_arguments,
+    map_leaves,
     map_tensors,
     tensors_at,
     tensors_in,
@@ -24,6 +26,7 @@ from opreg._core.schema_info import (
 from opreg._core.stack import current_stack, current_tracer, grad_enabled
 from opreg._core.tensor import Tensor, is_taped, leaked, needs_grad
 from opreg._errors import CallError, ConversionError, GradientError, ReadOnlyError
+from opreg._symbolic import Sym, SymInt
 
 if TYPE_CHECKING:
     from opreg._core.interpreter import Interpreter, Tracer
@@ -45,9 +48,18 @@ def dispatch_to(top: Interpreter, op: Op, info: SchemaInfo, values: list[Any]) -
         raise missing_kernel_error(op, None)
     if info.has_others and not op._builtin:
         _refuse_hidden_tensors(op, info, values)
+        for at, kind in info.reals:
+            values[at] = map_leaves(partial(_widened, op, kind), values[at], Sym)
     if top.tracer is not None or (values and type(values[0]) is Tensor) or tensors_in(values):
         return bind(top, op, info, values)
     return map_tensors(_bare_again, bind(top, op, info, values))
+
+
+def _widened(op: Op, kind: type, number: Any) -> Any:
+    """As the call path converts a Python number, since a Composite promotes by its type."""
+    if kind is complex and "Composite" in op._impls:
+        return complex(float(number))  # No symbol is complex, so this pins it.
+    return number * 1.0 if isinstance(number, SymInt) else number
 
 
 def call(op: Op, *args: Any) -> Any:

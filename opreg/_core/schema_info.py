@@ -16,7 +16,7 @@ from opreg._core.values import sources_of
 
 if TYPE_CHECKING:
     from opreg._core.op import Op
-    from opreg._schema import Argument, Schema
+    from opreg._schema import Argument, Schema, Type
 
 
 class Return(NamedTuple):
@@ -37,6 +37,8 @@ class SchemaInfo:
         self.inputs_class: type | None = None  # Of a backward's `ctx.inputs`, once one has run.
         self.written_at = tuple(i for i, a in places if a.is_mutable)
         self.device_at = tuple(i for i, a in places if str(a.type) in ("Device", "Device?"))
+        # The arguments for which an int is widened, with the type that it becomes.
+        self.reals = [] if builtin else [(i, t) for i, a in places if (t := _real_of(a.type))]
         self.has_others = schema.is_vararg or len(self.tensor_at) < len(arguments)
         if schema.is_varret:
             self.returns: tuple[Return, ...] = (Return("fresh"),)
@@ -67,6 +69,12 @@ class SchemaInfo:
 
     def pack(self, results: Sequence[Any]) -> Any:
         return results[0] if len(results) == 1 else tuple(results) if results else None
+
+
+def _real_of(type: Type) -> Any:
+    if type.kind in ("Optional", "List"):
+        return _real_of(type.elements[0])
+    return {"float": float, "complex": complex}.get(type.kind)
 
 
 def _role_of(result: Argument, schema: Schema) -> Return:

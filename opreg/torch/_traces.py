@@ -15,7 +15,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opreg._core import Op
-from opreg._core.schema_info import leaves, map_leaves
+from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._errors import UnsupportedError
 from opreg._ir.nodes import Value, values_in
 from opreg._ir.symbols import symbols_given
@@ -223,6 +223,8 @@ class _Call:
 
     def __init__(self, op: Op, nests: list[Any]) -> None:
         values = in_numpy(checked(op, nests[0], _TENSORS))
+        for at, kind in info_of(op).reals:
+            values[at] = map_leaves(kind, map_leaves(_specialized, values[at], SYMBOLIC), int)
         pinned = (torch.SymFloat, torch.SymBool)  # As they are for any custom op.
         self._nests = map_leaves(_specialized, [values, *nests[1:]], pinned)
         self.numbers: list[Any] = []

@@ -67,6 +67,8 @@ def is_plain_write(op: Op, target: Any, values: list[Any]) -> bool:
         base = functional_base(tensor)
         if not statically_known_true(present(base).storage_offset() == 0):
             return False
+        if isinstance(present(tensor).storage_offset(), torch.SymInt):
+            return False  # Inductor takes a symbolic offset for 0.
         # Only Dynamo can guard that the base of a view still has no offset in a later run.
         if base is not tensor and (torch.compiler.is_exporting() or base.dtype != tensor.dtype):
             return False

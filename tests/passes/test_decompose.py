@@ -448,3 +448,13 @@ def test_a_generator_that_the_function_closes_over_is_not_drawn_from(make):
     rng = np.random.default_rng(3)
     graph = opreg.merge_repeats(lowered(lambda x: twice(x, rng) + twice(x, rng), X))
     assert_allclose(graph(X), 2 * X + np.random.default_rng(3).random(4).sum())
+
+
+@pytest.mark.parametrize("kind", [float, complex])
+def test_a_symbolic_int_promotes_as_the_type_that_it_is_passed_for(kind):
+    with opreg.Library("widened") as library:
+        op = library.define(f"scale(Tensor x, {kind.__name__}[] k) -> Tensor")
+        library.impl(op, "Composite")(lambda x, k: x * k[0])
+        x = np.int8([100])
+        result = lowered(lambda x, k: op(x, [k]), x, 3, dynamic=True)(x, 3)
+    assert_array_equal(result, x * kind(3), strict=True)

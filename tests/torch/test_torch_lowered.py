@@ -453,3 +453,9 @@ def test_a_compiled_composite_has_the_gradient_of_its_own_forward(define, kernel
     first = fn(x)
     state.factor = 5.0
     assert [torch.autograd.grad(y, x)[0] for y in (fn(x), first)] == [10, 4]
+
+
+def test_a_size_that_is_passed_for_a_float_is_one(define):
+    op = define("f(Tensor x, float k) -> Tensor", Composite=lambda x, k: x * k)
+    fn = Compiled(torch.vmap(lambda x: op(x, len(x))), dynamic=True)
+    assert fn(torch.full((2, 3), 100, dtype=torch.int8))[0].tolist() == [300] * 3

@@ -382,3 +382,12 @@ def test_a_write_to_what_torch_has_saved_is_an_error(way):
 
     with pytest.raises(Exception, match="modified by an inplace operation"):
         RUNNERS[way](fn)(torch.ones(2, requires_grad=True), torch.ones(2)).backward()
+
+
+def test_inductor_writes_a_view_at_a_symbolic_offset():
+    def step(caches, row):
+        append(caches[2], row, 1)
+
+    caches = torch.zeros(5, 4, 3)
+    torch.compile(step, dynamic=True, fullgraph=True)(caches, torch.ones(3))
+    assert caches[..., 0].nonzero().tolist() == [[2, 1]]
