@@ -130,10 +130,9 @@ class Bridge:
         op = self.op
         key = "Vmap" if vmap_in_torch(op) else "Composite" if has_numpy_composite(op) else None
         if self.target is not None and key is not None and key not in self._batch_rules:
-            rule = batch_rule(op, partial(bind, op))
             decompose = self._open_batched if key == "Composite" else None
             others = _private.registered_kernels(self.target) - self.own_kernels
-            _private.register_vmap_rule(self.library, self.target, rule, decompose)
+            _private.register_vmap_rule(self.library, self.target, self._batch, decompose)
             if decompose is not None:
                 self.own_kernels = _private.registered_kernels(self.target) - others
             self._batch_rules.add(key)
@@ -207,6 +206,9 @@ class Bridge:
         if (result := run_composite(self.op, values)) is not NotImplemented:
             note_call(self.op, values, [])
         return result
+
+    def _batch(self, /, *args: Any, **kwargs: Any) -> Any:
+        return batch_rule(self.op, partial(bind, self.op))(*args, **kwargs)
 
     @_private.untraced
     def _open_batched(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -19,7 +19,7 @@ from opreg.torch._backwards import backward_in_torch, closed_over
 from opreg.torch._devices import place_of
 from opreg.torch._gradients import differentiate, needs_tape, protected, refuse_overlap, saved_by
 from opreg.torch._kernels import chosen
-from opreg.torch._lowered import has_own_derivative, run_composite
+from opreg.torch._lowered import needs_backward, run_composite
 from opreg.torch._pullbacks import Recording, evaluate, runs_only_once
 from opreg.torch._reading import may_trace
 from opreg.torch._results import checked_results
@@ -41,7 +41,7 @@ def open_composite(op: Op, values: list[Any], tensors: Any) -> Any:
     composite = op._declared.get("Composite", [None])[0]
     if composite is not None and composite.takes_torch(op):
         return _open_in_torch(op, composite, values, tensors)
-    if composite is None or has_own_derivative(op):
+    if composite is None or needs_backward(op):
         return NotImplemented
     if torch.is_grad_enabled():  # PyTorch would say so only once the others were written.
         for tensor in torch_tensors(values, info_of(op).written_at):

@@ -33,7 +33,14 @@ def has_numpy_composite(op: Op) -> bool:
     return bool(row and not row[0].takes_torch(op))
 
 
-def has_own_derivative(op: Op) -> bool:
+def needs_backward(op: Op) -> bool:
+    """Whether the gradient must be the op's backward, and not that of its Composite's ATen ops."""
+    # A compiler traces those gradients under the forward's autocast, and would lower their dtypes.
+    is_cast = _private.is_autocasting() and baked_now() is not None and not _private.in_functorch()
+    return is_cast or _has_own_derivative(op)
+
+
+def _has_own_derivative(op: Op) -> bool:
     return "Autograd" in op._declared or "JVP" in op._declared
 
 
@@ -64,7 +71,7 @@ def _find_composite(op: Op, values: list[Any]) -> tuple[Found, torch.device] | s
             return "comes after a kernel"
     # What is recorded for a later use may be differentiated then, and so may a batched tensor.
     is_lasting = not is_eager and baked_now() is None
-    if has_own_derivative(op) and (is_lasting or _private.in_functorch()):
+    if _has_own_derivative(op) and (is_lasting or _private.in_functorch()):
         return "would hide the op's own derivative here"
     check_writable(op, info, values)
     if (traces := op._cache.get(Traces)) is None:

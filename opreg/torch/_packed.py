@@ -32,7 +32,7 @@ from opreg.torch._forwards import follow_forwards, note_forward
 from opreg.torch._gradients import differentiate, needs_tape, no_func_gradient, protected
 from opreg.torch._kernels import run
 from opreg.torch._layouts import in_c_order
-from opreg.torch._lowered import has_numpy_composite, has_own_derivative, run_composite
+from opreg.torch._lowered import has_numpy_composite, needs_backward, run_composite
 from opreg.torch._packing import digest, op_of, token_of, tokens_of
 from opreg.torch._pullbacks import runs_only_once
 from opreg.torch._signatures import Signature
@@ -182,7 +182,7 @@ class Packed:
             return result
 
         tensors = torch_tensors(values, info.tensor_at)
-        opened = NotImplemented if has_own_derivative(op) else self._open(op, values, bool(kwargs))
+        opened = NotImplemented if needs_backward(op) else self._open(op, values, bool(kwargs))
         if opened is not NotImplemented:
             return opened
         if not self._count or not needs_tape(op, tensors):

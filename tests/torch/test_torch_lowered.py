@@ -1,8 +1,10 @@
 """A Composite or a backward in NumPy runs as PyTorch's own ops, or else as one opaque call."""
 
+import gc
 import itertools
 import re
 import warnings
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -459,3 +461,24 @@ def test_a_size_that_is_passed_for_a_float_is_one(define):
     op = define("f(Tensor x, float k) -> Tensor", Composite=lambda x, k: x * k)
     fn = Compiled(torch.vmap(lambda x: op(x, len(x))), dynamic=True)
     assert fn(torch.full((2, 3), 100, dtype=torch.int8))[0].tolist() == [300] * 3
+
+
+def test_a_compiled_gradient_keeps_its_precision_under_autocast(define):
+    op = define(Composite=lambda x: x @ x.T)
+    fn, (x, _) = Compiled(op), inputs(3, 4)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = fn(x)
+    wanted = with_gradients(lambda x: x @ x.T, x)
+    assert_close((y, *torch.autograd.grad(y.sin().sum(), x)), wanted)
+    assert not fn.opaque
+
+
+def test_a_removed_op_is_freed_with_its_traces():
+    with opreg.Library(next(NAMES)) as library:
+        op = library.define("f(Tensor x) -> Tensor")
+        library.impl(op, "Composite")(lambda x: x * 2)
+        assert torch.vmap(op)(torch.ones(1)) == 2
+    reference = weakref.ref(op)
+    del op, library
+    gc.collect()
+    assert reference() is None
