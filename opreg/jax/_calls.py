@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,26 +17,40 @@ from opreg._core.impls import Impl
 from opreg._core.results import wrap_typed
 from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._errors import CallError, UnsupportedError
-from opreg._symbolic import Sym, SymBool, SymFloat
+from opreg._schema import Type
+from opreg._symbolic import Sym, SymBool, SymFloat, data_symbol
 from opreg._transforms.autograd.tape import functional_outputs
 from opreg.jax._numbers import narrowed
 
 _NUMBERS = (Sym, bool, int, float, complex)
+_ANY = Type("Any")
 
 
 class Operand:
     """The place of an operand among a call's values."""
 
-    def __init__(self, index: int, is_number: bool) -> None:
+    def __init__(self, index: int, kind: str | None) -> None:
         self.index = index
-        self.is_number = is_number  # A traced scalar, for an int or a float of the schema.
+        self.kind = kind  # That of the op's number, for a traced scalar.
+        self.is_number = kind is not None
 
     def __repr__(self) -> str:
-        return f"<{'number' if self.is_number else 'tensor'}>"
+        return f"<{self.kind or 'tensor'}>"
 
 
 def struct_of(array: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def _map_typed(fn: Callable[[Any, Type], Any], value: Any, kind: Type) -> Any:
+    """`fn(item, its type)` for each item of a container."""
+    if kind.kind == "Optional":
+        return fn(value, kind.elements[0])
+    last = kind.elements[-1] if kind.elements else _ANY
+    if isinstance(value, dict):
+        return {key: fn(item, last) for key, item in value.items()}
+    types = kind.elements if kind.kind == "Tuple" else itertools.repeat(last)
+    return type(value)(map(fn, value, types))
 
 
 class Call:
@@ -49,6 +64,7 @@ class Call:
         self.op, self.info = op, info_of(op)
         self.device = Device("cuda") if jax.default_backend() in ("gpu", "cuda") else CPU
         self.operands: list[Any] = []
+        self.has_traced_complex = False  # No symbol can stand for that.
         self.stand_ins = self._bind(args, kwargs)
         results, _ = infer(op, self.info, self.stand_ins, self.device)
         outputs = functional_outputs(self.info, self.stand_ins, self.info.pack(results))
@@ -95,7 +111,7 @@ class Call:
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """Checks the call on abstract Tensors, and gives those in schema order."""
         arrays: dict[int, Any] = {}
-        alive = []
+        alive: list[Any] = []
 
         def stand_in(array: Any) -> Tensor:
             if not all(type(size) is int for size in array.shape):
@@ -125,15 +141,33 @@ class Call:
                 ),
             )
 
-        def settled(number: Sym) -> Any:
-            array = arrays[id(number)]
-            return number if isinstance(array, jax.core.Tracer) else array.item()
+        def settled(value: Any, kind: Type) -> Any:
+            """A known number as the schema converts it. A traced int for a float is a float."""
+            if not leaves(value, Sym):
+                return value
+            if kind.kind == "Any" and not isinstance(value, Sym):
+                return map_leaves(lambda number: settled(number, kind), value, Sym)
+            if not isinstance(value, Sym) or kind.kind == "Optional":
+                return _map_typed(settled, value, kind)
+            array = arrays[id(value)]
+            if not isinstance(array, jax.core.Tracer):
+                return {"float": float, "complex": complex}.get(kind.kind, lambda x: x)(
+                    array.item()
+                )
+            self.has_traced_complex |= kind.kind == "complex"
+            if kind.kind == "float" and not isinstance(value, SymFloat):
+                alive.append(value := data_symbol("float"))
+                arrays[id(value)] = array
+            return value
 
         def operand(value: Any) -> Operand:
             self.operands.append(arrays[id(value)])
-            return Operand(len(self.operands) - 1, type(value) is not Tensor)
+            return Operand(
+                len(self.operands) - 1, None if type(value) is Tensor else value.node.kind
+            )
 
-        values = map_leaves(settled, values, Sym)
+        types = itertools.chain(self.info.types, itertools.repeat(_ANY))  # For a schema with `...`.
+        values = list(map(settled, values, types))
         self.values = map_leaves(operand, values, (Tensor, Sym))
         return values  # type: ignore[no-any-return]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -119,11 +119,42 @@ class Derivative:
         if self._serial is not None and self._serial != _serial(op):
             raise changed_since_forward(op, _CLOSURE)
         seeds = self._seeds(cotangents)
-        if not is_eager([*residuals, *seeds.values()]):
-            _traces.depend_on([op])
-            follows_state = self._is_recomputed and self._serial is None
-            if not follows_state and callable(run := self.traced(residuals, cotangents)):
+        if is_eager([*residuals, *seeds.values()]):
+            try:
+                return self._in_callback(residuals, seeds)
+            except GradientError:  # JAX has derivatives that opreg lacks, as of complex values.
+                if (pullback := self._by_jax(residuals)) is None:
+                    raise
+                return pullback(seeds)
+        _traces.depend_on([op])
+        if not self._is_recomputed or self._serial is not None:
+            if (pullback := self._by_jax(residuals)) is not None:
+                return pullback(seeds)
+            if callable(run := self.traced(residuals, cotangents)):
                 return run()
+        return self._in_callback(residuals, seeds)
+
+    def _by_jax(self, residuals: list[Any]) -> Callable[[dict[int, Any]], Any] | None:
+        """The VJP that `jit` gives a traced Composite, for an op that has no other."""
+        call, operands = self.call, [*self._by_place(residuals)[0].values()]
+        if call.op._impl("Autograd") or call.kernel():
+            return None
+        if not callable(_traces.composite(call, operands)):
+            return None
+
+        def pullback(seeds: dict[int, Any]) -> Any:
+            fn = partial(self._composite, operands, list(seeds))
+            return jax.vjp(fn, *[operands[i] for i in self.wanted])[1]([*seeds.values()])
+
+        return pullback
+
+    def _composite(self, operands: list[Any], places: list[int], *moved: Any) -> list[Any]:
+        """Some results of the traced Composite, as a function of the wanted operands."""
+        staged = _traces.composite(self.call, merged(operands, self.wanted, moved))
+        found = self._needed(staged, "Composite")()
+        return [found[i] for i in places]
+
+    def _in_callback(self, residuals: list[Any], seeds: dict[int, Any]) -> Any:
         likes = [self.call.operands[i] for i in self.wanted]
         on_host = partial(self._on_host, len(residuals), list(seeds))
         return differentiable(on_host, likes)(*residuals, *seeds.values())
@@ -143,31 +174,23 @@ class Derivative:
         operands, results = self._by_place(residuals)
         key = next((key for key in ("JVP", "Autograd") if op._impl(key)), "Composite")
 
-        def run(staged: _traces.Staged) -> list[Any]:
-            if isinstance(staged, str):
-                raise GradientError(
-                    f"forward mode under JAX needs the {key} impl of {op.name} traced, but it "
-                    f"{staged}. Use reverse mode: jax.jacrev, twice if need be."
-                )
-            return staged()
-
-        def composite(*moved: Any) -> list[Any]:
-            found = run(_traces.composite(call, merged([*operands.values()], self.wanted, moved)))
-            return [found[i] for i in self.seeded]
-
         if key == "Composite":
-            return jax.jvp(composite, [operands[i] for i in self.wanted], tangents)[1]
+            fn = partial(self._composite, [*operands.values()], self.seeded)
+            return jax.jvp(fn, [operands[i] for i in self.wanted], tangents)[1]
         if key == "Autograd":
             # A backward that can be traced reads only what it saves, so the rest may be anything.
-            blanks = [jnp.zeros(y.shape, y.dtype) for y in call.results]
-            if isinstance(staged := self.traced(residuals, [blanks[i] for i in self.seeded]), str):
-                return run(staged)
-            results = dict(enumerate(blanks)) | results
-            operands = {
-                i: jnp.zeros(x.shape, x.dtype) for i, x in enumerate(call.operands)
-            } | operands
+            operands, results = _zeros(call.operands) | operands, _zeros(call.results) | results
+            self._needed(self.traced(residuals, [results[i] for i in self.seeded]), key)
         given = dict(zip(self.wanted, tangents, strict=True))
-        return run(_traces.jvp(call, operands, results, given, self.seeded))
+        return self._needed(_traces.jvp(call, operands, results, given, self.seeded), key)()
+
+    def _needed(self, staged: _traces.Staged, key: str) -> Callable[[], list[Any]]:
+        if isinstance(staged, str):
+            raise GradientError(
+                f"forward mode under JAX needs the {key} impl of {self.call.op.name} traced, but "
+                f"it {staged}. Use reverse mode: jax.jacrev, twice if need be."
+            )
+        return staged
 
     def _check(self, what: str, key: str) -> None:
         call, op = self.call, self.call.op
@@ -181,6 +204,10 @@ class Derivative:
                 f"{what} must pass through {op.name}, which has no Autograd impl. Register one "
                 f'with @opreg.impl("{op.name}", "Autograd"), or use jax.lax.stop_gradient.'
             )
+
+
+def _zeros(likes: Sequence[Any]) -> dict[int, Any]:
+    return {i: jnp.zeros(like.shape, like.dtype) for i, like in enumerate(likes)}
 
 
 def _serial(op: Op) -> int:

@@ -23,7 +23,7 @@ def marked(outputs: list[Any], inputs: list[Any], data: Any) -> list[Any]:
 
     def place_of(number: Any) -> Operand:
         operands.append(number)
-        return Operand(len(operands) - 1, True)
+        return Operand(len(operands) - 1, "number")
 
     mark = MarkedCall(*map_leaves(place_of, data, jax.Array))
     rule: TangentRule = partial(_tangents, mark, len(inputs))

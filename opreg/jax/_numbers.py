@@ -64,7 +64,7 @@ def as_result(name: str, value: Any, dtype: Any) -> Any:
         return value
     result = value.astype(dtype)
     if dtype.kind in "iub":
-        kept = result.astype(value.dtype) == value
+        kept = (result.astype(value.dtype) == value) & ((result < 0) == (value < 0))
     else:
         kept = (jnp.isinf(result) == jnp.isinf(value)) & ((result == 0) == (value == 0))
     error = RangeError(

@@ -92,6 +92,8 @@ class Executable:
             if symbol in traced or (symbol in self._items and is_tracing()):
                 raise _unknown_size(node)
         with jax.enable_x64(True), checking() as checks:
+            floats = [s for s in traced if s.kind == "float" and bindings[s].dtype.kind in "iu"]
+            bindings = bindings | {symbol: bindings[symbol].astype(float) for symbol in floats}
             self._guard(traced, bindings)
             pairs = zip(sources, self.graph._signature.sources, strict=True)
             inputs = [jnp.asarray(x, spec.value.dtype) for x, spec in pairs]

@@ -45,7 +45,7 @@ def composite(call: Call, operands: Sequence[Any]) -> Staged:
     inputs = _Inputs()
     values = inputs.values(call, dict(enumerate(operands)))
     return _staged(
-        call.op,
+        call,
         ("Composite", call.key),
         inputs,
         lambda: trace_composite(call.op, values, call.device, functional=True),
@@ -69,7 +69,7 @@ def vjp(
     gradients = {call.tensor_results.index(i): inputs.like(g, g) for i, g in cotangents.items()}
     flags = [i in wanted for i in call.tensor_operands]
     return _staged(
-        op,
+        call,
         ("VJP", call.key, *map(tuple, (operands, results, cotangents, wanted))),
         inputs,
         lambda: trace_vjp(op, values, outputs, gradients, flags, call.device),
@@ -93,7 +93,7 @@ def jvp(
         for i in call.tensor_operands
     ]
     return _staged(
-        op,
+        call,
         ("JVP", call.key, *map(tuple, (operands, results, tangents, wanted))),
         inputs,
         lambda: trace_jvp(op, values, outputs, given, call.device),
@@ -114,10 +114,10 @@ class _Inputs:
             self.sources.append(array)
         return Like(struct.shape, struct.dtype, array is not None)
 
-    def number(self, array: Any) -> Free | None:
+    def number(self, array: Any, kind: str | None = None) -> Free | None:
         if array is None:
             return None
-        free = Free(None, _KINDS.get(array.dtype.kind, "float"), None)
+        free = Free(None, kind or _KINDS.get(array.dtype.kind, "float"), None)
         self.numbers[free] = array
         return free
 
@@ -125,7 +125,7 @@ class _Inputs:
         def describe(operand: Operand) -> Any:
             array = operands.get(operand.index)
             return (
-                self.number(array)
+                self.number(array, operand.kind)
                 if operand.is_number
                 else self.like(call.operands[operand.index], array)
             )
@@ -172,7 +172,7 @@ def _cannot_lower(error: Exception) -> str:
 
 
 def _staged(
-    op: Op,
+    call: Call,
     key: Any,
     inputs: _Inputs,
     trace: Callable[[], Trace],
@@ -180,6 +180,9 @@ def _staged(
     likes: Sequence[Any],
 ) -> Staged:
     """`pick` takes from the graph's result an array, a number or None for each of `likes`."""
+    op = call.op
+    if call.has_traced_complex:
+        return "takes a traced number as a complex one"
     known: dict[Any, _Lowered] = op._cache.setdefault(_Lowered, {})
     if (lowered := known.pop(key, None)) is None or not lowered.is_current():
         lowered = _Lowered(trace(), inputs.numbers)

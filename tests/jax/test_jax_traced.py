@@ -180,6 +180,23 @@ def test_a_traced_number_that_decides_a_branch_reaches_the_composite(make):
     close([fn(V, 2), fn(V, 1)], [2 * V, -V])
 
 
+def test_an_int_for_a_float_is_a_float(make):
+    def composite(x, ks):
+        return (x * ks[0]).astype(np.float32)
+
+    fn, x = wrap(make("(Tensor x, float[]? ks) -> Tensor", Composite=composite)), np.int8([100])
+    three = jnp.int32(3)
+    assert jax.jit(fn)(x, [3]).item() == jax.jit(lambda x: fn(x, [three]))(x).item() == 300
+
+
+def test_an_eager_gradient_is_that_under_jit(make):
+    spectrum = wrap(make(Composite=lambda x: np.abs(np.fft.fft(x))))
+    close(jax.grad(total(spectrum))(V), 6 * V)
+    pair = wrap(make("(Tensor x) -> (Tensor, Tensor)", Composite=lambda x: (2 * x, x * np.inf)))
+    gradient = jax.grad(lambda x: pair(x)[0].sum())
+    close([gradient(V), jax.jit(gradient)(V)], [0 * V + 2] * 2)
+
+
 def test_constants_that_compare_equal_have_their_own_traces(make):
     fn = wrap(make("(Tensor x, Scalar k) -> Tensor", Composite=lambda x, k: 1 / (x * k)))
     found = [jax.jit(lambda x, k=k: fn(x, k))(V[:1]).item() for k in (0.0, -0.0)]
