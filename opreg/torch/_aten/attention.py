@@ -51,34 +51,35 @@ def _is_finite(x: Tensor) -> Tensor:
     return x.detach().abs().amax(-1, True) < torch.inf
 
 
+def _spoiled(causal: bool, mask: Any, bad_queries: Tensor, bad_keys: Tensor) -> Tensor:
+    """The rows with a score that is not finite. `bad_queries` is a column, `bad_keys` a row."""
+    if mask is not None and mask.dtype is torch.bool:
+        return (mask & bad_keys).any(-1, True) | (mask.any(-1, True) & bad_queries)
+    rows = torch.arange(bad_queries.shape[-2], device=bad_keys.device)[:, None]
+    columns = torch.arange(bad_keys.shape[-1], device=bad_keys.device)
+    first = torch.where(bad_keys, columns if causal else 0, 2**62).amin(-1, True)
+    spoiled = (rows >= first) | bad_queries
+    return spoiled if mask is None else spoiled | ~(mask.detach().amax(-1, True) < torch.inf)
+
+
 def _kernel(causal: bool, scale: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Any:
     """ATen lets a masked NaN through, and may give zeros for one that is read.
 
-    So it gets only finite keys, and the rows that read anything else are made NaN afterwards.
+    So it gets finite queries and keys, and the rows that read any other are made NaN afterwards.
     """
     key, value = _for_each_head(query, key), _for_each_head(query, value)
-    is_sound = _is_finite(key)
-    key, unsound = torch.where(is_sound, key, 0), ~is_sound.mT
-    mask = mask if mask is None else torch.atleast_2d(mask)  # type: ignore[no-untyped-call]
-    visible = mask if mask is not None and mask.dtype is torch.bool else None
-    if causal:
-        below = _causal_mask(query, key)
-        visible = below if visible is None else visible & below
-        if mask is not None:
-            mask = mask.where(below, -torch.inf) if mask.is_floating_point() else visible
-    if visible is None:
-        spoiled = unsound.any(-1, True) | ~_is_finite(query)
-    elif mask is None:
-        places = torch.arange(key.shape[-2], device=key.device)
-        first = torch.where(unsound, places, 2**62).amin(-1, True)
-        rows = torch.arange(query.shape[-2], device=key.device)[:, None]
-        spoiled = (rows >= first) | ~_is_finite(query)
-    else:
-        spoiled = (visible & unsound).any(-1, True) | (visible.any(-1, True) & ~_is_finite(query))
-    if mask is not None and mask.is_floating_point():
-        spoiled = spoiled | ~(mask.detach().amax(-1, True) < torch.inf)
+    bad_queries, bad_keys = ~_is_finite(query), ~_is_finite(key)
+    query, key = torch.where(bad_queries, 0, query), torch.where(bad_keys, 0, key)
+    if mask is not None:
+        mask = mask[(None,) * (2 - mask.ndim)]
+        if causal:
+            mask = mask.where(
+                _causal_mask(query, key), -torch.inf if mask.is_floating_point() else False
+            )
+    spoiled = _spoiled(causal, mask, bad_queries, bad_keys.mT)
     batch = torch.broadcast_shapes(*[x.shape[:-2] for x in (query, key, value)])  # type: ignore[no-untyped-call]
     query, key, value = (x.expand(*batch, -1, -1) for x in (query, key, value))
     is_causal = causal and mask is None
     result = F.scaled_dot_product_attention(query, key, value, mask, 0.0, is_causal, scale=scale)
-    return torch.where(spoiled, torch.nan, result)
+    # By a product, so that the gradient is NaN too.
+    return result * torch.where(spoiled, torch.nan, result.new_ones(()))

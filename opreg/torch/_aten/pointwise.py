@@ -121,6 +121,11 @@ def _unsigned_power(x: Tensor, y: Tensor) -> Tensor:
     return torch.pow(x, torch.where(y < 0, (y & _HIGHEST) | 2**62, y))
 
 
+def _inverse_root(x: Tensor) -> Tensor:
+    """A power drops the sign of -0.0 and -inf, where a root does not."""
+    return torch.rsqrt(torch.where(x.signbit() & ((x == 0) | (x == -torch.inf)), -x, x))
+
+
 @RULES.maker("opreg::power")
 def _constant_power(node: Node) -> Rule | None:
     """The powers for which ATen has a short way that gives what NumPy does."""
@@ -128,6 +133,8 @@ def _constant_power(node: Node) -> Rule | None:
     if exponent is None or exponent.ndim or kind(loop[0]) not in "iUf":
         return None
     number = exponent.item()
+    if number == -0.5:
+        return _promoting(node, lambda x, y: _inverse_root(x), loop)
     is_wide_float = loop[0] in (torch.float32, torch.float64)
     if number not in ((2, 3, 0.5, -1) if is_wide_float else (2, 3)):
         return None
