@@ -16,6 +16,7 @@ from opreg.jax._lax import (  # noqa: F401  Each adds its rules to the table.
     sorting,
 )
 from opreg.jax._lax.checks import Check, check, checking, enforce
+from opreg.jax._lax.ranges import span_of_term
 from opreg.jax._lax.table import RULES, holds
 
-__all__ = ["RULES", "Check", "check", "checking", "enforce", "holds"]
+__all__ = ["RULES", "Check", "check", "checking", "enforce", "holds", "span_of_term"]

@@ -57,7 +57,8 @@ def located(problem: str) -> str:
     run = CURRENT.get()
     if run is None or run.node is None:
         return problem
-    return f"{run.node.op.original.name}, called at {run.node.source}: {problem}"
+    line = f", called at {run.node.source}" if run.node.source else ""
+    return f"{run.node.op.original.name}{line}: {problem}"
 
 
 def insist(ok: Any, kind: type[Exception], problem: str) -> None:

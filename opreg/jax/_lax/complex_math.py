@@ -175,7 +175,6 @@ _exp = _with_edges(np.exp, lax.exp)
 _log = _with_edges(np.log, _mirrored(lax.log))
 _ANALYTIC: dict[np.ufunc, Function] = {
     np.sqrt: _mirrored(lax.sqrt),
-    np.exp2: lambda x: lax.exp(_scaled(x, math.log(2))),
     np.expm1: lax.expm1,
     np.sin: lax.sin,
     np.cos: lax.cos,
@@ -193,6 +192,7 @@ _ANALYTIC: dict[np.ufunc, Function] = {
 FUNCTIONS: dict[str, Function] = {
     **{ufunc.__name__: _with_edges(ufunc, fn) for ufunc, fn in _ANALYTIC.items()},
     "exp": _exp,
+    "exp2": lambda x: _exp(_scaled(x, math.log(2))),
     "log": _log,
     "log2": lambda x: _scaled(_log(x), 1 / math.log(2)),
     "log10": lambda x: _scaled(_log(x), 1 / math.log(10)),

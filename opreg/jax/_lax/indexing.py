@@ -15,7 +15,7 @@ from opreg._ir.nodes import Node
 from opreg._lowering.rules import Rule
 from opreg._ops.pointwise import kind
 from opreg.jax._lax.checks import insist
-from opreg.jax._lax.numerics import broadcast, cast, gathering, where, widened
+from opreg.jax._lax.numerics import broadcast, cast, counter_for, gathering, where, widened
 from opreg.jax._lax.pointwise import ufunc_rule
 from opreg.jax._lax.ranges import known, lies_within
 from opreg.jax._lax.table import RULES
@@ -23,18 +23,13 @@ from opreg.jax._lax.table import RULES
 _BOOL = np.dtype(bool)
 
 
-def _counter_for(size: Any) -> np.dtype[Any]:
-    """Narrow indices are faster, and need no 64-bit arithmetic."""
-    return np.dtype(np.int32 if isinstance(size, int) and size < 2**30 else np.int64)
-
-
 def _positions(index: Any, size: Any, *, wraps: bool, is_read: bool = True) -> Any:
     """`index`, checked and counted from the start. With `wraps`, -1 is the last."""
     if lies_within(index, 0, size - 1):
-        return cast(index, _counter_for(size))
+        return cast(index, counter_for(size))
     lowest = -size if wraps else 0
     is_safe = lies_within(index, lowest, size - 1) or not is_read
-    counter = _counter_for(size)
+    counter = counter_for(size)
     index = cast(index, counter if np.can_cast(index.dtype, counter) else np.dtype(np.int64))
     if not is_safe:
         problem = f"an index is out of bounds for an axis of size {size}."
@@ -90,13 +85,21 @@ def _merged(x: Any, places: Sequence[Any], axis: int, value: Any) -> tuple[Any, 
         x.shape[axis:][: len(places)],
         x.shape[axis + len(places) :],
     )
-    counter = _counter_for(math.prod(sizes))
+    counter = counter_for(math.prod(sizes))
     flat = cast(places[0], counter)
     for place, size in zip(places[1:], sizes[1:], strict=True):
         flat = flat * size + cast(place, counter)
     if value is not None:
         value = broadcast(value, _picked_shape(x, places, axis)).reshape(*before, flat.size, *after)
     return jnp.reshape(x, (*before, math.prod(sizes), *after)), flat.reshape(flat.size), value
+
+
+def _target(merged: Any, flat: Any, updates: Any, axis: int) -> tuple[Any, Any]:
+    """A lone update gets a second, past the end, for the reason that `_update_slice` gives."""
+    if flat.size == 1:
+        flat = jnp.concatenate([flat, jnp.full_like(flat, merged.shape[axis])])
+        updates = jnp.concatenate([updates, lax.stop_gradient(updates)], axis)
+    return merged.at[_key([flat], axis)], updates
 
 
 def _scatter(x: Any, places: Sequence[Any], axis: int, value: Any, is_distinct: bool) -> Any:
@@ -106,11 +109,11 @@ def _scatter(x: Any, places: Sequence[Any], axis: int, value: Any, is_distinct: 
         return x
     if not is_distinct and flat.size != 1:
         size = merged.shape[axis]
-        order = lax.iota(_counter_for(size + flat.size), flat.size)
+        order = lax.iota(counter_for(size + flat.size), flat.size)
         last = jnp.zeros(size, order.dtype).at[flat].max(order, mode="drop")
         # Each loser gets a place of its own past the end, where it is dropped.
         flat = where(gather(last, [flat], 0) == order, flat, size + order)
-    target = merged.at[_key([flat], axis)]
+    target, updates = _target(merged, flat, updates, axis)
     return target.set(updates, mode="drop", unique_indices=True).reshape(x.shape)
 
 
@@ -126,7 +129,8 @@ def _scatter_add(x: Any, places: Sequence[Any], axis: int, value: Any) -> Any:
     merged, flat, updates = _merged(widened(x), places, axis, widened(value))
     if 0 in (x.size, flat.size):
         return x
-    return cast(merged.at[_key([flat], axis)].add(updates, mode="drop"), x.dtype).reshape(x.shape)
+    target, updates = _target(merged, flat, updates, axis)
+    return cast(target.add(updates, mode="drop"), x.dtype).reshape(x.shape)
 
 
 @RULES.rule("prim::scatter")
@@ -159,8 +163,8 @@ def _mask_put(x: Any, mask: Any, axis: int, value: Any, views: None) -> Any:
     value = cast(value, x.dtype).reshape((1,) * (rank - value.ndim) + value.shape)
     if (count := value.shape[axis]) != 1:
         problem = f"{count} values cannot be assigned where the mask picks another number."
-        insist(jnp.sum(chosen, dtype=_counter_for(mask.size)) == count, ShapeError, problem)
-        value = gather(value, [jnp.cumsum(chosen, dtype=_counter_for(mask.size)) - 1], axis)
+        insist(jnp.sum(chosen, dtype=counter_for(mask.size)) == count, ShapeError, problem)
+        value = gather(value, [jnp.cumsum(chosen, dtype=counter_for(mask.size)) - 1], axis)
     value = broadcast(value, (*before, mask.size, *after)).reshape(x.shape)
     return where(mask.reshape(mask.shape + (1,) * len(after)), value, x)
 

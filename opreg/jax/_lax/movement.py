@@ -15,7 +15,7 @@ from opreg._ir.nodes import Node
 from opreg._ops.pointwise import kind
 from opreg._symbolic import Sym
 from opreg.jax._lax.checks import insist
-from opreg.jax._lax.numerics import DType, broadcast, cast, where, widened, with_jvp
+from opreg.jax._lax.numerics import DType, broadcast, cast, counter_for, where, widened, with_jvp
 from opreg.jax._lax.table import RULES
 
 RULES.rule("prim::convert")(cast)
@@ -132,16 +132,39 @@ def _slice(x: Any, starts: Any, sizes: Any, steps: Any) -> Any:
 
 @RULES.rule("prim::update_slice")
 def _update_slice(x: Any, update: Any, starts: Any, steps: Any) -> Any:
+    """Never by `dynamic_update_slice`, which XLA may run in place while the update still reads `x`.
+
+    That is openxla/xla#49176. A large part is selected in one pass, and a small one scattered.
+    """
     if 0 in update.shape:
         return x
     corner, extents, strides, reverse = _box(starts, update.shape, steps)
     update = jnp.flip(update, reverse)
+    is_small = all(type(n) is int for n in (x.size, update.size)) and 8 * update.size < x.size
+    if not is_small and not leaves(corner, jax.Array):
+        return _overlay(x, update, corner, extents, strides)
     if tuple(extents) != update.shape:
-        gaps = [(0, 0, stride - 1) for stride in strides]
-        is_new = lax.pad(jnp.ones(update.shape, bool), False, gaps)
-        spread = lax.pad(update, np.zeros((), x.dtype), gaps)
-        update = where(is_new, spread, lax.dynamic_slice(x, corner, extents))
-    return lax.dynamic_update_slice(x, update, corner)
+        old = lax.dynamic_slice(x, corner, extents)
+        update = _overlay(old, update, [0] * x.ndim, extents, strides)
+    # A lone block would be turned into that op, so a second one goes past the end, and is dropped.
+    counter = counter_for(x.size)
+    places = [[jnp.asarray(each, counter) for each in row] for row in (corner, x.shape)]
+    axes = tuple(range(x.ndim))
+    return lax.scatter(
+        x,
+        jnp.array(places, counter),
+        jnp.stack([update, lax.stop_gradient(update)]),
+        lax.ScatterDimensionNumbers(tuple(axis + 1 for axis in axes), (), axes),
+        unique_indices=True,
+        mode="drop",
+    )
+
+
+def _overlay(x: Any, update: Any, corner: Any, extents: Any, strides: Any) -> Any:
+    boxes = zip(x.shape, corner, extents, strides, strict=True)
+    margins = [(start, size - start - extent, step - 1) for size, start, extent, step in boxes]
+    is_new = lax.pad(jnp.ones(update.shape, bool), False, margins)
+    return where(is_new, lax.pad(update, np.zeros((), x.dtype), margins), x)
 
 
 def _has_fixed_shifts(node: Node) -> bool:

@@ -104,6 +104,11 @@ def broadcast(x: Any, shape: Any) -> Any:
     return x if x.shape == shape else gathering(lambda x: jnp.broadcast_to(x, shape), x)
 
 
+def counter_for(size: Any) -> DType:
+    """The dtype for positions below `size`. Narrow ones are faster, and need no 64-bit mode."""
+    return np.dtype(np.int32 if isinstance(size, int) and size < 2**30 else np.int64)
+
+
 def bits_of(x: Any) -> Any:
     """Floats as the signed integers that have their bits."""
     return lax.bitcast_convert_type(x, np.dtype(f"i{x.dtype.itemsize}"))
@@ -124,9 +129,18 @@ def cast(x: Any, dtype: DType) -> Any:
         return cast(lax.real(x), dtype)
     if old == "f" and new in "iu":
         return _truncated(widened(x), x.dtype, dtype)
-    if is_narrow(dtype) and dtype != np.float16 and x.dtype != FLOAT32:
-        x = cast(x, FLOAT32)  # As ml_dtypes does, which rounds twice.
+    if is_narrow(dtype):
+        x = _rounded_to_odd(x) if x.dtype == np.float64 else cast(x, FLOAT32)
     return lax.convert_element_type(fence(x), dtype)
+
+
+@slopes(lambda t, out, x: t.astype(FLOAT32))
+def _rounded_to_odd(x: Any) -> Any:
+    """XLA goes to a narrow float through float32. This first step makes no false tie."""
+    near = cast(x, FLOAT32)
+    back, bits = cast(near, x.dtype), bits_of(near)
+    odd = where(abs(back) > abs(x), bits - 1, bits) | 1
+    return where((back == x) | (x != x), near, lax.bitcast_convert_type(odd, FLOAT32))
 
 
 @cache

@@ -43,12 +43,21 @@ def _share(t: Any, loses: Any, ties: Any) -> Any:
     return where(loses, 0, where(ties, t * 0.5, t))
 
 
+def _larger(x: Any, y: Any) -> Any:
+    """XLA's own drops a NaN once it is fused into a large reduction."""
+    return where((x > y) | (x != x), x, y)
+
+
+def _smaller(x: Any, y: Any) -> Any:
+    return where((x < y) | (x != x), x, y)
+
+
 _maximum = slopes(
     lambda t, out, x, y: _share(t, x < y, x == y), lambda t, out, x, y: _share(t, y < x, x == y)
-)(lambda x, y: lax.max(x, y))
+)(_larger)
 _minimum = slopes(
     lambda t, out, x, y: _share(t, y < x, x == y), lambda t, out, x, y: _share(t, x < y, x == y)
-)(lambda x, y: lax.min(x, y))
+)(_smaller)
 _absolute = slopes(lambda t, out, x: t * lax.sign(x))(lambda x: lax.abs(x))
 _fmod = slopes(lambda t, out, x, y: t, lambda t, out, x, y: -t * jnp.rint((x - out) / y))(
     lambda x, y: lax.rem(x, y)
@@ -63,7 +72,7 @@ _expm1 = slopes(lambda t, out, x: t * lax.exp(x))(lambda x: where(x == 0, x, lax
     lambda t, out, x, low, high: where((x > high) | ((x < low) & (low > high)), t, 0),
 )
 def _clip(x: Any, low: Any, high: Any) -> Any:
-    held = lax.min(lax.max(x, low), high)
+    held = _smaller(_larger(x, low), high)
     chosen = where((x > high) | (low > high), high, where(x < low, low, x))
     return where(held == chosen, chosen, held)  # They differ in NaNs and signs of zeros.
 
@@ -83,6 +92,13 @@ def _log(x: Any) -> Any:
     is_tiny = (bits > 0) & (bits < 1 << info.nmant)
     result = lax.log(where(is_tiny, bits.astype(x.dtype), x))
     return where(is_tiny, result + (info.minexp - info.nmant) * math.log(2), result)
+
+
+@slopes(lambda t, out, x: t / (1 + x))
+def _log1p(x: Any) -> Any:
+    if x.dtype != np.float64:
+        return lax.log1p(x)
+    return where(x < -0.25, lax.log(1 + x), lax.log1p(x))  # Near -0.4, XLA's loses two digits.
 
 
 def _integer_power(x: Any, y: Any) -> Any:
@@ -186,7 +202,7 @@ _TABLES: dict[str, dict[str, Function]] = {
         "exp": lax.exp,
         "expm1": _expm1,
         "log": _log,
-        "log1p": lax.log1p,
+        "log1p": _log1p,
         "sin": lax.sin,
         "cos": lax.cos,
         "tan": lax.tan,
@@ -207,7 +223,7 @@ _FUNCTIONS = {
 def _apply(fn: Function, loop: tuple[DType, ...], *operands: Any) -> Any:
     """`loop` has the dtypes of the operands, then those of the results."""
     wide = [widened(cast(x, dtype)) for x, dtype in zip(operands, loop, strict=False)]
-    result = fn(*map(fence, jnp.broadcast_arrays(*wide)))
+    result = fn(*jnp.broadcast_arrays(*map(fence, wide)))
     if type(result) is tuple:
         return tuple(map(cast, result, loop[len(operands) :]))
     return cast(result, loop[-1])

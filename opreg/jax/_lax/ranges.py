@@ -7,6 +7,7 @@ Both are worked out on demand, from the nodes that the run has passed.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ import numpy as np
 from opreg._core import CPU
 from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._ir.nodes import Value, values_in
+from opreg._symbolic import Sym, fold
 from opreg.jax._lax.runs import CURRENT, Run
 
 
@@ -46,6 +48,31 @@ def lies_within(array: Any, low: Any, high: Any) -> bool:
     else:
         span = _whole(array.dtype)
     return bool(array.size == 0 or (low <= span.low and span.high <= high))
+
+
+def span_of_term(term: Sym, bindings: Any) -> Span | None:
+    """The bounds of a symbolic integer or bool, if no step of it can overflow or divide by zero."""
+    run, limits = CURRENT.get(), _whole(np.dtype(np.int64))
+
+    def leaf(item: Any) -> Span | None:
+        number = bindings.get(item, item)
+        if isinstance(number, int):
+            return Span(number, number)
+        value = None if run is None else run.items.get(item)
+        if run is None or value is None or value.dtype.kind not in "biu":
+            return None
+        return fitting(_solve(run, value, _bounded))
+
+    def fitting(span: Span) -> Span | None:
+        return span if limits.low <= span.low and span.high <= limits.high else None
+
+    def apply(name: str, *operands: Span | None) -> Span | None:
+        if None in operands or name not in _OPERATORS:
+            return None
+        return fitting(_SPANS[_OPERATORS[name]](*operands))
+
+    span: Span | None = fold(term, leaf, apply)
+    return span
 
 
 def _solve(run: Run, goal: Value, step: Callable[[Run, Value], Any]) -> Any:
@@ -180,12 +207,20 @@ def _and(x: Span, y: Span) -> Span:
     return Span(0, min(tops)) if tops else _ANY
 
 
+def _on_bits(fn: Callable[[Any, Any], Any]) -> Callable[[Span, Span], Span]:
+    return lambda x, y: _corners(fn, x, y) if set(x[:2] + y[:2]) <= {0, 1} else _ANY
+
+
+def _equal(x: Span, y: Span) -> Span:
+    return Span(int(x.low == x.high == y.low == y.high), int(x.low <= y.high and y.low <= x.high))
+
+
 def _where(condition: Span, x: Span, y: Span) -> Span:
     return {(1, 1): x, (0, 0): y}.get(condition[:2]) or _hull(x, y)
 
 
 def _remainder(x: Span, y: Span) -> Span:
-    return Span(min(y.low + 1, 0), max(y.high - 1, 0))
+    return Span(0, y.high - 1) if y.low > 0 else _ANY
 
 
 def _fmod(x: Span, y: Span) -> Span:
@@ -230,6 +265,9 @@ _SPANS: dict[str, Callable[..., Span]] = {
     "fmod": _fmod,
     "right_shift": _right_shift,
     "bitwise_and": _and,
+    "bitwise_or": _on_bits(operator.or_),
+    "bitwise_xor": _on_bits(operator.xor),
+    "equal": _equal,
     "maximum": _maximum,
     "minimum": _minimum,
     "clip": lambda x, low, high: _minimum(_maximum(x, low), high),
@@ -239,3 +277,10 @@ _SPANS: dict[str, Callable[..., Span]] = {
     "less_equal": _at_most,
     "greater_equal": lambda x, y: _at_most(y, x),
 }
+# The op for each operator of a symbolic number.
+_OPERATORS = {
+    "add": "add", "sub": "subtract", "mul": "multiply", "neg": "negative", "abs": "absolute",
+    "floordiv": "floor_divide", "mod": "remainder", "min": "minimum", "max": "maximum",
+    "eq": "equal", "lt": "less", "le": "less_equal", "and": "bitwise_and", "or": "bitwise_or",
+    "where": "where",
+}  # fmt: skip

@@ -22,6 +22,7 @@ from opreg.jax._lax.numerics import (
     Function,
     bits_of,
     cast,
+    counter_for,
     divide,
     fence,
     where,
@@ -155,7 +156,7 @@ def _cumsum(x: Any, axis: int, dtype: DType) -> Any:
     sums = lax.cumsum(terms, axis)
     if kind(dtype) == "f" and x.size != 0:
         # XLA starts at 0.0 and NumPy at the first term, which shows while all terms are -0.0.
-        places = lax.broadcasted_iota(np.int32, x.shape, axis)
+        places = lax.broadcasted_iota(counter_for(x.shape[axis]), x.shape, axis)
         others = where((terms == 0) & jnp.signbit(terms), x.shape[axis], places)
         negated = fence(jnp.zeros_like(sums)) - sums
         sums = where(places < others.min(axis, keepdims=True), -fence(negated), sums)
@@ -198,7 +199,14 @@ def _real_extreme(x: Any, axes: Axes, is_max: bool) -> Any:
         ties = jnp.maximum(jnp.sum(chosen, tuple(axes), x.dtype), 1)
         return jnp.sum(where(chosen, tangents[0], 0), tuple(axes)) / ties
 
-    return with_jvp(partial(lax.reduce_max if is_max else lax.reduce_min, axes=tuple(axes)), jvp)(x)
+    def reduce(x: Any) -> Any:
+        # Over a large array XLA's extremes skip a NaN. A sum of sizes is NaN only if one is.
+        has_nan = jnp.isnan(lax.reduce_sum(abs(x), tuple(axes)))
+        return where(
+            has_nan, math.nan, (lax.reduce_max if is_max else lax.reduce_min)(x, tuple(axes))
+        )
+
+    return with_jvp(reduce, jvp)(x)
 
 
 def _first_extreme(x: Any, is_max: bool, skips_nan: bool = False) -> Any:

@@ -8,6 +8,8 @@ from typing import Any, Final
 from opreg._core.schema_info import leaves
 from opreg._ir.nodes import Node, Value
 from opreg._lowering.rules import Rule
+from opreg._ops.basics import ITEM
+from opreg._symbolic import Symbol, as_symbol
 
 
 class Run:
@@ -17,6 +19,7 @@ class Run:
         self.arguments: tuple[Any, ...] = ()
         # For each value so far: its node, and that node's arguments, with numbers for symbols.
         self.origins: dict[Value, tuple[Node, list[Any]]] = {}
+        self.items: dict[Symbol | None, Value] = {}  # What each `prim::item` read.
         self.shapes: dict[Value, Any] = {}
         self.facts: dict[Any, Any] = {}  # The memory of `ranges`.
 
@@ -29,7 +32,9 @@ class Run:
         return None
 
     def note(self, node: Node, arguments: tuple[Any, ...], result: Any) -> None:
-        if len(node.outputs) == 1 and type(node.outputs[0]) is Value:
+        if node.op is ITEM:
+            self.items[as_symbol(node.outputs[0])] = node._values[0]
+        elif len(node.outputs) == 1 and type(node.outputs[0]) is Value:
             self.origins[node.outputs[0]] = node, _with_values(node._values, arguments)
             self.shapes[node.outputs[0]] = result.shape
             self.shapes.update((value, x.shape) for value, x in _pairs(node._values, arguments))

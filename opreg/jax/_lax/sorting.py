@@ -10,7 +10,7 @@ from jax import lax
 
 from opreg._ir.nodes import Node
 from opreg._lowering.rules import Rule
-from opreg.jax._lax.numerics import cast, widened
+from opreg.jax._lax.numerics import cast, counter_for, widened
 from opreg.jax._lax.table import RULES
 from opreg.numpy._dtypes import result_type
 
@@ -24,9 +24,8 @@ def _keys(x: Any) -> list[Any]:
 
 
 def _order(x: Any, axis: int) -> Any:
-    keys, size = _keys(x), x.shape[axis]
-    counter = np.int32 if isinstance(size, int) and size < 2**31 else np.int64
-    places = lax.broadcasted_iota(counter, x.shape, axis)
+    keys = _keys(x)
+    places = lax.broadcasted_iota(counter_for(x.shape[axis]), x.shape, axis)
     return lax.sort([*keys, places], axis, is_stable=True, num_keys=len(keys))[-1]
 
 
