@@ -169,7 +169,7 @@ class Call:
         types = itertools.chain(self.info.types, itertools.repeat(_ANY))  # For a schema with `...`.
         values = list(map(settled, values, types))
         self.values = map_leaves(operand, values, (Tensor, Sym))
-        return values  # type: ignore[no-any-return]
+        return values
 
     def _result(self, like: Any) -> jax.ShapeDtypeStruct:
         name = self.op.name

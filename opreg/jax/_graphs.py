@@ -19,7 +19,7 @@ from opreg._core.results import native, overrides_ndarray
 from opreg._errors import CallError, ConversionError, GuardError, UnsupportedError
 from opreg._ir.nodes import Value, values_in
 from opreg._ir.signature import Signature, Slot, SourceSpec, canonical, check_registry
-from opreg._symbolic import Sym, SymFloat, as_symbol, symbols_of
+from opreg._symbolic import SymFloat, as_symbol, symbols_of
 from opreg.jax._callbacks import is_tracing
 from opreg.jax._linear import merged
 from opreg.jax._numbers import as_result, narrowed, without_gradient
@@ -71,14 +71,14 @@ def _call(executable: Executable, args: tuple[Any, ...], kwargs: dict[str, Any])
 def _traced(executable: Executable, sources: list[Any], bindings: dict[Any, Any]) -> list[Any]:
     """The outputs. A number stays Python's unless it depends on what is traced."""
     graph, known = executable.graph, []
-    fit = {kind: jax.dtypes.canonicalize_dtype(kind) for kind in (bool, int, float)}
+    fit = {kind.__name__: jax.dtypes.canonicalize_dtype(kind) for kind in (bool, int, float)}
 
     def finish(outputs: list[Any]) -> list[Any]:
         for want, y in zip(graph.outputs, outputs, strict=True):
             is_array = type(want) is Value or isinstance(y, jax.Array)
             known.append(None if is_array else y)
         return [
-            y if type(want) is Value else as_result(graph._name, y, fit[_kind_of(want)])
+            y if type(want) is Value else as_result(graph._name, y, fit[want.node.kind])
             for want, y, number in zip(graph.outputs, outputs, known, strict=True)
             if number is None
         ]
@@ -91,10 +91,6 @@ def _traced(executable: Executable, sources: list[Any], bindings: dict[Any, Any]
             numbers = [*filter(is_traced, bindings.values())]
             outputs[i] = without_gradient(graph._name, [*tensors, *numbers], outputs[i])
     return outputs
-
-
-def _kind_of(number: Sym) -> type:
-    return {"bool": bool, "int": int, "float": float}[number.node.kind]
 
 
 def _returned(graph: Graph, outputs: Iterator[Any]) -> Any:

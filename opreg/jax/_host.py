@@ -15,7 +15,7 @@ from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._errors import RequirementError
 from opreg._ir.nodes import Node, Value
 from opreg._lowering.program import Host
-from opreg._lowering.rules import Rule
+from opreg._lowering.rules import Rule, Rules
 from opreg._symbolic import Sym, Symbol, as_symbol
 from opreg.jax._lax import RULES, check, holds
 from opreg.jax._linear import with_tangents_of
@@ -24,7 +24,7 @@ from opreg.jax._scalars import is_traced, number_of
 
 class JaxHost(Host):
     name = "JAX"
-    rules = RULES
+    rules: Rules = RULES
     # `_wrapping.py` sets it, as a custom op's traced impls are programs of this host in turn.
     bridge: ClassVar[Callable[[Node], Rule]]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Final
 
@@ -12,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from opreg._errors import RangeError, RequirementError, UnsupportedError
-from opreg._symbolic import Sym, evaluator, fold, symbols_of
+from opreg._symbolic import Sym, SymBool, evaluator, fold, symbols_of
 from opreg._symbolic.operators import COMPUTE
-from opreg.jax._lax import check
+from opreg.jax._lax import check, checking, span_of_term
 
 
 def is_traced(number: Any) -> bool:
@@ -28,7 +29,12 @@ def number_of(term: Sym) -> Callable[[Any], Any]:
     def value(bindings: Any) -> Any:
         if not any(is_traced(bindings[symbol]) for symbol in symbols):
             return plain(bindings)
-        return fold(term, lambda leaf: bindings.get(leaf, leaf), partial(_apply, term))
+        span = span_of_term(term, bindings)
+        if span is not None and span.low == span.high:
+            return bool(span.low) if isinstance(term, SymBool) else span.low
+        # With a span no step can fail, so its checks go to a list that is dropped.
+        with nullcontext() if span is None else checking():
+            return fold(term, lambda leaf: bindings.get(leaf, leaf), partial(_apply, term))
 
     return value
 

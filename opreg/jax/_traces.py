@@ -38,7 +38,7 @@ def follow(op: Op) -> None:
     """Told of each change to an op's impls. `jax.jit` has no guards, so all must be traced anew."""
     if op in _in_caches:
         _in_caches.clear()
-        jax.clear_caches()  # type: ignore[no-untyped-call]
+        jax.clear_caches()
 
 
 def composite(call: Call, operands: Sequence[Any]) -> Staged:

@@ -78,12 +78,15 @@ def _has_wide(jaxpr: core.Jaxpr) -> bool:
     return is_here or any(map(_has_wide, core.subjaxprs(jaxpr)))
 
 
+def _is_once(eqn: core.JaxprEqn) -> bool:
+    return _ONCE in str(eqn.source_info.name_stack)
+
+
 def _parts(closed: core.ClosedJaxpr) -> tuple[Any, Any]:
     """A jaxpr that makes the calls under `once`, and one that takes their results as inputs."""
     jaxpr = closed.jaxpr
-    calls, others = [], []
-    for eqn in jaxpr.eqns:
-        (calls if _ONCE in str(eqn.source_info.name_stack) else others).append(eqn)
+    calls = [eqn for eqn in jaxpr.eqns if _is_once(eqn)]
+    others = [eqn for eqn in jaxpr.eqns if not _is_once(eqn)]
     if not calls:
         return None, closed
     made = [var for eqn in calls for var in eqn.outvars if not isinstance(var, core.DropVar)]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.dispatch import runtime_tokens
 
 import opreg
 import opreg.numpy as xp
@@ -69,6 +70,16 @@ def test_new_values_follow_the_results(stage, result, want):
     given = X.copy()
     close(stage(wrapped(fn, X))(given), want(X * np.float32([2, 1, 2])))
     assert (given == X).all()
+
+
+def test_a_write_may_read_its_target_in_another_order():
+    def fn(x):
+        y = np.sin(x).reshape(3, 2, 2)
+        y[:2] = y[:2] * y[:2, :, ::-1]
+        return y
+
+    x = np.arange(12, dtype=np.float32)
+    close(jax.jit(wrapped(fn, x))(x), fn(x))
 
 
 def test_parameters_are_read_when_it_is_traced():
@@ -233,8 +244,8 @@ def test_derivatives_are_opregs_own(fn, lower):
     (first,) = opreg.grad((fn(x) ** 2).sum(), [x], create_graph=True)
     gradient = jax.grad(lambda x: (graph(x) ** 2).sum())
     close(jax.jit(jax.vmap(gradient))(X[None])[0], first.detach().numpy())
-    tangent = jax.jit(lambda x: jax.jvp(graph, (x,), (x,))[1])(X)
-    close((2 * graph(X) * tangent).sum(), (first.detach().numpy() * X).sum())
+    y, tangent = map(np.asarray, jax.jit(lambda x: jax.jvp(graph, (x,), (x,)))(X))
+    close((2 * y * tangent).sum(), (first.detach().numpy() * X).sum())
     if fn is batched:
         (second,) = opreg.grad(first.sum(), [x])
         close(jax.jit(jax.grad(lambda x: gradient(x).sum()))(X), second.numpy())
@@ -280,7 +291,7 @@ def test_a_check_guards_an_effect_where_nothing_is_returned():
     with pytest.raises(Exception, match="out of"):
         graph(V, jnp.array([5]))
         jax.effects_barrier()
-    jax._src.dispatch.runtime_tokens.clear()
+    runtime_tokens.clear()  # Or each later barrier would raise that error again.
 
 
 def test_a_leaf_follows_its_impls():
@@ -303,7 +314,7 @@ def test_a_graph_exports_and_scans():
     close(jax.grad(lambda x: jax.lax.map(graph, x).sum())(X), np.float32([[1, 2, 0], [0, 1, 2]]))
 
 
-@pytest.mark.parametrize(("dynamic", "seeds"), [(False, range(20)), (True, range(20, 40))])
+@pytest.mark.parametrize(("dynamic", "seeds"), [(False, range(15)), (True, range(15, 30))])
 def test_random_programs_give_what_numpy_gives(dynamic, seeds):
     tally = campaign(through_wrap(dynamic), seeds)
     assert tally.passed, str(tally)

@@ -1,6 +1,7 @@
 """Composites and backwards as JAX's own ops, against the same formulas in `jax.numpy`."""
 
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -113,7 +114,7 @@ def test_transforms_agree_with_jax(make, case, name):
         unrolled = total(lambda x: formula(formula(x) / 2 + x) / 2 + x)
         want = jax.jit(jax.grad(total(jax.grad(unrolled))))(x)
     else:
-        want = transform(formula)(x)
+        want = jax.jit(transform(formula))(x)
     close(transform(wrap(op))(x), want)
     assert not jax.config.jax_enable_x64
 
@@ -232,8 +233,8 @@ def test_a_jvp_impl_gives_the_tangents(make):
 
 def test_the_composite_is_the_derivative_of_a_kernel(make):
     fn = wrap(make(CPU=norm, Composite=norm))
-    close(jax.jit(jax.hessian(total(fn)))(V), jax.hessian(total(lambda x: norm(x, jnp)))(V))
-    close(jax.jit(jax.jacfwd(fn))(V), jax.jacfwd(lambda x: norm(x, jnp))(V))
+    for transform in (TRANSFORMS["hessian"], lambda fn: jax.jit(jax.jacfwd(fn))):
+        close(transform(fn)(V), transform(lambda x: norm(x, jnp))(V))
 
 
 def test_a_composite_that_branches_on_data_is_one_opaque_call(make):
@@ -321,7 +322,8 @@ def test_an_eager_call_compiles_nothing_anew(make, caplog):
 def test_no_tracer_is_kept(make):
     op = make(CPU=rotated, Composite=rotated)
     with jax.check_tracer_leaks():
-        close(jax.jit(jax.grad(total(wrap(op))))(V), jax.grad(total(lambda x: rotated(x, jnp)))(V))
+        found = jax.jit(jax.grad(total(wrap(op))))(V)
+    close(found, jax.jit(jax.grad(total(lambda x: rotated(x, jnp))))(V))
 
 
 def test_explain_says_what_is_traced(make):
@@ -351,8 +353,8 @@ def test_an_export_runs_without_opreg(make):
     data = jax.export.export(jax.jit(wrap(op)))(V).serialize(vjp_order=1)
     done = subprocess.run([sys.executable, "-c", ELSEWHERE], input=data, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
-    slope = jax.grad(lambda x: rotated(x, jnp).sum())(V) + 2
-    close([*np.float32(eval(done.stdout))], [rotated(V) + np.rint(V), slope])
+    slope = jax.jit(jax.grad(lambda x: rotated(x, jnp).sum()))(V) + 2
+    close([*np.float32(json.loads(done.stdout))], [rotated(V) + np.rint(V), slope])
 
 
 SHARDED = """
