@@ -22,13 +22,15 @@ _NO_KERNELS = frozenset(("Abstract", "Autograd", "Composite", "JVP", "Vmap"))
 
 def prepare_custom_calls(graph: Graph) -> Graph:
     """A kernel gets C order wherever NumPy would give it, which ATen's ops may not. That is done to
-    the arrays that built-in ops make, whose views and writes then keep it.
+    the arrays that built-in ops make, whose views and writes then keep it. So does an array whose
+    order decides whether a reshape shares its memory.
 
     A custom view that reverses an axis, which the bridge refuses, becomes its Abstract's steps.
     """
-    if all(node.op.original._builtin for node in graph.nodes):
+    has_custom, shared = not all(n.op.original._builtin for n in graph.nodes), ordered_values(graph)
+    if not (has_custom or shared):
         return graph
-    visible, shared = visible_to_kernels(graph, _has_kernel), ordered_values(graph)
+    visible = visible_to_kernels(graph, has_kernel) | shared
     with editing(graph, "to_module") as editor:
         eager = Orders(editor)
         for node in graph.nodes:
@@ -37,7 +39,7 @@ def prepare_custom_calls(graph: Graph) -> Graph:
                 editor.emit(node)
             makes_arrays = node.op._builtin and not info_of(node.op).has_views
             for value in values_in(node.outputs) if makes_arrays else ():
-                if value in shared:
+                if has_custom and value in shared:
                     _follow_with(editor, value, restore_order(editor, value, node.source))
                 elif value in visible and value.ndim and eager.array(value).flags.c_contiguous:
                     ordered = Value(value.shape, value.dtype, value.device)
@@ -52,13 +54,13 @@ def _follow_with(editor: Editor, value: Value, nodes: list[Node]) -> None:
         editor.rename(value, nodes[-1].outputs[0])
 
 
-def _has_kernel(op: Op) -> bool:
+def has_kernel(op: Op) -> bool:
     return not _NO_KERNELS.issuperset(op._declared)
 
 
 def _emit_as_steps(editor: Editor, node: Node) -> bool:
     op, results = node.op, values_in(node.outputs)
-    if op.original._builtin or not info_of(op).has_views or not _has_kernel(op.original):
+    if op.original._builtin or not info_of(op).has_views or not has_kernel(op.original):
         return False
     paths = view_paths(op, info_of(op), node._values, node.outputs)
     if not any(reverses(step) for _, path in paths.values() for step in path):

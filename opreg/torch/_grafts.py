@@ -26,8 +26,8 @@ def graft(value: torch.Tensor, carrier: torch.Tensor) -> torch.Tensor:
         return value
     if not may_differentiate([carrier]):
         return value
-    if torch.compiler.is_exporting() or _private.is_jit_tracing():
-        # Their programs keep no trace of a Function. Subtracting 0.0 changes no bit.
+    if torch.compiler.is_exporting():
+        # Its programs keep no trace of a Function. Subtracting 0.0 changes no bit.
         shifted = value - (carrier.detach() - carrier)
         others = torch.where(carrier == value, carrier, value)
         return torch.where(carrier.isfinite(), shifted, others)

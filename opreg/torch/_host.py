@@ -29,7 +29,7 @@ class TorchHost(Host):
     rules = _aten.RULES
 
     def __init__(self) -> None:
-        self._constants: dict[Value, _Constant] = {}  # The programs of one graph share them.
+        self._constants: dict[Value, Constant] = {}  # The programs of one graph share them.
 
     def holds(self, dtype: np.dtype[Any]) -> bool:
         return _aten.holds(dtype)
@@ -40,7 +40,7 @@ class TorchHost(Host):
                 f"the graph has a {value.dtype} constant, and PyTorch lacks that dtype. Use "
                 "astype to convert it."
             )
-        return self._constants.setdefault(value, _Constant(value.constant))
+        return self._constants.setdefault(value, Constant(value.constant))
 
     def number(self, term: Sym) -> Callable[[Any], Any]:
         return _sizes.evaluator(term)
@@ -90,7 +90,7 @@ def _call_with_keywords(op: Op, call: Rule, /, *values: Any) -> Any:
     return call(*args, **kwargs)
 
 
-class _Constant:
+class Constant:
     """A real tensor for each device, made where no mode or transform can get at it."""
 
     def __init__(self, array: Any) -> None:

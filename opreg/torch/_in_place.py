@@ -12,7 +12,6 @@ from opreg._compile.graph import Graph
 from opreg._core.memory.views import Step
 from opreg._core.schema_info import info_of
 from opreg._core.stack import isolated
-from opreg._errors import IndexingError
 from opreg._ir.nodes import Node, Value
 from opreg._lowering.rules import Rule, Rules
 from opreg._ops.basics import COPY
@@ -22,6 +21,7 @@ from opreg._ops.writes import ASSIGN, UPDATE_SLICE
 from opreg._passes.gradient_marks import without_marks
 from opreg._passes.reinplace import Plan, reinplace
 from opreg.numpy._index_ops import INDEX_PUT
+from opreg.torch._aten.indexing import checked
 from opreg.torch._forms import holds_overlaps
 from opreg.torch._host import TorchHost
 from opreg.torch._views import STEPS, assign, can_write_through
@@ -106,10 +106,8 @@ def _index_put(x: torch.Tensor, indices: Any, axis: int, value: torch.Tensor) ->
     picks, before, after = indices[0].shape, x.shape[:axis], x.shape[axis + len(indices) :]
     key, places = [], 0
     for index, size in zip(indices, x.shape[axis:], strict=False):
-        try:  # This wraps a negative index, and finds a bad one before anything is written.
-            key.append(torch.arange(size, device=x.device)[index.flatten()])
-        except IndexError:
-            raise IndexingError(f"An index is out of bounds for an axis of size {size}.") from None
+        index = checked(index.flatten(), size, may_wrap=True)
+        key.append(torch.where(index < 0, index + size, index))
         places = places * size + key[-1]
     # PyTorch leaves open which of equal indices wins, so each gets the value of the last.
     ordered, order = torch.sort(places, stable=True)

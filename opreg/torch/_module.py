@@ -11,6 +11,7 @@ import keyword
 from collections.abc import Callable, Sequence
 from typing import Any, Final, Self
 
+import numpy as np
 import torch
 
 from opreg._compile import guards
@@ -18,10 +19,14 @@ from opreg._compile.graph import Graph
 from opreg._core import pytree
 from opreg._core.pytree import Tree, flatten, key_types, unflatten
 from opreg._core.registry import changes
+from opreg._core.schema_info import info_of
 from opreg._errors import CallError, GuardError, UnsupportedError
 from opreg._ir.signature import ANY_KEYWORDS, CallGuards, canonical, check_registry
 from opreg._lowering.program import leaf_stays
 from opreg.torch import _private
+from opreg.torch._aten import holds
+from opreg.torch._custom_calls import has_kernel
+from opreg.torch._host import Constant
 from opreg.torch._module_guards import Binder, check_other, differs
 from opreg.torch._module_marks import ModuleHost
 from opreg.torch._module_state import Held, call_tree, copied_state, with_lifted_parameters
@@ -80,7 +85,10 @@ class GraphModule(torch.nn.Module):
                     "Capture again, or export again, with arrays of that dtype."
                 )
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._place = fn(torch.empty(0, device=self._place)).device
+        try:
+            self._place = fn(torch.empty(0, device=self._place)).device
+        except NotImplementedError:  # No tensor comes back from meta.
+            self._place = fn(torch.empty(0, device="cpu")).device
         return self
 
     def extra_repr(self) -> str:
@@ -107,7 +115,18 @@ class _Runner:
             for at, slot in enumerate(signature.slots)
             if slot.kind == "constant" and type(slot.content) not in _NUMBERS
         }
-        self._results = tuple(map(tuple, graph._output_spec.results))
+        results = graph._output_spec.results
+        self._scalars = {
+            at: Constant(np.asarray(content))
+            for at, (_, content) in enumerate(results)
+            if isinstance(content, np.generic) and holds(content.dtype)
+        }
+        self._count = len(results)
+        self._fixed = {
+            at: content
+            for at, (kind, content) in enumerate(results)
+            if kind == "constant" and at not in self._scalars
+        }
         forward, self._traced_run = _generate(self, self._positional, self._tree)
         self._class = type("GraphModule", (GraphModule,), {"forward": forward, "_runner": self})
 
@@ -160,17 +179,24 @@ class _Runner:
         given += [getattr(module, name) for name in self._names]
         run = self._traced_run if torch.compiler.is_dynamo_compiling() else self.run
         made = iter(run(module._place, given))
-        results = [c if kind == "constant" else next(made) for kind, c in self._results]
+        results = [
+            self._fixed[at] if at in self._fixed else next(made) for at in range(self._count)
+        ]
         return unflatten(self._result_tree, iter(results))
 
     @_private.untraced
     def run(self, place: torch.device, given: Sequence[Any]) -> list[Any]:
         """The results that are no constants. Every guard is checked before anything is written."""
+        if _private.is_jit_tracing():
+            raise UnsupportedError("torch.jit.trace would drop the guards. Use torch.export.")
         output = _private.dynamo_output()
         is_trial = output is not None and _private.is_dynamo_fake_run(output)
         try:
             executable = self._current()
             sources, bindings, place = self._bind(executable, given, place)
+            # After Dynamo's trial, AOTAutograd first runs it on tensors that are all apart.
+            if (is_trial or output is None) and (problem := executable.memory_problem(sources)):
+                raise differs(problem)
         except GuardError as error:
             if is_trial:  # Dynamo breaks its graph for this one, and the eager call then raises.
                 raise NotImplementedError(f"GuardError: {error}") from error
@@ -178,8 +204,9 @@ class _Runner:
         results = executable(sources, bindings, place)
         if is_trial:
             self._tell_dynamo(output, executable, sources)
-        pairs = zip(self._results, results, strict=True)
-        return [result for (kind, _), result in pairs if kind != "constant"]
+        for at, constant in self._scalars.items():
+            results[at] = constant(place).clone()
+        return [result for at, result in enumerate(results) if at not in self._fixed]
 
     def _bind(self, executable: Executable, given: Sequence[Any], place: torch.device) -> Any:
         leaves = list(given)
@@ -189,13 +216,18 @@ class _Runner:
             if path or detached:
                 leaves[at] = follow(leaves[at].detach() if detached else leaves[at], path)
         sources, bindings = self._binder(leaves)
-        if problem := executable.memory_problem(sources):
-            raise differs(problem)
         return sources, bindings, _on_one_device(executable, sources, place)
 
     def _tell_dynamo(self, output: Any, executable: Executable, fakes: list[torch.Tensor]) -> None:
+        for op in {node.op.original for node in executable.graph.nodes}:
+            is_ours = not (op._builtin or isinstance(op, _private.CustomOpDef))
+            if is_ours and info_of(op).has_views and has_kernel(op):
+                raise NotImplementedError(
+                    f"{op.name} returns a view, which PyTorch's compilers take for a copy. Give it "
+                    "a Composite, and decompose the graph."
+                )
         pairs = zip(executable.graph._signature.sources, fakes, strict=True)
-        written = [fake for spec, fake in pairs if spec.written]
+        written = [_private.unwrapped(fake) for spec, fake in pairs if spec.written]
 
         def add_guards(module: Any) -> None:
             guard_writes(output, written)

@@ -45,9 +45,11 @@ def _marked(outputs: list[torch.Tensor], inputs: list[torch.Tensor], data: Any) 
         return [y.detach() for y in outputs]
     if (problem := call.problem("Autograd")) is not None:
         return _Blocked.apply(problem, len(outputs), *outputs, *inputs)  # type: ignore[no-untyped-call]
-    if not (_private.in_functorch() or _is_kept() or any(map(_has_tangent, inputs))):
+    is_special = _private.in_functorch() or torch.compiler.is_exporting()
+    if not (is_special or any(map(_has_tangent, inputs))):
         return _on_tape(call, call.batched, outputs, inputs)
-    # No Function serves here, so the op itself is called for its gradient.
+    # Export keeps no trace of a Function, and that of the bridge serves only the plain tape. So
+    # the op itself is called for its gradient.
     if call.op.effectful or draws(call.op):
         raise GradientError(
             f"the custom gradient of {call.op.name} needs another call of it here, which would "
@@ -61,11 +63,6 @@ def _marked(outputs: list[torch.Tensor], inputs: list[torch.Tensor], data: Any) 
 
 def _has_tangent(tensor: torch.Tensor) -> bool:
     return _private.in_dual_level() and forward_ad.unpack_dual(tensor).tangent is not None
-
-
-def _is_kept() -> bool:
-    """Whether the run becomes a program that keeps no trace of a Function."""
-    return torch.compiler.is_exporting() or _private.is_jit_tracing()
 
 
 def _call_op(call: MarkedCall, *inputs: torch.Tensor) -> list[torch.Tensor]:

@@ -28,7 +28,7 @@ from opreg.torch._host import TorchHost
 from opreg.torch._memory_guards import memory_problem
 from opreg.torch._ownership import copied_results, is_saved, saved_arrays
 from opreg.torch._storages import shares_storage
-from opreg.torch._views import follow, reverses
+from opreg.torch._views import follow
 from opreg.torch._writes import KEEP
 
 _REAL = (torch.Tensor, torch.nn.Parameter)
@@ -37,8 +37,7 @@ _REAL = (torch.Tensor, torch.nn.Parameter)
 class Executable:
     """Lowers a graph. `UnsupportedError` names an op that PyTorch cannot run, and its line.
 
-    `graph` is the lowered one, which may have more guards and parameters. `copies_a_view` says
-    that a result is a reversed view, for which PyTorch gets a copy.
+    `graph` is the lowered one, which may have more guards and parameters.
     """
 
     def __init__(self, graph: Graph, host: TorchHost | None = None) -> None:
@@ -56,7 +55,6 @@ class Executable:
         self._saved = saved_arrays(self.graph._block) if self._changing else set()
         spec = self.graph._output_spec
         self._functional = _Program(self.graph, self.graph._block, spec.writes, host)
-        self.copies_a_view = any(reverses(step) for alias in spec.aliases for step in alias.steps)
 
     @cached_property
     def _planned(self) -> _Program:
@@ -163,7 +161,8 @@ def _view(parent: torch.Tensor, alias: OutputAlias, path: Any, outputs: Any) -> 
     own = None if alias.custom is None else outputs[alias.custom]
     if own is not None and own.requires_grad and not alias.detached:
         # The steps give its memory, but the custom op has the say on its gradient.
-        return own if shares_storage(own, parent) else graft_view(follow(parent, path), own)
+        is_view = shares_storage(_private.unwrapped(own), _private.unwrapped(parent))
+        return own if is_view else graft_view(follow(parent, path), own)
     parent = parent.detach() if alias.detached else parent
     return follow(parent, path) if path else parent[...]
 
@@ -175,8 +174,7 @@ def _is_compiled() -> bool:
 
 
 def _may_be_differentiated_later() -> bool:
-    is_recorded = torch.compiler.is_exporting() or _private.is_jit_tracing()
-    return is_recorded and torch.is_grad_enabled()
+    return torch.compiler.is_exporting() and torch.is_grad_enabled()
 
 
 def _check_dtypes(graph: Graph, host: TorchHost) -> None:

@@ -23,33 +23,40 @@ from opreg.torch._arrays import torch_dtype
 from opreg.torch._storages import shares_storage
 from opreg.torch._tracing import is_recording
 
-
-def _along(x: torch.Tensor, axis: int, start: Any, size: Any, step: int) -> torch.Tensor:
-    if step < 0:
-        return _along(x, axis, start + (size - 1) * step, size, -step).flip(axis)
-    # The start of an empty slice may lie anywhere.
-    start = torch.sym_min(torch.sym_max(start, 0), x.shape[axis])
-    part = x.narrow(axis, start, torch.sym_max((size - 1) * step + 1, 0))
-    return part if step == 1 else part[(*[slice(None)] * axis, slice(None, None, step))]
+_SLICE: Final = torch.ops.aten.slice.Tensor
 
 
 def _slice(x: torch.Tensor, starts: Any, sizes: Any, steps: Any) -> torch.Tensor:
-    for axis, box in enumerate(zip(starts, sizes, steps, strict=True)):
-        x = _along(x, axis, *box)
-    return x[...]
+    for axis, (start, size, step) in enumerate(zip(starts, sizes, steps, strict=True)):
+        first = start if step > 0 else start + (size - 1) * step
+        stop = first + size * abs(step)
+        x = _SLICE(
+            x,
+            axis,
+            first,
+            stop if abs(step) == 1 else torch.sym_min(stop, x.shape[axis]),
+            abs(step),
+        )
+        x = x.flip(axis) if step < 0 else x
+    return x if x.ndim else x[...]
 
 
 def _getitem(x: torch.Tensor, key: tuple[Any, ...]) -> torch.Tensor:
-    items, flipped, axis = [], [], 0
+    """Python's own indexing takes no integer that the data decides."""
+    view, axis = x, 0
     for item in expand_key(key, x.ndim):
-        if type(item) is slice and item.step is not None and item.step < 0:
+        if item is None:
+            view = view.unsqueeze(axis)
+        elif type(item) is not slice:
+            view, axis = view.select(axis, item), axis - 1
+        elif item.step is not None and item.step < 0:
             # Element i is element -1 - i of the flipped axis, for an i of either sign.
             ends = [None if end is None else -1 - end for end in (item.start, item.stop)]
-            item = slice(*ends, -item.step)
-            flipped.append(axis)
-        items.append(item)
-        axis += item is not None
-    return (x.flip(flipped) if flipped else x)[(*items, ...)]
+            view = _SLICE(view.flip(axis), axis, *ends, -item.step)
+        elif not (item.start is item.stop is item.step is None):
+            view = _SLICE(view, axis, item.start, item.stop, item.step or 1)
+        axis += 1
+    return x[...] if view is x else view
 
 
 def _view_dtype(x: torch.Tensor, dtype: Any) -> torch.Tensor:

@@ -322,7 +322,7 @@ def test_a_write_to_a_row_costs_the_row(write):
     with _Work() as work:
         module(cache, row)
     assert_close(cache.numpy(), want)
-    assert work.most <= 100  # A table of the indexed axis.
+    assert work.most <= 12
 
 
 def test_a_bad_index_writes_nothing():
@@ -441,7 +441,7 @@ def test_a_new_kernel_takes_effect_and_a_new_abstract_is_refused():
     op.impl("CPU", override=True)(lambda x: x + 2)
     assert_close(module(rows()), rows() + 2)
     op.impl("Abstract", override=True)(lambda x: np.empty_like(x[0]))
-    with pytest.raises(opreg.GuardError, match="Abstract impl .* has changed"):
+    with pytest.raises(opreg.GuardError, match=r"Abstract impl .* has changed"):
         module(rows())
 
 

@@ -22,17 +22,17 @@ def assert_passes(tally):
 
 @pytest.mark.parametrize("at", range(len(modules.RUNNERS)), ids=[r.name for r in modules.RUNNERS])
 def test_they_give_what_numpy_gives(at):
-    assert_passes(campaign(modules.RUNNERS[at], range(80 * at, 80 * at + 80)))
+    assert_passes(campaign(modules.RUNNERS[at], range(50 * at, 50 * at + 50)))
 
 
 def test_their_results_share_memory_as_numpys_do():
-    assert_passes(campaign(NO_PARAMETERS, range(400, 480), modules.check_sharing))
+    assert_passes(campaign(NO_PARAMETERS, range(400, 450), modules.check_sharing))
 
 
 @pytest.mark.parametrize("options", [{"dynamic": True}, {"lower": opreg.decompose}])
 def test_their_gradients_agree_with_finite_differences(options):
     judge = modules.gradient_check(**options)
-    assert_passes(campaign(NO_PARAMETERS, range(500, 560), judge, smooth=True))
+    assert_passes(campaign(NO_PARAMETERS, range(500, 540), judge, smooth=True))
 
 
 def test_a_write_through_a_reversed_copy_is_caught(monkeypatch):

@@ -1,0 +1,179 @@
+"""`to_module` under torch.compile and torch.export, held against the graph on NumPy."""
+
+import collections
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from torch.export import Dim
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+import opreg
+from opreg.torch import from_exported, to_module
+
+pytestmark = pytest.mark.peer
+
+Pair = collections.namedtuple("Pair", "first second")
+SCALE = np.array([1.0, 2.0, 3.0])
+
+
+@dataclasses.dataclass
+class Batch:
+    x: object
+    mode: str
+
+
+@opreg.custom_op("module_compiled::bump(Tensor(a!) x, Tensor y) -> ()")
+def bump(x, y):
+    x += y
+
+
+@opreg.custom_op("module_compiled::through(Tensor x) -> Tensor", key="Composite")
+def through(x):
+    return np.rint(x)
+
+
+through.impl("Autograd")(lambda ctx, grad: grad * 3)
+
+
+@opreg.custom_op("module_compiled::positive(Tensor x) -> Tensor")
+def positive(x):
+    return x[x > 0]
+
+
+positive.impl_abstract(lambda x: np.empty_like(x, shape=(opreg.dynamic_size(max=x.size),)))
+
+
+def rows(count):
+    return np.linspace(-2, 2, 3 * count).reshape(count, 3)
+
+
+def writes(x, cache, weight):
+    cache[1] = x[0]
+    cache[np.array([0, 0])] = x[:2]
+    bump(cache[2], x[1])
+    cache[(x > 0).sum() % 2] += 1
+    return cache[1:], x.T, x[::-1], np.diagonal(x[:3])
+
+
+def overwrites_what_the_backward_reads(x, cache, weight):
+    y = cache * cache * weight
+    cache[0] = y[1] + x[0]
+    with opreg.no_grad():
+        y[0] = 7
+    return [np.sin(y * SCALE)]
+
+
+def data_decides(x, cache, weight):
+    count = (x > 0).sum().item()
+    opreg.require(count > 0)
+    ones = np.ones_like(x, shape=(count,))
+    return x[x > 0] * weight[0], x[x < 0].sum() * weight, ones, positive(cache), count
+
+
+def custom_gradient(x, cache, weight):
+    return [through(x * weight) * x]
+
+
+def graph_of(fn):
+    weight = opreg.tensor(SCALE, requires_grad=True)
+    graph = opreg.capture(lambda x, cache: fn(x, cache, weight), dynamic=True)(rows(5), rows(6))
+    return opreg.decompose(graph) if fn is custom_gradient else graph
+
+
+def assert_agrees(call, module, graph, count):
+    """In results, writes and the gradient."""
+    arrays = [opreg.tensor(rows(n)) for n in (count, count + 1)]
+    tensors = [torch.tensor(rows(n)) for n in (count, count + 1)]
+    want, got = [*graph(*arrays), *arrays], [*call(*tensors), *tensors]
+    for ours, theirs in zip(got, want, strict=True):
+        is_array = isinstance(theirs, opreg.Tensor)
+        assert_close(ours, torch.tensor(theirs.detach().numpy().copy()) if is_array else theirs)
+    if graph.parameters:
+        losses = [sum(y.sum() for y in ys if hasattr(y, "sum")) for ys in (got, want)]
+        (ours,) = torch.autograd.grad(losses[0], list(module.parameters()))
+        assert_close(ours.numpy(), opreg.grad(losses[1], graph.parameters)[0].numpy())
+
+
+def assert_compiles_once(fn, backend):
+    module = to_module(graph := graph_of(fn))
+    compiled = torch.compile(module, backend=backend, fullgraph=True, dynamic=True)
+    assert_agrees(compiled, module, graph, 5)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_agrees(compiled, module, graph, 8)
+
+
+@pytest.mark.parametrize("fn", [data_decides, custom_gradient])
+def test_one_compile_serves_all_sizes(fn):
+    assert_compiles_once(fn, "aot_eager")
+
+
+@pytest.mark.parametrize("fn", [writes, overwrites_what_the_backward_reads])
+def test_inductor_keeps_the_writes(fn):
+    assert_compiles_once(fn, "inductor")
+
+
+def test_graphs_that_differ_in_a_constant_share_no_cache():
+    x = torch.ones(100, dtype=torch.float64)
+    for table in (np.arange(100.0), -np.arange(100.0)):
+        module = to_module(opreg.capture(lambda x: x * table)(x.numpy()))  # noqa: B023
+        assert_close(torch.compile(module, fullgraph=True)(x).numpy(), table)
+
+
+def test_more_modules_compile_than_one_function_could():
+    for step in range(torch._dynamo.config.recompile_limit + 1):
+        module = to_module(opreg.capture(lambda x: x + step)(np.zeros(1, int)))  # noqa: B023
+        assert torch.compile(module, backend="eager", fullgraph=True)(torch.tensor([0])) == step
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    "fn", [writes, overwrites_what_the_backward_reads, data_decides, custom_gradient]
+)
+def test_it_exports_with_dynamic_sizes(fn, strict):
+    graph, examples = graph_of(fn), (torch.tensor(rows(5)), torch.tensor(rows(6)))
+    shapes = {"x": {0: Dim.DYNAMIC}, "cache": {0: Dim.DYNAMIC}}
+    program = torch.export.export(to_module(graph), examples, dynamic_shapes=shapes, strict=strict)
+    namespaces = {getattr(node.target, "namespace", "aten") for node in program.graph.nodes}
+    assert namespaces <= {"aten", "module_compiled"}
+    module = program.module()
+    assert_agrees(module, module, graph, 8)
+    with opreg.no_grad():
+        again, want = (each(rows(7), rows(8)) for each in (from_exported(program), graph))
+    for ours, theirs in zip(tree_leaves(again), want, strict=True):
+        np.testing.assert_allclose(ours, theirs)
+
+
+def test_nests_compile():
+    def fn(batch, *, pair):
+        return {"y": Batch(batch.x * pair.first, batch.mode), "size": Pair(batch.x.shape[0], None)}
+
+    graph = opreg.capture(fn, dynamic=True)(Batch(rows(4), "a"), pair=Pair(SCALE, 2))
+    compiled = torch.compile(to_module(graph), backend="aot_eager", fullgraph=True)
+    got = compiled(Batch(torch.tensor(rows(5)), "a"), pair=Pair(torch.tensor(SCALE), 3))
+    assert (type(got["y"]), got["y"].mode, got["size"]) == (Batch, "a", Pair(5, None))
+    assert_close(got["y"].x.numpy(), rows(5) * SCALE)
+
+
+def test_compiled_code_keeps_the_guards():
+    def fn(a, b):
+        a += 1
+        return a + b
+
+    module = to_module(opreg.capture(fn)(rows(2), rows(2)))
+    compiled, both = torch.compile(module, backend="aot_eager"), torch.tensor(rows(3))
+    compiled(both[1:].clone(), both[:2].clone())
+    for arguments, problem in [((both[1:], both[:2]), "overlaps"), ((both, both + 1), "must be")]:
+        with pytest.raises(opreg.GuardError, match=problem):
+            compiled(*arguments)
+    assert_close(both.numpy(), rows(3))
+
+
+def test_compiled_code_follows_a_leafs_new_kernel():
+    double = opreg.leaf("module_compiled::double", lambda x: x * 2)
+    compiled = torch.compile(to_module(opreg.capture(double)(SCALE)), backend="aot_eager")
+    assert_close(compiled(torch.tensor(SCALE)).numpy(), SCALE * 2)
+    double.impl("CPU")(lambda x: x * 3)
+    assert_close(compiled(torch.tensor(SCALE)).numpy(), SCALE * 3)
