@@ -73,7 +73,7 @@ def _off_diagonal(linear: Any, divisor: Any) -> Any:
 
 def _completed(tangent: Any, basis: Any) -> Any:
     """Vectors that only complete a basis have no derivative. Any use of one gives NaN or inf."""
-    spare = basis[..., tangent.shape[-1] :]
+    spare = lax.stop_gradient(basis[..., tangent.shape[-1] :])
     if spare.shape[-1] == 0:
         return tangent
     turn = basis[..., : tangent.shape[-1]] @ (_adjoint(tangent) @ spare)
@@ -223,6 +223,17 @@ def _qr(a: Any, complete: bool) -> Any:
     return with_jvp(lambda a: tuple(lax.linalg.qr(a, full_matrices=complete)), _qr_jvp)(a)
 
 
+def _pinv_jvp(inverse: Any, arrays: Any, tangents: Any) -> Any:
+    """It holds while the rank stays the same."""
+    a, turned = arrays[0], _adjoint(tangents[0])
+    beyond_columns, beyond_rows = turned - turned @ a @ inverse, turned - inverse @ (a @ turned)
+    return (
+        inverse @ _adjoint(inverse) @ beyond_columns
+        + beyond_rows @ _adjoint(inverse) @ inverse
+        - inverse @ tangents[0] @ inverse
+    )
+
+
 @_solver("pinv")
 def _pinv(a: Any, rtol: Any) -> Any:
     _expect_convergence(a)
@@ -231,7 +242,13 @@ def _pinv(a: Any, rtol: Any) -> Any:
     a = jnp.broadcast_to(a, (*stack, *a.shape[-2:]))
     if a.size == 0:
         return a.mT
-    return jnp.linalg.pinv(a, rtol=jnp.broadcast_to(rtol, stack))
+
+    def pinv(a: Any, rtol: Any) -> Any:
+        u, s, vh = lax.linalg.svd(a, full_matrices=False)
+        inverses = where(s > rtol[..., None] * s[..., :1], 1 / s, 0)
+        return _adjoint(vh) @ (inverses[..., None] * _adjoint(u))
+
+    return with_jvp(pinv, _pinv_jvp)(a, rtol)
 
 
 @_solver("lstsq", 2)

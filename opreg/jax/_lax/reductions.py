@@ -175,19 +175,35 @@ def _cumprod(x: Any, axis: int, dtype: DType) -> Any:
     return jnp.moveaxis(running(complex_math.FUNCTIONS["multiply"], factors), 0, axis)
 
 
+def _doubling(step: Function, x: Any) -> Any:
+    """`running` for an associative step. It pairs as the decomposition does, so ties agree."""
+    distance = 1
+    while distance < x.shape[0]:
+        x = jnp.concatenate([x[:distance], cast(step(x[:-distance], x[distance:]), x.dtype)])
+        distance *= 2
+    return x
+
+
 @RULES.maker("opreg::accumulate", "opreg::reduce")
 def _by_steps(node: Node) -> Rule | None:
-    """One loop, where the decomposition has nodes for each element."""
+    """The decomposition has nodes for each element, or 32 gathers for a symbolic size."""
     x, ufunc = node._values[0], binary_ufunc(node._values[-1])
     step = ufunc_rule(ufunc, x.dtype, x.dtype)
-    # A loop cannot hold the check of an integer power.
-    if step is None or ufunc in ASSOCIATIVE or ufunc is np.power or ufunc.identity is not None:
+    if step is None or ufunc is np.power:  # A loop cannot hold the check of an integer power.
         return None
-    if node.op.name == "opreg::accumulate":
-        return lambda x, axis, name: jnp.moveaxis(running(step, jnp.moveaxis(x, axis, 0)), 0, axis)
-    return lambda x, axes, keepdims, name: _kept(
-        running(step, _merge_first(x, axes))[-1], x, axes, keepdims
-    )
+    scan = partial(_doubling if ufunc in ASSOCIATIVE else running, step)
+
+    def accumulate(x: Any, axis: int, name: str) -> Any:
+        return jnp.moveaxis(scan(jnp.moveaxis(x, axis, 0)), 0, axis)
+
+    def reduce(x: Any, axes: Axes, keepdims: bool, name: str) -> Any:
+        terms = _merge_first(x, axes)
+        if ufunc.identity is not None:
+            identity = ufunc.reduce(np.empty(0, x.dtype), dtype=x.dtype)
+            terms = jnp.concatenate([jnp.full((1, *terms.shape[1:]), identity), terms])
+        return _kept(scan(terms)[-1], x, axes, keepdims)
+
+    return accumulate if node.op.name == "opreg::accumulate" else reduce
 
 
 def _real_extreme(x: Any, axes: Axes, is_max: bool) -> Any:
