@@ -685,6 +685,11 @@ def leave_mode(mode: Any) -> None:
 # For the rules in `_aten`.
 
 
+def has_proxy_mode() -> bool:
+    """Whether `make_fx` is recording, as it does for export and for the compilers."""
+    return bool(count_dispatch_modes() or is_pre_dispatching()) and get_proxy_mode() is not None
+
+
 def assert_all(truths: torch.Tensor, message: str) -> None:
     """A check that the device makes, so it is traced. Under vmap it covers the whole batch."""
     torch._assert_async(torch._is_all_true(truths) if in_functorch() else truths.all(), message)

@@ -51,7 +51,7 @@ def _is_finite(x: Tensor) -> Tensor:
     return x.detach().abs().amax(-1, True) < torch.inf
 
 
-def _spoiled(causal: bool, mask: Any, bad_queries: Tensor, bad_keys: Tensor) -> Tensor:
+def _spoiled(causal: bool, mask: Any, bad_queries: Tensor, bad_keys: Tensor) -> Any:
     """The rows with a score that is not finite. `bad_queries` is a column, `bad_keys` a row."""
     if mask is not None and mask.dtype is torch.bool:
         return (mask & bad_keys).any(-1, True) | (mask.any(-1, True) & bad_queries)
@@ -77,7 +77,7 @@ def _kernel(causal: bool, scale: Any, query: Tensor, key: Tensor, value: Tensor,
                 _causal_mask(query, key), -torch.inf if mask.is_floating_point() else False
             )
     spoiled = _spoiled(causal, mask, bad_queries, bad_keys.mT)
-    batch = torch.broadcast_shapes(*[x.shape[:-2] for x in (query, key, value)])  # type: ignore[no-untyped-call]
+    batch = torch.broadcast_shapes(*[x.shape[:-2] for x in (query, key, value)])
     query, key, value = (x.expand(*batch, -1, -1) for x in (query, key, value))
     is_causal = causal and mask is None
     result = F.scaled_dot_product_attention(query, key, value, mask, 0.0, is_causal, scale=scale)

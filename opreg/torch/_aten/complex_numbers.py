@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from opreg.torch._aten.dtypes import by_parts
+from opreg.torch._aten.dtypes import by_parts, filled
 from opreg.torch._aten.pointwise import Kernel, define
 from opreg.torch._aten.table import RULES
 
@@ -80,7 +80,9 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
     for exponent, short in enumerate((x, square, _multiply(x, square)), 1):
         result = torch.where(y == exponent, short, result)
     result = torch.where(is_whole, result, torch.pow(x, y))
-    of_zero = torch.where(y.real > 0, 0, torch.full_like(y, complex(torch.nan, torch.nan)))
+    of_zero = torch.where(
+        y.real > 0, 0, filled((), complex(torch.nan, torch.nan), y.dtype, y.device)
+    )
     return torch.where(y == 0, 1, torch.where(x == 0, of_zero, result))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from opreg._errors import RangeError
 from opreg.torch._arrays import torch_dtype
 from opreg.torch._aten.asserting import check
-from opreg.torch._aten.dtypes import cast, stand_in
+from opreg.torch._aten.dtypes import cast, filled, stand_in
 from opreg.torch._aten.gradients import refusing_gradient
 from opreg.torch._aten.table import RULES
 
@@ -23,7 +23,7 @@ def _filled(shape: Any, value: Any, place: torch.device) -> Tensor:
     """`value` is a 0-d array. ATen would refuse a number that overflows, and round one twice."""
     dtype = torch_dtype(value.dtype)
     number = (value.view(np.int64) if dtype is torch.uint64 else value).item()
-    return cast(torch.full(shape, number, dtype=stand_in(dtype), device=place), dtype)
+    return cast(filled(shape, number, stand_in(dtype), place), dtype)
 
 
 def _symbolic(value: Any, dtype: torch.dtype, place: torch.device) -> Tensor:

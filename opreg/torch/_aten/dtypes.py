@@ -44,8 +44,7 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 def is_compiling() -> bool:
     """Whether the ops go to a compiler, and not into a program that people and tools read."""
-    has_tracer = _private.count_dispatch_modes() and _private.get_proxy_mode() is not None
-    return bool(has_tracer) and not torch.compiler.is_exporting()
+    return _private.has_proxy_mode() and not torch.compiler.is_exporting()
 
 
 def doubled(x: Tensor) -> Tensor:
@@ -81,7 +80,7 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 def _narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Inductor leaves out a conversion to a half, and that of a range to a small integer."""
     if kind(dtype) == "i" and kind(x.dtype) in "iU" and dtype.itemsize <= x.itemsize:
-        return (x.long() & (256**dtype.itemsize - 1)).to(dtype)
+        return x.long().bitwise_and(256**dtype.itemsize - 1).to(dtype)
     if dtype not in (torch.float16, torch.bfloat16):
         return x.to(dtype)
     bits = x.detach().to(dtype).view(torch.int16)
@@ -97,6 +96,13 @@ def _rounded_to_odd(x: Tensor) -> Tensor:
     odd = torch.where(exact > size, bits + 1, bits - 1).view(torch.float32)
     must_move = ((bits & 1) == 0) & (exact != size) & (size < torch.inf)
     return near - torch.where(must_move, held - odd, 0)
+
+
+def filled(shape: Any, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if dtype.is_complex:  # Inductor cannot write down a complex number that is not finite.
+        parts = (filled(shape, part, dtype.to_real(), device) for part in (value.real, value.imag))
+        return torch.complex(*parts)
+    return torch.full(shape, value, dtype=dtype, device=device)
 
 
 def ordered(x: Tensor) -> Tensor:

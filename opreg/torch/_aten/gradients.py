@@ -23,7 +23,7 @@ def is_transformed() -> bool:
 def is_traced(*tensors: Tensor) -> bool:
     return (
         any(type(x) not in _PLAIN for x in tensors)
-        or _private.get_proxy_mode() is not None
+        or _private.has_proxy_mode()
         or _private.is_jit_tracing()
     )
 
@@ -93,7 +93,7 @@ class _Recomputed(torch.autograd.Function):
         if not torch.is_grad_enabled():
             return None, grad, *[None] * len(needs)
         # Views, so that an input which is given twice, or made from another, counts once each time.
-        inputs = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
+        inputs: list[Any] = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
         wanted = [x for x, need in zip(inputs, needs, strict=True) if need]
         grads = iter(torch.autograd.grad(ctx.formula(*inputs), wanted, grad, create_graph=True))
         return None, None, *[next(grads) if need else None for need in needs]

@@ -33,7 +33,7 @@ def _solver(fn: Callable[..., Any]) -> Callable[..., Any]:
         def rule(*values: Any) -> Any:
             try:
                 results = fn(*[doubled(x) if isinstance(x, Tensor) else x for x in values])
-            except linalg.LinAlgError as error:
+            except linalg.LinAlgError as error:  # type: ignore[attr-defined]
                 raise LinAlgError(f"{name}: {error}") from None
             results = [results] if isinstance(results, Tensor) else results
             # ATen's matrices are in Fortran's order, and NumPy's in C's.
@@ -162,7 +162,7 @@ def _qr(a: Tensor, complete: bool) -> Any:
 
 @_solver
 def _pinv(a: Tensor, rtol: Tensor) -> Any:
-    stack = torch.broadcast_shapes(a.shape[:-2], rtol.shape)  # type: ignore[no-untyped-call]
+    stack = torch.broadcast_shapes(a.shape[:-2], rtol.shape)
     return linalg.pinv(a.expand(*stack, -1, -1), rtol=rtol.detach())
 
 

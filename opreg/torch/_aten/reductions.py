@@ -17,6 +17,7 @@ from opreg.torch._arrays import numpy_dtype
 from opreg.torch._aten.dtypes import (
     accumulator,
     cast,
+    filled,
     moving,
     ordered,
     unordered,
@@ -73,7 +74,7 @@ def merged_last(x: Tensor, axes: Axes) -> Tensor:
 def led_by(value: Any, x: Tensor, axis: int) -> Tensor:
     shape = list(x.shape)
     shape[axis] = 1
-    return torch.cat([torch.full(shape, value, dtype=x.dtype, device=x.device), x], axis)
+    return torch.cat([filled(shape, value, x.dtype, x.device), x], axis)
 
 
 def _extreme(pick: Callable[..., Tensor], x: Tensor, axes: Axes, keepdims: bool) -> Tensor:

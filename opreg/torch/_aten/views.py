@@ -61,7 +61,7 @@ def _span(limit: Any, start: Any, size: Any, step: int) -> tuple[Any, Any, int] 
 
 
 def _places(like: Tensor, start: Any, size: Any, step: int) -> Tensor:
-    return torch.arange(size, device=like.device) * step + start
+    return torch.arange(size, device=like.device).mul(step).add(start)
 
 
 def _is_whole(limit: Any, size: Any, step: int) -> bool:
