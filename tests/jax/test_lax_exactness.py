@@ -195,6 +195,9 @@ def test_the_last_of_equal_indices_wins_and_takes_the_gradient():
         lambda x: x * np.ones((4096, 2), bf16),
         lambda x: np.where(np.ones((4096, 2), bool), x, x[0]),
         lambda x: np.ones((4096, 2), bf16) @ x,
+        lambda x: np.ones((1024, 4, 2), bf16) @ x[None, :, None],
+        lambda x: np.ones((2, 1024, 2, 2), bf16) @ np.stack([x, x])[:, None, :, None],
+        lambda x: _nn.LINEAR(np.ones((4096, 2), bf16), x[None], None),
     ],
 )
 def test_narrow_gradients_accumulate_in_float32(fn):
@@ -238,6 +241,11 @@ def test_solvers_compute_in_double_precision_as_numpy_does():
     hilbert = (1 / (np.arange(6)[:, None] + np.arange(1, 7))).astype(f32)
     got = jax.jit(wrap(np.linalg.inv, hilbert))(hilbert)
     np.testing.assert_allclose(got, np.linalg.inv(hilbert), rtol=1e-6)
+
+
+def test_two_equal_rows_have_no_determinant():
+    a = np.array([[0.1, 0.2], [0.1, 0.2]])
+    assert jitted(lambda a: (np.linalg.det(a), *np.linalg.slogdet(a)), a) == (0, 0, -np.inf)
 
 
 def test_a_program_of_32_bits_has_nothing_wider():

@@ -119,7 +119,7 @@ def _scatter(x: Any, places: Sequence[Any], axis: int, value: Any, is_distinct: 
 
 def _are_distinct(indices: Sequence[Any], sizes: Sequence[Any]) -> bool:
     data = [known(index) for index in indices]
-    if any(each is None for each in data) or not all(type(n) is int and n for n in sizes):
+    if any(each is None for each in data) or 0 in sizes:
         return False
     flat = np.ravel_multi_index([each.astype(np.intp) for each in data], sizes, "wrap")
     return bool(np.unique(flat).size == np.size(flat))

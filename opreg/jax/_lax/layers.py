@@ -20,7 +20,7 @@ from opreg._ops.pointwise import kind
 from opreg._ops.reductions import lowest
 from opreg.jax._lax.checks import insist
 from opreg.jax._lax.numerics import Function, cast, divide, fence, slopes, where, with_jvp
-from opreg.jax._lax.products import dot
+from opreg.jax._lax.products import dot, wide_dot
 from opreg.jax._lax.ranges import known
 from opreg.jax._lax.table import RULES
 
@@ -107,10 +107,13 @@ def _batch_norm(x: Any, mean: Any, variance: Any, weight: Any, bias: Any, eps: A
     return _affine(centred, per_channel(scale, x.ndim), per_channel(bias, x.ndim))
 
 
-@_layer("linear")
+@RULES.rule("opreg::linear")
 def _linear(x: Any, weight: Any, bias: Any) -> Any:
     contract = partial(lax.dot_general, dimension_numbers=(((x.ndim - 1,), (1,)), ((), ())))
-    return _affine(dot(x, weight, contract, x.dtype), None, bias)
+    rows = wide_dot(
+        x, weight, contract, x.dtype if x.dtype == weight.dtype else working_dtype(x.dtype)
+    )
+    return cast(rows if bias is None else rows + cast(bias, rows.dtype), x.dtype)
 
 
 @RULES.rule("opreg::grouped_linear")
@@ -118,7 +121,7 @@ def _grouped_linear(x: Any, weight: Any, ends: Any) -> Any:
     """No shape may depend on `ends`, so each group takes all rows, with zeros for the others'."""
     data, size = known(ends), x.shape[0]
     ends = cast(ends, np.dtype(np.int64))
-    read = ends if data is None or not isinstance(size, int) else data
+    read = ends if data is None else data
     is_valid = (read[:-1] <= read[1:]).all() & ((read >= 0) & (read <= size)).all()
     insist(is_valid, RequirementError, f"`ends` must not fall, and must lie from 0 to {size}.")
     rows, dtype = jnp.arange(size)[:, None], working_dtype(x.dtype)

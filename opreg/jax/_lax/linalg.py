@@ -107,13 +107,20 @@ def _inv(a: Any) -> Any:
 def _slogdet(a: Any) -> Any:
     if a.size == 0:
         return jnp.ones(a.shape[:-2], a.dtype), jnp.zeros(a.shape[:-2])
-    return jnp.linalg.slogdet(a)
+    # JAX's own has formulas for small matrices, which miss the exact zero of two equal rows.
+    factors, pivots, _ = lax.linalg.lu(a)
+    values = _diagonal(factors)
+    units = (
+        jnp.sign(values) if a.dtype.kind == "c" else where(values < 0, -1, jnp.ones_like(values))
+    )
+    sign = jnp.prod(where(pivots == jnp.arange(a.shape[-1]), units, -units), -1)
+    is_singular = (values == 0).any(-1)
+    logarithm = jnp.sum(jnp.log(abs(values)), -1)
+    return where(is_singular, 0, sign), where(is_singular, -np.inf, logarithm)
 
 
 @_solver("det")
 def _det(a: Any) -> Any:
-    """JAX's formulas for small matrices miss the exact zero of two equal rows."""
-
     def det(a: Any) -> Any:
         sign, logarithm = _slogdet(a)
         return sign * jnp.exp(logarithm)

@@ -11,7 +11,6 @@ from jax import lax
 
 from opreg._core.schema_info import leaves
 from opreg._errors import GradientError, RangeError, RequirementError
-from opreg._ir.nodes import Node
 from opreg._ops.pointwise import kind
 from opreg._symbolic import Sym
 from opreg.jax._lax.checks import insist
@@ -140,7 +139,7 @@ def _update_slice(x: Any, update: Any, starts: Any, steps: Any) -> Any:
         return x
     corner, extents, strides, reverse = _box(starts, update.shape, steps)
     update = jnp.flip(update, reverse)
-    is_small = all(type(n) is int for n in (x.size, update.size)) and 8 * update.size < x.size
+    is_small = 8 * update.size < x.size
     if not is_small and not leaves(corner, jax.Array):
         return _overlay(x, update, corner, extents, strides)
     if tuple(extents) != update.shape:
@@ -167,11 +166,7 @@ def _overlay(x: Any, update: Any, corner: Any, extents: Any, strides: Any) -> An
     return where(is_new, lax.pad(update, np.zeros((), x.dtype), margins), x)
 
 
-def _has_fixed_shifts(node: Node) -> bool:
-    return not leaves(node._values[1], Sym)
-
-
-@RULES.rule("opreg::roll", when=_has_fixed_shifts)
+@RULES.rule("opreg::roll", when=lambda node: not leaves(node._values[1], Sym))
 def _roll(x: Any, shifts: Any, axes: Any) -> Any:
     """XLA copies two slices several times as fast as it gathers."""
     return jnp.roll(x, tuple(shifts), tuple(axes)) if x.size != 0 else x

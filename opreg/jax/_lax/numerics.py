@@ -106,7 +106,7 @@ def broadcast(x: Any, shape: Any) -> Any:
 
 def counter_for(size: Any) -> DType:
     """The dtype for positions below `size`. Narrow ones are faster, and need no 64-bit mode."""
-    return np.dtype(np.int32 if isinstance(size, int) and size < 2**30 else np.int64)
+    return np.dtype(np.int32 if size < 2**30 else np.int64)
 
 
 def bits_of(x: Any) -> Any:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from opreg._core.accumulation import working_dtype
 from opreg._ir.nodes import Node
 from opreg._lowering.rules import Rule
 from opreg.jax._lax.numerics import DType, Function, cast, fence, widened
@@ -20,9 +21,16 @@ def dot(x: Any, y: Any, contract: Function, dtype: DType) -> Any:
     """`contract(x, y)`, such as `jnp.matmul`, with NumPy's precision on every device."""
     if dtype.kind == "b":
         return dot(x, y, contract, np.dtype(np.float32)) != 0
-    x, y = (widened(cast(each, dtype)) for each in (x, y))
-    exact = {"precision": lax.Precision.HIGHEST, "preferred_element_type": x.dtype}
-    return cast(contract(fence(x), fence(y), **exact), dtype)
+    return cast(wide_dot(x, y, contract, dtype), dtype)
+
+
+def wide_dot(x: Any, y: Any, contract: Function, dtype: DType) -> Any:
+    """`dot`, before a narrow float is rounded from float32."""
+    x, y = cast(x, dtype), cast(y, dtype)
+    if dtype.itemsize == 1:  # Devices multiply 16-bit floats as they are, but few take float8.
+        x, y = widened(x), widened(y)
+    exact = {"precision": lax.Precision.HIGHEST, "preferred_element_type": working_dtype(dtype)}
+    return contract(fence(x), fence(y), **exact)
 
 
 @RULES.maker("prim::matmul", "opreg::matmul", "opreg::dot")

@@ -39,8 +39,6 @@ def known(array: Any) -> Any:
 def lies_within(array: Any, low: Any, high: Any) -> bool:
     """Whether an argument of the current rule is sure to lie from `low` to `high`."""
     run = CURRENT.get()
-    if not _are_numbers([low, high]):
-        return False
     if not isinstance(array, jax.core.Tracer):
         span = _span_of_data(np.asarray(array))
     elif run is not None and (value := run.value_of(array)) is not None:
@@ -102,18 +100,11 @@ def _needs(run: Run, value: Value, step: Any) -> Value | None:
     return None
 
 
-def _are_numbers(nest: Any) -> bool:
-    """False for a traced number, and for a size that `jax.export` leaves open."""
-    slices = [[part.start, part.stop] for part in leaves(nest, slice)]
-    flat = jax.tree.leaves([nest, slices])
-    return not any(isinstance(x, jax.Array) or jax.export.is_symbolic_dim(x) for x in flat)
-
-
 def _computed(run: Run, value: Value) -> Any:
     if value not in run.origins:
         return value.constant
     node, arguments = run.origins[value]
-    if not _are_numbers(arguments) or "CPU" not in node.op._impls:
+    if leaves(arguments, jax.Array) or "CPU" not in node.op._impls:
         return None
     if any(run.facts.get((_computed, x)) is None for x in values_in(arguments)):
         return None
@@ -150,11 +141,11 @@ def _bounded(run: Run, value: Value) -> Span:
         return whole
     node, arguments = run.origins[value]
     rule = _SPANS.get(node.op.name.partition("::")[2])
-    if rule is None or not _are_numbers([run.shapes[x] for x in values_in(arguments)]):
+    if rule is None:
         return whole
     low, high = rule(*map_leaves(operand, arguments, Value))[:2]
     # What does not fit wraps around, and may then be anything.
-    fits = _are_numbers([low, high]) and whole.low <= low <= high <= whole.high
+    fits = whole.low <= low <= high <= whole.high
     return Span(low, high) if fits else whole
 
 
