@@ -18,7 +18,7 @@ from opreg.jax import _backend_buffers
 from opreg.jax._backend import Xla
 from opreg.jax._backend_functions import Function
 from tests.backends.devices import Pure, count, events, installed
-from tests.fuzz import xla as programs
+from tests.fuzz import hosts
 
 pytestmark = pytest.mark.peer
 
@@ -345,5 +345,5 @@ def test_it_conforms():
 
 @pytest.mark.slow
 def test_no_random_program_is_wrong():
-    for tally in programs.campaigns(range(60)):
+    for tally in hosts.on_xla(range(60)):
         assert not tally.failures and tally.kinds["right"] > 0.9 * tally.count, str(tally)

@@ -101,6 +101,7 @@ DYNAMIC = runner("to_module, dynamic", dynamic=True)
 FUNCTIONAL = runner("to_module, functional", _functional, dynamic=True)
 DECOMPOSED = runner("to_module, decomposed", lower=opreg.decompose)
 RUNNERS = (MODULE, DYNAMIC, FUNCTIONAL, DECOMPOSED)
+NO_PARAMETERS = runner("to_module, no parameters", without=WITHOUT | {"closed-over Tensor"})
 
 
 def check_sharing(program, runner):

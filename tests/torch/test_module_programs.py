@@ -1,7 +1,5 @@
 """Random programs of views, writes and custom ops, as modules. `make fuzz` runs many more."""
 
-import dataclasses
-
 import pytest
 
 import opreg
@@ -10,10 +8,6 @@ from tests.fuzz.programs import campaign
 from tests.torch import module_programs as modules
 
 pytestmark = pytest.mark.peer
-
-NO_PARAMETERS = dataclasses.replace(
-    modules.MODULE, without=modules.WITHOUT | {"closed-over Tensor"}
-)
 
 
 def assert_passes(tally):
@@ -26,13 +20,13 @@ def test_they_give_what_numpy_gives(at):
 
 
 def test_their_results_share_memory_as_numpys_do():
-    assert_passes(campaign(NO_PARAMETERS, range(400, 450), modules.check_sharing))
+    assert_passes(campaign(modules.NO_PARAMETERS, range(400, 450), modules.check_sharing))
 
 
 @pytest.mark.parametrize("options", [{"dynamic": True}, {"lower": opreg.decompose}])
 def test_their_gradients_agree_with_finite_differences(options):
     judge = modules.gradient_check(**options)
-    assert_passes(campaign(NO_PARAMETERS, range(500, 540), judge, smooth=True))
+    assert_passes(campaign(modules.NO_PARAMETERS, range(500, 540), judge, smooth=True))
 
 
 def test_a_write_through_a_reversed_copy_is_caught(monkeypatch):
