@@ -39,20 +39,23 @@ def norm_and_gelu(x, weight):
     return 0.5 * x * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x * x * x)))
 
 
-def adam(parameters, grad, mean, square):
-    return parameters - adam_update(grad, mean, square)
+def adam(parameters, grad, mean, square, step=10):
+    """Algorithm 1 of Kingma and Ba (2015)."""
+    update_moments(grad, mean, square)
+    unbiased_mean, unbiased_square = mean / (1 - 0.9**step), square / (1 - 0.999**step)
+    return parameters - 1e-3 * unbiased_mean / (np.sqrt(unbiased_square) + 1e-8)
 
 
-def adam_in_place(parameters, grad, mean, square):
-    parameters -= adam_update(grad, mean, square)
+def uncorrected_adam(parameters, grad, mean, square):
+    update_moments(grad, mean, square)
+    return parameters - 1e-3 * mean / (np.sqrt(square) + 1e-8)
 
 
-def adam_update(grad, mean, square):
+def update_moments(grad, mean, square):
     mean *= 0.9
     mean += 0.1 * grad
     square *= 0.999
     square += 0.001 * grad * grad
-    return 1e-3 * mean / (np.sqrt(square) + 1e-8)
 
 
 def assert_same(got, wanted):
@@ -127,7 +130,7 @@ def main():
     arrays = [*normal(3, 10**6), normal(10**6) ** 2]
     title = "An Adam step on a million float32 values, on xla, that writes its two moments"
     on_xla(report, title, adam, arrays, 1.5)
-    on_xla(report, "The same, writing the parameters too", adam_in_place, arrays, 1.5)
+    on_xla(report, "The same, with no bias correction", uncorrected_adam, arrays, 1)
 
     title = "A Composite RMS norm on float32[{}, 4096], forward and backward, {}"
     in_torch, in_jax = (composite, rms_norm_in_torch), (opreg.jax.wrap(composite), rms_norm_in_jax)

@@ -48,6 +48,13 @@ class Backend:
         """
         raise UnsupportedError(f"the {self.name} backend has no borrow")
 
+    def donate(self, buffer: Any) -> Array:
+        """As `download`, for a result of a part that is dead afterwards, which saves a copy of it.
+
+        The array becomes the caller's. It must be writable, and valid for as long as it lives.
+        """
+        raise UnsupportedError(f"the {self.name} backend has no donate")
+
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], index: int) -> Any:
         """A buffer with any content. Native kernels get their results from here."""
         return self.upload(np.empty(shape, dtype), index)

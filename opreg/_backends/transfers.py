@@ -25,23 +25,20 @@ def transfer(tensor: Tensor, device: Device) -> Tensor:
         return wrap(array) if device is CPU else upload(array, device)
 
 
-def upload(array: Array, device: Device, lend: bool = False) -> Tensor:
-    """With `lend`, the buffer is from `Backend.borrow`, and may show the array's own memory."""
+def upload(array: Array, device: Device) -> Tensor:
     backend = get_backend(device)
     check_index(backend, device)
     dtype = native(array.dtype)
     if not backend._holds(dtype):
         raise unheld(backend, dtype)
     order = order_of(array.shape, array.strides)
-    if lend:
-        buffer = backend.borrow(np.asarray(array, dtype, "C"), device.index)
-    elif backend._has_views:
+    if backend._has_views:
         axes = order or range(array.ndim)
         buffer = backend.upload(np.asarray(array.transpose(axes), dtype, "C"), device.index)
         buffer = buffer if order is None else buffer.transpose(inverse_order(order))
     else:  # A vendor may keep the array, or read it later, so it gets one that nobody else has.
         buffer = backend.upload(np.array(array, dtype, order="C"), device.index)
-    _check(backend, "borrow" if lend else "upload", buffer, array.shape, dtype)
+    _check(backend, "upload", buffer, array.shape, dtype)
     report(Event("upload", device, array.nbytes))
     result = wrap(buffer, device)
     if order is not None and not backend._has_views:
@@ -66,17 +63,36 @@ def download_into(target: Tensor, tensor: Tensor) -> None:
     assign(target, wrap(array))
 
 
+def borrow(backend: Backend, array: Array, device: Device) -> Any:
+    """A buffer for one call of a part, which may show the array's own memory."""
+    dtype = native(array.dtype)
+    buffer = backend.borrow(np.asarray(array, dtype, "C"), device.index)
+    _check(backend, "borrow", buffer, array.shape, dtype)
+    report(Event("upload", device, array.nbytes))
+    return buffer
+
+
+def donate(backend: Backend, buffer: Any, device: Device) -> Array:
+    """The data of a dead buffer, in an array that nobody else has."""
+    array = _arrived(backend, "donate", backend.donate(buffer), buffer, device)
+    return array if array.flags.writeable else array.copy()
+
+
 def _shown(tensor: Tensor) -> Array:
     """The data as the vendor gives it, which may be the buffer's own memory."""
     backend = get_backend(tensor._device)
     array = backend.download(hooks.driver.buffer_of(tensor))
+    return _arrived(backend, "download", array, tensor, tensor._device)
+
+
+def _arrived(backend: Backend, hook: str, array: Any, like: Any, device: Device) -> Array:
     if not isinstance(array, (np.ndarray, np.generic)):
         raise ResultError(
-            f"the {backend.name} backend's download must give a NumPy array, but gave "
+            f"the {backend.name} backend's {hook} must give a NumPy array, but gave "
             f"{summarize(array)}"
         )
-    _check(backend, "download", array, tensor.shape, tensor.dtype)
-    report(Event("download", tensor._device, array.nbytes))
+    _check(backend, hook, array, tuple(like.shape), like.dtype)
+    report(Event("download", device, array.nbytes))
     return np.asarray(array)
 
 

@@ -6,7 +6,8 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opreg._backends.transfers import upload
+from opreg._backends import get_backend
+from opreg._backends.transfers import borrow, donate
 from opreg._compile.capture import Capture
 from opreg._compile.graph import Graph
 from opreg._compile.program import Program
@@ -36,7 +37,9 @@ from opreg._symbolic import Symbol, sym_of
 _MAX_COMPILED = 64  # Sets of sizes for one part.
 
 _BORROW = make_op(parse_schema("opreg::borrow(Tensor[] arrays, Device device) -> Tensor[]"))
-_BORROW._tensor_rule = lambda arrays, device: [upload(x._buffer, device, True) for x in arrays]
+_BORROW._tensor_rule = lambda arrays, device: [
+    wrap(borrow(get_backend(device), x._buffer, device), device) for x in arrays
+]
 
 
 def fuse(block: Block, target: Target) -> list[Node]:
@@ -47,19 +50,34 @@ def fuse(block: Block, target: Target) -> list[Node]:
             for value in operands(node):
                 readers.setdefault(value, set()).add(i)
     loans = _loans(runs, readers, target.device) if target.backend._overrides("borrow") else {}
-    lent = {node for uploads in loans.values() for node in uploads}
+    absorbed = {node for uploads in loans.values() for node in uploads}
     fused = []
     for i, run in enumerate(runs):
         if isinstance(run, Node):
-            fused += [] if run in lent else [run]
+            fused += [] if run in absorbed else [run]
             continue
-        if uploads := loans.get(i):  # Right before the part, so that no write comes between.
-            arrays, buffers = [n._values[0] for n in uploads], [n.outputs[0] for n in uploads]
-            fused.append(Node(_BORROW, [arrays, target.device], [buffers], run[0].source))
         made = values_in([node.outputs for node in run])
         results = [value for value in made if readers.get(value, {i}) != {i}]
-        fused.append(_part(run, results, target))
+        part = _Part(run, results, target)
+        arrays = {node.outputs[0]: node._values[0] for node in loans.get(i, ())}
+        downloads = [node for v in results if (node := _only_download(runs, readers[v] - {i}))]
+        is_closed = len(arrays) == len(part.inputs) and len(downloads) == len(results)
+        if arrays and is_closed and target.backend._overrides("donate"):
+            absorbed.update(downloads)
+            given = [arrays[value] for value in part.inputs]
+            fused.append(part.node(part.on_host, given, [node.outputs[0] for node in downloads]))
+            continue
+        if arrays:  # Right before the part, so that no write comes between.
+            values = [[*arrays.values()], target.device]
+            fused.append(Node(_BORROW, values, [[*arrays]], run[0].source))
+        fused.append(part.node(part.on_device, part.inputs, results))
     return fused
+
+
+def _only_download(runs: list[Node | list[Node]], readers: set[int]) -> Node | None:
+    reader, *others = readers
+    run = None if others or reader < 0 else runs[reader]
+    return run if isinstance(run, Node) and run.op is TO and run._values[1] is CPU else None
 
 
 def _loans(
@@ -96,22 +114,6 @@ def _schedule(nodes: Sequence[Node], target: Target) -> list[Node | list[Node]]:
     return [*runs, part] if part else runs
 
 
-def _part(nodes: list[Node], results: list[Value], target: Target) -> Node:
-    made = set(values_in([node.outputs for node in nodes]))
-    given = [value for node in nodes for value in operands(node) if value not in made]
-    inputs = [value for value in dict.fromkeys(given) if value.constant is None]
-    found = [s for n in nodes for s in (*symbols_read(n), *symbols_in(sizes_in(n.outputs)))]
-    symbols = list(dict.fromkeys(found))
-    rule = _Part(Block(inputs, *_with_own_results(nodes, results)), symbols, target)
-    schema = parse_schema(
-        "opreg::subgraph(Tensor[] inputs, Any numbers, Device device) -> Tensor[]"
-    )
-    op = make_op(schema)
-    op._tensor_rule = rule
-    values = [inputs, [sym_of(symbol) for symbol in symbols], target.device]
-    return Node(op, values, [results], nodes[0].source)
-
-
 def _with_own_results(nodes: list[Node], results: list[Value]) -> tuple[list[Node], list[Value]]:
     """Without `detach`, and with a copy of each result that is a view."""
     names: dict[Value, Value] = {}
@@ -134,14 +136,37 @@ def _with_own_results(nodes: list[Node], results: list[Value]) -> tuple[list[Nod
 class _Part:
     """Runs one part. It has the backend compile it for each new set of sizes."""
 
-    def __init__(self, block: Block, symbols: list[Symbol], target: Target) -> None:
-        self.program = Program(block, symbols, False)
-        self.nodes = block.nodes
-        self.symbols, self.target, self.count = symbols, target, len(block.outputs)
+    def __init__(self, nodes: list[Node], results: list[Value], target: Target) -> None:
+        made = set(values_in([node.outputs for node in nodes]))
+        given = [value for node in nodes for value in operands(node) if value not in made]
+        self.inputs = [value for value in dict.fromkeys(given) if value.constant is None]
+        found = [s for n in nodes for s in (*symbols_read(n), *symbols_in(sizes_in(n.outputs)))]
+        self.symbols, self.source = list(dict.fromkeys(found)), nodes[0].source
+        block = Block(self.inputs, *_with_own_results(nodes, results))
+        self.program = Program(block, self.symbols, False)
+        self.nodes, self.target, self.count = block.nodes, target, len(results)
         self._compiled: OrderedDict[Any, Callable[..., Sequence[Any]]] = OrderedDict()
 
-    def __call__(self, inputs: list[Tensor], numbers: list[Any], device: Device) -> list[Tensor]:
-        backend, buffers = self.target.backend, list(map(hooks.driver.buffer_of, inputs))
+    def node(self, rule: Callable[..., Any], inputs: list[Value], results: list[Value]) -> Node:
+        schema = "opreg::subgraph(Tensor[] inputs, Any numbers, Device device) -> Tensor[]"
+        op = make_op(parse_schema(schema))
+        op._tensor_rule = rule
+        device = inputs[0].device if inputs else self.target.device
+        numbers = [sym_of(symbol) for symbol in self.symbols]
+        return Node(op, [inputs, numbers, device], [results], self.source)
+
+    def on_device(self, inputs: list[Tensor], numbers: list[Any], device: Device) -> list[Tensor]:
+        results = self._run(list(map(hooks.driver.buffer_of, inputs)), numbers)
+        return [wrap(buffer, device) for buffer in results]
+
+    def on_host(self, inputs: list[Tensor], numbers: list[Any], _: Device) -> list[Tensor]:
+        """With its transfers inside. To the rest of the graph it is then an op on the CPU."""
+        backend, device = self.target.backend, self.target.device
+        results = self._run([borrow(backend, x._buffer, device) for x in inputs], numbers)
+        return [wrap(donate(backend, buffer, device)) for buffer in results]
+
+    def _run(self, buffers: list[Any], numbers: list[Any]) -> list[Any]:
+        backend, device = self.target.backend, self.target.device
         with using(stack=None), backend._on(device):
             results = self._function(buffers, numbers)(*buffers)
         fits = isinstance(results, (list, tuple)) and len(results) == self.count
@@ -150,7 +175,7 @@ class _Part:
                 f"the function that the {backend.name} backend's compile gave must return a list "
                 f"of {self.count} buffers, one for each of graph.outputs"
             )
-        return [wrap(own, device) for own in buffer_ops(device._key).unshared(results, buffers)]
+        return buffer_ops(device._key).unshared(results, buffers)
 
     def _function(self, buffers: list[Any], numbers: list[Any]) -> Callable[..., Sequence[Any]]:
         key = (tuple(tuple(buffer.shape) for buffer in buffers), repr(numbers))

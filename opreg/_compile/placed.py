@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opreg._backends import get_backend
+from opreg._backends import Backend, get_backend
 from opreg._backends.discovery import check_index
 from opreg._bits import is_frozen
 from opreg._compile import guards
@@ -19,7 +19,7 @@ from opreg._compile.device_parts import fuse
 from opreg._compile.graph import Graph
 from opreg._compile.runtime import Runtime
 from opreg._context import using
-from opreg._core import CPU, Array, Device, Tensor, hooks, needs_grad
+from opreg._core import CPU, Array, Device, Tensor, abstract_tensor, hooks, needs_grad
 from opreg._core.schema_info import leaves
 from opreg._core.stack import grad_enabled
 from opreg._errors import CaptureError
@@ -95,18 +95,30 @@ class Placed:
         base = self.graph._ready()
         if base is not self._base:
             self._base, self._versions = base, {}
+        traps = "raise" in np.geterr().values()  # A device reports no floating-point error.
+        known = None if traps else self._versions.get(False)
+        if known and not known.state.failure() and (run := known.runtime.cached(args, kwargs)):
+            return run
         tensors, bindings, bare = base.bind(args, kwargs)
-        if any(tensor._buffer is None for tensor in tensors) or leaves(bindings, Sym):
+        if traps or any(tensor._buffer is None for tensor in tensors) or leaves(bindings, Sym):
             return partial(base.run, tensors, bindings, bare)
-        if "raise" in np.geterr().values():  # A device reports no floating-point error.
-            return partial(base.run, tensors, bindings, bare)
-        taped = bool(grad_enabled.get()) and any(map(needs_grad, tensors))
+        version = self._version(backend, _is_taped(tensors))
+        if _is_taped(version.added):
+            version = self._version(backend, True)
+        if version.adds_guards:
+            version.runtime.bind(args, kwargs)
+        version.runtime.cache(args, kwargs, (tensors, bindings, bare))
+        return partial(version.run, tensors, bindings, bare)
+
+    def _version(self, backend: Backend, taped: bool) -> _Version:
         if (version := self._versions.get(taped)) is None or version.state.failure():
             target = Target(backend, self.device, backend._overrides("compile") and not taped)
             version = self._versions[taped] = _Version(self, target, taped)
-        if version.adds_guards:
-            guards.bind(version.runtime.signature, args, kwargs)
-        return partial(version.run, tensors, bindings, bare)
+        return version
+
+
+def _is_taped(tensors: Sequence[Tensor]) -> bool:
+    return bool(grad_enabled.get()) and any(map(needs_grad, tensors))
 
 
 class _Version:
@@ -132,10 +144,11 @@ class _Version:
         parameters = zip(signature.sources[len(graph.inputs) :], graph.parameters, strict=True)
         stable = {spec.value: tensor for spec, tensor in parameters if _may_reside(spec)}
         block, copies = partition(block, target, stable)
+        if target.fuses:
+            block = block._replace(nodes=fuse(block, target))
         if not taped:
             block = _without_last_downloads(block, output_spec)
-        nodes = fuse(block, target) if target.fuses else list(block.nodes)
-        flat_outputs = list(block.outputs)
+        nodes, flat_outputs = list(block.nodes), list(block.outputs)
         if taped:
             _keep_histories(placed.graph, nodes, flat_outputs)
         self.residents = [
@@ -144,18 +157,26 @@ class _Version:
         ]
         extra = [SourceSpec("a parameter", value) for value in copies.values()]
         signature = dataclasses.replace(signature, sources=(*signature.sources, *extra))
+        # Lowering adds the Tensors that Composites close over. Each run fills in the residents.
+        self.added = graph.parameters[len(placed.graph.parameters) :]
+        held = [
+            *graph.parameters,
+            *(abstract_tensor(v.shape, v.dtype, v.device) for v in copies.values()),
+        ]
         made = Graph._make(
-            graph._name, signature, (), nodes, flat_outputs, output_spec, graph._tree
+            graph._name, signature, held, nodes, flat_outputs, output_spec, graph._tree
         )
         self.runtime = made._ready()
         old = placed.graph._signature
-        self.adds_guards = len(signature.guards) > len(old.guards) or any(
-            a.layout != b.layout for a, b in zip(signature.sources, old.sources, strict=False)
+        pairs = zip(signature.sources, old.sources, strict=False)
+        adds_layouts = any(new.layout != was.layout for new, was in pairs)
+        self.adds_guards = (
+            adds_layouts or bool(self.added) or len(signature.guards) > len(old.guards)
         )
 
     def run(self, tensors: list[Tensor], bindings: Any, bare: bool) -> Any:
         copies = [resident.get() for resident in self.residents]
-        return self.runtime.run([*tensors, *copies], bindings, bare)
+        return self.runtime.run([*tensors, *self.added, *copies], bindings, bare)
 
 
 def _may_reside(spec: SourceSpec) -> bool:

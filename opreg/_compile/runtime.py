@@ -111,18 +111,27 @@ class Runtime:
 
     def accept(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
         """The run of this call, or else `GuardError`. Nothing is written yet."""
-        use_cache = self._caches_guards and context.get().stack is None
-        if use_cache and (found := self._guard_cache.find(args, kwargs)):
-            if self.signature.call is not None:
-                given = args if self._is_flat and not kwargs else self._leaves(args, kwargs)
-                guards.check_call(self.signature, given, (args, kwargs))
-            if self._state:
-                guards.check_state(self._state)
-            return partial(self._run_cached, *found)
-        tensors, bindings, bare = self.bind(args, kwargs)
-        if use_cache and bare:
+        if (run := self.cached(args, kwargs)) is not None:
+            return run
+        bound = self.bind(args, kwargs)
+        self.cache(args, kwargs, bound)
+        return partial(self.run, *bound)
+
+    def cached(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+        """As `accept`, for a call like one that `cache` was given. For any other, None."""
+        if context.get().stack is not None or not (found := self._guard_cache.find(args, kwargs)):
+            return None
+        if self.signature.call is not None:
+            given = args if self._is_flat and not kwargs else self._leaves(args, kwargs)
+            guards.check_call(self.signature, given, (args, kwargs))
+        if self._state:
+            guards.check_state(self._state)
+        return partial(self._run_cached, *found)
+
+    def cache(self, args: tuple[Any, ...], kwargs: dict[str, Any], bound: Bound) -> None:
+        tensors, bindings, bare = bound
+        if self._caches_guards and bare and context.get().stack is None:
             self._guard_cache.add(args, kwargs, tensors, bindings)
-        return partial(self.run, tensors, bindings, bare)
 
     def _leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return flatten(canonical(self.signature.positional, args, kwargs))[0]

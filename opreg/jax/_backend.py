@@ -19,7 +19,7 @@ from opreg._lowering.program import lower
 from opreg._ops.basics import SCALAR
 from opreg._ops.gather import NONZERO
 from opreg._passes.target import may_be_compiled
-from opreg.jax._backend_buffers import Buffer, Spares, borrowed, own_settings
+from opreg.jax._backend_buffers import Buffer, Recycled, Spares, borrowed, donated, own_settings
 from opreg.jax._backend_functions import Function
 from opreg.jax._host import JaxHost
 from opreg.jax._lax import RULES
@@ -50,6 +50,11 @@ class Xla(Backend):
     def download(self, buffer: Buffer) -> Array:
         with jax.transfer_guard_device_to_host("allow"):
             return np.asarray(buffer.array)
+
+    def donate(self, buffer: Buffer) -> Array:
+        if isinstance(buffer, Recycled) and buffer.slot.device.platform == "cpu":
+            return donated(buffer)
+        return self.download(buffer).copy()
 
     def index_of(self, buffer: Buffer) -> int:
         return buffer.index

@@ -62,9 +62,9 @@ class Window(NamedTuple):
 
 
 class _Memory:
-    def __init__(self, owner: Array, address: int, nbytes: int) -> None:
-        self.owner = owner
-        self.__array_interface__ = {"data": (address, True), "shape": (nbytes,), "typestr": "|u1"}
+    def __init__(self, owner: Any, address: int, nbytes: int, read_only: bool = True) -> None:
+        self.owner, data = owner, (address, read_only)
+        self.__array_interface__ = {"data": data, "shape": (nbytes,), "typestr": "|u1"}
 
 
 def borrowed(array: Array, index: int) -> Buffer:
@@ -83,6 +83,15 @@ def borrowed(array: Array, index: int) -> Buffer:
     return Buffer(Window(memory, np.array(lead // array.itemsize, np.int32)), index, array)
 
 
+class Slot(NamedTuple):
+    """A large result of a part. An array that has served one slot can serve any equal one."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    nbytes: int
+    device: Any
+
+
 class Spares:
     """The arrays of dead results, which later runs donate for their own.
 
@@ -90,35 +99,42 @@ class Spares:
     """
 
     def __init__(self) -> None:
-        self._arrays: dict[Any, list[jax.Array]] = {}
+        self._arrays: dict[Slot, list[jax.Array]] = {}
         self._nbytes = 0
         self._lock = threading.RLock()  # The collector may call `keep` from inside either method.
 
-    def take(self, like: jax.ShapeDtypeStruct, device: Any) -> jax.Array:
+    def take(self, slot: Slot) -> jax.Array:
         with self._lock:
-            if arrays := self._arrays.get((like.shape, like.dtype, device)):
-                array = arrays.pop()
-                self._nbytes -= array.nbytes
-                return array
-        made: jax.Array = jax.device_put(np.empty(like.shape, like.dtype), device, may_alias=False)
+            if arrays := self._arrays.get(slot):
+                self._nbytes -= slot.nbytes
+                return arrays.pop()
+        empty = np.empty(slot.shape, slot.dtype)
+        made: jax.Array = jax.device_put(empty, slot.device, may_alias=False)
         return made
 
-    def keep(self, array: jax.Array, device: Any) -> None:
+    def keep(self, array: jax.Array, slot: Slot) -> None:
         with self._lock:
-            if self._nbytes + array.nbytes > MAX_SPARE:
+            if self._nbytes + slot.nbytes > MAX_SPARE:
                 self._arrays, self._nbytes = {}, 0
-            self._arrays.setdefault((array.shape, array.dtype, device), []).append(array)
-            self._nbytes += array.nbytes
+            self._arrays.setdefault(slot, []).append(array)
+            self._nbytes += slot.nbytes
 
 
 class Recycled(Buffer):
     """A result whose array becomes a spare when it dies."""
 
-    __slots__ = ("device", "spares")
+    __slots__ = ("slot", "spares")
 
-    def __init__(self, array: jax.Array, index: int, spares: Spares, device: Any) -> None:
-        super().__init__(array, index)
-        self.spares, self.device = spares, device
+    def __init__(self, array: jax.Array, index: int, spares: Spares, slot: Slot) -> None:
+        super().__init__(array, index, slot)
+        self.spares, self.slot = spares, slot
 
     def __del__(self) -> None:
-        self.spares.keep(self.array, self.device)
+        self.spares.keep(self.array, self.slot)
+
+
+def donated(buffer: Recycled) -> Array:
+    """An array over the buffer's own memory, which keeps the buffer alive."""
+    address = buffer.array.unsafe_buffer_pointer()
+    memory = _Memory(buffer, address, buffer.slot.nbytes, read_only=False)
+    return np.ndarray(buffer.shape, buffer.dtype, np.asarray(memory))

@@ -18,6 +18,7 @@ from opreg.jax._backend_buffers import (
     MAX_SPARE,
     Buffer,
     Recycled,
+    Slot,
     Spares,
     Window,
     own_settings,
@@ -43,20 +44,20 @@ class Function:
         self._index = values[0].device.index if values else 0
         self._device = devices[self._index]
         self._compiled: dict[tuple[bool, ...], _Compiled] = {}
-        self._recycled: dict[int, jax.ShapeDtypeStruct] = {}  # By the place among the outputs.
+        self._recycled: dict[int, Slot] = {}  # By the place among the outputs.
         room = 0 if spares is None else MAX_SPARE
         for i, value in enumerate(block.outputs if room else ()):
             if LARGE <= (nbytes := math.prod(value.shape) * value.dtype.itemsize) <= room:
-                self._recycled[i] = jax.ShapeDtypeStruct(value.shape, value.dtype)
+                self._recycled[i] = Slot(value.shape, value.dtype, nbytes, self._device)
                 room -= nbytes
 
     def __call__(self, *buffers: Buffer) -> list[Buffer]:
-        arrays, spares, device = [buffer.array for buffer in buffers], self._spares, self._device
+        arrays, spares = [buffer.array for buffer in buffers], self._spares
         key = tuple(type(array) is Window for array in arrays)
         with own_settings():
             if (compiled := self._compiled.get(key)) is None:
                 compiled = self._compiled[key] = self._compile(arrays)
-            donated = [spares.take(like, device) for like in self._recycled.values() if spares]
+            donated = [spares.take(slot) for slot in self._recycled.values() if spares]
             results, passed = compiled.run(donated, arrays, compiled.constants)
             for result in results:
                 result.block_until_ready()
@@ -64,7 +65,7 @@ class Function:
                 error = compiled.errors[passed.argmin()]
                 raise type(error)(*error.args)  # Each run's has a traceback of its own.
         return [
-            Recycled(result, self._index, spares, device)
+            Recycled(result, self._index, spares, self._recycled[i])
             if spares and i in self._recycled
             else Buffer(result, self._index)
             for i, result in enumerate(results)
@@ -96,7 +97,8 @@ class Function:
                 donate_argnums=0,
                 keep_unused=True,
             )
-            run = jitted.lower(list(self._recycled.values()), arrays, constants).compile()
+            donated = [jax.ShapeDtypeStruct(s.shape, s.dtype) for s in self._recycled.values()]
+            run = jitted.lower(donated, arrays, constants).compile()
         return _Compiled(run, constants, errors)
 
 

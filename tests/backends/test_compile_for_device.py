@@ -301,6 +301,37 @@ def test_a_part_borrows_its_arguments_as_they_were(lib):
     assert np.shares_memory(backend.lent[0], x) and not y.any()
 
 
+def test_a_result_is_the_array_that_the_backend_donates():
+    given = []
+
+    def donate(buffer):
+        given.append(np.array(Pure().download(buffer)))
+        return given[-1]
+
+    fast = opreg.compile(lambda x: x + 1, device="pure")
+    with installed(Borrowing(), without="all", lent=[], donate=donate), events() as seen:
+        assert np.shares_memory(fast(X), given[0]) and (fast(X) == X + 1).all()
+    assert count(seen, "upload") == count(seen, "download") == 2
+    bad = installed(Borrowing(), without="all", lent=[], donate=lambda buffer: np.zeros(2))
+    with bad, pytest.raises(opreg.ResultError, match="donate must keep .shape"):
+        fast(X)
+
+
+@pytest.mark.parametrize("backend", [Pure, Borrowing])
+def test_a_tensor_that_a_composite_closes_over_is_followed(lib, backend):
+    weight = opreg.tensor(X)
+    scaled = lib.define("scaled(Tensor x) -> Tensor")
+    lib.impl(scaled, "Composite")(lambda x: x * weight)
+    fast = opreg.compile(lambda x: scaled(x) + 1, device="pure")
+    with installed(backend(), lent=[]):
+        for _ in range(3):
+            np.testing.assert_array_equal(fast(X), X * weight.numpy() + 1)
+            weight += 1
+        weight.requires_grad = True
+        fast(opreg.tensor(X)).sum().backward()
+    np.testing.assert_array_equal(weight.grad.numpy(), X)
+
+
 def test_a_written_argument_is_downloaded_into_its_own_memory():
     def fn(x):
         x += 1

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -190,9 +191,38 @@ def test_results_have_memory_of_their_own(size):
     x += 1
     second = fast(x)
     arrays = [x, *first, *second]
-    assert all(a.flags.writeable and a.flags.owndata for a in arrays[1:])
+    assert all(a.flags.writeable and a.flags.c_contiguous for a in arrays[1:])
     assert not any(np.shares_memory(a, b) for i, a in enumerate(arrays) for b in arrays[:i])
     assert (first[0] == x - 1).all() and (second[2] == x).all()
+
+
+def test_a_large_result_is_not_copied_and_lives_as_long_as_any_view_of_it():
+    fast, x = on_xla(lambda x: x + 1), np.zeros(LARGE)
+    fast(x)
+    tracemalloc.start()
+    tail = fast(x)[-3:]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    tail += 4
+    later = [fast(x + i)[-1] for i in range(3)]
+    assert tail.tolist() == [5] * 3 and later == [1, 2, 3] and peak < x.nbytes / 4
+
+
+def test_a_call_like_an_earlier_one_is_still_guarded():
+    scale = [2.0]
+
+    def fn(x, out):
+        out += np.sqrt(x) * scale[0]
+
+    fast, x, out = on_xla(fn), np.ones(4), np.zeros(4)
+    for scale[0] in (2.0, 2.0, 2.0, 3.0, 3.0):
+        fast(x, out)
+    assert out.tolist() == [12] * 4
+    both = np.arange(5.0) ** 2
+    fast(both[:4], both[1:])
+    assert both.tolist() == [0, 1, 7, 15, 25]
+    with np.errstate(invalid="raise"), pytest.raises(FloatingPointError):
+        fast(-x, out)
 
 
 def test_a_result_on_the_device_outlives_its_argument_and_later_runs():
