@@ -12,7 +12,7 @@ from opreg._compile.capture import Capture
 from opreg._compile.graph import Graph
 from opreg._compile.program import Program
 from opreg._context import using
-from opreg._core import CPU, Device, Op, Tensor, abstract_tensor, hooks, wrap
+from opreg._core import CPU, Array, Device, Op, Tensor, abstract_tensor, hooks, wrap
 from opreg._core.buffers import buffer_ops
 from opreg._core.definitions import make_op
 from opreg._core.schema_info import info_of
@@ -36,6 +36,10 @@ from opreg._symbolic import Symbol, sym_of
 
 _MAX_COMPILED = 64  # Sets of sizes for one part.
 
+_ON_DEVICE = parse_schema(
+    "opreg::subgraph(Tensor[] inputs, Any numbers, Device device) -> Tensor[]"
+)
+_ON_HOST = parse_schema("opreg::subgraph(Tensor[] inputs, Any numbers) -> Tensor[]")
 _BORROW = make_op(parse_schema("opreg::borrow(Tensor[] arrays, Device device) -> Tensor[]"))
 _BORROW._tensor_rule = lambda arrays, device: [
     wrap(borrow(get_backend(device), x._buffer, device), device) for x in arrays
@@ -65,12 +69,12 @@ def fuse(block: Block, target: Target) -> list[Node]:
         if arrays and is_closed and target.backend._overrides("donate"):
             absorbed.update(downloads)
             given = [arrays[value] for value in part.inputs]
-            fused.append(part.node(part.on_host, given, [node.outputs[0] for node in downloads]))
+            fused.append(part.host_node(given, [node.outputs[0] for node in downloads]))
             continue
         if arrays:  # Right before the part, so that no write comes between.
             values = [[*arrays.values()], target.device]
             fused.append(Node(_BORROW, values, [[*arrays]], run[0].source))
-        fused.append(part.node(part.on_device, part.inputs, results))
+        fused.append(part.node(results))
     return fused
 
 
@@ -147,23 +151,25 @@ class _Part:
         self.nodes, self.target, self.count = block.nodes, target, len(results)
         self._compiled: OrderedDict[Any, Callable[..., Sequence[Any]]] = OrderedDict()
 
-    def node(self, rule: Callable[..., Any], inputs: list[Value], results: list[Value]) -> Node:
-        schema = "opreg::subgraph(Tensor[] inputs, Any numbers, Device device) -> Tensor[]"
-        op = make_op(parse_schema(schema))
-        op._tensor_rule = rule
-        device = inputs[0].device if inputs else self.target.device
-        numbers = [sym_of(symbol) for symbol in self.symbols]
-        return Node(op, [inputs, numbers, device], [results], self.source)
+    def node(self, results: list[Value]) -> Node:
+        op = make_op(_ON_DEVICE)
+        op._tensor_rule = self._on_device
+        numbers = [*map(sym_of, self.symbols)]
+        return Node(op, [self.inputs, numbers, self.target.device], [results], self.source)
 
-    def on_device(self, inputs: list[Tensor], numbers: list[Any], device: Device) -> list[Tensor]:
+    def host_node(self, arrays: list[Value], results: list[Value]) -> Node:
+        """With its transfers inside. A graph of such nodes runs as one on the CPU does."""
+        op = make_op(_ON_HOST, impls={"CPU": self._on_host})
+        return Node(op, [arrays, [*map(sym_of, self.symbols)]], [results], self.source)
+
+    def _on_device(self, inputs: list[Tensor], numbers: list[Any], device: Device) -> list[Tensor]:
         results = self._run(list(map(hooks.driver.buffer_of, inputs)), numbers)
         return [wrap(buffer, device) for buffer in results]
 
-    def on_host(self, inputs: list[Tensor], numbers: list[Any], _: Device) -> list[Tensor]:
-        """With its transfers inside. To the rest of the graph it is then an op on the CPU."""
+    def _on_host(self, arrays: list[Array], numbers: list[Any]) -> list[Array]:
         backend, device = self.target.backend, self.target.device
-        results = self._run([borrow(backend, x._buffer, device) for x in inputs], numbers)
-        return [wrap(donate(backend, buffer, device)) for buffer in results]
+        results = self._run([borrow(backend, array, device) for array in arrays], numbers)
+        return [donate(backend, buffer, device) for buffer in results]
 
     def _run(self, buffers: list[Any], numbers: list[Any]) -> list[Any]:
         backend, device = self.target.backend, self.target.device

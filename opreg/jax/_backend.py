@@ -45,7 +45,7 @@ class Xla(Backend):
             return Buffer(jax.device_put(array, self._devices[index]), index)
 
     def borrow(self, array: Array, index: int) -> Buffer:
-        return borrowed(array, index)
+        return borrowed(array, index, self._devices[index])
 
     def download(self, buffer: Buffer) -> Array:
         with jax.transfer_guard_device_to_host("allow"):

@@ -6,6 +6,7 @@ import mmap
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Final, NamedTuple
 
 import jax
@@ -67,7 +68,15 @@ class _Memory:
         self.__array_interface__ = {"data": data, "shape": (nbytes,), "typestr": "|u1"}
 
 
-def borrowed(array: Array, index: int) -> Buffer:
+@cache
+def _start(at: int, device: Any) -> jax.Array:
+    """Kept on the device, as a transfer costs as much for a scalar as for a borrowed array."""
+    with own_settings():
+        made: jax.Array = jax.device_put(np.int32(at), device)
+    return made
+
+
+def borrowed(array: Array, index: int, device: Any) -> Buffer:
     if array.nbytes < LARGE:
         return Buffer(array, index)
     address, nbytes = array.ctypes.data, array.nbytes + _ALIGNMENT
@@ -80,7 +89,7 @@ def borrowed(array: Array, index: int) -> Buffer:
         spacious, lead = np.empty(nbytes + _ALIGNMENT, np.uint8), 0
         memory = spacious[-spacious.ctypes.data % _ALIGNMENT :][:nbytes].view(array.dtype)
         memory[: array.size] = array.reshape(-1)
-    return Buffer(Window(memory, np.array(lead // array.itemsize, np.int32)), index, array)
+    return Buffer(Window(memory, _start(lead // array.itemsize, device)), index, array)
 
 
 class Slot(NamedTuple):

@@ -176,7 +176,7 @@ def test_large_arguments_may_lie_anywhere(dtype, parts):
 def test_a_large_argument_is_read_in_place_and_inside_its_pages():
     for offset in range(0, 4096, 16):
         x = at_offset(np.ones(LARGE, np.float32), offset)
-        memory, start = _backend_buffers.borrowed(x, 0).array
+        memory, start = _backend_buffers.borrowed(x, 0, jax.devices()[0]).array
         assert memory.ctypes.data % 64 == 0 and (memory[start : start + x.size] == 1).all()
         last_pages = [(a.ctypes.data + a.nbytes - 1) // 4096 for a in (memory, x)]
         assert last_pages[0] == last_pages[1] or not np.shares_memory(memory, x)
