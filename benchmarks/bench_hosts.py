@@ -40,7 +40,6 @@ def norm_and_gelu(x, weight):
 
 
 def adam(parameters, grad, mean, square, step=10):
-    """Algorithm 1 of Kingma and Ba (2015)."""
     update_moments(grad, mean, square)
     unbiased_mean, unbiased_square = mean / (1 - 0.9**step), square / (1 - 0.999**step)
     return parameters - 1e-3 * unbiased_mean / (np.sqrt(unbiased_square) + 1e-8)

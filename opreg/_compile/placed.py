@@ -14,7 +14,6 @@ import numpy as np
 from opreg._backends import Backend, get_backend
 from opreg._backends.discovery import check_index
 from opreg._bits import is_frozen
-from opreg._compile import guards
 from opreg._compile.device_parts import fuse
 from opreg._compile.graph import Graph
 from opreg._compile.runtime import Runtime

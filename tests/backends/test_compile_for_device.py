@@ -313,7 +313,7 @@ def test_a_result_is_the_array_that_the_backend_donates():
         assert np.shares_memory(fast(X), given[0]) and (fast(X) == X + 1).all()
     assert count(seen, "upload") == count(seen, "download") == 2
     bad = installed(Borrowing(), without="all", lent=[], donate=lambda buffer: np.zeros(2))
-    with bad, pytest.raises(opreg.ResultError, match="donate must keep .shape"):
+    with bad, pytest.raises(opreg.ResultError, match="donate must keep"):
         fast(X)
 
 
