@@ -172,6 +172,7 @@ CHANGES = {
     "item": item,
     "global": in_globals,
 }
+NUMBERS = {"cell", "attribute", "item", "global"}
 
 
 def on_the_tape(op, between):
@@ -234,12 +235,15 @@ BRIDGES = [
 
 @pytest.mark.parametrize("host", [on_the_tape, *BRIDGES])
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_before_the_backward_is_refused(make, name, host):
+def test_a_change_before_the_backward_does_not_reach_it(make, name, host):
     composite, change = CHANGES[name]()
     op = make(composite, twice)
     assert host(op, lambda: None) == [2, 2]
-    with pytest.raises(GradientError, match="has changed since the forward"):
-        host(op, change)
+    if host is in_compiled_torch and name in NUMBERS:  # It is compiled with the forward.
+        assert host(op, change) == [2, 2]
+    else:
+        with pytest.raises(GradientError, match="has changed since the forward"):
+            host(op, change)
     assert host(op, lambda: None) == [9, 9]
 
 
