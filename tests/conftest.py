@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import re
@@ -25,6 +26,17 @@ def pytest_ignore_collect(collection_path, config):
     if "not peer" in config.option.markexpr and collection_path.match("test_*.py"):
         return re.search(r"^pytestmark = .*mark\.peer", collection_path.read_text(), re.M) and True
     return None
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_heap():
+    """A full collection would spend up to a second on the peers and on earlier files' leftovers."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton reports its objects as leaks at exit.
 
 
 @pytest.fixture(scope="session", autouse=True)
