@@ -64,7 +64,7 @@ def fuse(block: Block, target: Target) -> list[Node]:
         results = [value for value in made if readers.get(value, {i}) != {i}]
         part = _Part(run, results, target)
         arrays = {node.outputs[0]: node._values[0] for node in loans.get(i, ())}
-        downloads = [node for v in results if (node := _only_download(runs, readers[v] - {i}))]
+        downloads = [end for v in results if (end := _only_download(runs, readers[v] - {i}))]
         is_closed = len(arrays) == len(part.inputs) and len(downloads) == len(results)
         if arrays and is_closed and target.backend._overrides("donate"):
             absorbed.update(downloads)

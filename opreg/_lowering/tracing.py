@@ -246,8 +246,8 @@ def _trace_alone(
     if reason := effect_seen(seen) or _reason_in(graph):
         seen.undo()
         return Trace(None, reason, seen.guards)
-    graph, guards = _with_constants(graph)
-    return Trace(graph, "", (*seen.guards, *guards), capture.symbols)
+    graph, on_tensors = _with_constants(graph)
+    return Trace(graph, "", (*seen.guards, *on_tensors), capture.symbols)
 
 
 def _reason_ahead(op: Op, key: str, values: list[Any]) -> str:

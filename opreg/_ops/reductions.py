@@ -78,7 +78,7 @@ def lowest(dtype: np.dtype[Any]) -> Any:
     import ml_dtypes
 
     infinite = dtype.type(-np.inf)  # Most kinds of float8 have no infinity.
-    return infinite if np.isinf(infinite) else ml_dtypes.finfo(dtype).min  # type: ignore[no-untyped-call]
+    return infinite if np.isinf(infinite) else ml_dtypes.finfo(dtype).min
 
 
 def _with_axes(reduced: Tensor, ctx: Any) -> Tensor:

@@ -72,7 +72,8 @@ class Function:
         ]
 
     def _compile(self, arrays: list[Any]) -> _Compiled:
-        block, errors = self._block, []
+        block = self._block
+        errors: list[Exception] = []
         read = dict.fromkeys(value for node in block.nodes for value in operands(node))
         large = [v for v in read if v.constant is not None and v.constant.size > _MAX_EMBEDDED]
         program = HostProgram(block._replace(inputs=[*block.inputs, *large]), (), JaxHost())

@@ -132,7 +132,7 @@ def finfo(dtype: Any, /) -> Any:
         return np.finfo(dtype)
     import ml_dtypes
 
-    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    return ml_dtypes.finfo(dtype)
 
 
 def iinfo(dtype: Any, /) -> Any:

@@ -22,7 +22,7 @@ def epsilon(dtype: np.dtype[Any]) -> float:
         return max(float(np.finfo(dtype).eps), 2.0**-52)
     import ml_dtypes
 
-    return float(ml_dtypes.finfo(dtype).eps)  # type: ignore[no-untyped-call]
+    return float(ml_dtypes.finfo(dtype).eps)
 
 
 def widened(array: Array) -> Array:

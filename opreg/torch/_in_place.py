@@ -104,7 +104,8 @@ def _can_index(x: Value) -> bool:
 def _index_put(x: torch.Tensor, indices: Any, axis: int, value: torch.Tensor) -> None:
     indices = torch.broadcast_tensors(*[index.long() for index in indices])
     picks, before, after = indices[0].shape, x.shape[:axis], x.shape[axis + len(indices) :]
-    key, places = [], 0
+    key: list[Any] = []
+    places: Any = 0
     for index, size in zip(indices, x.shape[axis:], strict=False):
         index = checked(index.flatten(), size, may_wrap=True)
         key.append(torch.where(index < 0, index + size, index))

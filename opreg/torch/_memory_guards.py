@@ -63,7 +63,7 @@ def _is_placed(spec: SourceSpec, tensor: torch.Tensor, tensors: Sequence[torch.T
         strides = tuple(stride * leader.itemsize for stride in leader.stride())
     a, b = _private.unwrapped(tensor), _private.unwrapped(leader)
     if not has_no_memory([a, b]):
-        distance = a.data_ptr() - b.data_ptr()
+        distance: Any = a.data_ptr() - b.data_ptr()
     elif shares_storage(a, b):
         distance = a.storage_offset() * a.itemsize - b.storage_offset() * b.itemsize
     else:

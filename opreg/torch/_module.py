@@ -290,7 +290,7 @@ def _generate(runner: _Runner, positional: tuple[str, ...], tree: Tree) -> tuple
     scope = {"_runner": runner, "_MISSING": _MISSING, "_given": _given, "_given_by_name": _by_name}
     exec(compile(source, f"<opreg graph {runner.graph._name}>", "exec"), scope)
     scope["run_graph"].__module__ = __name__  # FX wants one.
-    return scope["forward"], torch.compiler.allow_in_graph(scope["run_graph"])  # type: ignore[no-untyped-call]
+    return scope["forward"], torch.compiler.allow_in_graph(scope["run_graph"])
 
 
 def _is_name(name: str) -> bool:

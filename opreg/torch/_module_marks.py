@@ -55,7 +55,7 @@ def _marked(outputs: list[torch.Tensor], inputs: list[torch.Tensor], data: Any) 
             f"the custom gradient of {call.op.name} needs another call of it here, which would "
             "repeat its effect. Use the graph from before decompose."
         )
-    carry = partial(_call_op, call)
+    carry: Any = partial(_call_op, call)
     for flags in reversed(call.batched):
         carry = torch.vmap(carry, in_dims=tuple(0 if flag else None for flag in flags))
     return [*map(graft, outputs, carry(*inputs))]

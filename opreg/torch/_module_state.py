@@ -100,7 +100,8 @@ def copied_state(graph: Graph) -> tuple[dict[str, torch.Tensor], list[Held]]:
             else:
                 held.append(Held(name_of(graph, at)))
                 own[held[-1].name] = spec, tensor
-        tensors, twins = {}, {}
+        tensors: dict[str, torch.Tensor] = {}
+        twins: dict[str, str] = {}
         for group in _neighbours(own):
             twins |= (found := _twins(group))
             tensors |= _copies({name: pair for name, pair in group.items() if name not in found})

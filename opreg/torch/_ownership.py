@@ -29,7 +29,9 @@ def copied_results(block: Block, output_spec: OutputSpec) -> tuple[list[int], li
     the tape, since another node may save them, and of the rest, which `is_saved` decides."""
     roots, repeated = _roots(block.nodes)
     taken, read = set(block.inputs), saved_arrays(block)
-    always, on_tape, rest = [], [], []
+    always: list[int] = []
+    on_tape: list[int] = []
+    rest: list[int] = []
     for at in dict.fromkeys(a.at for a in output_spec.aliases if a.kind in ("fresh", "scalar")):
         value = block.outputs[at]
         own = roots.get(value, [value])
@@ -82,7 +84,8 @@ def is_saved(result: torch.Tensor) -> bool:
     if node is None:
         return False
     if not isinstance(node, torch.autograd.function.BackwardCFunction):
-        return _saves_result(type(node))
+        kind: Any = type(node)
+        return _saves_result(kind)
     kept = [raw.data for raw in _private.raw_saved_tensors(node) if raw.data is not None]
     # A hook may have packed one as anything.
     return any(not isinstance(t, torch.Tensor) or shares_storage(t, result) for t in kept)

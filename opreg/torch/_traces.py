@@ -161,7 +161,7 @@ class Traces:
         tensors = leaves(nests, _TENSORS)
         kinds = [(tensor.shape, tensor.dtype) for tensor in tensors]
         try:
-            key = (rest, repr(map_leaves(_has_data, nests, _TENSORS)), is_eager, *kinds)
+            key: Any = (rest, repr(map_leaves(_has_data, nests, _TENSORS)), is_eager, *kinds)
             found = self._calls.get(key)
         except TypeError:  # A symbolic size has no hash.
             key = found = None

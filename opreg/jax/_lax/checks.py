@@ -80,7 +80,7 @@ def enforce(checks: Sequence[Check], results: Any) -> Any:
     tied = _CHECK.bind(ok, *[flat[i] for i in places], errors=errors)
     for i, array in zip(places, tied, strict=True):
         flat[i] = array
-    return tree.unflatten(flat)
+    return jax.tree.unflatten(tree, flat)
 
 
 def _raise_first(errors: Sequence[Exception], ok: Any) -> None:

@@ -142,7 +142,7 @@ def _attention(query: Any, key: Any, value: Any, mask: Any, causal: bool, scale:
     keys = jnp.swapaxes(_for_each_head(query, key), -1, -2)
     scores = matmul(query * jnp.asarray(scale, query.dtype), keys)
     if causal:
-        scores = where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -math.inf)
+        scores = where(jnp.tri(scores.shape[-2], scores.shape[-1], dtype=bool), scores, -math.inf)
     if mask is not None:
         scores = where(mask, scores, -math.inf) if mask.dtype == bool else scores + mask
     top = _largest(scores, -1)

@@ -145,7 +145,7 @@ def _on_truths(fn: Function) -> Function:
 
 
 # By the kinds of dtype that they take, then by name.
-_TABLES: dict[str, dict[str, Function]] = {
+_TABLES: dict[str, dict[str, Any]] = {
     "biufc": {
         "equal": lax.eq,
         "not_equal": lax.ne,

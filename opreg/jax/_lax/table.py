@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache, partial
 from typing import Any, Final
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
 from opreg._ir.nodes import Node
@@ -29,7 +29,7 @@ def holds(dtype: np.dtype[Any]) -> bool:
     """Whether JAX has arrays of this dtype, when `jax_enable_x64` is on."""
     if dtype.kind in "biufc" and issubclass(dtype.type, (np.bool_, np.number)):
         return dtype.isnative and dtype.itemsize <= (16 if dtype.kind == "c" else 8)
-    return bool(jax.dtypes.issubdtype(dtype, np.floating)) and "float6" not in dtype.name
+    return bool(jnp.issubdtype(dtype, np.floating)) and "float6" not in dtype.name
 
 
 def dtype_of(node: Node) -> np.dtype[Any]:
