@@ -218,7 +218,15 @@ def _run_abstract_impl(op: Op, info: SchemaInfo, stand_ins: list[Any], device: D
     with using(stack=AbstractEval().stack, device=device), setting(grad_enabled, None):
         call = partial(run_impl, op, impl.fn, args, kwargs)
         others = [v for i, v in enumerate(stand_ins) if i not in info.tensor_at]
-        result = call() if op._builtin else run_for_shapes(op, key, others, call)
+        try:
+            result = call() if op._builtin else run_for_shapes(op, key, others, call)
+        except ConversionError as error:
+            if key == "Composite" and not op._builtin:
+                error.add_note(
+                    f"The Composite of {op.name} ran to give its shapes. It may read data if the "
+                    "op has an Abstract impl."
+                )
+            raise
         if result is NotImplemented:
             raise _missing_abstract(op, info)
         if result is None and all(r.kind == "written" for r in info.returns):

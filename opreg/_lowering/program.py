@@ -150,7 +150,11 @@ class _Assembler(Assembler):
         host = self.host
         for value in values_in([node._values, node.outputs]):
             if not host.holds(value.dtype):
-                raise refusal(node, f"has a {value.dtype} value, and {host.name} lacks that dtype.")
+                raise refusal(
+                    node,
+                    f"has a {value.dtype} value, and {host.name} lacks that dtype, or arithmetic "
+                    "on it. Convert the value outside the graph.",
+                )
         if node._traps:
             raise refusal(
                 node,

@@ -42,10 +42,10 @@ class Xla(Backend):
 
     def upload(self, array: Array, index: int) -> Buffer:
         with own_settings():
-            return Buffer(jax.device_put(array, self._devices[index]), index)
+            return Buffer(jax.device_put(_canonical(array), self._devices[index]), index)
 
     def borrow(self, array: Array, index: int) -> Buffer:
-        return borrowed(array, index, self._devices[index])
+        return borrowed(_canonical(array), index, self._devices[index])
 
     def download(self, buffer: Buffer) -> Array:
         with jax.transfer_guard_device_to_host("allow"):
@@ -104,6 +104,11 @@ class Xla(Backend):
             return info.pack(map_leaves(lambda _: next(results), node.outputs, Value))
 
         return kernel
+
+
+def _canonical(array: Array) -> Array:
+    """NumPy takes any byte but 0 for True, and XLA only 1."""
+    return np.asarray(array.view(np.uint8) != 0) if array.dtype.kind == "b" else array
 
 
 def _node(op: Op, values: Sequence[Any], results: Any) -> Node:

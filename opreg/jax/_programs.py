@@ -44,7 +44,8 @@ def _unknown_size(node: Node) -> UnsupportedError:
     return refusal(
         node,
         "gives a result whose size the data or a traced number decides, and JAX needs each shape "
-        "in advance. Pad it to a fixed size, as with np.where.",
+        "in advance. Pad it to a fixed size, as with np.where. For x[i : i + n], index with "
+        "i + np.arange(n).",
     )
 
 
@@ -82,8 +83,7 @@ class Executable:
         The caller has checked the guards on all others.
         """
         outputs, checks = self.run(sources, bindings)
-        with jax.enable_x64(True):
-            return enforce(checks, outputs)  # type: ignore[no-any-return]
+        return _enforced(checks, outputs)
 
     def run(self, sources: Sequence[Any], bindings: dict[Any, Any]) -> tuple[list[Any], Any]:
         """The outputs, and the run-time checks that the caller must still enforce."""
@@ -131,9 +131,16 @@ class Executable:
 
         def run(*arrays: Any) -> list[Any]:
             values = merged(given, places, arrays)
-            return finish(self(values[:count], dict(zip(bindings, values[count:], strict=True))))
+            numbers = dict(zip(bindings, values[count:], strict=True))
+            outputs, checks = self.run(values[:count], numbers)
+            return _enforced(checks, finish(outputs))  # `finish` may give the only arrays.
 
         return partial(_x64.run, _x64.stage(partial(on_auto_axes, run), operands), operands)
+
+
+def _enforced(checks: Any, outputs: list[Any]) -> list[Any]:
+    with jax.enable_x64(True):
+        return enforce(checks, outputs)  # type: ignore[no-any-return]
 
 
 def _strongly_typed(x: Any) -> Any:

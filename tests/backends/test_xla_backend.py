@@ -95,6 +95,12 @@ def test_division_is_exact():
     assert by_constant.tolist() == by_broadcast.tolist() == list(range(1, 2000))
 
 
+def test_any_byte_but_zero_is_true():
+    mask = np.uint8([0, 1, 2, 255]).view(bool)
+    assert on_xla(lambda m: m * 2.0)(mask).tolist() == [0, 2, 2, 2]
+    assert opreg.tensor(mask, device="xla").sum().item() == 3
+
+
 def test_layers_linalg_and_fft_go_over_whole(parts):
     def fn(x):
         return np.fft.rfft(np.linalg.solve(x @ x.T + np.eye(3), x))

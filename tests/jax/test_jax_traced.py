@@ -402,3 +402,15 @@ def test_sharding_on_two_devices():
     command, root = [sys.executable, "-c", SHARDED], Path(__file__).parents[2]
     done = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_backward_that_ignores_its_gradient_has_no_tangent(make):
+    op = make(CPU=np.square, Abstract=like, Autograd=lambda ctx, grad: 2 * ctx.inputs.x)
+    with pytest.raises(opreg.GradientError, match="must be linear"):
+        jax.jacfwd(wrap(op))(V)
+
+
+def test_a_composite_that_reads_data_is_told_to_state_its_shapes(make):
+    op = make(Composite=lambda x: x * 2 if x.sum() > 0 else -x)
+    with pytest.raises(opreg.ConversionError, match="if the op has an Abstract impl"):
+        wrap(op)(V)

@@ -1,5 +1,6 @@
 """Where XLA by itself would silently differ from NumPy."""
 
+import itertools
 import re
 
 import jax
@@ -44,7 +45,7 @@ def test_each_primitive_layer_and_opaque_op_has_a_rule():
 
 def test_the_dtypes_that_jax_lacks():
     assert all(holds(np.dtype(each)) for each in ("?", "u8", "f2", "c16", bf16))
-    lacking = (np.longdouble, np.clongdouble, ">f4", "m8[s]", "U1")
+    lacking = (np.longdouble, np.clongdouble, ">f4", "m8[s]", "U1", ml_dtypes.float8_e8m0fnu)
     assert not any(holds(np.dtype(each)) for each in lacking)
 
 
@@ -271,3 +272,36 @@ def test_an_update_may_read_what_it_overwrites(rows, key):
     x = NOISE[: (rows + 1) * 16]
     for got, want in zip(jitted(fn, x), fn(x), strict=True):
         assert_identical(got, want)
+
+
+STEPS = [
+    lambda x: x + x,
+    lambda x: -x,
+    lambda x: x // 7,
+    lambda x: x.astype(np.int8),
+    lambda x: x.astype(bf16),
+]
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, f32])
+def test_a_large_reduction_leaves_the_op_before_it_exact(dtype):
+    """Each op needs an input and a reduction of its own, or XLA does not merge the two."""
+    ends = [lambda y: y.max(1), lambda y: y.astype(f32).sum(1)]
+    cases = list(itertools.product(STEPS, ends))
+    column = np.arange(256)[:, None] if dtype is not f32 else np.arange(256)[:, None] / 2.003
+    arrays = [column.astype(dtype).repeat(64, 1) for _ in cases]
+
+    def fn(*xs):
+        return [end(step(x)) for (step, end), x in zip(cases, xs, strict=True)]
+
+    for got, want in zip(jitted(fn, *arrays), fn(*arrays), strict=True):
+        np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=1e-5)
+
+
+def test_views_of_one_array_in_several_dtypes():
+    def fn(x):
+        x.view(np.uint8)[::3, 1:4] += 1
+        return x.view(np.int32) + 1
+
+    x = np.arange(32.0).reshape(2, 4, 4)
+    assert_identical(jitted(fn, x.copy())[0], fn(x))

@@ -214,7 +214,7 @@ def _max_pool(x: Any, kernel: Any, *options: Any) -> Any:
     windows = (..., *[slice(a.windows) for a in axes])
 
     def pool(x: Any) -> Any:
-        best = slide(x, least, lax.max)
+        best = slide(fence(x), least, lax.max)
         if kind(x.dtype) == "f":  # Over a large array, XLA's maximum skips a NaN.
             best = where(jnp.isnan(slide(abs(x), np.zeros((), x.dtype), lax.add)), math.nan, best)
         return best[windows]

@@ -90,7 +90,8 @@ def _bitcast(x: Any, dtype: DType) -> Any:
 
     def retyped(x: Any) -> Any:
         shape, ratio = _shape_as(x, dtype), dtype.itemsize // x.dtype.itemsize
-        grouped = x.reshape(*shape, ratio) if ratio > 1 else x
+        # XLA merges two bitcasts in a row, also where the sizes then do not fit.
+        grouped = lax.optimization_barrier(x.reshape(*shape, ratio) if ratio > 1 else x)
         return lax.bitcast_convert_type(grouped, dtype).reshape(shape)
 
     def refuse(*arguments: Any) -> Any:

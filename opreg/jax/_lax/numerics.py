@@ -20,6 +20,17 @@ from opreg._ops.pointwise import kind
 DType = np.dtype[Any]
 Function = Callable[..., Any]
 
+_DISGUISES = {
+    np.dtype(dtype): np.dtype(other)
+    for dtype, other in (
+        (np.int8, np.uint8),
+        (np.uint8, np.int8),
+        (np.int32, np.uint32),
+        (np.float16, np.int16),
+        (jnp.bfloat16, np.int16),
+    )
+}
+
 
 def fence(x: Any) -> Any:
     """`x`, with its origin hidden from XLA's algebraic rewrites.
@@ -27,11 +38,25 @@ def fence(x: Any) -> Any:
     Those take floats for real numbers: `x + c - c` and `log(exp(x))` become `x`, and `x / c`
     becomes `x * (1 / c)`. A fence costs nothing at run time, and XLA fuses across it.
     """
-    return _FENCE.bind(x) if kind(x.dtype) in "fc" else x
+    return _FENCE.bind(x) if kind(x.dtype) in "fc" or x.dtype in _DISGUISES else x
+
+
+def _cpu_fence(x: Any) -> Any:
+    """On the CPU, XLA hands a large sum or product to YNNPACK with the elementwise ops around it.
+
+    That library saturates integers, rounds their quotients, and skips the rounding to a narrow
+    float. It takes no bitcast, so one keeps it from the ops on the other side.
+    """
+    if (other := _DISGUISES.get(x.dtype)) is None:
+        return lax.optimization_barrier(x)
+    hidden = lax.optimization_barrier(lax.bitcast_convert_type(x, other))
+    return lax.bitcast_convert_type(hidden, x.dtype)
 
 
 def _fusible_fence(x: Any) -> Any:
     """Only the CPU's compiler drops a barrier before it fuses."""
+    if kind(x.dtype) in "iu":
+        return x
     if kind(x.dtype) == "c" or x.dtype.itemsize == 1:
         return lax.optimization_barrier(x)
     info = jnp.finfo(x.dtype)
@@ -45,9 +70,7 @@ ad.defjvp(_FENCE, lambda tangent, x: tangent)
 ad.primitive_transposes[_FENCE] = lambda cotangent, x: [cotangent]
 batching.defvectorized(_FENCE)
 mlir.register_lowering(_FENCE, mlir.lower_fun(_fusible_fence, multiple_results=False))
-mlir.register_lowering(
-    _FENCE, mlir.lower_fun(lax.optimization_barrier, multiple_results=False), platform="cpu"
-)
+mlir.register_lowering(_FENCE, mlir.lower_fun(_cpu_fence, multiple_results=False), platform="cpu")
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:

@@ -243,7 +243,7 @@ def extreme(x: Any, axes: Axes, keepdims: bool, is_max: bool, skips_nan: bool = 
     elif kind(x.dtype) == "f":
         result = cast(_real_extreme(widened(x), axes, is_max), x.dtype)
     else:
-        result = (jnp.max if is_max else jnp.min)(x, tuple(axes))
+        result = (jnp.max if is_max else jnp.min)(fence(x), tuple(axes))
     return _kept(result, x, axes, keepdims)
 
 

@@ -40,7 +40,7 @@ class Run:
             self.shapes.update((value, x.shape) for value, x in _pairs(node._values, arguments))
 
 
-CURRENT: Final[ContextVar[Run | None]] = ContextVar("opreg_jax_run", default=None)
+CURRENT: Final[ContextVar[Run | None]] = ContextVar("opreg.jax_run", default=None)
 
 
 def call_rule(node: Node, rule: Rule, *arguments: Any) -> Any:

@@ -21,6 +21,8 @@ class _NotingRules(Rules):
         return None if rule is None else partial(call_rule, node, rule)
 
 
+# JAX cannot compute in the first. The second has no zero and no sign, which the rules rest on.
+_UNFIT: Final = ("float6", "float8_e8m0")
 RULES: Final = _NotingRules()
 
 
@@ -29,7 +31,7 @@ def holds(dtype: np.dtype[Any]) -> bool:
     """Whether JAX has arrays of this dtype, when `jax_enable_x64` is on."""
     if dtype.kind in "biufc" and issubclass(dtype.type, (np.bool_, np.number)):
         return dtype.isnative and dtype.itemsize <= (16 if dtype.kind == "c" else 8)
-    return bool(jnp.issubdtype(dtype, np.floating)) and "float6" not in dtype.name
+    return bool(jnp.issubdtype(dtype, np.floating)) and not dtype.name.startswith(_UNFIT)
 
 
 def dtype_of(node: Node) -> np.dtype[Any]:
