@@ -12,7 +12,7 @@ from opreg._backends.events import Event, report
 from opreg._context import using
 from opreg._core import CPU, Array, Device, Tensor, hooks, wrap
 from opreg._core.describe import describe
-from opreg._core.memory.layout import dense_strides, empty_in, inverse_order, order_of
+from opreg._core.memory.layout import Order, dense_strides, empty_in, inverse_order, order_of
 from opreg._core.results import native, summarize
 from opreg._errors import MissingKernelError, ResultError
 from opreg._ops.writes import assign
@@ -51,9 +51,7 @@ def download(tensor: Tensor) -> Array:
     order = order_of(tensor.shape, hooks.driver.strides(tensor))
     if get_backend(tensor._device)._has_views and order is None:
         return array
-    own = empty_in(tensor.shape, tensor.dtype, order)
-    own[...] = array
-    return own
+    return _copied(array, order)
 
 
 def download_into(target: Tensor, tensor: Tensor) -> None:
@@ -72,10 +70,32 @@ def borrow(backend: Backend, array: Array, device: Device) -> Any:
     return buffer
 
 
-def donate(backend: Backend, buffer: Any, device: Device) -> Array:
+def lend(array: Array, device: Device) -> Tensor:
+    """As `upload`, by `borrow`."""
+    backend, order = get_backend(device), order_of(array.shape, array.strides)
+    return wrap_in_order(backend, borrow(backend, array, device), order, device)
+
+
+def donate(backend: Backend, buffer: Any, order: Order | None, device: Device) -> Array:
     """The data of a dead buffer, in an array that nobody else has."""
     array = _arrived(backend, "donate", backend.donate(buffer), buffer, device)
-    return array if array.flags.writeable else array.copy()
+    return array if order is None and array.flags.writeable else _copied(array, order)
+
+
+def wrap_in_order(backend: Backend, buffer: Any, order: Order | None, device: Device) -> Tensor:
+    """A root for a buffer in C order, which lies in `order` or counts as doing so."""
+    if order is not None and backend._has_views:
+        buffer = buffer.transpose(order).copy().transpose(inverse_order(order))
+    result = wrap(buffer, device)
+    if order is not None and not backend._has_views:
+        result._strides = dense_strides(result.shape, result.dtype.itemsize, order)
+    return result
+
+
+def _copied(array: Array, order: Order | None) -> Array:
+    own = empty_in(array.shape, array.dtype, order)
+    own[...] = array
+    return own
 
 
 def _shown(tensor: Tensor) -> Array:

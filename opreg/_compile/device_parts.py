@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
-from opreg._backends import get_backend
-from opreg._backends.transfers import borrow, donate
+from opreg._backends.transfers import borrow, donate, lend, wrap_in_order
 from opreg._compile.capture import Capture
 from opreg._compile.graph import Graph
 from opreg._compile.program import Program
@@ -15,8 +15,10 @@ from opreg._context import using
 from opreg._core import CPU, Array, Device, Op, Tensor, abstract_tensor, hooks, wrap
 from opreg._core.buffers import buffer_ops
 from opreg._core.definitions import make_op
+from opreg._core.memory.layout import Order, order_of, phantom
 from opreg._core.schema_info import info_of
 from opreg._errors import ResultError
+from opreg._ir.layouts import phantom_of_result
 from opreg._ir.nodes import (
     Block,
     Node,
@@ -32,7 +34,7 @@ from opreg._ops.basics import CONVERT, TO
 from opreg._ops.views import DETACH
 from opreg._passes.target import Target
 from opreg._schema import parse_schema
-from opreg._symbolic import Symbol, sym_of
+from opreg._symbolic import Symbol, evaluate, sym_of
 
 _MAX_COMPILED = 64  # Sets of sizes for one part.
 
@@ -41,9 +43,7 @@ _ON_DEVICE = parse_schema(
 )
 _ON_HOST = parse_schema("opreg::subgraph(Tensor[] inputs, Any numbers) -> Tensor[]")
 _BORROW = make_op(parse_schema("opreg::borrow(Tensor[] arrays, Device device) -> Tensor[]"))
-_BORROW._tensor_rule = lambda arrays, device: [
-    wrap(borrow(get_backend(device), x._buffer, device), device) for x in arrays
-]
+_BORROW._tensor_rule = lambda arrays, device: [lend(x._buffer, device) for x in arrays]
 
 
 def fuse(block: Block, target: Target) -> list[Node]:
@@ -149,6 +149,7 @@ class _Part:
         block = Block(self.inputs, *_with_own_results(nodes, results))
         self.program = Program(block, self.symbols, False)
         self.nodes, self.target, self.count = block.nodes, target, len(results)
+        self._cached_orders = lru_cache(_MAX_COMPILED)(partial(_result_orders, block, self.symbols))
         self._compiled: OrderedDict[Any, Callable[..., Sequence[Any]]] = OrderedDict()
 
     def node(self, results: list[Value]) -> Node:
@@ -164,12 +165,22 @@ class _Part:
 
     def _on_device(self, inputs: list[Tensor], numbers: list[Any], device: Device) -> list[Tensor]:
         results = self._run(list(map(hooks.driver.buffer_of, inputs)), numbers)
-        return [wrap(buffer, device) for buffer in results]
+        orders = self._orders(inputs, map(hooks.driver.strides, inputs), numbers)
+        return [
+            wrap_in_order(self.target.backend, *pair, device)
+            for pair in zip(results, orders, strict=True)
+        ]
 
     def _on_host(self, arrays: list[Array], numbers: list[Any]) -> list[Array]:
         backend, device = self.target.backend, self.target.device
         results = self._run([borrow(backend, array, device) for array in arrays], numbers)
-        return [donate(backend, buffer, device) for buffer in results]
+        orders = self._orders(arrays, [array.strides for array in arrays], numbers)
+        pairs = zip(results, orders, strict=True)
+        return [donate(backend, buffer, order, device) for buffer, order in pairs]
+
+    def _orders(self, inputs: list[Any], strides: Any, numbers: list[Any]) -> list[Order | None]:
+        layouts = tuple(zip([x.shape for x in inputs], strides, strict=True))
+        return self._cached_orders(layouts, *numbers)
 
     def _run(self, buffers: list[Any], numbers: list[Any]) -> list[Any]:
         backend, device = self.target.backend, self.target.device
@@ -207,6 +218,24 @@ class _Part:
         )
         _restore_lines(graph.nodes, self.nodes)
         return self.target.backend.compile(graph) or one_by_one
+
+
+def _result_orders(
+    block: Block, symbols: list[Symbol], layouts: Any, *numbers: Any
+) -> list[Order | None]:
+    """How the results would lie in NumPy. That decides whether a later `reshape` is a view."""
+    bindings = dict(zip(symbols, numbers, strict=True))
+    arrays = {
+        value: phantom(shape, value.dtype, strides)
+        for value, (shape, strides) in zip(block.inputs, layouts, strict=True)
+    }
+    for node in block.nodes:
+        arrays.update((v, v.constant) for v in operands(node) if v.constant is not None)
+        for value in values_in(node.outputs):
+            array = phantom_of_result(node, value, arrays, lambda n: evaluate(n, bindings))
+            shape = [evaluate(size, bindings) for size in value.shape]
+            arrays[value] = phantom(shape, value.dtype) if array is None else array
+    return [order_of(arrays[value].shape, arrays[value].strides) for value in block.outputs]
 
 
 def _restore_lines(captured: Sequence[Node], originals: Sequence[Node]) -> None:

@@ -332,6 +332,22 @@ def test_a_tensor_that_a_composite_closes_over_is_followed(lib, backend):
     np.testing.assert_array_equal(weight.grad.numpy(), X)
 
 
+@pytest.mark.parametrize("kind", ["uploads", "borrows", "donates"])
+@pytest.mark.parametrize("order", "CF")
+def test_results_of_a_part_lie_as_numpys_do(kind, order):
+    def fn(x):
+        y = x.T * 2
+        return y, y.reshape(-1), x + 1, (x * 3)[:, ::2].copy()
+
+    hooks = {"donate": lambda buffer: Pure().download(buffer).copy()} if kind == "donates" else {}
+    backend = Compiling() if kind == "uploads" else Borrowing()
+    x = np.array(X, order=order)
+    with installed(backend, without="all", lent=[], **hooks):
+        got, want = opreg.compile(fn, device="pure")(x), fn(x)
+    assert [(y.strides, y.tolist()) for y in got] == [(y.strides, y.tolist()) for y in want]
+    assert np.shares_memory(*got[:2]) == np.shares_memory(*want[:2])
+
+
 def test_a_written_argument_is_downloaded_into_its_own_memory():
     def fn(x):
         x += 1
