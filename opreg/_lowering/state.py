@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import builtins
+import dis
+import itertools
 import logging
 import types
 from collections.abc import Iterable
@@ -33,6 +35,18 @@ def effect_seen(watch: Watch) -> str:
     for action in (*watch.effects, *watch.changes):
         return str(action)
     return _output_among(watch.reach.escaped.values(), ())
+
+
+def handler_seen(watch: Watch) -> str:
+    """The name of a function that ran, and that catches errors. Else nothing."""
+    return next((code.co_name for code in watch.reach.ran.values() if _catches(code)), "")
+
+
+def _catches(code: types.CodeType) -> bool:
+    names = [each.opname for each in dis.get_instructions(code)] if code.co_exceptiontable else []
+    is_bare = ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(names)
+    has_clause = is_bare or "CHECK_EXC_MATCH" in names or "CHECK_EG_MATCH" in names
+    return has_clause or "suppress" in code.co_names
 
 
 def _output_among(objects: Iterable[Any], names: Any) -> str:

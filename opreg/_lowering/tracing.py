@@ -26,13 +26,14 @@ from opreg._core.eval import run_composite
 from opreg._core.memory.views import watch
 from opreg._core.schema_info import info_of, leaves, map_leaves, map_tensors, tensors_in
 from opreg._errors import ConversionError, GradientError, GuardError
-from opreg._ir.nodes import Value, renamed, renamed_outputs
+from opreg._ir.nodes import Node, Value, operands, renamed, renamed_outputs
 from opreg._ir.signature import Slot, check_registry
 from opreg._ir.symbols import symbols_given
-from opreg._lowering.state import effect_seen, foreseen_effect, is_on_mutable
+from opreg._lowering.state import effect_seen, foreseen_effect, handler_seen, is_on_mutable
 from opreg._ops.basics import REQUIRE
 from opreg._ops.linearity import REQUIRE_ZERO
 from opreg._pystate.guards import Guard, Guards, Kind
+from opreg._pystate.watch import Watch
 from opreg._symbolic import Sym, Symbol, as_symbol, same_shape
 from opreg._transforms.autograd.edges import carries_grad
 from opreg._transforms.autograd.engine import op_vjp
@@ -190,7 +191,7 @@ def whole_vjp(op: Op, values: list[Any], device: Device) -> Trace:
 
     given = map_leaves(lambda x: abstract_tensor(x.shape, x.dtype, device), values, Like)
     try:
-        results, _ = contextvars.Context().run(infer, op, info, given, device)
+        results, _ = _users_context().run(infer, op, info, given, device)
     except Exception as error:
         return Trace(None, _reason(error))
     outputs = functional_outputs(info, given, info.pack(results))
@@ -220,9 +221,17 @@ def _check_shapes(op: Op, values: list[Any], results: list[Any], device: Device)
 
 
 def _trace(op: Op, key: str, fn: Callable[..., Any], nests: list[Any], device: Device) -> Trace:
-    # In a context of its own, which no mode, capture or watch of the caller's sees.
-    run = contextvars.Context().run
+    run = _users_context().run
     return unwatched((), run, _trace_alone, op, key, fn, nests, device)  # type: ignore[no-any-return]
+
+
+def _users_context() -> contextvars.Context:
+    """The caller's context variables, without the modes, captures and watches that opreg's hold."""
+    context = contextvars.Context()
+    for variable, value in contextvars.copy_context().items():
+        if not variable.name.startswith("opreg."):
+            context.run(variable.set, value)
+    return context
 
 
 def _trace_alone(
@@ -243,7 +252,7 @@ def _trace_alone(
         is_fill = seen.changes and all(change.kind == "fill" for change in seen.changes)
         if not (may_fill and is_fill and not seen.effects):
             break
-    if reason := effect_seen(seen) or _reason_in(graph):
+    if reason := effect_seen(seen) or _reason_in(graph) or _lost_handler(graph, seen):
         seen.undo()
         return Trace(None, reason, seen.guards)
     graph, on_tensors = _with_constants(graph)
@@ -291,6 +300,21 @@ def _reason_in(graph: Graph) -> str:
         if needs_grad(tensor) or tensor.device is not CPU or tensor._buffer is None:
             return f"closes over a {describe(tensor)} that needs a gradient, or is not on the CPU"
     return ""
+
+
+def _lost_handler(graph: Graph, seen: Watch) -> str:
+    """An `except` is a branch on data, if the data can make some call fail."""
+    handler = handler_seen(seen)
+    if node := handler and next(filter(_may_fail, graph.nodes), None):
+        return f"may catch an error of {node.op.original.name}, in {handler}"
+    return ""
+
+
+def _may_fail(node: Node) -> bool:
+    """False only for plain arithmetic and movement, with no index, count or integer exponent."""
+    op = node.op.original
+    is_known = op._builtin and (op._elementwise or op._linear or op._moves_data)
+    return not is_known or any(value.dtype.kind in "biu" for value in operands(node))
 
 
 def _with_constants(graph: Graph) -> tuple[Graph, list[Guard]]:

@@ -20,7 +20,7 @@ from opreg.torch import _entry, _private
 from opreg.torch._caches import note_call
 from opreg.torch._forwards import follow_forwards
 from opreg.torch._gradients import differentiate
-from opreg.torch._grafts import graft, may_differentiate
+from opreg.torch._grafts import graft, may_be_differentiated_later, may_differentiate
 from opreg.torch._host import TorchHost
 from opreg.torch._reading import draws
 from opreg.torch._views import follow
@@ -41,7 +41,7 @@ def _marked(outputs: list[torch.Tensor], inputs: list[torch.Tensor], data: Any) 
     call = MarkedCall(*data)
     if call.has_only("JVP") and call.op._impl("Composite") is not None:
         return outputs
-    if not may_differentiate(inputs):
+    if not (may_differentiate(inputs) or may_be_differentiated_later()):
         return [y.detach() for y in outputs]
     if (problem := call.problem("Autograd")) is not None:
         return _Blocked.apply(problem, len(outputs), *outputs, *inputs)  # type: ignore[no-untyped-call]
@@ -53,7 +53,7 @@ def _marked(outputs: list[torch.Tensor], inputs: list[torch.Tensor], data: Any) 
     if call.op.effectful or draws(call.op):
         raise GradientError(
             f"the custom gradient of {call.op.name} needs another call of it here, which would "
-            "repeat its effect. Use the graph from before decompose."
+            "repeat its effect. Use the graph from before decompose, or torch.no_grad()."
         )
     carry: Any = partial(_call_op, call)
     for flags in reversed(call.batched):

@@ -23,7 +23,7 @@ from opreg._ops.marks import WITH_GRADIENT
 from opreg._ops.views import VIEW_DTYPE
 from opreg.torch import _in_place, _private
 from opreg.torch._custom_calls import prepare_custom_calls
-from opreg.torch._grafts import graft_view, may_differentiate
+from opreg.torch._grafts import graft_view, may_be_differentiated_later, may_differentiate
 from opreg.torch._host import TorchHost
 from opreg.torch._memory_guards import memory_problem
 from opreg.torch._ownership import copied_results, is_saved, saved_arrays
@@ -83,7 +83,7 @@ class Executable:
                 return self._run(sources, bindings, place)
         bindings = {**bindings, PLACE: place}
         is_taped = may_differentiate(sources)
-        if self._has_plan and not is_taped and not _may_be_differentiated_later():
+        if self._has_plan and not is_taped and not may_be_differentiated_later():
             program = self._planned
             outputs, paths = program(bindings, sources, False)
             for at, new in program.writes:
@@ -171,10 +171,6 @@ def _is_compiled() -> bool:
     """Then PyTorch would see through a `clone`, and save the input that is to be overwritten."""
     is_own = torch.compiler.is_exporting() or _private.in_functorch()
     return _private.is_functionalizing() and not is_own
-
-
-def _may_be_differentiated_later() -> bool:
-    return torch.compiler.is_exporting() and torch.is_grad_enabled()
 
 
 def _check_dtypes(graph: Graph, host: TorchHost) -> None:

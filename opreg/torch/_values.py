@@ -230,5 +230,7 @@ def has_flags(tensor: torch.Tensor) -> bool:
 
 
 def _is_expanded(tensor: torch.Tensor) -> bool:
+    if any(type(size) is int and size == 0 for size in tensor.shape):
+        return False
     pairs = zip(tensor.shape, tensor.stride(), strict=True)
     return any(type(stride) is int and stride == 0 and size > 1 for size, stride in pairs)

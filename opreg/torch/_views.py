@@ -20,6 +20,7 @@ from opreg._ops.strided import RESTRIDE
 from opreg._symbolic import known
 from opreg.torch import _private
 from opreg.torch._arrays import torch_dtype
+from opreg.torch._aten.dtypes import buffered
 from opreg.torch._storages import shares_storage
 from opreg.torch._tracing import is_recording
 
@@ -156,6 +157,7 @@ def assign(x: torch.Tensor, value: torch.Tensor, path: Path) -> None:
         if _layout(value) == _layout(x) and not copies:
             return
         value = value.clone()
+    value = buffered(value)
     x.copy_(value.reshape(value.shape[value.ndim - x.ndim :]) if value.ndim > x.ndim else value)
     for parent, view in reversed(copies):
         parent.copy_(view.view(parent.shape))

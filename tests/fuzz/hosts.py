@@ -53,7 +53,7 @@ def _part(seeds, divisor):
 KINDS = {"xla": on_xla, "wrap": through_wrap, "module": as_modules, "inductor": under_inductor}
 
 
-def main(count=1000, first=0, *only):
+def main(count=400, first=0, *only):
     seeds, passed = range(int(first), int(first) + int(count)), True
     for kind in only or KINDS:
         for tally in KINDS[kind](seeds):

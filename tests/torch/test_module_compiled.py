@@ -177,3 +177,31 @@ def test_compiled_code_follows_a_leafs_new_kernel():
     assert_close(compiled(torch.tensor(SCALE)).numpy(), SCALE * 2)
     double.impl("CPU")(lambda x: x * 3)
     assert_close(compiled(torch.tensor(SCALE)).numpy(), SCALE * 3)
+
+
+def overlapping_writes(a, b, c, d, e, f):
+    a[1:] = a[:-1]
+    b[:, 1:] = b[:, :-1].copy()
+    c[1:] = c[:-1] * 1
+    d[...] = d.T
+    np.add.at(e, np.arange(1, len(e)), e[:-1])
+    f[np.arange(1, len(f))] = f[:-1]
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_inductor_reads_a_value_before_it_writes_over_it(needs_grad):
+    """It takes rows longer than a vector to show the fault."""
+    arrays = [np.arange(1600.0).reshape(40, 40) for _ in range(6)]
+    module = to_module(opreg.capture(overlapping_writes)(*arrays))
+    tensors = [torch.tensor(x, requires_grad=needs_grad) * 1 for x in arrays]
+    torch.compile(module, fullgraph=True)(*tensors)
+    overlapping_writes(*arrays)
+    assert_close(tensors, [*map(torch.tensor, arrays)])
+
+
+def test_an_export_keeps_a_custom_gradient_that_its_example_did_not_need():
+    graph = opreg.decompose(opreg.capture(lambda x: through(x) + x)(SCALE))
+    x = torch.tensor(SCALE)
+    program = torch.export.export(to_module(graph), (x,)).module()
+    program(x.requires_grad_()).sum().backward()
+    assert x.grad.tolist() == [4, 4, 4]

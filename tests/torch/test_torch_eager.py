@@ -182,6 +182,12 @@ def test_a_bad_call_writes_nothing(call, error, message):
     assert (x.tolist(), x._version) == ([3, 3], 0)
 
 
+def test_an_empty_tensor_may_be_written_whatever_its_strides():
+    x = torch.empty_strided((0, 2), (1, 0))
+    scale_(x, torch.ones(2))
+    assert x._version == 1
+
+
 def test_a_kernel_that_fails_has_bumped_the_version():
     cache = torch.zeros(2, 1)
     with pytest.raises(IndexError):

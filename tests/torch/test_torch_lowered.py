@@ -1,5 +1,7 @@
 """A Composite or a backward in NumPy runs as PyTorch's own ops, or else as one opaque call."""
 
+import contextlib
+import contextvars
 import gc
 import itertools
 import re
@@ -482,3 +484,60 @@ def test_a_removed_op_is_freed_with_its_traces():
     del op, library
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_an_impl_sees_the_callers_context_variables(define, compiles):
+    scale = contextvars.ContextVar("scale", default=1.0)
+    composite = define(Composite=lambda x: x * scale.get())
+    kernel = define("g(Tensor x) -> Tensor", CPU=np.copy, Abstract=lambda x: np.empty_like(x))
+    kernel.impl("Autograd")(lambda ctx, grad: grad * scale.get())
+
+    def fn(x):
+        return kernel(composite(x))
+
+    run = torch.compile(fn, backend="aot_eager", fullgraph=True) if compiles else fn
+    for value in (2.0, 3.0):
+        scale.set(value)
+        y = run(x := torch.ones((), requires_grad=True))
+        assert (y.item(), torch.autograd.grad(y, x)[0].item()) == (value, value**2)
+
+
+def jittered_cholesky(x):
+    try:
+        return np.linalg.cholesky(x)
+    except np.linalg.LinAlgError:
+        return np.linalg.cholesky(x + 2 * np.eye(2))
+
+
+def clamped_lookup(x):
+    with contextlib.suppress(IndexError):
+        return x[(x[0] * 9).astype(int)]
+    return -x
+
+
+@pytest.mark.parametrize("fn", [jittered_cholesky, clamped_lookup])
+def test_a_composite_that_catches_an_error_of_the_data_is_one_call(define, fn):
+    op, x = define(Composite=fn), -torch.eye(2, dtype=torch.float64)
+    assert_close(op(x).numpy(), fn(x.numpy()))
+    assert "may catch an error" in op.explain(x)
+
+
+def test_a_handler_beside_plain_arithmetic_is_traced(define):
+    def composite(x):
+        try:
+            return (x * {}["scale"]).sum()
+        except KeyError:
+            return (x * 2).sum()
+
+    assert "traced to PyTorch's own ops" in define(Composite=composite).explain(torch.ones(2))
+
+
+def test_a_write_to_a_complex_value_has_a_gradient(define):
+    def low_pass(x):
+        spectrum = np.fft.rfft(x)
+        spectrum[2:] = 0
+        return np.fft.irfft(spectrum)
+
+    x = torch.randn(6, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(define(Composite=low_pass), x)

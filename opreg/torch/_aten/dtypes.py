@@ -47,6 +47,17 @@ def is_compiling() -> bool:
     return _private.has_proxy_mode() and not torch.compiler.is_exporting()
 
 
+def buffered(x: Tensor) -> Tensor:
+    """For a value that is about to be written somewhere.
+
+    Inductor drops a `clone`, and then copies a view straight over the memory that it shows. What it
+    must compute, it computes first.
+    """
+    if not _private.has_proxy_mode():
+        return x
+    return torch.where(torch.ones((), dtype=torch.bool, device=x.device), x, x)
+
+
 def doubled(x: Tensor) -> Tensor:
     """In double precision, on the devices that have it."""
     if x.device.type == "mps":

@@ -13,7 +13,15 @@ from torch import Tensor
 
 from opreg._errors import IndexingError
 from opreg.torch._aten.asserting import check
-from opreg.torch._aten.dtypes import accumulator, by_parts, cast, moving, repeating, stand_in
+from opreg.torch._aten.dtypes import (
+    accumulator,
+    buffered,
+    by_parts,
+    cast,
+    moving,
+    repeating,
+    stand_in,
+)
 from opreg.torch._aten.table import RULES
 
 
@@ -65,7 +73,7 @@ def _scatter_add(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tens
     working = accumulator(x.dtype) if x.is_floating_point() else stand_in(x.dtype)
 
     def add(x: Tensor, updates: Tensor) -> Tensor:
-        return x.index_add(axis, places, updates)
+        return x.index_add(axis, places, buffered(updates))
 
     if x.is_complex():
         return by_parts(add)(x, updates)

@@ -13,7 +13,7 @@ from opreg._core.memory.indices import expand_key
 from opreg._core.schema_info import leaves
 from opreg._ir.nodes import Node
 from opreg._symbolic import Sym
-from opreg.torch._aten.dtypes import STAND_INS, moving, repeating
+from opreg.torch._aten.dtypes import STAND_INS, buffered, moving, repeating
 from opreg.torch._aten.table import RULES
 
 RULES.rule("prim::detach")(torch.detach)
@@ -93,13 +93,14 @@ def _updated(x: Tensor, update: Tensor, cuts: list[tuple[int, Any, Any, int]]) -
     if cuts[1:]:
         update = _updated(_cut(x, *cuts[0]), update, cuts[1:])
     span = _span(x.shape[axis], start, size, step)
-    if span is None:
+    if span is None or x.is_complex():  # ATen has no derivative of a complex `slice_scatter`.
         return x.index_copy(axis, _places(x, start, size, step), update)
     return x.slice_scatter(update if step > 0 else update.flip(axis), axis, *span)
 
 
 @RULES.rule("prim::update_slice")
 def _update_slice(x: Tensor, update: Tensor, starts: Any, steps: Any) -> Tensor:
+    update = buffered(update)
     boxes = enumerate(zip(starts, update.shape, steps, strict=True))
     cuts = [(axis, *box) for axis, box in boxes if not _is_whole(x.shape[axis], *box[1:])]
     if not cuts:
