@@ -226,7 +226,16 @@ class _Runner:
                     f"{op.name} returns a view, which PyTorch's compilers take for a copy. Give it "
                     "a Composite, and decompose the graph."
                 )
-        pairs = zip(executable.graph._signature.sources, fakes, strict=True)
+        specs = executable.graph._signature.sources
+        overlapping = {at for at, spec in enumerate(specs) if spec.placement is not None}
+        overlapping |= {spec.placement.leader for spec in specs if spec.placement is not None}
+        for alias in executable.graph._output_spec.aliases:
+            if alias.kind == "source" and alias.at in overlapping:
+                raise NotImplementedError(
+                    f"a result shows {specs[alias.at].name}, which overlaps a written tensor. "
+                    "PyTorch's compilers would take that view from the wrong base. Return a copy."
+                )
+        pairs = zip(specs, fakes, strict=True)
         written = [_private.unwrapped(fake) for spec, fake in pairs if spec.written]
 
         def add_guards(module: Any) -> None:

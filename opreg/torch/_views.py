@@ -67,6 +67,8 @@ def _view_dtype(x: torch.Tensor, dtype: Any) -> torch.Tensor:
     x = x.detach().resolve_conj().resolve_neg()
     if target.itemsize != x.itemsize:
         ratio = max(target.itemsize // x.itemsize, 1)
+        if known(x.shape[-1] == 1):  # NumPy overlooks the stride of one element.
+            x = x.select(-1, 0).unsqueeze(-1)
         if x.stride(-1) != 1 or any(n % ratio for n in (*x.stride()[:-1], x.storage_offset())):
             flat = x.clone(memory_format=torch.contiguous_format).view(-1).view(target)
             return flat.view(*x.shape[:-1], x.shape[-1] * x.itemsize // target.itemsize)

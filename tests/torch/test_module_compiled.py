@@ -205,3 +205,17 @@ def test_an_export_keeps_a_custom_gradient_that_its_example_did_not_need():
     program = torch.export.export(to_module(graph), (x,)).module()
     program(x.requires_grad_()).sum().backward()
     assert x.grad.tolist() == [4, 4, 4]
+
+
+def test_a_view_of_overlapping_arguments_is_left_to_the_eager_module():
+    def fn(whole, part):
+        whole += 1
+        return part[:-1]
+
+    def arguments(base):
+        return base[1:].reshape(6, 6).T, base[:12].reshape(2, 6).T
+
+    array, tensor = np.arange(37.0), torch.arange(37.0, dtype=torch.float64)
+    module = to_module(opreg.capture(fn)(*arguments(array.copy())))
+    got = torch.compile(module, backend="aot_eager")(*arguments(tensor))
+    assert_close([got.numpy(), tensor.numpy()], [fn(*arguments(array)), array])

@@ -356,6 +356,12 @@ def test_views_are_views_and_a_reversed_one_is_a_copy():
     assert_close([part, diagonal, reverse], [x[1:].T, x.diagonal(), rows().flip(0)])
 
 
+def test_the_bytes_of_one_strided_element_are_a_view():
+    module = module_of(lambda x: x[::2][1:].view(np.uint8), x := torch.zeros(4, dtype=torch.int16))
+    module(x)[:] = 255
+    assert x.tolist() == [0, 0, -1, 0]
+
+
 def test_the_data_may_decide_sizes():
     def fn(x):
         count = (x > 0).sum().item()
