@@ -19,23 +19,19 @@ def may_differentiate(tensors: Iterable[torch.Tensor]) -> bool:
     return bool(_private.in_functorch() or _private.in_dual_level())
 
 
-def may_be_differentiated_later() -> bool:
-    """An exported program takes tensors that need a gradient, whatever its examples did."""
-    return torch.compiler.is_exporting() and torch.is_grad_enabled()
-
-
 def graft(value: torch.Tensor, carrier: torch.Tensor) -> torch.Tensor:
     """`value` itself if there is no derivative to give it, and else a new tensor."""
     value = value.detach()
     if not (carrier.is_floating_point() or carrier.is_complex()):
         return value
-    if not (may_differentiate([carrier]) or may_be_differentiated_later()):
-        return value
     if torch.compiler.is_exporting():
-        # Its programs keep no trace of a Function. Subtracting 0.0 changes no bit.
+        # A program may be trained, whatever the examples and the grad mode of its export, and it
+        # keeps no trace of a Function. Subtracting 0.0 changes no bit.
         shifted = value - (carrier.detach() - carrier)
         others = torch.where(carrier == value, carrier, value)
         return torch.where(carrier.isfinite(), shifted, others)
+    if not may_differentiate([carrier]):
+        return value
     return _Graft.apply(value, carrier)  # type: ignore[no-any-return, no-untyped-call]
 
 

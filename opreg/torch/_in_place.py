@@ -37,6 +37,11 @@ def has_plan(nodes: Sequence[Node]) -> bool:
     return bool(writes) or any(node.op in (UPDATE_SLICE, WITH_GRADIENT) for node in nodes)
 
 
+def keeps_gradients(nodes: Sequence[Node]) -> bool:
+    """Whether PyTorch's tape of the plan gives the graph's gradients, where it gives any."""
+    return not any(node.no_grad or node.op is WITH_GRADIENT for node in nodes)
+
+
 def writing(host: TorchHost) -> TorchHost:
     """The host with rules for the writes that it can make in place, and for their views."""
     other = copy.copy(host)
@@ -114,4 +119,8 @@ def _index_put(x: torch.Tensor, indices: Any, axis: int, value: torch.Tensor) ->
     ordered, order = torch.sort(places, stable=True)
     last = order[torch.searchsorted(ordered, places, right=True) - 1]
     updates = value.expand(*before, *picks, *after).reshape(*before, last.shape[0], *after)
-    x[(*[slice(None)] * axis, *key)] = updates.index_select(axis, last)
+    winners = updates.index_select(axis, last)
+    if torch.compiler.is_exporting():  # A backward would count the last once for each.
+        is_last = last == torch.arange(last.shape[0], device=last.device)
+        winners = torch.where(is_last.view(-1, *[1] * len(after)), winners, winners.detach())
+    x[(*[slice(None)] * axis, *key)] = winners

@@ -17,10 +17,11 @@ from opreg._lowering.rules import Rule
 from opreg._ops.functional_forms import apply_form
 from opreg._ops.marks import MarkedCall
 from opreg.torch import _entry, _private
+from opreg.torch._aten.gradients import with_refused_backward
 from opreg.torch._caches import note_call
 from opreg.torch._forwards import follow_forwards
 from opreg.torch._gradients import differentiate
-from opreg.torch._grafts import graft, may_be_differentiated_later, may_differentiate
+from opreg.torch._grafts import graft, may_differentiate
 from opreg.torch._host import TorchHost
 from opreg.torch._reading import draws
 from opreg.torch._views import follow
@@ -41,12 +42,14 @@ def _marked(outputs: list[torch.Tensor], inputs: list[torch.Tensor], data: Any) 
     call = MarkedCall(*data)
     if call.has_only("JVP") and call.op._impl("Composite") is not None:
         return outputs
-    if not (may_differentiate(inputs) or may_be_differentiated_later()):
+    is_exporting, problem = torch.compiler.is_exporting(), call.problem("Autograd")
+    if is_exporting and (problem is not None or not torch.is_grad_enabled()):
+        return [with_refused_backward(y, inputs) for y in outputs]
+    if not (is_exporting or may_differentiate(inputs)):
         return [y.detach() for y in outputs]
-    if (problem := call.problem("Autograd")) is not None:
+    if problem is not None:
         return _Blocked.apply(problem, len(outputs), *outputs, *inputs)  # type: ignore[no-untyped-call]
-    is_special = _private.in_functorch() or torch.compiler.is_exporting()
-    if not (is_special or any(map(_has_tangent, inputs))):
+    if not (is_exporting or _private.in_functorch() or any(map(_has_tangent, inputs))):
         return _on_tape(call, call.batched, outputs, inputs)
     # Export keeps no trace of a Function, and that of the bridge serves only the plain tape. So
     # the op itself is called for its gradient.

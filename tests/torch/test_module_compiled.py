@@ -207,6 +207,51 @@ def test_an_export_keeps_a_custom_gradient_that_its_example_did_not_need():
     assert x.grad.tolist() == [4, 4, 4]
 
 
+def stops_gradients(x):
+    y = x * 2
+    with opreg.no_grad():
+        y[0] = 7
+        square = x * x
+    return y * square + x
+
+
+def writes_a_row_thrice(x):
+    y = x * 2
+    y[np.array([0, 0, 0])] = x[1:]
+    return y + 1
+
+
+def exported(graph, x, is_grad_enabled):
+    with torch.set_grad_enabled(is_grad_enabled):
+        return torch.export.export(to_module(graph), (torch.tensor(x),))
+
+
+@pytest.mark.parametrize("fn", [stops_gradients, writes_a_row_thrice])
+def test_an_export_for_inference_has_the_graphs_gradient(fn):
+    program = exported(opreg.capture(fn)(rows(4)), rows(4), is_grad_enabled=False)
+    ours, theirs = (make(rows(4), requires_grad=True) for make in (torch.tensor, opreg.tensor))
+    program.module()(ours).sum().backward()
+    assert_close(ours.grad.numpy(), opreg.grad(fn(theirs).sum(), [theirs])[0].numpy())
+
+
+@pytest.mark.parametrize(
+    ("fn", "is_grad_enabled"),
+    [
+        (lambda x: through(x) + x, False),
+        (lambda x: abs(np.linalg.svd(x)[0]), True),
+        (lambda x: x.view(np.float32) + x.sum(), True),
+    ],
+)
+def test_an_export_refuses_a_gradient_that_it_lacks(fn, is_grad_enabled):
+    x = rows(4) ** 3
+    program = exported(opreg.decompose(opreg.capture(fn)(x)), x, is_grad_enabled)
+    assert {getattr(node.target, "namespace", "aten") for node in program.graph.nodes} == {"aten"}
+    y = program.module()(torch.tensor(x, requires_grad=True))
+    assert_close(y.detach().numpy(), np.asarray(fn(x)))
+    with pytest.raises(RuntimeError, match="floor_divide is not implemented"):
+        y.sum().backward()
+
+
 def test_a_view_of_overlapping_arguments_is_left_to_the_eager_module():
     def fn(whole, part):
         whole += 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import torch
@@ -71,8 +71,27 @@ class _Undetermined(torch.autograd.Function):
         return torch.full_like(ctx.saved_tensors[0], torch.nan)
 
 
+def with_refused_backward(value: Tensor, sources: Sequence[Tensor]) -> Tensor:
+    """`value`, from which a backward to any of `sources` raises, also in an exported program.
+
+    That keeps no trace of a Function, so this goes through an ATen op that has no derivative.
+    """
+    value = value.detach()
+    empties = [x[None][:0].real.float().sum() for x in sources if _is_inexact(x)]
+    if not (empties and _is_inexact(value)):
+        return value
+    zero = torch.floor_divide(torch.stack([x.to(value.device) for x in empties]).sum(), 1)
+    return torch.where(zero == 0, value, zero.to(value.dtype))
+
+
+def _is_inexact(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
 def refusing_gradient(value: Tensor, source: Tensor, message: str) -> Tensor:
     """A `value` that has no derivative by `source`. ATen would take that for zero."""
+    if torch.compiler.is_exporting():
+        return with_refused_backward(value, [source])
     if not may_be_differentiated(source):
         return value
     return _Undetermined.apply(value, source, message)  # type: ignore[no-any-return,no-untyped-call]
