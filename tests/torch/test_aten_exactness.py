@@ -86,6 +86,21 @@ def test_a_conversion_rounds_once_and_overflows_as_numpys(dtype):
         assert_close(run(lambda x: x.astype(dtype), x), x.astype(dtype), 0)
 
 
+CONVERTED = "bool int8 uint8 int32 uint32 int64 uint64 float16 bfloat16 float32 float64 complex64"
+
+
+@pytest.mark.parametrize("source", CONVERTED.split())
+def test_conversions_as_written_for_a_compiler(source):
+    def fn(x):
+        return [x.astype(dtype) for dtype in CONVERTED.split()]
+
+    x = np.array([0, 1, 2.5, 100, 127]).astype(source)
+    with case(source):
+        traced = make_fx(module_of(fn, x))(*tensors(x))
+        for got, want in zip(traced(*tensors(x)), fn(x), strict=True):
+            assert_close(got, want, 0)
+
+
 def scattered(x, i):
     x = x.copy()
     x[i] = 1

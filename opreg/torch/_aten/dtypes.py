@@ -96,6 +96,8 @@ def _narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
         return x.to(dtype)
     bits = x.detach().to(dtype).view(torch.int16)
     rounded = torch.maximum(bits, bits).view(dtype)
+    if not x.is_floating_point():
+        return rounded
     return torch.where(x.isfinite(), with_gradient(rounded, x).to(dtype), x.to(dtype))
 
 
