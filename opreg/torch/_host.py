@@ -18,7 +18,8 @@ from opreg._lowering.rules import Rule
 from opreg._ops.marks import WITH_GRADIENT
 from opreg._symbolic import Sym, Symbol
 from opreg.torch import _aten, _private, _sizes
-from opreg.torch._arrays import copy_of_array
+from opreg.torch._arrays import copy_of_array, torch_dtype
+from opreg.torch._aten.dtypes import filled
 from opreg.torch._forms import form_rule, keeping_history
 from opreg.torch._grafts import graft
 from opreg.torch._tracing import is_watched
@@ -101,6 +102,9 @@ class Constant:
         if not is_watched():
             tensor = self._tensors.get(place)
             return self._real(place) if tensor is None else tensor
+        if (array := self._array).size == 1 and array.dtype.kind == "c":
+            # Inductor would fold it into a literal, and can write none that is not finite.
+            return filled(array.shape, array.item(), torch_dtype(array.dtype), place)
         # A fake may be on a device that is not there.
         found = torch.accelerator.current_accelerator(check_available=True)
         home = place if found is not None and found.type == place.type else torch.device("cpu")

@@ -242,6 +242,30 @@ def test_slices_of_sizes_that_data_decides_export():
             assert_close(got, want)
 
 
+def test_inductor_finds_the_place_of_the_first_extreme_byte():
+    def fn(*arrays):
+        return [pick(x, axis) for x in arrays for pick in (np.argmin, np.argmax) for axis in (0, 1)]
+
+    mask = np.random.default_rng(0).random((37, 67)) < 0.5
+    arrays = mask, mask.astype(np.int8), mask.astype(np.uint8)
+    compiled = torch.compile(module_of(fn, *arrays), fullgraph=True)
+    for got, want in zip(compiled(*tensors(*arrays)), fn(*arrays), strict=True):
+        assert_close(got, want)
+
+
+@pytest.mark.filterwarnings("ignore:Torchinductor does not support code generation for complex")
+def test_the_first_compiled_run_on_complex_numbers():
+    """PyTorch makes that run under a dispatch mode."""
+
+    def fn(z):
+        return np.linalg.pinv(z), np.linalg.pinv(z.T), np.nanmax(z, 0)
+
+    z = np.random.default_rng(0).normal(size=(5, 6)).view(complex)
+    compiled = torch.compile(module_of(fn, z), fullgraph=True)
+    for got, want in zip(compiled(*tensors(z)), fn(z), strict=True):
+        assert_close(got, want)
+
+
 def test_inductor_gives_numpys_values_and_errors():
     def fn(x, small, wide, places):
         numbers = xp if isinstance(x, opreg.Tensor) else np

@@ -160,10 +160,23 @@ def _qr(a: Tensor, complete: bool) -> Any:
     return _completed("qr", q, whole, a), torch.cat([r, padded[..., r.shape[-2] :, :]], -2)
 
 
+def _pseudo_inverse(a: Tensor, rtol: Tensor) -> Tensor:
+    """ATen's complex one loses a conjugation under a dispatch mode, as in compiled code's first run.
+
+    So this inverts the real matrix that acts as `a` does, which has each singular value twice.
+    """
+    if not a.is_complex():
+        return linalg.pinv(a, rtol=rtol)  # type: ignore[no-any-return]
+    rows, columns = a.shape[-2:]
+    halves = torch.cat([a.real, -a.imag], -1), torch.cat([a.imag, a.real], -1)
+    left = linalg.pinv(torch.cat(halves, -2), rtol=rtol)[..., :rows]
+    return torch.complex(left[..., :columns, :], left[..., columns:, :])
+
+
 @_solver
 def _pinv(a: Tensor, rtol: Tensor) -> Any:
     stack = torch.broadcast_shapes(a.shape[:-2], rtol.shape)
-    return linalg.pinv(a.expand(*stack, -1, -1), rtol=rtol.detach())
+    return _pseudo_inverse(a.expand(*stack, -1, -1), rtol.detach())
 
 
 @_solver
@@ -174,7 +187,7 @@ def _lstsq(a: Tensor, b: Tensor, rcond: Any) -> Any:
     rtol = torch.scalar_tensor(rcond, dtype=s.dtype, device=s.device)
     # LAPACK takes its own precision for any other.
     rtol = torch.where((rtol > 0) & (rtol < 1), rtol, torch.finfo(s.dtype).eps / 2)
-    x, rank = linalg.pinv(a, rtol=rtol) @ b, (s > rtol * s[:1]).sum()
+    x, rank = _pseudo_inverse(a, rtol) @ b, (s > rtol * s[:1]).sum()
     misses = b - a @ x
     residuals = (misses * misses.conj()).real.sum(0)
     has_residuals = (rank == columns) & (rank < rows)

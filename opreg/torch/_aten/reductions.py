@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 from opreg._ir.nodes import Node
 from opreg._lowering.rules import Rule
 from opreg._ops.reductions import lowest
+from opreg.torch import _private
 from opreg.torch._arrays import numpy_dtype
 from opreg.torch._aten.dtypes import (
     accumulator,
@@ -112,14 +113,20 @@ def _complex_max(x: Tensor, axes: Axes) -> Tensor:
     terms = led_by(complex(-math.inf, -math.inf), merged_last(x, axes), -1)
     best = terms.real == terms.real.amax(-1, True)
     best = best & (terms.imag == torch.where(best, terms.imag, -math.inf).amax(-1, True))
-    ranks = torch.where(terms.isnan(), 2, best.to(torch.int8))
+    ranks = torch.where(terms.isnan(), 2, best.int())
     return terms.gather(-1, ranks.argmax(-1, True)).squeeze(-1)
+
+
+def _searchable(x: Tensor) -> Tensor:
+    """Inductor finds the wrong place for the extreme of bytes."""
+    values = ordered(x)
+    return values.int() if values.itemsize == 1 and _private.has_proxy_mode() else values
 
 
 RULES.rule("opreg::any", when=_has_axes)(lambda x, *how: cast(x, torch.bool).any(*how))
 RULES.rule("opreg::all", when=_has_axes)(lambda x, *how: cast(x, torch.bool).all(*how))
-RULES.rule("opreg::argmax", when=_is_real)(lambda x, *how: ordered(x).argmax(*how))
-RULES.rule("opreg::argmin", when=_is_real)(lambda x, *how: ordered(x).argmin(*how))
+RULES.rule("opreg::argmax", when=_is_real)(lambda x, *how: _searchable(x).argmax(*how))
+RULES.rule("opreg::argmin", when=_is_real)(lambda x, *how: _searchable(x).argmin(*how))
 
 
 @RULES.rule("prim::cumsum")
