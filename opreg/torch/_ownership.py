@@ -54,6 +54,17 @@ def saved_arrays(block: Block) -> set[Value]:
     return saved
 
 
+def recomputed_from(block: Block, output_spec: OutputSpec) -> set[Value]:
+    """The arrays that a compiled backward may read. A compiler may drop a copy or compute a saved
+    array again, and the caller may save a fresh result."""
+    read = saved_arrays(block)
+    read.update(block.outputs[a.at] for a in output_spec.aliases if a.kind in ("fresh", "scalar"))
+    for node in reversed(block.nodes):
+        if not read.isdisjoint(values_in(node.outputs)):
+            read.update(operands(node))
+    return read
+
+
 def _roots(nodes: Sequence[Node]) -> tuple[dict[Value, list[Value]], set[Value]]:
     """What each view may be a view of in the end, and the views that may repeat elements."""
     roots: dict[Value, list[Value]] = {}

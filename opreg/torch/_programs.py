@@ -26,7 +26,7 @@ from opreg.torch._custom_calls import prepare_custom_calls
 from opreg.torch._grafts import graft_view, may_differentiate
 from opreg.torch._host import TorchHost
 from opreg.torch._memory_guards import memory_problem
-from opreg.torch._ownership import copied_results, is_saved, saved_arrays
+from opreg.torch._ownership import copied_results, is_saved, recomputed_from
 from opreg.torch._storages import shares_storage
 from opreg.torch._views import follow
 from opreg.torch._writes import KEEP
@@ -52,8 +52,8 @@ class Executable:
         self._specs = specs = self.graph._signature.sources
         self._needs_memory_guards = any(s.written or s.layout or s.placement for s in specs)
         self._changing = [i for i, spec in enumerate(specs) if spec.written or spec.placement]
-        self._saved = saved_arrays(self.graph._block) if self._changing else set()
         spec = self.graph._output_spec
+        self._saved = recomputed_from(self.graph._block, spec) if self._changing else set()
         self._functional = _Program(self.graph, self.graph._block, spec.writes, host)
 
     @cached_property

@@ -199,6 +199,27 @@ def test_inductor_reads_a_value_before_it_writes_over_it(needs_grad):
     assert_close(tensors, [*map(torch.tensor, arrays)])
 
 
+def test_a_compiled_backward_reads_a_written_argument_as_it_was():
+    def fn(a, b, c, weight):
+        a @= weight
+        y, old = np.sin(b + 1), c.copy()
+        b[...], c[...] = y, 7
+        return y, old
+
+    module = to_module(opreg.capture(fn)(rows(4), rows(4), rows(4), rows(3)))
+
+    def model(a, b, c, weight):
+        y, old = module(a, b, c, weight)
+        return y + old @ weight
+
+    def gradients(run):
+        leaves = [torch.tensor(rows(n), requires_grad=True) for n in (4, 4, 4, 3)]
+        a, b, c, weight = (leaf * 1 for leaf in leaves)
+        return torch.autograd.grad((run(a, b, c, weight) + a + b).sum(), leaves)
+
+    assert_close(gradients(torch.compile(model, fullgraph=True)), gradients(model))
+
+
 def test_an_export_keeps_a_custom_gradient_that_its_example_did_not_need():
     graph = opreg.decompose(opreg.capture(lambda x: through(x) + x)(SCALE))
     x = torch.tensor(SCALE)

@@ -161,7 +161,7 @@ def _qr(a: Tensor, complete: bool) -> Any:
 
 
 def _pseudo_inverse(a: Tensor, rtol: Tensor) -> Tensor:
-    """ATen's complex one loses a conjugation under a dispatch mode, as in compiled code's first run.
+    """ATen's complex one loses a conjugation under a dispatch mode, as in a first compiled run.
 
     So this inverts the real matrix that acts as `a` does, which has each singular value twice.
     """
