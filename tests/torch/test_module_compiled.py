@@ -115,6 +115,15 @@ def test_inductor_keeps_the_writes(fn):
     assert_compiles_once(fn, "inductor")
 
 
+def test_inductor_divides_by_a_symbolic_size():
+    def fn(x):
+        return (opreg.numpy.arange(2 * x.shape[0]) - 3) // (x.shape[0] - 1)
+
+    module = to_module(opreg.capture(fn, dynamic=True)(rows(5)))
+    got = torch.compile(module, fullgraph=True, dynamic=True)(torch.tensor(rows(5)))
+    assert got.tolist() == [(i - 3) // 4 for i in range(10)]
+
+
 def test_graphs_that_differ_in_a_constant_share_no_cache():
     x = torch.ones(100, dtype=torch.float64)
     for table in (np.arange(100.0), -np.arange(100.0)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from opreg._lowering.rules import Rule
 from opreg.numpy._pointwise import loop_of
 from opreg.torch._aten import wrapping
 from opreg.torch._aten.asserting import check
-from opreg.torch._aten.dtypes import SIGN_BIT, accumulator, cast, kind, stand_in
+from opreg.torch._aten.dtypes import SIGN_BIT, accumulator, cast, is_compiling, kind, stand_in
 from opreg.torch._aten.gradients import is_traced, may_be_differentiated, zero_with_gradient
 from opreg.torch._aten.table import RULES, dtype_for, result_dtype
 
@@ -69,6 +69,13 @@ def _unsigned(compare: Kernel) -> Kernel:
 
 def _halved(x: Tensor) -> Tensor:
     return (x >> 1) & _HIGHEST
+
+
+def _divide_signed(x: Tensor, y: Tensor) -> Tensor:
+    """Inductor fails to bound a truncated quotient of symbolic sizes, but not a floored one."""
+    if is_compiling():
+        return torch.div(x - torch.fmod(x, y), y, rounding_mode="floor")
+    return torch.div(x, y, rounding_mode="trunc")
 
 
 def _divide_unsigned(x: Tensor, y: Tensor) -> Tensor:
@@ -147,7 +154,7 @@ def _constant_power(node: Node) -> Rule | None:
 define("add", bf=torch.add, iU=wrapping.add)
 define("subtract", f=torch.sub, iU=wrapping.subtract)
 define("multiply", bf=torch.mul, iU=wrapping.multiply)
-define("divide", f=torch.div, i=partial(torch.div, rounding_mode="trunc"), U=_divide_unsigned)
+define("divide", f=torch.div, i=_divide_signed, U=_divide_unsigned)
 define("prim::fmod", f=_fmod, i=torch.fmod, U=lambda x, y: x - _divide_unsigned(x, y) * y)
 define("power float_power", f=torch.pow, i=_integer_power, U=_unsigned_power)
 define("maximum", bif=torch.maximum, U=lambda x, y: _unsigned(torch.maximum)(x, y) ^ SIGN_BIT)
