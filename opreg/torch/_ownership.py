@@ -11,6 +11,7 @@ import torch
 from opreg._core.schema_info import info_of
 from opreg._ir.nodes import Block, Node, Value, operands, values_in
 from opreg._ir.output_spec import OutputSpec
+from opreg._ops.basics import COPY
 from opreg._ops.marks import WITH_GRADIENT
 from opreg._ops.strided import RESTRIDE
 from opreg._ops.views import BROADCAST
@@ -55,14 +56,17 @@ def saved_arrays(block: Block) -> set[Value]:
 
 
 def recomputed_from(block: Block, output_spec: OutputSpec) -> set[Value]:
-    """The arrays that a compiled backward may read. A compiler may drop a copy or compute a saved
-    array again, and the caller may save a fresh result."""
+    """The arrays that a compiled backward may read. A compiler may compute a saved array again,
+    and it drops the copy that makes a result fresh, which the caller may then save."""
     read = saved_arrays(block)
-    read.update(block.outputs[a.at] for a in output_spec.aliases if a.kind in ("fresh", "scalar"))
+    returned = {block.outputs[a.at] for a in output_spec.aliases if a.kind in ("fresh", "scalar")}
     for node in reversed(block.nodes):
-        if not read.isdisjoint(values_in(node.outputs)):
+        results = values_in(node.outputs)
+        if not read.isdisjoint(results):
             read.update(operands(node))
-    return read
+        elif not returned.isdisjoint(results):
+            returned.update(operands(node) if node.op is COPY else viewed(node))
+    return read | returned
 
 
 def _roots(nodes: Sequence[Node]) -> tuple[dict[Value, list[Value]], set[Value]]:
