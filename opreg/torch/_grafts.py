@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from opreg.torch import _private
+from opreg.torch._aten.gradients import is_inexact
 
 
 def may_differentiate(tensors: Iterable[torch.Tensor]) -> bool:
@@ -22,7 +23,7 @@ def may_differentiate(tensors: Iterable[torch.Tensor]) -> bool:
 def graft(value: torch.Tensor, carrier: torch.Tensor) -> torch.Tensor:
     """`value` itself if there is no derivative to give it, and else a new tensor."""
     value = value.detach()
-    if not (carrier.is_floating_point() or carrier.is_complex()):
+    if not is_inexact(carrier):
         return value
     if torch.compiler.is_exporting():
         # A program may be trained, whatever the examples and the grad mode of its export, and it

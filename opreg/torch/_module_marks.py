@@ -42,11 +42,12 @@ def _marked(outputs: list[torch.Tensor], inputs: list[torch.Tensor], data: Any) 
     call = MarkedCall(*data)
     if call.has_only("JVP") and call.op._impl("Composite") is not None:
         return outputs
-    is_exporting, problem = torch.compiler.is_exporting(), call.problem("Autograd")
-    if is_exporting and (problem is not None or not torch.is_grad_enabled()):
-        return [with_refused_backward(y, inputs) for y in outputs]
+    is_exporting = torch.compiler.is_exporting()
     if not (is_exporting or may_differentiate(inputs)):
         return [y.detach() for y in outputs]
+    problem = call.problem("Autograd")
+    if is_exporting and (problem is not None or not torch.is_grad_enabled()):
+        return [with_refused_backward(y, inputs) for y in outputs]
     if problem is not None:
         return _Blocked.apply(problem, len(outputs), *outputs, *inputs)  # type: ignore[no-untyped-call]
     if not (is_exporting or _private.in_functorch() or any(map(_has_tangent, inputs))):

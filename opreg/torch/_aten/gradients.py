@@ -77,14 +77,14 @@ def with_refused_backward(value: Tensor, sources: Sequence[Tensor]) -> Tensor:
     That keeps no trace of a Function, so this goes through an ATen op that has no derivative.
     """
     value = value.detach()
-    empties = [x[None][:0].real.float().sum() for x in sources if _is_inexact(x)]
-    if not (empties and _is_inexact(value)):
+    empties = [x[None][:0].real.float().sum() for x in sources if is_inexact(x)]
+    if not (empties and is_inexact(value)):
         return value
     zero = torch.floor_divide(torch.stack([x.to(value.device) for x in empties]).sum(), 1)
     return torch.where(zero == 0, value, zero.to(value.dtype))
 
 
-def _is_inexact(x: Tensor) -> bool:
+def is_inexact(x: Tensor) -> bool:
     return x.is_floating_point() or x.is_complex()
 
 
