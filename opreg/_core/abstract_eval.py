@@ -12,6 +12,7 @@ import numpy as np
 from opreg._C import unwatched
 from opreg._context import using
 from opreg._core import hooks
+from opreg._core.axes_abstract import why_not_derived
 from opreg._core.describe import describe
 from opreg._core.device import Device
 from opreg._core.interpreter import Hint, Tracer
@@ -266,9 +267,11 @@ def _missing_abstract(op: Op, info: SchemaInfo) -> MissingKernelError:
             guesses.append(f"[{fresh}]" if declared.type.kind == "List" else fresh)
         else:
             guesses.append(names[role.sources[0]] + "[...]" * (role.kind == "view"))
+    why = op._axes and why_not_derived(op)
+    note = f"Its `axes` cannot give one, as {why}. " if why else ""
     return MissingKernelError(
         f"{op.name} has no Abstract impl, so the shapes of its results are unknown without data. "
-        "Add one like this, with the shapes and dtypes that its kernel gives:\n\n"
+        f"{note}Add one like this, with the shapes and dtypes that its kernel gives:\n\n"
         f"@opreg.impl_abstract({op.name!r})\n"
         f"def _({', '.join(parameters)}):\n"
         f"    return {', '.join(guesses)}\n\n"

@@ -29,6 +29,8 @@ def custom_op(
     effectful: bool = False,
     override: bool = False,
     arrays: str | None = None,
+    axes: str | None = None,
+    autocast: str | None = None,
 ) -> Callable[[Callable[P, R]], Op[P, R]]:
     """A decorator that defines an op whose kernel for `key` is the function.
 
@@ -38,6 +40,11 @@ def custom_op(
 
     `arrays` says what the op's impls get: "numpy", or "torch", which `torch.Tensor` hints imply.
     The body is the "CPU" kernel, or in torch the "Default" one, unless `key` names another.
+
+    `axes`, such as "... [d], [d] -> ... [d]", has a term for each tensor argument and fresh result.
+    The kernel needs an axis in brackets whole, and treats each position of any other alone.
+    Shapes, batching and sharding follow from that. Under `torch.autocast`, `autocast` casts the
+    floating arguments that are not written: to its dtype ("low"), to "float32", or to the "widest".
     """
     if callable(schema):
         raise RegistrationError('custom_op needs a name or a schema: @custom_op("mylib::foo")')
@@ -61,6 +68,8 @@ def custom_op(
             effectful=effectful,
             override=override,
             arrays=kind,
+            axes=axes,
+            autocast=autocast,
             body=body,
             fn=fn,
         )
@@ -70,13 +79,25 @@ def custom_op(
 
 
 def define(
-    schema: str, *, effectful: bool = False, override: bool = False, arrays: str = "numpy"
+    schema: str,
+    *,
+    effectful: bool = False,
+    override: bool = False,
+    arrays: str = "numpy",
+    axes: str | None = None,
+    autocast: str | None = None,
 ) -> Op:
-    """Declares an op with no kernels yet, and returns it. Its impls get `arrays` by default."""
+    """Declares an op with no kernels yet, and returns it. The options are those of `custom_op`."""
     parsed = judge(parse_schema(schema))
     kind = checked_arrays(parsed.full_name, arrays)
     return add_definition(
-        parsed, caller_site(), effectful=effectful, override=override, arrays=kind
+        parsed,
+        caller_site(),
+        effectful=effectful,
+        override=override,
+        arrays=kind,
+        axes=axes,
+        autocast=autocast,
     )
 
 

@@ -17,6 +17,7 @@ from opreg._core.impls import (
     vacate,
 )
 from opreg._core.op import Op
+from opreg._core.registration import checked_autocast
 from opreg._core.registry import (
     DEFINITIONS,
     OPS,
@@ -32,7 +33,7 @@ from opreg._core.registry import (
 from opreg._core.signatures import check_impl
 from opreg._core.sites import Site
 from opreg._errors import DuplicateRegistrationError, RegistrationError
-from opreg._schema import Schema, parse_schema
+from opreg._schema import Schema, parse_axes, parse_schema
 
 
 def make_op(
@@ -106,6 +107,8 @@ def add_definition(
     effectful: bool = False,
     override: bool = False,
     arrays: str | None = None,
+    axes: str | None = None,
+    autocast: str | None = None,
     scope: object = None,
     body: Impl | None = None,
     fn: Function | None = None,
@@ -113,9 +116,10 @@ def add_definition(
 ) -> Op:
     """Defines an op, with the kernel that is its body.
 
-    An unchanged schema keeps its `Op`, unless the caller brings a new `op` of this schema.
+    An unchanged schema with unchanged options keeps its `Op`, unless the caller brings a new `op`.
     """
     name = schema.full_name
+    options = None if axes is None else parse_axes(axes, schema), checked_autocast(name, autocast)
     if body:
         check_impl(schema, body)
     with lock:
@@ -126,6 +130,7 @@ def add_definition(
         previous = (rerun or stack)[-1].op if stack else None
         if op is None:
             op = Op(schema, effectful, arrays or "numpy")
+            op._axes, op._autocast = options
             op = previous if previous and _is_unchanged(previous, op) else op
         records = _gather(schema, op._records, site, body)
 
@@ -141,7 +146,9 @@ def add_definition(
 
 
 def _is_unchanged(old: Op, new: Op) -> bool:
-    before, after = ((type(op), op.schema, op.effectful, op._arrays) for op in (old, new))
+    before, after = (
+        (type(op), op.schema, op.effectful, op._arrays, op._axes, op._autocast) for op in (old, new)
+    )
     return before == after
 
 

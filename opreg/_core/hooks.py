@@ -38,3 +38,6 @@ torch: Hooks | None = None
 
 # opreg.jax
 jax: JaxHooks | None = None
+
+# Whether a condition on a host's symbolic sizes holds. One that only data decides is asserted.
+assume: Any = bool

@@ -19,7 +19,7 @@ _NOT_DEVICES: Final = {
     r"compositeexplicitautograd\w*": "Did you mean 'Default'?",
     r"vjp|backward|grad(ient)?|functorchgradwrapper": "Did you mean 'Autograd'?",
     r"forward(ad)?|tangents?": "Did you mean 'JVP'?",
-    r"autocast\w*": "Cast the arguments before the call, or in a Composite.",
+    r"autocast\w*": 'Define the op with autocast="low", "float32" or "widest".',
     r"functionalize|adinplaceorview": "Mark writes and views in the schema, as in Tensor(a!).",
     r"catchall|dense|backendselect": "Use 'Default' or 'Composite', or the name of a device.",
     r"python(tlssnapshot|dispatcher)?|predispatch|tracer|functorch\w+": "Subclass opreg.Mode.",

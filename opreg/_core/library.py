@@ -36,7 +36,14 @@ class Library:
         self._closed = False
 
     def define(
-        self, schema: str, *, effectful: bool = False, override: bool = False, arrays: str = "numpy"
+        self,
+        schema: str,
+        *,
+        effectful: bool = False,
+        override: bool = False,
+        arrays: str = "numpy",
+        axes: str | None = None,
+        autocast: str | None = None,
     ) -> Op:
         """Like `opreg.define`."""
         parsed = judge(parse_in_namespace(schema, self.namespace))
@@ -44,7 +51,14 @@ class Library:
         with registry.lock:
             self._check_open(parsed.full_name)
             op = add_definition(
-                parsed, site, effectful=effectful, override=override, arrays=kind, scope=self
+                parsed,
+                site,
+                effectful=effectful,
+                override=override,
+                arrays=kind,
+                axes=axes,
+                autocast=autocast,
+                scope=self,
             )
             self._defined.append(op.name)
         return op

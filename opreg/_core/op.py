@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from opreg._C import OpBase
 from opreg._core import hooks
+from opreg._core.axes_abstract import AxesAbstract, why_not_derived
 from opreg._core.call_errors import missing_kernel_error
 from opreg._core.explain import explain
 from opreg._core.facts import OpFacts
@@ -22,7 +23,7 @@ from opreg._core.registry import find, overload_of
 from opreg._core.schema_info import SchemaInfo
 from opreg._core.sites import Site
 from opreg._errors import UnknownOpError, UnsupportedError
-from opreg._schema import Schema, Type, call_default
+from opreg._schema import Axes, Schema, Type, call_default
 
 if TYPE_CHECKING:
     from typing_extensions import ParamSpec, TypeVar
@@ -60,6 +61,8 @@ class Op(OpBase[P, R_co], OpFacts):
     _leaf = False  # Of an `opreg.leaf`, which `decompose` leaves whole.
     _followers: Any = ()  # For the name of an `opreg.leaf`, its variants, which share its impls.
     _original: Op | None = None  # Of a functional form.
+    _axes: Axes | None = None
+    _autocast: str | None = None  # "low", "float32" or "widest".
     _site = Site("")
     _retired = ""  # Why it can no longer be called, as the rest of a sentence about it.
     _records: Sequence[Registration] = ()
@@ -81,6 +84,11 @@ class Op(OpBase[P, R_co], OpFacts):
     @functools.cached_property
     def _info(self) -> SchemaInfo:
         return SchemaInfo(self.schema, self._builtin)
+
+    @functools.cached_property
+    def _axes_abstract(self) -> Impl | None:
+        """Made once, as graphs compare impls by identity."""
+        return None if self._axes is None or why_not_derived(self) else AxesAbstract(self)
 
     def impl(
         self,
@@ -150,6 +158,9 @@ class Op(OpBase[P, R_co], OpFacts):
         self._records = records
         before = self._impls
         self._declared = declared = {} if self._retired else table_of(records, self._body)
+        has_shapes = "Abstract" in declared or "Composite" in declared
+        if self._axes and not (has_shapes or self._retired) and self._axes_abstract:
+            declared["Abstract"] = [self._axes_abstract]
         self._impls = declared if hooks.torch is None else hooks.torch.adapt(self, declared)
         if self._retired or any(before.get(key) != self._impls.get(key) for key in ROLE_KEYS):
             self._derived.clear()

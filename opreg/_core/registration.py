@@ -96,6 +96,16 @@ def checked_arrays(
     return arrays
 
 
+def checked_autocast(name: str, autocast: str | None) -> str | None:
+    spelling = autocast.strip().lower() if isinstance(autocast, str) else None
+    if autocast is not None and spelling not in ("low", "float32", "widest"):
+        raise RegistrationError(
+            f'{name}: `autocast` is "low" (for the dtype of torch.autocast), "float32" or '
+            f'"widest", but got {describe(autocast)}.'
+        )
+    return spelling
+
+
 def check_callable(name: str, what: str, fn: object) -> None:
     if not callable(fn):
         raise RegistrationError(f"{name}: {what} must be callable, but got {describe(fn)}.")

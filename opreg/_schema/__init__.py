@@ -1,5 +1,6 @@
 """The schema language: its records, its parser, and what a schema means to `define`."""
 
+from opreg._schema.axes import Axes, parse_axes
 from opreg._schema.defaults import call_default
 from opreg._schema.infer import has_torch_hints, infer_schema
 from opreg._schema.judge import judge
@@ -8,6 +9,7 @@ from opreg._schema.parser import parse_in_namespace, parse_schema
 
 __all__ = [
     "Argument",
+    "Axes",
     "NamedDefault",
     "Schema",
     "Type",
@@ -15,6 +17,7 @@ __all__ = [
     "has_torch_hints",
     "infer_schema",
     "judge",
+    "parse_axes",
     "parse_in_namespace",
     "parse_schema",
 ]

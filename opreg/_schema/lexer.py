@@ -30,9 +30,9 @@ class Lexer:
     A token is its own text. Its position is found from its index, and only for an error.
     """
 
-    __slots__ = ("at", "text", "tokens")
+    __slots__ = ("at", "text", "tokens", "what")
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, what: str = "the schema") -> None:
         if not isinstance(text, str):
             raise SchemaError(
                 'a schema is a str such as "mylib::foo(Tensor x) -> Tensor", '
@@ -40,7 +40,7 @@ class Lexer:
             )
         if len(text) > MAX_BYTES or len(text.encode(errors="replace")) > MAX_BYTES:
             raise SchemaError(f"a schema may take at most 64 KiB: {text[:40]!r}... is longer")
-        self.text = text
+        self.text, self.what = text, what
         self.tokens: list[str] = _TOKEN.findall(text)
         self.tokens.append(END)
         self.at = 0
@@ -80,7 +80,8 @@ class Lexer:
         spans = [match.span() for match in _TOKEN.finditer(self.text)]
         end = spans[-1][1] if spans else 0
         spans.append((end, end))
-        return SchemaError(_report(self.text, spans[first][0], spans[stop - 1][1], problem, cure))
+        place = spans[first][0], spans[stop - 1][1]
+        return SchemaError(_report(self.text, self.what, *place, problem, cure))
 
 
 def shorten(text: str) -> str:
@@ -88,14 +89,14 @@ def shorten(text: str) -> str:
     return text if len(text) <= _CONTEXT else text[:_CONTEXT] + "..."
 
 
-def _report(text: str, start: int, end: int, problem: str, cure: str) -> str:
+def _report(text: str, what: str, start: int, end: int, problem: str, cure: str) -> str:
     # The added character keeps a last, empty line.
     *earlier, before = (text[:start] + "^").splitlines()
     before = before[:-1]
     rest = (text[start:].splitlines() or [""])[0]
     place, after = shorten(rest[: end - start]), shorten(rest[end - start :])
     line = f"line {len(earlier) + 1}, " if earlier or len(text.splitlines()) > 1 else ""
-    heading = f"{problem} ({line}column {len(before) + 1} of the schema)"
+    heading = f"{problem} ({line}column {len(before) + 1} of {what})"
     if len(before) > _CONTEXT:
         before = "..." + before[-_CONTEXT:]
     # Tabs and characters of no width would push the text out of line with the carets.

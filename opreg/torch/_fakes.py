@@ -8,10 +8,10 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true
 
 from opreg._context import Context, context
-from opreg._core import Op, Tensor, abstract_tensor
+from opreg._core import Op, Tensor, abstract_tensor, hooks
 from opreg._core.abstract_eval import infer
 from opreg._core.call_errors import missing_kernel_error
 from opreg._core.memory.layout import order_of
@@ -80,6 +80,17 @@ def fake_results(op: Op, values: list[Any], boxed: bool = False) -> list[Any]:
         map_leaves(fresh, each, torch.Tensor) if role.kind == "fresh" and not is_own else each
         for each, role in zip(results, info.returns, strict=True)
     ]
+
+
+def _assume(condition: Any) -> bool:
+    if not isinstance(condition, torch.SymBool):
+        return bool(condition)
+    if holds := guard_or_true(condition):
+        _private.check(condition)
+    return holds
+
+
+hooks.assume = _assume
 
 
 def has_own_fake(op: Op) -> bool:

@@ -106,6 +106,32 @@ def log(x, tag):
     LOG.append((tag, x.tolist()))
 
 
+@custom_op("table::rms(Tensor x, Tensor w, float eps) -> Tensor", axes="... [d], [d] -> ... [d]")
+def rms(x, w, eps):
+    return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps) * w
+
+
+@rms.impl("Autograd", saves=["x", "w"])
+def _(ctx, grad):
+    x, w = ctx.inputs.x, ctx.inputs.w
+    scale = 1 / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + ctx.inputs.eps)
+    unit, scaled = x * scale, grad * w
+    along = np.mean(scaled * unit, axis=-1, keepdims=True)
+    return scale * (scaled - unit * along), np.sum(grad * unit, axis=tuple(range(x.ndim - 1)))
+
+
+@custom_op("table::rope_(Tensor(a!) x, Tensor table) -> ()", axes="... s [d], s [d] ->")
+def rope_(x, table):
+    x[...] = x * np.cos(table) + x[..., ::-1] * np.sin(table)
+
+
+@rope_.impl("Autograd", saves=["x", "table"])
+def _(ctx, grad):
+    x, cos, sin = ctx.inputs.x, np.cos(ctx.inputs.table), np.sin(ctx.inputs.table)
+    turned = grad * (x[..., ::-1] * cos - x * sin)
+    return grad * cos + (grad * sin)[..., ::-1], np.sum(turned, axis=tuple(range(x.ndim - 2)))
+
+
 SOURCE = """
 #include <opreg/opreg.hpp>
 
@@ -216,6 +242,19 @@ ROWS = [
         lambda xs, bias, gain: [x * x + bias for x in xs],
     ),
     Row("a data-dependent size", positives, (_random(9, 7),), lambda x: [x[x > 0]]),
+    Row(
+        "axes",
+        rms,
+        (_random(12, 2, 3), _random(13, 3), 0.5),
+        lambda x, w, eps: [x * w / np.sqrt((x * x).mean(-1, keepdims=True) + eps)],
+    ),
+    Row(
+        "axes, and writes",
+        rope_,
+        (_random(14, 2, 3, 4), _random(15, 3, 4)),
+        lambda x, table: [x * np.cos(table) + x[..., ::-1] * np.sin(table)],
+        written=(0,),
+    ),
     Row("an effect", log, (_random(10, 2), "seen"), lambda x, tag: []),  # It appends to LOG.
     Row("a native kernel", cube, (_random(11, 2, 3),), lambda x: [x**3]),
 ]
