@@ -1,4 +1,4 @@
-"""Traces an op's Composite, or its VJP, to a graph that a host can run in place of the Python.
+"""Traces an op's Composite, VJP, JVP or Vmap impl to a graph that a host can run in its place.
 
 A bridge describes a call by the op's checked values in schema order, with a `Like` for each tensor
 and a `Free` for each size or number that is to stay symbolic. It runs the graph on an array for
@@ -29,6 +29,7 @@ from opreg._errors import ConversionError, GradientError, GuardError
 from opreg._ir.nodes import Node, Value, operands, renamed, renamed_outputs
 from opreg._ir.signature import Slot, check_registry
 from opreg._ir.symbols import symbols_given
+from opreg._lowering.batching import call_vmap_impl as call_vmap_impl
 from opreg._lowering.state import effect_seen, foreseen_effect, handler_seen, is_on_mutable
 from opreg._ops.basics import REQUIRE
 from opreg._ops.linearity import REQUIRE_ZERO
@@ -44,6 +45,7 @@ from opreg._transforms.autograd.tape import functional_outputs, saves_of
 from opreg._transforms.jvp.rules import tangents_of
 from opreg._transforms.jvp.transposition import Undefined
 
+DECLINES: Final = "returns NotImplemented"
 _NEEDS_DATA: Final = "needs the data of a tensor"
 
 
@@ -120,7 +122,7 @@ def trace_composite(op: Op, values: list[Any], device: Device, functional: bool 
             values[i] = map_tensors(hooks.copy, values[i])
         result = run_composite(op, info, values, device)
         if result is NotImplemented:
-            raise _Untraceable("returns NotImplemented")
+            raise _Untraceable(DECLINES)
         _check_shapes(op, values, info.unpack(result), device)
         return functional_outputs(info, values, result) if functional else info.unpack(result)
 
@@ -179,6 +181,20 @@ def trace_jvp(
 
     key = "Autograd" if op._impl("JVP") is None else "JVP"
     return _trace(op, key, jvp, [values, outputs, tangents], device)
+
+
+def trace_vmap(
+    op: Op, values: list[Any], flags: Sequence[bool], size: Any, device: Device
+) -> Trace:
+    """`call_vmap_impl`. The graph takes all the data."""
+
+    def vmap(values: list[Any], size: Any) -> list[Any]:
+        outputs = call_vmap_impl(op, values, flags, size, device)
+        if outputs is NotImplemented:
+            raise _Untraceable(DECLINES)
+        return outputs  # type: ignore[no-any-return]
+
+    return _trace(op, "Vmap", vmap, [values, size], device)
 
 
 def whole_vjp(op: Op, values: list[Any], device: Device) -> Trace:
