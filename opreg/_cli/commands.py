@@ -72,17 +72,23 @@ def ops(options: Namespace) -> str:
         return f"{' and '.join(options.modules)}: no ops"
     others = {key for entry in entries for key in entry["keys"]} - {*_USUAL_KEYS}
     keys = [*_USUAL_KEYS, *sorted(others)]
+    given = [name for name in ("autocast", "axes") if any(name in entry for entry in entries)]
     rows = [
         [entry["name"], _short(entry["location"] or "not yet")]
         + [", ".join(map(_short, entry["keys"].get(key, ()))) or "-" for key in keys]
+        + [entry.get(name, "-") for name in given]
         for entry in entries
     ]
-    return format_table(["op", "defined", *keys], rows, len(keys) + 2)
+    return format_table(["op", "defined", *keys, *given], rows, len(keys) + len(given) + 2)
 
 
 def _entry(op: Op) -> dict[str, Any]:
     impls = {key: [impl.location for impl in row] for key, row in op._declared.items()}
-    return {"name": op.name, "schema": str(op.schema), "location": op._location, "keys": impls}
+    if op._axes_abstract in op._declared.get("Abstract", ()):
+        impls["Abstract"] = ["axes"]
+    entry = {"name": op.name, "schema": str(op.schema), "location": op._location, "keys": impls}
+    options = {"axes": op._axes, "autocast": op._autocast}
+    return entry | {name: str(value) for name, value in options.items() if value is not None}
 
 
 def _awaited() -> list[dict[str, Any]]:

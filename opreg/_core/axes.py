@@ -35,7 +35,7 @@ def labels_of(term: Term, ndim: int) -> list[str] | None:
     return names if count >= 0 else None
 
 
-def _name_of(label: str) -> str:
+def name_of(label: str) -> str:
     return ELLIPSIS if label.startswith(ELLIPSIS) else label
 
 
@@ -62,7 +62,7 @@ class BoundAxes:
                 if term.names is not None:
                     self._bind(info.names[at], term, shape)
         names = () if op.effectful else self.axes.free
-        self.free = tuple(label for label in self.sizes if _name_of(label) in names)
+        self.free = tuple(label for label in self.sizes if name_of(label) in names)
         self.operands = [self._free_labels(term, len(shape)) for term, shape in self.tensors]
 
     def output(self, at: int, ndim: int) -> Labels:
@@ -174,6 +174,10 @@ class Merge:
             operands[i] = tensor if merged is None else xp.reshape(tensor, merged)
         return operands
 
+    def is_summed(self, at: int) -> bool:
+        """Whether output `at` of that call is the sum over the batch, which takes `sums`."""
+        return self._places[at] is None
+
     def output(self, xp: Any, at: int, tensor: Any) -> Any:
         """A tensor of output `at` of that call, with the batch first again."""
         place, shape = self._places[at], tensor.shape
@@ -195,29 +199,35 @@ def _differ(total: Any, outer: Any, inner: Any) -> bool:
     return type(total) is type(outer) is type(inner) is int and total != outer * inner
 
 
-def merge_for(op: Op, shapes: Shapes, batched: Sequence[bool], size: Any) -> Merge | None:
-    """For `size` calls on operands of these shapes. None if no one call can serve."""
+def merge_for(
+    op: Op, shapes: Shapes, batched: Sequence[bool], size: Any, sums: bool = False
+) -> Merge | None:
+    """For `size` calls on operands of these shapes. None if no one call can serve.
+
+    With `sums`, the caller can do with the sum over the batch of a result whose term has a `+`.
+    """
     if op._axes is None:
         return None
     flat = [*map(tuple, chain.from_iterable(shapes))]
     if {type(size), *map(type, chain.from_iterable(flat))} != {int}:
-        return _plan(op, shapes, batched, size)  # To hash a symbol is an error, or pins it.
+        return _plan(op, shapes, batched, size, sums)  # To hash a symbol fails, or pins it.
     plans: dict[Any, Merge | None] = op._cache.setdefault(Merge, {})
-    key = size, *map(len, shapes), *flat, *batched
+    key = size, sums, *map(len, shapes), *flat, *batched
     try:
         return plans[key]
     except KeyError:
         pass
     if len(plans) >= _MAX_PLANS:
         plans.clear()
-    plan = plans[key] = _plan(op, shapes, batched, size)
+    plan = plans[key] = _plan(op, shapes, batched, size, sums)
     return plan
 
 
-def _plan(op: Op, shapes: Shapes, batched: Sequence[bool], size: Any) -> Merge | None:
+def _plan(op: Op, shapes: Shapes, batched: Sequence[bool], size: Any, sums: bool) -> Merge | None:
     bound = bind_axes(op, shapes)
     tensors = list(zip(bound.tensors, batched, strict=True))
-    needed = [*filter(None, bound.axes.outputs), *(term for (term, _), b in tensors if b)]
+    needed = [term for term in bound.axes.outputs if term and not (sums and term.is_sum)]
+    needed += [term for (term, _), is_batched in tensors if is_batched]
 
     def cost(name: str) -> tuple[int, bool]:
         spread = [shape for (term, shape), b in tensors if not b and term.place(name) is not None]

@@ -22,10 +22,15 @@ class AxesAbstract(Impl):
     def __init__(self, op: Op) -> None:
         super().__init__("Abstract", self.from_axes)
         self.op: Op = op
+        self.site = op._site
 
     @property
     def location(self) -> str:
-        return f'{self.op._site.location} (axes="{self.op._axes}")'
+        """Each error for a kernel that disagrees with this impl shows it, so it has the cure."""
+        return (
+            f'{self.op._site.location} (derived from axes="{self.op._axes}", with the dtype of the '
+            "first tensor argument: for another, register an Abstract impl)"
+        )
 
     def from_axes(self, /, *args: Any, **kwargs: Any) -> Any:
         info = self.op._info
@@ -68,13 +73,3 @@ def why_not_derived(op: Op) -> str:
         if missing := [name for name in term.names if name not in given]:
             return f"no argument has the axis [{missing[0]}]"
     return ""
-
-
-def dtype_cure(impl: Impl | None) -> str:
-    """A sentence for the error of a kernel whose results are not those of this impl."""
-    if not isinstance(impl, AxesAbstract):
-        return ""
-    return (
-        " With `axes` and no Abstract impl, each result has the shape of its term and the dtype of "
-        "the first tensor argument. Cast the result to that dtype, or give the op an Abstract impl."
-    )

@@ -84,10 +84,16 @@ def named(impl: Impl) -> str:
     return f"the {impl.key} kernel {name} registered at {impl.location}"
 
 
+def options_of(op: Op) -> list[str]:
+    """A line for each of `axes` and `autocast` that the definition has."""
+    options = {"axes": op._axes, "autocast": op._autocast}
+    return [f"{name}: {value}" for name, value in options.items() if value is not None]
+
+
 def first_of(op: Op, *keys: str) -> str:
     for key in keys:
         if impl := op._impl(key):
-            return f"from {named(impl)}"
+            return "from its axes" if impl is op._axes_abstract else f"from {named(impl)}"
     return f"there is no {' and no '.join(keys)} impl"
 
 

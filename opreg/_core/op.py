@@ -13,7 +13,7 @@ from opreg._C import OpBase
 from opreg._core import hooks
 from opreg._core.axes_abstract import AxesAbstract, why_not_derived
 from opreg._core.call_errors import missing_kernel_error
-from opreg._core.explain import explain
+from opreg._core.explain import explain, options_of
 from opreg._core.facts import OpFacts
 from opreg._core.impls import Impl, Registration, plain_impl, table_of
 from opreg._core.keys import ROLE_KEYS, canonical_key
@@ -125,8 +125,10 @@ class Op(OpBase[P, R_co], OpFacts):
         """Text that says which kernel this call would get, why, and where it was registered."""
         for host in (hooks.torch, hooks.jax):
             if host is not None and (text := host.explain(self, args, kwargs)):
-                return text
-        return explain(self, *self._bind(*args, **kwargs))
+                break
+        else:
+            text = explain(self, *self._bind(*args, **kwargs))
+        return "\n  ".join([text, *options_of(self)])
 
     @property
     def functional(self) -> Op:

@@ -63,7 +63,7 @@ def _batched_backward(
     wanted: Sequence[Any],
 ) -> list[Tensor | None]:
     """The op's backward for each element. An input that all of them share gets the sum."""
-    from opreg._transforms.vmap import for_each_element
+    from opreg._transforms.vmap.derivatives import for_each_element
 
     count, tensors = len(wanted), [recall(each) for each in saved]
     for at, tensor in enumerate(tensors[count:]):
@@ -84,13 +84,8 @@ def _batched_backward(
 
     levels = len(call.batched)
     depths = [*map(sum, zip(*call.batched, strict=True)), *[levels] * (len(saved) - count)]
-    found = for_each_element(
-        of_element, call.batched, tensors[:count], (tensors[count:], gradients)
-    )
-    for at, gradient in enumerate(found):
-        shared = tuple(level for level, flags in enumerate(call.batched) if not flags[at])
-        found[at] = gradient.sum(axis=shared) if shared and gradient is not None else gradient
-    return found  # type: ignore[no-any-return]
+    rest = tensors[count:], gradients
+    return for_each_element(of_element, call.batched, tensors[:count], rest, sums=True)
 
 
 WITH_GRADIENT._tape_rule = _record

@@ -22,6 +22,7 @@ from opreg._core.wrong_arrays import is_torch
 from opreg._errors import CallError, ResultError
 from opreg.testing import _deriving as derive
 from opreg.testing._agreement import disagreement, draws_alike
+from opreg.testing._axes import AxesCheck
 from opreg.testing._backward import BackwardCheck, reason
 from opreg.testing._cases import Case, example_of, has_torch_values, show
 from opreg.testing._contract import Call, Shapes, is_adopted, own_impl, shapes_source
@@ -138,6 +139,7 @@ class _Session:
         floats = [k for k, flag in enumerate(wanted) if flag]
         self._check_backward(runs, floats)
         self._check_transforms(runs, floats)
+        self._check_axes(runs)
         self.judge.conclude()
         for (who, kind), labels in self.rejected.items():
             self.found.note_untried(f"{who} rejected {'; '.join(labels)} ({kind})")
@@ -460,8 +462,17 @@ class _Session:
         if vmap:
             VmapCheck(self.judge, vmap, self._forward, self.rng, self.varies_numbers).check(runs)
 
+    def _check_axes(self, runs: list[Run]) -> None:
+        if self.op._axes is None or not self.found.wants("axes"):
+            return
+        example, *others = (run.case for run in runs)
+        others += [run.case for run in self._other_calls(example)]
+        for row in self.rows:
+            if row is self.rows[0] or not row[0].is_composite:  # That is held to the kernel.
+                AxesCheck(self.judge, row, self.rng, self.careful).check(example, others)
+
     def _other_calls(self, example: Case) -> list[Run]:
-        """Calls that are all one to a kernel, and that a Vmap or JVP impl must tell apart."""
+        """Calls that are all one to a kernel, and that a transform must tell apart."""
         cases = [] if self.careful else [*derive.without_optionals(example)]
         cases += derive.axes_from_other_end(example) if self.varies_numbers else ()
         if self._shapes_work:

@@ -17,7 +17,7 @@ from opreg._schema.model import Mark
 
 CHECKS: Final = (
     *("results", "writes", "aliases", "abstract", "layouts", "variants", "composite", "devices"),
-    *("state", "reuse", "unwritten", "overrun", "gradient", "saves", "jvp", "vmap"),
+    *("state", "reuse", "unwritten", "overrun", "gradient", "saves", "jvp", "vmap", "axes"),
 )
 _IF_UNMEANT: Final = "\n  If the op is not meant for such an input, let the kernel raise for it."
 

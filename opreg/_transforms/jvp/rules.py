@@ -26,7 +26,7 @@ from opreg._transforms.autograd.saved import saved_as_is
 from opreg._transforms.jvp.transposition import transposed_backward
 from opreg._transforms.running import derivative_for
 from opreg._transforms.transform import call_pure
-from opreg._transforms.vmap import for_each_element
+from opreg._transforms.vmap.derivatives import for_each_element
 
 # One for each Tensor among some arguments or outputs, in order. None is zero.
 Tangents = Sequence[Any]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -28,7 +28,7 @@ from opreg._transforms.running import (
     spread,
 )
 from opreg._transforms.vmap.batch import Batch
-from opreg._transforms.vmap.outputs import stacked, store_writes
+from opreg._transforms.vmap.outputs import SUM, stacked, store_writes
 
 _CAUGHT = (
     "The function caught this under vmap, which cannot send only some elements into an `except`. "
@@ -46,7 +46,11 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
     The Python of `fn` runs once. What it writes into a mapped argument reaches the caller's array.
     """
     check_function("vmap", fn)
-    in_spec, out_spec = _axes("in_axes", in_axes), _axes("out_axes", out_axes)
+    return mapped_by(fn, _axes("in_axes", in_axes), _axes("out_axes", out_axes))
+
+
+def mapped_by(fn: Callable[..., Any], in_spec: Axes, out_spec: Axes) -> Callable[..., Any]:
+    """`vmap` with flattened axes. Those of the results may be `SUM`."""
 
     @functools.wraps(fn, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
@@ -62,19 +66,7 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
     return mapped
 
 
-def for_each_element(
-    fn: Callable[[list[Any], Any], Any],
-    levels: Sequence[Sequence[bool]],
-    inputs: list[Any],
-    others: Any,
-) -> Any:
-    """`fn(inputs, others)` under one `vmap` for each level, which says which inputs it maps."""
-    for flags in reversed(levels):
-        fn = vmap(fn, ([0 if flag else None for flag in flags], 0))
-    return fn(inputs, others)
-
-
-Axes = tuple[list[int | None], Tree | None]
+Axes = tuple[list[Any], Tree | None]
 
 
 def _axes(name: str, given: Any) -> Axes:
@@ -99,7 +91,7 @@ def _map(fn: Callable[..., Any], tree: Tree, arguments: list[Any], out_spec: Axe
     axes = [
         None if leaf is None else _checked_axis(name, leaf, axis) for name, leaf, axis in arguments
     ]
-    batch = Batch(current_stack(), _batch_size(arguments, axes))
+    batch = Batch(current_stack(), _batch_size(arguments, axes), SUM in out_spec[0])
     with closing(Run(batch, [leaf for _, leaf, _ in arguments])) as run:
         mapped: dict[int, tuple[Tensor, int]] = {}  # By the index of a source.
         inner, made_for = [], {}  # An array that is passed twice is one object inside too.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -26,14 +26,15 @@ from opreg._ops.marks import WITH_GRADIENT, MarkedCall
 from opreg._ops.views import with_batch
 from opreg._ops.writes import ASSIGN
 from opreg._pystate.watch import Watch
-from opreg._symbolic import expect, same
+from opreg._symbolic import expect, known, same
 from opreg._transforms.autograd.context import read_only
 from opreg._transforms.autograd.edges import carries_grad
 from opreg._transforms.autograd.tape import functional_outputs
 from opreg._transforms.decompose import Decompose, composite_of
-from opreg._transforms.transform import writable_copy
-from opreg._transforms.vmap.element_layouts import ElementLayouts
+from opreg._transforms.transform import is_recording, writable_copy
+from opreg._transforms.vmap.element_layouts import ElementLayouts, first_as_dense
 from opreg._transforms.vmap.loop import call_for_each, call_for_none, unstack
+from opreg._transforms.vmap.merging import call_merged, merge_of, with_deferred_sums
 from opreg._transforms.vmap.numbers import ElementNumbers
 from opreg._transforms.vmap.rules import rule_from_facts
 from opreg._transforms.vmap.values import VARYING, Batched, Ragged
@@ -52,9 +53,10 @@ class Batch(Decompose):
 
     value_types = (Tensor, *VARYING)
 
-    def __init__(self, parent: Interpreter | None, size: Any) -> None:
+    def __init__(self, parent: Interpreter | None, size: Any, sums: bool = False) -> None:
+        """With `sums`, some of the function's results are wanted only as sums over the batch."""
         super().__init__(parent)
-        self.size = size
+        self.size, self._sums = size, sums
         self.errors: list[Exception] = []  # Raised for some element, and perhaps not for others.
         self.numbers = ElementNumbers(size, self.outside, self.errors)
         self._elements = ElementLayouts()
@@ -138,14 +140,54 @@ class Batch(Decompose):
             return NotImplemented
         impl, flags = depend_on_impl(original, "Vmap"), _flags(info, values)
         rule = rule_from_facts(original, flags) if impl is None else impl.fn
-        if rule is None or self._differentiates_composite(original, values):
+        if not (rule or original._axes) or self._differentiates_composite(original, values):
             return NotImplemented
-        arguments = values if op is original else values[:-1]
-        run = partial(self._run_rule, original, rule, arguments, flags, device)
-        outputs = self._keeping_gradient(op, values, device, run)
+        outputs = NotImplemented
+        if rule is not None:
+            arguments = values if op is original else values[:-1]
+            run = partial(self._run_rule, original, rule, arguments, flags, device)
+            outputs = self._keeping_gradient(op, values, device, run)
+        if outputs is NotImplemented and original._axes:
+            outputs = self._by_axes(op, values, device)
+            self._note_merged(original, values, outputs)
         if outputs is not NotImplemented and not original._builtin:
             self._note_call(op, values, outputs)
         return outputs
+
+    def _by_axes(self, op: Op, values: list[Any], device: Device) -> Any:
+        original, grad_mode = op.original, grad_enabled.get()
+        with self.outside():
+            merge = merge_of(original, values, self.size)
+            summing = merge is None and self._sums
+            if summing:
+                merge = merge_of(original, values, self.size, sums=True)
+            # A loop would not call the kernel for an empty batch, so that may not take one.
+            if merge is None or (known(self.size == 0) and depend_on_impl(original, "Abstract")):
+                return NotImplemented
+
+        def run() -> list[Any]:
+            with self.outside(), using(device=device):
+                return call_merged(op, values, merge)
+
+        @cache
+        def loop() -> Any:
+            with setting(grad_enabled, grad_mode):
+                return self.fall_back(op, values, device)
+
+        if summing:
+            return with_deferred_sums(run(), loop)
+        return self._keeping_gradient(op, values, device, run)
+
+    def _note_merged(self, op: Op, values: list[Any], outputs: Any) -> None:
+        """Results lie as in a loop, if that too would have given the kernel C-ordered operands."""
+        if outputs is NotImplemented or self._sums or is_recording() or known(self.size == 0):
+            return
+        fresh = leaves(outputs[: len(outputs) - len(info_of(op).written_at)], Batched)
+        fresh = [value for value in fresh if len(value.shape) > 1]
+        if fresh and all(map(self.is_contiguous, leaves(values, Batched))):
+            with self.outside(), setting(grad_enabled, False):
+                for value in fresh:
+                    self._elements.add_result(value.like, first_as_dense(value.data))
 
     def _differentiates_composite(self, op: Op, values: list[Any]) -> bool:
         """Whether a derivative is being taken that only the Composite, and no Vmap impl, gives."""

@@ -20,7 +20,7 @@ from opreg._ir.layouts import Layouts
 from opreg._ir.nodes import Node, Value
 from opreg._ir.sources import Source
 from opreg._ops.basics import copy
-from opreg._ops.views import transpose
+from opreg._ops.views import getitem, transpose
 from opreg._transforms.transform import is_recording
 
 
@@ -83,6 +83,12 @@ class ElementLayouts:
             ):
                 return elements
         return [_dense(element, order) for element in elements]
+
+
+def first_as_dense(batch: Tensor) -> Tensor:
+    """The first element, without the gaps that a batch inside its axes leaves."""
+    first = getitem(batch, (0, ...))
+    return first if is_surely_contiguous(first) else copy(first, "K")
 
 
 def _order_of(tensor: Tensor) -> Order | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, Final
 
 from opreg._core import Tensor
 from opreg._core.describe import describe
@@ -19,10 +19,10 @@ from opreg._transforms.vmap.batch import Batch
 from opreg._transforms.vmap.loop import stack
 from opreg._transforms.vmap.values import Batched, Ragged
 
+SUM: Final = "sum"  # In place of an axis for the batch.
 
-def stacked(
-    run: Run, batch: Batch, name: str, result: Any, axis: int | None, is_scalar: bool
-) -> Any:
+
+def stacked(run: Run, batch: Batch, name: str, result: Any, axis: Any, is_scalar: bool) -> Any:
     result = _as_one_array(batch, name, result)
     is_batched = type(result) is Batched
     if axis is None:
@@ -34,7 +34,11 @@ def stacked(
         return run.kinds.to_caller(run.own(result), is_scalar) if type(result) is Tensor else result
     if not (is_batched or is_array(result) or isinstance(result, (*NUMBERS, Sym))):
         return result
+    if axis is SUM and is_batched and result.total is not None:
+        return run.kinds.to_caller(run.own(result.total))
     whole = with_batch(result.data if is_batched else as_tensor(result), is_batched, batch.size)
+    if axis is SUM:
+        return run.kinds.to_caller(whole.sum(axis=0))
     if not -whole.ndim <= axis < whole.ndim:
         raise ShapeError(
             f"vmap: out_axes has {axis} for {name}, which has {whole.ndim} axes with the batch"
