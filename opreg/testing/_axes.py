@@ -21,6 +21,7 @@ from opreg.testing._splits import (
     Split,
     bound_of,
     placed_outputs,
+    shortened,
     stretched,
     with_batch,
     with_room,
@@ -55,6 +56,8 @@ class AxesCheck:
         if any(size < 2 for size in bound_of(example).sizes.values()):
             roomy = with_room(example, 3)
             bases += [(roomy, True)] * isinstance(self._run(roomy), Run)
+        if any(term.is_sum for term in self.axes.results) and self._may_shrink(example):
+            bases.append((shortened(example, 2), False))
         for base, thorough in bases:
             for case, split in self._trials(base, thorough):
                 if self.found.wants("axes", name_of(split.label)):
@@ -66,10 +69,12 @@ class AxesCheck:
         is_free = ELLIPSIS in self.axes.free and not self.judge.op.effectful
         return is_free and bound_of(case).rank is not None
 
+    def _may_shrink(self, case: Case) -> bool:
+        indices = any(may_index(array, case.arrays) for array in case.arrays)
+        return not (self.careful and (indices or derive.counts_at(case)))
+
     def _trials(self, base: Case, thorough: bool) -> Iterator[tuple[Case, Split]]:
-        bound, rng = bound_of(base), self.rng
-        indices = any(may_index(array, base.arrays) for array in base.arrays)
-        may_shrink = not (self.careful and (indices or derive.counts_at(base)))
+        bound, rng, may_shrink = bound_of(base), self.rng, self._may_shrink(base)
         for label in bound.free:
             size = bound.sizes[label]
             if size > 1 and may_shrink:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -36,7 +37,7 @@ def placed_outputs(run: Run) -> list[tuple[int, Output]]:
 
 
 def stretched(case: Case, label: str, size: int, rng: Rng) -> Case:
-    """With `size` of its own positions along a free axis, in any order, so that each stays valid."""
+    """With `size` of its own positions along a free axis, in any order, so each stays valid."""
     bound = bound_of(case)
     order = rng.permutation(size) % bound.sizes[label]
     arrays = [
@@ -53,6 +54,15 @@ def with_batch(case: Case, size: int) -> Case:
         at = term.place(ELLIPSIS)
         arrays.append(array if at is None else np.stack([array] * size, at, dtype=array.dtype))
     return case.derive(f"a batch of {size} in ...", arrays)
+
+
+def shortened(case: Case, size: int) -> Case:
+    """With at most `size` positions along each free axis, where rounding hides little of a sum."""
+    arrays = [
+        array[(*(slice(size if label else None) for label in labels), ...)]
+        for array, labels in zip(case.arrays, bound_of(case).operands, strict=True)
+    ]
+    return case.derive(f"the first {size} positions", arrays)
 
 
 def with_room(case: Case, size: int) -> Case:
@@ -96,7 +106,8 @@ class Split:
                 join = np.concatenate if self.cuts else np.stack
                 value = join(arrays, labels.index(self.label))
             else:
-                value = _total(np.stack(arrays), output.value)
+                count = math.prod(bound.sizes[each] for each in bound.free if each not in labels)
+                value = _total(np.stack(arrays), output.value, count)
             outputs.append(output._replace(value=value))
         return outputs
 
@@ -106,12 +117,12 @@ class Split:
         return f"{self.label} split at {' and '.join(map(str, self.cuts))}"
 
 
-def _total(terms: Array, whole: Array) -> Array:
-    """Their sum. Each was rounded, so where they cancel, any value that near is as right."""
+def _total(terms: Array, whole: Array, count: int) -> Array:
+    """Their sum, or `whole` where the rounding of `count` additions in a row explains the gap."""
     if not is_inexact(terms.dtype):
         return np.asarray(terms.sum(0, dtype=terms.dtype))
     total = widened(terms).sum(0)
     if total.shape == whole.shape:
-        slack = 2 * epsilon(terms.dtype) * np.abs(widened(terms)).sum(0)
+        slack = (2 + count / 4) * epsilon(terms.dtype) * np.abs(widened(terms)).sum(0)
         total = np.where(np.abs(total - widened(whole)) <= slack, widened(whole), total)
     return np.asarray(total).astype(terms.dtype)

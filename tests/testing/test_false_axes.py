@@ -90,9 +90,19 @@ def test_a_result_that_is_no_sum(make, kernel):
     assert "along b" in fault_of(make("b [d] -> + [d]", kernel), normal(1, 3)).claim
 
 
+def test_a_long_sum_in_a_narrow_dtype(make):
+    def total(x):
+        assert x.dtype == ml_dtypes.bfloat16
+        return x.sum(0)  # One at a time, so it stalls at 256.
+
+    x = np.ones((600, 2), ml_dtypes.bfloat16)
+    assert opreg.opcheck(make("b [d] -> + [d]", total), (x,), skip=["layouts"])
+    assert fault_of(make("b [d] -> + [d]", lambda x: x.mean(0)), x)
+
+
 def test_a_kernel_that_takes_one_rank(make):
     def matrices_only(x):
-        rows, columns = x.shape
+        _, columns = x.shape
         return x * columns
 
     for kernel in (matrices_only, lambda x: x - x.sum(1, keepdims=True)):
