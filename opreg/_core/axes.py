@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import chain
 from typing import TYPE_CHECKING, Any, Final
 
 from opreg._core import hooks
@@ -22,6 +21,7 @@ Shapes = Sequence[Sequence[Sequence[Any]]]  # For each tensor argument, that of 
 Labels = tuple[str | None, ...]
 
 _MAX_PLANS: Final = 256
+_ONLY_INT: Final = frozenset({int})
 _NOMINAL_SIZE: Final = 256  # Stands for a symbolic size in a cost, as a comparison would guard it.
 
 
@@ -181,6 +181,8 @@ class Merge:
     def output(self, xp: Any, at: int, tensor: Any) -> Any:
         """A tensor of output `at` of that call, with the batch first again."""
         place, shape = self._places[at], tensor.shape
+        if place == 0 and self._joins and shape and not _differ(shape[0], self.size, 1):
+            return tensor
         assert place is not None
         inner = 1 if self._joins else self._bound.sizes[self.name]
         if not -len(shape) <= place < len(shape) or _differ(shape[place], self.size, inner):
@@ -208,18 +210,23 @@ def merge_for(
     """
     if op._axes is None:
         return None
-    flat = [*map(tuple, chain.from_iterable(shapes))]
-    if {type(size), *map(type, chain.from_iterable(flat))} != {int}:
+    key = [size]
+    for group in shapes:
+        for shape in group:
+            key += shape
+            key.append(-1)  # No size is negative, so these end a shape and an argument.
+        key.append(-2)
+    if not _ONLY_INT.issuperset(map(type, key)):
         return _plan(op, shapes, batched, size, sums)  # To hash a symbol fails, or pins it.
+    key += (sums, *batched)
     plans: dict[Any, Merge | None] = op._cache.setdefault(Merge, {})
-    key = size, sums, *map(len, shapes), *flat, *batched
     try:
-        return plans[key]
+        return plans[tuple(key)]
     except KeyError:
         pass
     if len(plans) >= _MAX_PLANS:
         plans.clear()
-    plan = plans[key] = _plan(op, shapes, batched, size, sums)
+    plan = plans[tuple(key)] = _plan(op, shapes, batched, size, sums)
     return plan
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from opreg._core.axes import bind_axes
 from opreg._core.impls import Impl
-from opreg._core.schema_info import tensors_in
-from opreg._core.tensor import abstract_tensor
+from opreg._core.schema_info import leaves
+from opreg._core.tensor import Tensor, abstract_tensor
 from opreg._errors import MissingKernelError
 
 if TYPE_CHECKING:
@@ -33,14 +34,23 @@ class AxesAbstract(Impl):
         )
 
     def from_axes(self, /, *args: Any, **kwargs: Any) -> Any:
+        def empty(shape: list[Any], first: Tensor) -> Tensor:
+            return abstract_tensor(shape, first.dtype, first._device)
+
         info = self.op._info
-        values = info.join(args, kwargs)
-        groups = [tensors_in(values[i]) for i in info.tensor_at]
+        return info.pack(self.results(info.join(args, kwargs), Tensor, empty))
+
+    def results(
+        self, values: list[Any], kind: type, empty: Callable[[list[Any], Any], Any]
+    ) -> list[Any]:
+        """One for each return. `empty(shape, first argument)` makes a tensor of this `kind`."""
+        info = self.op._info
+        groups: list[list[Any]] = [leaves(values[i], kind) for i in info.tensor_at]
         bound = bind_axes(self.op, [[tensor.shape for tensor in group] for group in groups])
         first = next((group[0] for group in groups if group), None)
         terms, results = iter(bound.axes.results), []
-        for kind, sources in info.returns:
-            if kind == "written":
+        for role, sources in info.returns:
+            if role == "written":
                 results.append(values[sources[0]])
                 continue
             shape = bound.shape_of(next(terms))
@@ -49,8 +59,8 @@ class AxesAbstract(Impl):
                     f'{self.op.name}: axes="{bound.axes}" takes the shape or dtype of a result '
                     "from an argument that this call leaves out. Give the op an Abstract impl."
                 )
-            results.append(abstract_tensor(shape, first.dtype, first._device))
-        return info.pack(results)
+            results.append(empty(shape, first))
+        return results
 
 
 def why_not_derived(op: Op) -> str:

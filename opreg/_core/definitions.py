@@ -116,7 +116,8 @@ def add_definition(
 ) -> Op:
     """Defines an op, with the kernel that is its body.
 
-    An unchanged schema with unchanged options keeps its `Op`, unless the caller brings a new `op`.
+    An unchanged schema keeps its `Op`, unless the caller brings a new `op` of this schema. With
+    other `axes` or `autocast`, it keeps only its impls.
     """
     name = schema.full_name
     options = None if axes is None else parse_axes(axes, schema), checked_autocast(name, autocast)
@@ -128,11 +129,15 @@ def add_definition(
         if stack and not rerun and not override:
             raise _duplicate_error(stack[-1].op, site.location)
         previous = (rerun or stack)[-1].op if stack else None
+        kept = () if op is None else op._records
         if op is None:
             op = Op(schema, effectful, arrays or "numpy")
             op._axes, op._autocast = options
-            op = previous if previous and _is_unchanged(previous, op) else op
-        records = _gather(schema, op._records, site, body)
+            if previous and _is_unchanged(previous, op):
+                kept = previous._records
+                # Graphs and hosts have built on the old options, and they know an op by identity.
+                op = previous if (previous._axes, previous._autocast) == options else op
+        records = _gather(schema, kept, site, body)
 
         definition = Definition(op, site, scope, body, fn)
         if rerun:
@@ -146,9 +151,7 @@ def add_definition(
 
 
 def _is_unchanged(old: Op, new: Op) -> bool:
-    before, after = (
-        (type(op), op.schema, op.effectful, op._arrays, op._axes, op._autocast) for op in (old, new)
-    )
+    before, after = ((type(op), op.schema, op.effectful, op._arrays) for op in (old, new))
     return before == after
 
 

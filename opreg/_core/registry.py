@@ -97,7 +97,9 @@ def remove_impl(name: str, impl: Impl) -> None:
     """Brings back what it overrode. Does nothing if a reload has replaced it already."""
     with lock:
         if impl.op is not None:
-            impl.op._install([r for r in impl.op._records if r is not impl])
+            sharing = [d.op for d in DEFINITIONS.get(name, ()) if impl in d.op._records]
+            for op in dict.fromkeys([impl.op, *sharing]):
+                op._install([r for r in op._records if r is not impl])
         elif records := [r for r in WAITING.pop(name, []) if r is not impl]:
             WAITING[name] = records
         changes.count += 1

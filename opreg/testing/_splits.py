@@ -91,7 +91,7 @@ class Split:
         def part(array: Array, labels: tuple[str | None, ...], key: Any) -> Array:
             if self.label not in labels:
                 return array
-            return array[(*[slice(None)] * labels.index(self.label), key, ...)]  # type: ignore[no-any-return]
+            return array[(*[slice(None)] * labels.index(self.label), key, ...)]
 
         pairs = list(zip(case.arrays, bound.operands, strict=True))
         return [case.derive("", [part(*pair, key) for pair in pairs]) for key in keys]

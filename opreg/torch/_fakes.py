@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_know
 from opreg._context import Context, context
 from opreg._core import Op, Tensor, abstract_tensor, hooks
 from opreg._core.abstract_eval import infer
+from opreg._core.axes_abstract import AxesAbstract
 from opreg._core.call_errors import missing_kernel_error
 from opreg._core.memory.layout import order_of
 from opreg._core.schema_info import SchemaInfo, info_of, leaves, map_leaves
@@ -31,7 +32,7 @@ from opreg._symbolic import (
 )
 from opreg.torch import _private
 from opreg.torch._arrays import device_of, numpy_dtype, torch_dtype
-from opreg.torch._devices import key_of, place_of
+from opreg.torch._devices import key_of, main_device, place_of
 from opreg.torch._expressions import translate
 from opreg.torch._orders import laid_out, orders_of
 from opreg.torch._reading import check_fit_for_fakes
@@ -55,6 +56,12 @@ def fake_results(op: Op, values: list[Any], boxed: bool = False) -> list[Any]:
         raise CaptureError(
             f"{op.name} has no fake impl registered, so the shapes of its results are unknown "
             f"without data. Add one with @{op.__name__}.register_fake."
+        )
+    if isinstance(impl, AxesAbstract) and op._arrays == "torch":
+        # Not by way of opreg's Tensors, which lack some of PyTorch's dtypes and mixes of devices.
+        place = main_device(info, values)
+        return impl.results(
+            values, torch.Tensor, lambda shape, x: torch.empty(shape, dtype=x.dtype, device=place)
         )
     if impl is None or impl.origin is None:
         return _from_numpy(op, info, values, boxed)

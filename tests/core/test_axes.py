@@ -111,7 +111,7 @@ def test_autocast_is_one_of_three(library):
 def test_an_override_takes_effect_and_a_failed_one_does_not(library):
     def define(scope, axes, **options):
         op = scope.define("f(Tensor x) -> Tensor", axes=axes, override=True, **options)
-        scope.impl(op, "CPU")(lambda x: x - x.mean())
+        scope.impl(op, "CPU", override=True)(lambda x: x - x.mean())
         return op
 
     x = np.arange(6.0).reshape(2, 3)
@@ -125,6 +125,21 @@ def test_an_override_takes_effect_and_a_failed_one_does_not(library):
         assert define(other, "[n] -> [n]", autocast="low")._autocast == "low"
         assert mapped(x)[0, 0] == -1
     assert opreg.ops.axed.f._autocast is None and mapped(x)[0, 0] == -2.5
+
+
+def test_other_axes_keep_the_impls(library):
+    old = library.define("f(Tensor x) -> Tensor")
+    library.impl(old, "CPU")(lambda x: x + 1)
+    with opreg.Library("axed") as patch, opreg.Library("axed") as other:
+        patch.impl(old, "CPU", override=True)(lambda x: x + 2)
+        new = other.define("f(Tensor x) -> Tensor", axes="n -> n", override=True)
+        graph = opreg.capture(new)(np.zeros(1))
+        assert graph(np.zeros(1)) == 2
+        patch.close()
+        assert new(np.zeros(1)) == 1
+    assert old(np.zeros(1)) == 1
+    with pytest.raises(opreg.GuardError, match="defined anew"):
+        graph(np.zeros(1))
 
 
 MODULE = """

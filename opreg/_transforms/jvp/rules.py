@@ -86,7 +86,7 @@ def tangents_of_mark(
         return tangents_of(op.functional, values, call.outputs(outputs), given[count:], device)
 
     levels = [flags * 2 for flags in call.batched]  # A tangent is batched as its input is.
-    return for_each_element(of_element, levels, [*inputs, *tangents], results)  # type: ignore[no-any-return]
+    return for_each_element(of_element, levels, [*inputs, *tangents], results)
 
 
 def _no_tangent(op: Op, problem: str) -> GradientError:
