@@ -22,5 +22,7 @@ def call_vmap_impl(
     info, feed = info_of(op), iter(flags)
     impl: Any = op._impl("Vmap")
     given = map_arguments(lambda x: Batched(x) if next(feed) else x, info, values)
-    outputs = Batch(current_stack(), size)._run_rule(op, impl.fn, given, _flags(info, given), device)
+    outputs = Batch(current_stack(), size)._run_rule(
+        op, impl.fn, given, _flags(info, given), device
+    )
     return map_leaves(lambda y: y.data, outputs, Batched)

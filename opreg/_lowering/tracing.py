@@ -31,6 +31,7 @@ from opreg._ir.signature import Slot, check_registry
 from opreg._ir.symbols import symbols_given
 from opreg._lowering.batching import call_vmap_impl as call_vmap_impl
 from opreg._lowering.state import effect_seen, foreseen_effect, handler_seen, is_on_mutable
+from opreg._lowering.tangents import op_jvp
 from opreg._ops.basics import REQUIRE
 from opreg._ops.linearity import REQUIRE_ZERO
 from opreg._pystate.guards import Guard, Guards, Kind
@@ -42,8 +43,6 @@ from opreg._transforms.autograd.nodes import SavedTensor
 from opreg._transforms.autograd.recompute import opaque_arguments
 from opreg._transforms.autograd.saved import frozen_copy
 from opreg._transforms.autograd.tape import functional_outputs, saves_of
-from opreg._transforms.jvp.rules import tangents_of
-from opreg._transforms.jvp.transposition import Undefined
 
 DECLINES: Final = "returns NotImplemented"
 _NEEDS_DATA: Final = "needs the data of a tensor"
@@ -166,20 +165,16 @@ def trace_vjp(
 def trace_jvp(
     op: Op, values: list[Any], outputs: list[Any], tangents: list[Like | None], device: Device
 ) -> Trace:
-    """The op's JVP, by its JVP impl or else as the transpose of its Autograd impl.
+    """The op's JVP: by its JVP impl, as the transpose of its Autograd impl, or by its Composite.
 
     `tangents` has an entry for each tensor argument. The graph takes all the data, and returns a
     list with the tangent of each tensor among `outputs`, or None.
     """
 
     def jvp(values: list[Any], outputs: list[Any], tangents: list[Any]) -> list[Any]:
-        values = values + [None] * op.schema.is_mutable
-        found = list(tangents_of(op.functional, values, outputs, tangents, device))
-        for each in (tangent for tangent in found if type(tangent) is Undefined):
-            raise _Untraceable(f"has no tangent for a result ({each.reason.removesuffix('.')})")
-        return found
+        return op_jvp(op, values, outputs, tangents, device)
 
-    key = "Autograd" if op._impl("JVP") is None else "JVP"
+    key = next((key for key in ("JVP", "Autograd") if op._impl(key)), "Composite")
     return _trace(op, key, jvp, [values, outputs, tangents], device)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import keyword
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -124,33 +126,55 @@ def _same_shape(a: Any, b: Any) -> bool:
 
 
 def by_autograd(ctx: Context, grads: Any, forward: Callable[[list[Any]], Any]) -> Gradients:
-    """The gradients that PyTorch's tape gives `forward`, which takes the call's values."""
-    info, wanted, inputs = info_of(ctx._op), iter(ctx._wanted), []
-    create_graph = torch.is_grad_enabled()
+    """The gradients that PyTorch gives `forward`, which takes the call's values."""
+    info, tensors = info_of(ctx._op), leaves(ctx._values, torch.Tensor)
+    for unsaved in leaves([*itertools.compress(tensors, ctx._wanted)], Unsaved):
+        unsaved.refuse()
 
-    def lend(tensor: Any) -> Any:
-        want = next(wanted)
-        if not isinstance(tensor, Unsaved):
-            tensor = own_variable(tensor, want, create_graph)
-        elif want:
-            tensor.refuse()
-        inputs.append(tensor if want else None)
-        return tensor
-
-    with _private.with_autograd(), torch.enable_grad():
-        values = map_leaves(lend, ctx._values, torch.Tensor)
+    def pairs_for(inputs: Sequence[Any]) -> list[tuple[torch.Tensor, Any]]:
+        feed = iter(inputs)
+        values = map_leaves(lambda _: next(feed), ctx._values, torch.Tensor)
         for i in info.written_at:
             values[i] = map_leaves(torch.clone, values[i], torch.Tensor)
         outputs = functional_outputs(info, values, forward(values))
-        pairs = [pair for y, g in zip(outputs, grads, strict=True) for pair in _paired(y, g)]
-        return pull_back(pairs, inputs, create_graph)
+        return [pair for y, g in zip(outputs, grads, strict=True) for pair in _paired(y, g)]
+
+    if _private.in_functorch() or _private.in_dual_level():
+        return _by_func(pairs_for, tensors, ctx._wanted)
+    with by_tape(tensors, ctx._wanted) as (inputs, varied, create_graph):
+        return pull_back(pairs_for(inputs), varied, create_graph)
 
 
-def own_variable(tensor: torch.Tensor, want: bool, create_graph: bool) -> torch.Tensor:
-    """One that no other argument is, with the tensor's history if that is needed."""
-    if create_graph and tensor.requires_grad:
-        return tensor.view_as(tensor)
-    return tensor.detach().requires_grad_(want)
+def _by_func(pairs_for: Callable[..., Any], tensors: list[Any], wanted: Any) -> Gradients:
+    """torch.func allows no new leaf of PyTorch's tape, and such a leaf would have no tangent."""
+    weights: list[torch.Tensor] = []
+
+    def outputs(*varied: torch.Tensor) -> list[torch.Tensor]:
+        feed = iter(varied)
+        pairs = pairs_for([next(feed) if w else x for x, w in zip(tensors, wanted, strict=True)])
+        weights.extend(g for _, g in pairs if g is not None)
+        return [y for y, g in pairs if g is not None]
+
+    found = iter(torch.func.vjp(outputs, *itertools.compress(tensors, wanted))[1](weights))
+    return [next(found) if want else None for want in wanted]
+
+
+@contextlib.contextmanager
+def by_tape(tensors: Sequence[Any], wanted: Sequence[bool]) -> Iterator[tuple[Any, Any, bool]]:
+    """Turns the tape on. It gives the tensors, each apart from the others and with its history if
+    that is needed; then the same with None for those not `wanted`; and `create_graph`."""
+    create_graph = torch.is_grad_enabled()
+
+    def own(tensor: Any, want: bool) -> Any:
+        if tensor is None or isinstance(tensor, Unsaved):
+            return tensor
+        if create_graph and tensor.requires_grad:
+            return tensor.view_as(tensor)
+        return tensor.detach().requires_grad_(bool(want))
+
+    with _private.with_autograd(), torch.enable_grad():
+        inputs = list(map(own, tensors, wanted))
+        yield inputs, [x if w else None for x, w in zip(inputs, wanted, strict=True)], create_graph
 
 
 def _paired(output: Any, grad: Any) -> list[tuple[torch.Tensor, Any]]:
@@ -165,7 +189,7 @@ def _paired(output: Any, grad: Any) -> list[tuple[torch.Tensor, Any]]:
 
 def pull_back(pairs: Any, inputs: Sequence[torch.Tensor | None], create_graph: bool) -> Gradients:
     """`pairs` are outputs with their gradients. None among the inputs asks for nothing."""
-    live = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
+    live = [(y, g) for y, g in pairs if g is not None and y is not None and y.requires_grad]
     varied = [x for x in inputs if x is not None]
     if not (live and varied):
         return [None] * len(inputs)

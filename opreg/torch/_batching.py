@@ -1,26 +1,41 @@
-"""A Vmap impl in torch and a rule of `torch.library.register_vmap`, each as the other."""
+"""An op's Vmap impl on torch tensors, and a rule of `torch.library.register_vmap` as one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from opreg._core import Op
-from opreg._core.schema_info import info_of, leaves, map_leaves
-from opreg._errors import ResultError, UnsupportedError
+from opreg._core import Device, Op, Tensor, call
+from opreg._core.schema_info import info_of, leaves
+from opreg._errors import ResultError
+from opreg._lowering.tracing import Like, Trace, trace_vmap
+from opreg._transforms.autograd.tape import functional_outputs
+from opreg._transforms.vmap import vmap
 from opreg.torch._defaults import Defaults
+from opreg.torch._primitives import replaced
+from opreg.torch._private import Level
+from opreg.torch._pullbacks import Rule, Tensors
 from opreg.torch._results import typed_results
+from opreg.torch._saved import Slot
+from opreg.torch._values import checked, in_numpy, in_torch
 
 
 class BatchRule:
     """PyTorch's `rule(info, in_dims, *args, **kwargs) -> (output, out_dims)`, as a Vmap impl."""
 
     def __init__(self, op: Op, rule: Callable[..., Any]) -> None:
-        self.rule, self._names = rule, info_of(op).names
+        self.rule, self._op, self._names = rule, op, info_of(op).names
         self._defaults = Defaults(op)
+
+    def at(self, level: Level, values: list[Any]) -> Any:
+        """Under `torch.vmap`, where it means what it does in PyTorch."""
+        op = self._op
+        args, kwargs = self._defaults.passed(*info_of(op).split(in_torch(op, checked(op, values))))
+        return level.with_torch_rule(self.rule, op, args, kwargs)
 
     def __call__(self, ctx: Any, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self._defaults.passed(args, kwargs)
@@ -54,63 +69,61 @@ def vmap_in_torch(op: Op) -> Any:
     return impl and impl.origin
 
 
-def run_vmap_impl(op: Op, ctx: Any, values: list[Any]) -> Any:
-    """The results, batch first. It loops if the impl declines, or is gone."""
-    info, impl = info_of(op), vmap_in_torch(op)
+def torch_rule_of(op: Op) -> BatchRule | None:
+    impl = vmap_in_torch(op)
+    return impl.fn if impl is not None and isinstance(impl.fn, BatchRule) else None
+
+
+def call_op(op: Op, values: list[Any]) -> list[Any]:
+    """The outputs of its functional form, after the call has written."""
+    info = info_of(op)
     args, kwargs = info.split(values)
+    return functional_outputs(info, values, op(*args, **kwargs))
+
+
+def run_vmap_impl(op: Op, values: list[Any], size: Any, flags: Sequence[bool]) -> Any:
+    """As `call_op`, with the batch first, for an impl in torch. It may give NotImplemented."""
+    info, impl = info_of(op), vmap_in_torch(op)
+    batched = dict.fromkeys(info.names, False)
+    marked = replaced(values, flags)
+    batched |= {info.names[i]: marked[i] for i in info.tensor_at if values[i] is not None}
+    ctx = SimpleNamespace(size=size, batched=SimpleNamespace(**batched))
+    args, kwargs = info.split(in_torch(op, values))
     result = NotImplemented if impl is None else impl.fn(ctx, *args, **kwargs)
     if result is NotImplemented:
-        return _looped(op, ctx, values)
+        return result
     if result is None and all(role.kind == "written" for role in info.returns):
         result = info.pack([values[role.sources[0]] for role in info.returns])
     results = typed_results(op, impl, values, result)
     for tensor in leaves(results, torch.Tensor):
-        if not tensor.ndim or tensor.shape[0] != ctx.size:
+        if not tensor.ndim or tensor.shape[0] != size:
             raise ResultError(
                 f"{op.name}: each result of the Vmap impl at {impl.location} must have the batch "
-                f"of {ctx.size} as its first axis, but one has the shape {list(tensor.shape)}"
+                f"of {size} as its first axis, but one has the shape {list(tensor.shape)}"
             )
-    return info.pack(results)
+    return functional_outputs(info, values, info.pack(results))
 
 
-def _looped(op: Op, ctx: Any, values: list[Any]) -> Any:
-    info = info_of(op)
-    flags = [getattr(ctx.batched, name, False) for name in info.names]
-    rows = []
-    for k in range(ctx.size):
-        element = _zipped(lambda value, flag, k=k: value[k] if flag else value, values, flags)  # type: ignore[misc]
-        args, kwargs = info.split(element)
-        rows.append(info.unpack(op(*args, **kwargs)))
-    stacked = map(torch.stack, zip(*[leaves(row, torch.Tensor) for row in rows], strict=True))
-    results = map_leaves(lambda _: next(stacked), rows[0], torch.Tensor)
-    pairs = zip(results, info.returns, strict=True)
-    return info.pack([values[r.sources[0]] if r.kind == "written" else y for y, r in pairs])
+class Vmapped(Rule):
+    """A Vmap impl in NumPy, as the functional form. `outputs` is empty if only it can tell."""
 
+    key = "Vmap"
+    impl_in_torch = None
+    vector_count = 0
 
-def batch_rule(op: Op, bind: Callable[..., list[Any]]) -> Callable[..., Any]:
-    """What `torch.vmap` calls for the op. `bind` gives the values of a call of its torch op."""
-    info = info_of(op)
+    def results(self, tensors: Any) -> list[Slot | None]:
+        return leaves(self.outputs, Slot)
 
-    def rule(batch: Any, in_dims: Any, /, *args: Any, **kwargs: Any) -> Any:
-        impl = vmap_in_torch(op)
-        if impl is not None and isinstance(impl.fn, BatchRule):
-            return impl.fn.rule(batch, in_dims, *args, **kwargs)
-        moved = _zipped(lambda x, dim: x if dim is None else x.movedim(dim, 0), args, in_dims)
-        flags = dict.fromkeys(info.names, False)
-        for i, dims in enumerate(in_dims):
-            if i in info.tensor_at:
-                flags[info.names[i]] = _zipped(lambda _, dim: dim is not None, args[i], dims)
-        values = bind(moved, kwargs)
-        for i in info.written_at:
-            if leaves(values[i], torch.Tensor) and not all(leaves(flags[info.names[i]], bool)):
-                raise UnsupportedError(
-                    f"torch.vmap cannot map {op.name}: it writes {info.names[i]!r}, which is one "
-                    "tensor for the whole batch. Map over that too."
-                )
-        ctx = SimpleNamespace(size=batch.batch_size, batched=SimpleNamespace(**flags))
-        result = run_vmap_impl(op, ctx, values)
-        return result, _zipped(
-            lambda y, _: 0 if isinstance(y, torch.Tensor) else None, result, None
-        )
+    def trace(self, values: Any, outputs: Any, vectors: Any, device: Device) -> Trace:
+        size = next(itertools.compress(leaves(values, Like), self.flags)).shape[0]
+        return trace_vmap(self.op, values, self.flags, size, device)
 
-    return rule
+    def run(self, tensors: Tensors, device: Device) -> Tensors:
+        op = self.op
+        values = checked(op, in_numpy(self.filled(tensors)[0]), Tensor)
+
+        def element(*own: Tensor) -> list[Tensor]:
+            given = replaced(values, own, Tensor) + [None] * op.schema.is_mutable
+            return leaves(call(op.functional, *given), Tensor)
+
+        return vmap(element, tuple(0 if flag else None for flag in self.flags))(*tensors)  # type: ignore[no-any-return]

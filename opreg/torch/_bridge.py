@@ -8,26 +8,25 @@ from __future__ import annotations
 
 import contextlib
 import keyword
-from functools import partial
 from typing import Any, Final
 
 import torch
 
 from opreg._core import Op, registry
-from opreg._core.schema_info import info_of, map_leaves
+from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._errors import UnsupportedError
 from opreg._schema import Type
 from opreg.torch import _eager, _names, _private, _writes
-from opreg.torch._batching import batch_rule, vmap_in_torch
 from opreg.torch._caches import note_call
 from opreg.torch._checkpoints import recorded_once
 from opreg.torch._exporting import require_apart
 from opreg.torch._fakes import fake_results
 from opreg.torch._forwards import follow_forwards, note_forward
-from opreg.torch._gradients import needs_tape, no_func_gradient
+from opreg.torch._func import call_transformed, has_other_rule
 from opreg.torch._kernels import run
-from opreg.torch._lowered import has_numpy_composite, run_composite
+from opreg.torch._lowered import run_composite
 from opreg.torch._packed import packed_of, replays
+from opreg.torch._primitives import is_transformed, needs_tape
 from opreg.torch._reading import draws
 from opreg.torch._signatures import encode_constant
 from opreg.torch._storages import torch_tensors
@@ -56,7 +55,6 @@ class Bridge:
         self.problem = ""  # Why it has no torch op.
         self.casts: dict[str, torch.dtype] = {}  # Under each device's autocast.
         self.own_kernels: set[str] = set()
-        self._batch_rules: set[str] = set()  # The keys of the impls that they are for.
         arguments = op.schema.arguments
         self._converted = tuple(
             (i, base) for i, base in self._binder.converted if base != "Generator"
@@ -97,6 +95,7 @@ class Bridge:
         _private.register_dispatch_rule(
             library, target, _private.FunctionalTensorMode, self._functionalize
         )
+        _private.register_before_levels(library, target, self._transform)
         _private.call_first(target, op._call_torch)
         self.own_kernels = _private.registered_kernels(target)
         if self._info.has_views and isinstance(op, _private.CustomOpDef):
@@ -105,11 +104,9 @@ class Bridge:
         if op.effectful:
             _private.keep_in_order(target)
         replays[target] = self._replay
-        self._batch_rules = set()
         casts, self.casts = self.casts, {}
         for device_type, dtype in casts.items():
             self.cast_under_autocast(device_type, dtype)
-        self.follow()
 
     def lend(self, registrar: Any) -> None:
         name = self.target.name()
@@ -124,18 +121,6 @@ class Bridge:
             if _names.remove(self.library, self.target) and self.op._retired:
                 vars(self).clear()  # PyTorch never lets go of a kernel, which would keep the op.
             self.target = None
-
-    def follow(self) -> None:
-        """After a change of the op's impls."""
-        op = self.op
-        key = "Vmap" if vmap_in_torch(op) else "Composite" if has_numpy_composite(op) else None
-        if self.target is not None and key is not None and key not in self._batch_rules:
-            decompose = self._open_batched if key == "Composite" else None
-            others = _private.registered_kernels(self.target) - self.own_kernels
-            _private.register_vmap_rule(self.library, self.target, self._batch, decompose)
-            if decompose is not None:
-                self.own_kernels = _private.registered_kernels(self.target) - others
-            self._batch_rules.add(key)
 
     def cast_under_autocast(self, device_type: str, dtype: torch.dtype) -> None:
         """A written argument is never cast, as the write would go to the copy."""
@@ -202,17 +187,17 @@ class Bridge:
         return result
 
     def _open(self, values: list[Any]) -> Any:
-        """Inference mode and `torch.vmap` reach an op's other rules before its Autograd kernel."""
+        """Inference mode reaches an op's other rules before its Autograd kernel."""
         if (result := run_composite(self.op, values)) is not NotImplemented:
             note_call(self.op, values, [])
         return result
 
-    def _batch(self, /, *args: Any, **kwargs: Any) -> Any:
-        return batch_rule(self.op, partial(bind, self.op))(*args, **kwargs)
-
-    @_private.untraced
-    def _open_batched(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._open(bind(self.op, args, kwargs))
+    def _transform(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        op = self.op
+        gives_arrays = op._arrays != "torch" and not leaves((args, kwargs), torch.Tensor)
+        if gives_arrays or has_other_rule(self.target):
+            return NotImplemented
+        return call_transformed(op, bind(op, args, kwargs))
 
     def _fake(self, /, *args: Any, **kwargs: Any) -> Any:
         op, values = self.op, bind(self.op, args, kwargs)
@@ -234,6 +219,8 @@ class Bridge:
     def _autograd(self, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         op, info, values = self.op, self._info, bind(self.op, args, kwargs)
         tensors = torch_tensors(values, info.tensor_at)
+        if tensors and is_transformed(tensors):
+            return call_transformed(op, values)
         if (opened := _eager.open_composite(op, values, tensors)) is not NotImplemented:
             note_call(op, values, [])
             return opened
@@ -250,10 +237,8 @@ class Bridge:
                 torch.autograd.graph.increment_version(torch_tensors(values, info.written_at))
             return result
 
-        if not needs_tape(op, tensors):
+        if not needs_tape(tensors):
             return below()
-        if _private.in_functorch():
-            raise no_func_gradient(op, values)
         follow_forwards(op)
         if is_recording() and _eager.writes_on_tape(op, values):
             return packed_of(op).write(values)

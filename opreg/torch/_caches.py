@@ -53,6 +53,7 @@ class _Graph:
         self.written: list[torch.Tensor] = []
 
     def __call__(self, module: Any) -> None:
+        _private.show_dual_levels(module)
         overlaps = guard_writes(self.output, self.written)
         versions = {"opreg": digest(repr([self.results, overlaps, self.baked.digest()]))}
         reached: dict[Op, None] = {}

@@ -17,9 +17,10 @@ from opreg._transforms.autograd.tape import functional_outputs
 from opreg.torch import _private
 from opreg.torch._backwards import backward_in_torch, closed_over
 from opreg.torch._devices import place_of
-from opreg.torch._gradients import differentiate, needs_tape, protected, refuse_overlap, saved_by
+from opreg.torch._gradients import differentiate, protected, refuse_overlap, saved_by
 from opreg.torch._kernels import chosen
 from opreg.torch._lowered import needs_backward, run_composite
+from opreg.torch._primitives import needs_tape
 from opreg.torch._pullbacks import Recording, evaluate, runs_only_once
 from opreg.torch._reading import may_trace
 from opreg.torch._results import checked_results
@@ -33,7 +34,7 @@ Run = Callable[[Op, list[Any]], Any]  # Runs the kernel, or passes the call on b
 def call(op: Op, values: list[Any], tensors: list[torch.Tensor], run: Run) -> Any:
     if (result := open_composite(op, values, tensors)) is not NotImplemented:
         return result
-    return on_tape(op, values, tensors, run) if needs_tape(op, tensors) else run(op, values)
+    return on_tape(op, values, tensors, run) if needs_tape(tensors) else run(op, values)
 
 
 def open_composite(op: Op, values: list[Any], tensors: Any) -> Any:
@@ -46,7 +47,7 @@ def open_composite(op: Op, values: list[Any], tensors: Any) -> Any:
     if torch.is_grad_enabled():  # PyTorch would say so only once the others were written.
         for tensor in torch_tensors(values, info_of(op).written_at):
             if tensor.requires_grad:
-                _check_target(op, tensor)
+                check_target(op, tensor)
     return run_composite(op, values)
 
 
@@ -143,7 +144,7 @@ def _write_on_tape(op: Op, info: SchemaInfo, values: list[Any], run: Run) -> Any
     written = torch_tensors(values, info.written_at)
     taped = [not _keeps_histories(op) or _has_history(tensor) for tensor in written]
     for tensor in itertools.compress(written, taped):
-        _check_target(op, tensor)
+        check_target(op, tensor)
     results: list[Any] = []
 
     def compute() -> list[Any]:
@@ -169,7 +170,7 @@ def _once_on_tape(op: Op, info: SchemaInfo, values: list[Any], tensors: list[tor
     """Runs the Composite on opreg's own tape, which the backward then follows."""
     written = torch_tensors(values, info.written_at)
     for tensor in written:
-        _check_target(op, tensor)
+        check_target(op, tensor)
     check_writable(op, info, values)
     refuse_overlap(op, values)
     recording = Recording(op, in_numpy(checked(op, values)))
@@ -220,7 +221,7 @@ class OpregWrite(torch.autograd.Function):
         return torch.zeros_like(grad) if ctx.needs_input_grad[0] else None, grad
 
 
-def _check_target(op: Op, tensor: torch.Tensor) -> None:
+def check_target(op: Op, tensor: torch.Tensor) -> None:
     """PyTorch would say the same, but only once the kernel had written."""
     base = _private.view_base(tensor)
     root = tensor if base is None else base

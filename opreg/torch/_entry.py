@@ -19,20 +19,20 @@ from opreg._ops.functional_forms import apply_form
 from opreg.torch import _eager, _private, _routes, _rules
 from opreg.torch._adapters import adapt
 from opreg.torch._adopt import forwarded
-from opreg.torch._batching import vmap_in_torch
 from opreg.torch._bridge import bridge_of, foreign_keys
 from opreg.torch._custom_op import lend_name
 from opreg.torch._dynamo import too_large, trace_ops
 from opreg.torch._explain import explain
 from opreg.torch._exporting import watch_effects
 from opreg.torch._fakes import has_own_fake
+from opreg.torch._func import call_transformed, has_other_rule
 from opreg.torch._kernels import run
 from opreg.torch._lowered import has_numpy_composite
 from opreg.torch._packed import define_packed, packed_of
-from opreg.torch._reading import draws
+from opreg.torch._primitives import is_transformed
 from opreg.torch._storages import torch_tensors
 from opreg.torch._tracing import is_recording, is_traced, is_watched
-from opreg.torch._values import bind, binder_of, checked, in_torch, refuse_other_arrays
+from opreg.torch._values import bind, checked, in_torch, refuse_other_arrays
 
 
 class Hooks:
@@ -46,9 +46,7 @@ class Hooks:
         if op._retired:
             if bridge is not None:
                 vars(op).pop("_bridge").remove()
-        elif bridge is not None:
-            bridge.follow()
-        elif _is_announced(op):
+        elif bridge is None and _is_announced(op):
             # Ahead of any call, as `torch.export.load` looks ops up by name.
             lend_name(bridge_of(op))
             with contextlib.suppress(UnsupportedError):
@@ -120,6 +118,8 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return target(*args, **kwargs)
         # One of opreg's modes, whose own call of the op comes here again.
         return top.dispatch(op, *info.split(in_torch(op, checked(op, values))))
+    if is_transformed(tensors) and current_tracer() is None and not _must_show(op, values, tensors):
+        return call_transformed(op, values)
     values = checked(op, values)
     if _needs_dispatcher(op, tensors) and current_tracer() is None:
         result = _dispatch(op, values, tensors)
@@ -141,6 +141,16 @@ def _fits(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return True
 
 
+def _must_show(op: Op, values: list[Any], tensors: list[torch.Tensor]) -> bool:
+    """Whether another must see the call of the torch op before torch.func does, as export must."""
+    bridge = vars(op).get("_bridge")
+    if bridge is None or bridge.target is None:
+        return False
+    if _private.has_function_mode() or torch.overrides.has_torch_function(tensors):
+        return bool(tensors) and _private.in_functorch() and bridge.takes(values, False, True)
+    return has_other_rule(bridge.target)
+
+
 def _needs_dispatcher(op: Op, tensors: list[torch.Tensor]) -> bool:
     if is_watched() or is_traced(tensors) or torch.overrides.has_torch_function(tensors):
         return True
@@ -154,14 +164,9 @@ def _needs_dispatcher(op: Op, tensors: list[torch.Tensor]) -> bool:
 def _dispatch(op: Op, values: list[Any], tensors: list[torch.Tensor]) -> Any:
     """The call by a torch op. NotImplemented if there is none for it, and it can do without."""
     bridge, info = bridge_of(op), info_of(op)
-    if _private.in_functorch():
-        _check_randomness(op, tensors)
     opened = _eager.open_composite(op, values, tensors) if _opens_ahead(op) else NotImplemented
     if opened is not NotImplemented:
         return opened
-    transforms = _private.transforms_of(tensors) if info.written_at else set()
-    if transforms and not (transforms == {"vmap"} and vmap_in_torch(op)):
-        return packed_of(op).write_under(transforms, values)
     is_recorded = is_recording()
     loses_view = info.has_views and is_recorded and not isinstance(op, _private.CustomOpDef)
     try:
@@ -177,24 +182,10 @@ def _dispatch(op: Op, values: list[Any], tensors: list[torch.Tensor]) -> Any:
 
 
 def _opens_ahead(op: Op) -> bool:
-    """Whether the torch op would hide its Composite from a mode, or from torch.func."""
-    is_hidden = _private.in_functorch() or torch.is_inference_mode_enabled()
+    """Whether the torch op would hide its Composite from a mode."""
+    is_hidden = torch.is_inference_mode_enabled()
     may_open = is_hidden and has_numpy_composite(op) and not torch.compiler.is_exporting()
     return may_open and not foreign_keys(bridge_of(op))
-
-
-def _check_randomness(op: Op, tensors: list[torch.Tensor]) -> None:
-    """With no Vmap impl, a kernel runs once for each element of a batch, or else just once."""
-    wanted = _private.vmap_randomness()
-    takes_generator = any(base == "Generator" for _, base in binder_of(op).converted)
-    if not wanted or vmap_in_torch(op) or isinstance(op, _private.CustomOpDef):
-        return
-    given = "different" if "vmap" in _private.transforms_of(tensors) else "same"
-    if wanted != {given} and (takes_generator or draws(op, surely=True)):
-        raise UnsupportedError(
-            f"{op.name} draws random numbers, and in this call torch.vmap can only give it "
-            f'randomness="{given}". Pass that, or draw outside the vmap.'
-        )
 
 
 def _in_fx(op: Op, values: list[Any]) -> Any:

@@ -37,7 +37,7 @@ _DEPTH: Final = 12
 
 def traced_keys(op: Op) -> list[str]:
     """Those whose impls are in torch, and so may become part of a graph."""
-    rows = [op._declared.get(key, []) for key in ("Composite", "Autograd", "Vmap")]
+    rows = [op._declared.get(key, []) for key in ("Composite", "Autograd", "JVP", "Vmap")]
     return [row[0].key for row in rows if row and row[0].takes_torch(op)]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,10 +10,10 @@ import torch
 
 from opreg._core import Op
 from opreg._core.results import summarize
-from opreg._core.schema_info import info_of, map_leaves
+from opreg._core.schema_info import info_of
 from opreg._errors import GradientError
 from opreg.torch import _private
-from opreg.torch._backwards import Context, by_arguments, by_autograd
+from opreg.torch._backwards import Context, by_arguments
 from opreg.torch._defaults import Defaults
 from opreg.torch._values import binder_of
 
@@ -31,6 +32,25 @@ class _Call:
     lists_in: Lengths
     lists_out: Lengths
     is_tuple: bool
+
+
+class _FunctionContext(torch.autograd.function.FunctionCtx):
+    """For a backward that runs off PyTorch's tape: on other arrays, or under torch.func."""
+
+    needs_input_grad: tuple[Any, ...]
+    to_save: tuple[Any, ...] = ()
+    non_differentiable: tuple[Any, ...] = ()
+    materialize_grads = True
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        return self.to_save
+
+    def gradient_of(self, output: Any, grad: torch.Tensor | None) -> torch.Tensor | None:
+        if grad is not None and not any(output is each for each in self.non_differentiable):
+            return grad
+        is_given = self.materialize_grads and isinstance(output, torch.Tensor)
+        return torch.zeros_like(output) if is_given else None
 
 
 class Formula:
@@ -53,22 +73,35 @@ class Formula:
 
     def attach(self, values: list[Any], compute: Callable[[], Any]) -> Any:
         """The op's result as `compute` gives it, with this backward."""
-        call = _Call()
-        call.args, call.keywords = self._info.split(values)
-        call.compute, call.count = compute, self._defaults.count_passed(call.args)
-        passed = call.args[: call.count]
-        call.lists_in = _lengths(passed, self._list_at) if self._list_at else {}
-        outputs = self._apply(*_spread(passed, call.lists_in), call)
+        call, passed = self._call(values, compute)
+        outputs = self._apply(*passed, call)
         if not self._returns_lists:
             return outputs
         results = _gathered(outputs, call.lists_out)
         return results if call.is_tuple else results[0]
 
-    def __call__(self, ctx: Context, *grads: Any) -> dict[str, Any]:
-        def saved() -> Any:
-            return self._info.pack(map_leaves(lambda t: t.detach(), ctx.outputs, torch.Tensor))
+    def _call(self, values: list[Any], compute: Callable[[], Any]) -> tuple[_Call, Sequence[Any]]:
+        call = _Call()
+        call.args, call.keywords = self._info.split(values)
+        call.compute, call.count = compute, self._defaults.count_passed(call.args)
+        passed = call.args[: call.count]
+        call.lists_in = _lengths(passed, self._list_at) if self._list_at else {}
+        return call, _spread(passed, call.lists_in)
 
-        return by_arguments(ctx, by_autograd(ctx, grads, lambda values: self.attach(values, saved)))
+    def __call__(self, ctx: Context, *grads: Any) -> dict[str, Any]:
+        call, passed = self._call(ctx._values, lambda: self._info.pack(ctx.outputs))
+        own, wanted = _FunctionContext(), iter(ctx._wanted)
+        flags = [isinstance(x, torch.Tensor) and bool(next(wanted)) for x in passed]
+        own.needs_input_grad = *flags, False
+        self._forward(own, *passed, call)
+        pairs = zip(*[_spread(each, call.lists_out) for each in (ctx.outputs, grads)], strict=True)
+        found = self._backward(own, *itertools.starmap(own.gradient_of, pairs))
+        flat = [
+            g.sum_to_size(x.shape) if want and isinstance(g, torch.Tensor) else g if want else None
+            for x, g, want in zip(passed, found, flags, strict=False)
+            if isinstance(x, torch.Tensor)
+        ]
+        return by_arguments(ctx, flat)
 
     def _forward(self, ctx: Any, *given: Any) -> Any:
         call: _Call = given[-1]

@@ -1,4 +1,4 @@
-"""Runs a Composite or a backward that is written in NumPy as PyTorch's own ops.
+"""Runs a Composite or a rule that is written in NumPy as PyTorch's own ops.
 
 Each function gives NotImplemented, having done nothing, for a call that must be opaque.
 """
@@ -6,6 +6,7 @@ Each function gives NotImplemented, having done nothing, for a call that must be
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,16 @@ import torch
 
 from opreg._core import Op
 from opreg._core.pytree import unflatten
-from opreg._core.schema_info import info_of, leaves, map_leaves
+from opreg._core.schema_info import info_of, leaves
 from opreg._core.stack import current_stack
 from opreg._errors import UnsupportedError
-from opreg._lowering.tracing import Like, Trace, trace_composite, trace_vjp
+from opreg._lowering.tracing import Trace, trace_composite
 from opreg.torch import _private
 from opreg.torch._arrays import device_of
 from opreg.torch._baked import baked_now
 from opreg.torch._devices import accepts, candidates, place_of
-from opreg.torch._pullbacks import Pullback, Slot
+from opreg.torch._pullbacks import Pullback, Rule
+from opreg.torch._saved import Slot, carries_grad
 from opreg.torch._storages import torch_tensors
 from opreg.torch._traces import Found, MakeTrace, Traces
 from opreg.torch._tracing import has_no_memory, is_recording
@@ -44,11 +46,15 @@ def _has_own_derivative(op: Op) -> bool:
     return "Autograd" in op._declared or "JVP" in op._declared
 
 
-def run_composite(op: Op, values: list[Any]) -> Any:
-    """What the op returns. PyTorch's tape sees the ops, unless the caller has turned it off."""
+def run_composite(op: Op, values: list[Any], is_forced: bool = False) -> Any:
+    """What the op returns. PyTorch's tape sees the ops, unless the caller has turned it off.
+
+    `is_forced` passes over the op's kernels, and leaves its own derivative to the caller.
+    """
     if not has_numpy_composite(op):
         return NotImplemented
-    results = _run(op, "Composite", _find_composite(op, values), leaves(values, torch.Tensor))
+    found = _find_composite(op, values, is_forced)
+    results = _run(op, "Composite", found, leaves(values, torch.Tensor))
     return results if results is NotImplemented else info_of(op).pack(results)
 
 
@@ -58,20 +64,22 @@ def composite_problem(op: Op, values: list[Any]) -> str:
     return found if isinstance(found, str) else ""
 
 
-def _find_composite(op: Op, values: list[Any]) -> tuple[Found, torch.device] | str:
+def _find_composite(
+    op: Op, values: list[Any], is_forced: bool = False
+) -> tuple[Found, torch.device] | str:
     info = info_of(op)
     tensors = torch_tensors(values, info.tensor_at)
     place = place_of(op, info, values, tensors)
     is_eager = _is_eager(tensors)
     for impl in candidates(op, place):
-        if impl.key == "Composite":
+        if impl.key == "Composite" or is_forced:
             break
         # A `when` may read anything, so a graph must leave the choice to each run.
         if not is_eager or _private.in_functorch() or accepts(op, impl, values):
             return "comes after a kernel"
     # What is recorded for a later use may be differentiated then, and so may a batched tensor.
     is_lasting = not is_eager and baked_now() is None
-    if _has_own_derivative(op) and (is_lasting or _private.in_functorch()):
+    if _has_own_derivative(op) and (is_lasting or _private.in_functorch()) and not is_forced:
         return "would hide the op's own derivative here"
     check_writable(op, info, values)
     if (traces := op._cache.get(Traces)) is None:
@@ -83,48 +91,39 @@ def _find_composite(op: Op, values: list[Any]) -> tuple[Found, torch.device] | s
     return _find(traces, make, [values], (place,), tensors, is_eager)
 
 
-def run_backward(pullback: Pullback, tensors: Sequence[Any], place: torch.device) -> Any:
-    """As `Pullback.run`. Second derivatives come from PyTorch's tape."""
-    op, count = pullback.op, len(leaves(pullback.outputs, Slot))
-    given = tensors[len(tensors) - count :]
+def run_traced(rule: Rule, tensors: Sequence[Any], place: torch.device) -> Any:
+    """As `rule.run`. Its own derivatives come from PyTorch."""
+    sources = leaves(rule.filled(tensors), torch.Tensor)
+    return _run(rule.op, rule.key, find_trace(rule, tensors, place), sources)
 
-    def saved(slot: Slot) -> Any:
-        tensor = None if slot.index is None else tensors[slot.index]
-        return slot if tensor is None else tensor
 
-    kept = map_leaves(saved, [pullback.values, pullback.outputs], Slot)
-    nests = [*kept, [gradient for gradient in given if gradient is not None]]
-    present = tuple(at for at, gradient in enumerate(given) if gradient is not None)
-    sources, wanted = leaves(nests, torch.Tensor), tuple(pullback.wanted)
-    if (traces := op._derived.get("torch traces")) is None:
-        traces = op._derived["torch traces"] = Traces(op, False)
-
-    def make(values: list[Any], outputs: list[Any], gradients: list[Like]) -> Trace:
-        seeds = dict(zip(present, gradients, strict=True))
-        return trace_vjp(op, values, outputs, seeds, wanted, device_of(place))
-
-    if pullback.seen is not None and pullback.seen.change() is not None:
-        return NotImplemented  # The opaque call says what has changed.
-    is_eager = _is_eager(sources)
-    found = _find(traces, make, nests, (place, present, wanted), sources, is_eager)
+def find_trace(
+    rule: Rule, tensors: Sequence[Any], place: torch.device
+) -> tuple[Found, torch.device] | str:
+    """The trace for a call, or why there is none."""
+    op, nests = rule.op, rule.filled(tensors)
+    if rule.seen is not None and rule.seen.change() is not None:
+        return "reads what has changed"  # The opaque call says what.
+    if (traces := op._derived.get(name := f"torch {rule.key} traces")) is None:
+        traces = op._derived[name] = Traces(op, rule.key == "Vmap")
+    sources = leaves(nests, torch.Tensor)
+    is_eager, make = _is_eager(sources), partial(rule.trace, device=device_of(place))
+    found = _find(traces, make, nests, (place, tuple(rule.flags)), sources, is_eager)
+    is_backward = rule.key == "Autograd" and "Autograd" in op._declared
     # A graph is made before its forward runs, and such an object may change up to the backward.
-    if not (is_eager or isinstance(found, str)) and "Autograd" in op._declared:
-        found = found[0].lowered.trace.mutable or found
-    return _run(op, "Autograd", found, sources)
+    if not (is_eager or isinstance(found, str)) and is_backward:
+        return found[0].lowered.trace.mutable or found
+    return found
 
 
 def foresee_backward(pullback: Pullback, saved: list[Any], place: torch.device) -> None:
     """Runs the backward on Dynamo's fakes, so that its graph has the guards of that trace."""
     if (baked := baked_now()) is not None and not baked.is_closed:
         gradients = [
-            torch.empty(y.shape, dtype=y.dtype, device=place) if _has_gradient(y) else None
+            torch.empty(y.shape, dtype=y.dtype, device=place) if carries_grad(y) else None
             for y in leaves(pullback.outputs, Slot)
         ]
-        run_backward(pullback, [*saved, *gradients], place)
-
-
-def _has_gradient(output: Slot) -> bool:
-    return output.dtype.is_floating_point or output.dtype.is_complex
+        run_traced(pullback, [*saved, *gradients], place)
 
 
 def _is_eager(tensors: list[torch.Tensor]) -> bool:
@@ -158,7 +157,9 @@ def _find(
     if isinstance(found, str):
         return found
     lowered = found.lowered
-    if lowered.reads_data and (not is_eager or place.type == "meta" or _private.vmap_randomness()):
+    if lowered.reads_data and (
+        not is_eager or place.type == "meta" or "vmap" in _private.kinds_of_levels()
+    ):
         return "needs the data of a tensor"
     if not lowered.is_exportable and torch.compiler.is_exporting():
         return "has a large constant, which run_decompositions would lose"

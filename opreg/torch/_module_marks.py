@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from opreg._core import Op
 from opreg._core.schema_info import info_of, leaves
@@ -66,7 +65,7 @@ def _marked(outputs: list[torch.Tensor], inputs: list[torch.Tensor], data: Any) 
 
 
 def _has_tangent(tensor: torch.Tensor) -> bool:
-    return _private.in_dual_level() and forward_ad.unpack_dual(tensor).tangent is not None
+    return _private.in_dual_level() and _private.has_tangent(tensor)
 
 
 def _call_op(call: MarkedCall, *inputs: torch.Tensor) -> list[torch.Tensor]:

@@ -29,11 +29,14 @@ from opreg.torch._checkpoints import recorded_once
 from opreg.torch._exporting import require_apart
 from opreg.torch._fakes import fake_results
 from opreg.torch._forwards import follow_forwards, note_forward
-from opreg.torch._gradients import differentiate, needs_tape, no_func_gradient, protected
+from opreg.torch._func import call_transformed
+from opreg.torch._gradients import differentiate, protected
 from opreg.torch._kernels import run
 from opreg.torch._layouts import in_c_order
 from opreg.torch._lowered import has_numpy_composite, needs_backward, run_composite
+from opreg.torch._op_calls import with_copies
 from opreg.torch._packing import digest, op_of, token_of, tokens_of
+from opreg.torch._primitives import is_transformed, needs_tape
 from opreg.torch._pullbacks import runs_only_once
 from opreg.torch._signatures import Signature
 from opreg.torch._storages import torch_tensors, writes_overlap
@@ -90,11 +93,13 @@ class Packed:
             _private.register_dispatch_rule(
                 self._library, pure, _private.FunctionalTensorMode, partial(_once, op.name)
             )
+        _private.register_before_levels(self._library, pure, self._transform_pure)
         self.target = self._pure = pure
         replays[pure] = self._replay_pure
         if writes:
             self.target = self._define("", signature.arguments(True), returns)
             self._library.impl(self.target, self._composite, "CompositeImplicitAutograd")
+            _private.register_before_levels(self._library, self.target, self._transform)
             replays[self.target] = self._replay
         self._in_place: Any = None
         if writes and all(type == "Tensor" for type in returns):  # Or PyTorch cannot take it.
@@ -182,13 +187,13 @@ class Packed:
             return result
 
         tensors = torch_tensors(values, info.tensor_at)
+        if tensors and is_transformed(tensors):
+            return self._transform_pure(args, kwargs)
         opened = NotImplemented if needs_backward(op) else self._open(op, values, bool(kwargs))
         if opened is not NotImplemented:
             return opened
-        if not self._count or not needs_tape(op, tensors):
+        if not self._count or not needs_tape(tensors):
             return below()
-        if _private.in_functorch():
-            raise no_func_gradient(op, values)
         if runs_only_once(op) and not is_traced(tensors) and not info.written_at:
             return self._eagerly(op, values, tensors, bool(kwargs))
         follow_forwards(op)
@@ -225,12 +230,32 @@ class Packed:
         result = _eager.call(op, checked(op, values), tensors, partial(run, for_torch_op=True))
         return _pack(self._outputs(self._roles.unpack(result), values, strided))
 
+    # Under torch.func and forward mode.
+
+    def _transform(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self._transformed(self.signature.decode(args), kwargs, [])
+
+    def _transform_pure(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        values, written_at = self.signature.decode(args), self._roles.written_at
+        values = with_copies(op_of(self._token), values)
+        new = [torch_tensors(values, written_at)] * bool(written_at)
+        return self._transformed(values, kwargs, new)
+
+    def _transformed(self, values: list[Any], kwargs: dict[str, Any], new: list[Any]) -> Any:
+        op = op_of(self._token)
+        if op._arrays != "torch" and not leaves(values, torch.Tensor):
+            return NotImplemented  # The op itself would give NumPy's arrays.
+        results = self._roles.unpack(call_transformed(op, values))
+        return _pack(self._outputs(results, values, kwargs.get("_strided", False)) + new)
+
     # The op that writes.
 
     @_private.untraced
     def _composite(self, *args: Any, _strided: bool = False) -> Any:
         op, values = op_of(self._token), self.signature.decode(args)
         tensors = torch_tensors(values, self._roles.tensor_at)
+        if is_transformed(tensors):
+            return self._transform(args, {"_strided": _strided})
         if not (is_watched() or is_traced(tensors)):  # An exported program is being run.
             return self._eagerly(op, values, tensors, _strided)
         note_call(op, values, [])  # The ops below see only copies of what is written.
@@ -245,7 +270,7 @@ class Packed:
         check_writable(op, info, values)
         written = torch_tensors(values, info.written_at)
         require_apart(written)
-        if on_tape and needs_tape(op, torch_tensors(values, info.tensor_at)):
+        if on_tape and needs_tape(torch_tensors(values, info.tensor_at)):
             return self._write_by_copies(protected(op, values, _writes.KEEP), written, strided)
         if self._in_place is not None and written and not is_exporting:
             return self._write_in_place(op, values, strided)
@@ -257,25 +282,6 @@ class Packed:
                 "of an op that returns a list or an optional. Pass a clone() of what is only read."
             )
         return self._write_in_place(op, values, strided)
-
-    def write_under(self, transforms: set[str], values: list[Any]) -> Any:
-        """torch.func's transforms do not open a composite, and take no custom op that writes."""
-        op, info = op_of(self._token), self._roles
-        if "grad or jvp" in transforms:
-            raise no_func_gradient(op, values)
-        if "vmap" in transforms:
-            raise UnsupportedError(
-                f"torch.vmap cannot map {op.name}, which writes. Use a loop, or give it a Vmap "
-                'impl with arrays="torch".'
-            )
-        check_writable(op, info, values)
-        if writes_overlap(info, values):
-            raise UnsupportedError(
-                f"{op.name}: torch.func cannot take a call whose written arguments overlap "
-                "others. Pass a clone() of what is only read."
-            )
-        returned = self._write_by_copies(values, torch_tensors(values, info.written_at), True)
-        return self.signature.finish(returned, values)
 
     def _write_by_copies(self, values: list[Any], written: Any, strided: bool) -> Any:
         returned = self._pure(*self.signature.encode(values), _strided=strided)

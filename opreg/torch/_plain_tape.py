@@ -17,11 +17,13 @@ from opreg._core.impls import Impl
 from opreg._core.schema_info import info_of
 from opreg.torch import _private
 from opreg.torch._backwards import ByName, Context, backward_in_torch, fitted_gradients
+from opreg.torch._derivatives import apply_rule
 from opreg.torch._formula import Formula
-from opreg.torch._gradients import formula_of, pull, saved_by, saved_in
+from opreg.torch._gradients import formula_of, saved_by
 from opreg.torch._kernels import run
-from opreg.torch._pullbacks import Pullback, Slot, unsaved
+from opreg.torch._pullbacks import Pullback, unsaved
 from opreg.torch._reading import works_in_place
+from opreg.torch._saved import Slot, saved_in
 from opreg.torch._unsaved import Unsaved
 from opreg.torch._values import binder_of, in_torch
 
@@ -157,7 +159,7 @@ def _with_impl(op: Op, impl: Impl, for_torch_op: bool) -> Tape:
             index = saved_at.index(i) if i in saved_at else None
             kept[i] = kept[i] and Slot(torch.Size(kept[i][0]), kept[i][1], index)
         wanted = [ctx.needs_input_grad[i] for i in tensor_at if kept[i]]
-        pullback = Pullback(op, kept[:count], kept[count:], wanted, None)
-        return placed(ctx, pull(pullback, [*saved_in(ctx), *grads], place))
+        pullback = Pullback(op, kept[:count], kept[count:], wanted)
+        return placed(ctx, apply_rule(pullback, [*saved_in(ctx), *grads], place))
 
     return _apply_of(op, forward, backward)

@@ -21,7 +21,11 @@ from torch._dynamo.source import AttrSource, GlobalStateSource
 from torch._dynamo.source import ConstantSource as ConstantSource
 from torch._dynamo.symbolic_convert import tls as _dynamo_thread
 from torch._functorch.autograd_function import custom_function_call_vmap_helper
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch._functorch.pyfunctorch import (
+    retrieve_current_functorch_interpreter,
+    temporarily_clear_interpreter_stack,
+)
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._higher_order_ops import effects
 from torch._higher_order_ops.auto_functionalize import (
     can_auto_functionalize as can_auto_functionalize,
@@ -82,6 +86,20 @@ def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def show_dual_levels(module: torch.fx.GraphModule) -> None:
+    """Dynamo's graph enters a dual level in a way that `in_dual_level` would not see."""
+    public = {"_enter_dual_level": "enter_dual_level", "_exit_dual_level": "exit_dual_level"}
+    nodes = [node for node in module.graph.nodes if getattr(node.target, "__name__", "") in public]
+    for node in nodes:
+        node.target = getattr(forward_ad, public[node.target.__name__])
+    if nodes:
+        module.recompile()
+
+
 def is_pre_dispatching() -> bool:
     return bool(_C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch))
 
@@ -99,9 +117,11 @@ def running_sequence_number() -> int | None:
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
     """Hides opreg's own work from all modes, transforms and autocast."""
-    with _disable_current_modes(), no_torch_function(), _C._DisableFuncTorch(), no_autocast():
+    no_levels = temporarily_clear_interpreter_stack()
+    with _disable_current_modes(), no_torch_function(), no_levels, no_autocast():
         included = _C._dispatch_tls_local_include_set().remove(_C._dispatch_key_parse("Tracer"))
         excluded = _C._dispatch_tls_local_exclude_set()
+        included = included.remove(_C.DispatchKey.FuncTorchVmapMode)
         for key in ("Python", "PythonTLSSnapshot", "ADInplaceOrView"):
             excluded = excluded.remove(getattr(_C.DispatchKey, key))
         with _C._ForceDispatchKeyGuard(included, excluded), _C._DisablePythonDispatcher():
@@ -135,11 +155,6 @@ storage_users: Final = _C._storage_Use_Count
 bump_versions: Final = _C._increment_version
 to_capsule: Final = _C._to_dlpack_versioned
 is_legacy_batched: Final = _functorch.is_legacy_batchedtensor
-_WRAPPERS: Final = {
-    "vmap": _functorch.is_batchedtensor,
-    "grad or jvp": _functorch.is_gradtrackingtensor,
-    "functionalize": _functorch.is_functionaltensor,
-}
 
 
 LAZY_KEYS: Final = sum(
@@ -191,30 +206,6 @@ def stable_function(name: str) -> int:
     """The address of a function of PyTorch's stable C interface."""
     function = ctypes.CDLL(_C.__file__)[f"aoti_torch_{name}"]
     return int(ctypes.cast(function, ctypes.c_void_p).value or 0)
-
-
-def transforms_of(tensors: list[torch.Tensor]) -> set[str]:
-    """The transforms of torch.func that have wrapped any of these, at any depth."""
-    found = set()
-    for tensor in tensors:
-        while _functorch.is_functorch_wrapped_tensor(tensor):
-            found |= {name for name, wraps in _WRAPPERS.items() if wraps(tensor)}
-            tensor = _functorch.get_unwrapped(tensor)
-    return found
-
-
-def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor below all transforms of torch.func."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
-    return tensor
-
-
-def vmap_randomness() -> set[str]:
-    """The `randomness` of each vmap that is on, in lower case."""
-    levels = _functorch.get_interpreter_stack() or ()
-    vmaps = [each for each in levels if each.key() == _functorch.TransformType.Vmap]
-    return {_functorch.CVmapInterpreterPtr(each).randomness().name.lower() for each in vmaps}
 
 
 def may_overlap(a: torch.Tensor, b: torch.Tensor, symbolic: bool) -> bool:
@@ -298,6 +289,120 @@ def raw_saved_tensors(ctx: Any) -> Sequence[Any]:
 def below_autograd(target: Any, keyset: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with _C._AutoDispatchBelowAutograd():
         return target.redispatch(keyset & _C._after_autograd_keyset, *args, **kwargs)
+
+
+# The levels of torch.func.
+
+SingleLevelFunction: Final[Any] = torch.autograd.function._SingleLevelFunction
+is_wrapped: Final = _functorch.is_functorch_wrapped_tensor
+unwrap_if_dead: Final = _functorch.unwrap_if_dead  # Its level has ended.
+_FUNCTORCH: Final[Any] = _functorch
+_KINDS: Final = {
+    value: name.lower() for name, value in _FUNCTORCH.TransformType.__members__.items()
+}
+_RANDOMNESS: Final = {
+    value: name.lower() for name, value in _FUNCTORCH.RandomnessType.__members__.items()
+}
+_FRONT: Final = _C.DispatchKey.FuncTorchDynamicLayerFrontMode
+# What the dispatcher turns off while it takes a call through one level.
+_OFF_IN_A_LEVEL: Final = [
+    _FRONT,
+    *map(_C._dispatch_key_parse, ("FuncTorchBatched", "FuncTorchVmapMode", "Functionalize")),
+    *map(_C._dispatch_key_parse, ("AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")),
+    _C.DispatchKey.AutogradFunctionality,
+]
+
+
+class Level:
+    """The innermost transform. Inside a `with` it is off, and those below it are on."""
+
+    def __init__(self) -> None:
+        top = _FUNCTORCH.peek_interpreter_stack()
+        self.kind: str = _KINDS[top.key()]
+        self._number, self._modes = top.level(), None
+        if self.kind == "vmap":
+            vmap = _FUNCTORCH.CVmapInterpreterPtr(top)
+            self.size, self.randomness = vmap.batchSize(), _RANDOMNESS[vmap.randomness()]
+            return
+        self._top = top  # The typed one only points to it.
+        self._typed = typed = getattr(_FUNCTORCH, f"C{self.kind.title()}InterpreterPtr")(top)
+        # Those of the call, as a Function turns both off.
+        self._modes = (
+            torch.is_grad_enabled() and (self.kind != "grad" or typed.prevGradMode()),
+            _C._is_fwd_grad_enabled() and (self.kind != "jvp" or typed.prevFwdGradMode()),
+        )
+
+    def __enter__(self) -> None:
+        self._layer, self._guards = _FUNCTORCH.pop_dynamic_layer_stack(), []
+        if _C._dispatch_tls_is_dispatch_key_excluded(_FRONT):  # Another op's kernel is calling.
+            self._guards = [_C._SetExcludeDispatchKeyGuard(key, False) for key in _OFF_IN_A_LEVEL]
+        if self._modes is not None:
+            self._guards.append(torch.set_grad_enabled(self._modes[0]))
+            self._guards.append(forward_ad._set_fwd_grad_enabled(self._modes[1]))
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        while self._guards:
+            self._guards.pop().__exit__(None, None, None)
+        _FUNCTORCH.push_dynamic_layer_stack(self._layer)
+
+    def lift(self, tensor: torch.Tensor) -> torch.Tensor:
+        """With a wrapper of this `grad` or `jvp`, if it has none."""
+        return self._typed.lift(unwrap_if_dead(tensor))  # type: ignore[no-any-return]
+
+    def unwrap_batch(self, tensor: torch.Tensor) -> tuple[torch.Tensor, int | None]:
+        return _FUNCTORCH._unwrap_batched(unwrap_if_dead(tensor), self._number)  # type: ignore[no-any-return]
+
+    def unwrap(self, tensor: torch.Tensor) -> Any:
+        if self.kind != "functionalize":
+            return _FUNCTORCH._unwrap_for_grad(unwrap_if_dead(tensor), self._number)
+        if _FUNCTORCH.maybe_get_level(tensor) != self._number:
+            return tensor
+        torch._sync(tensor)  # type: ignore[attr-defined, no-untyped-call]
+        return _FUNCTORCH._unwrap_functional_tensor(tensor, self._typed.functionalizeAddBackViews())
+
+    def wrap(self, tensor: torch.Tensor) -> Any:
+        """For `vmap`, the batch is its first axis."""
+        if self.kind == "vmap":
+            return _FUNCTORCH._add_batch_dim(tensor, 0, self._number)
+        if self.kind == "functionalize":
+            return _FUNCTORCH._wrap_functional_tensor(tensor, self._number)
+        return _FUNCTORCH._wrap_for_grad(tensor, self._number)
+
+    def with_torch_rule(self, rule: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> Any:
+        """Under `vmap`, the call by a rule as `torch.library.register_vmap` takes it."""
+        interpreter: Any = retrieve_current_functorch_interpreter()
+        return custom_function_call_vmap_helper(interpreter, rule, op, *args, **kwargs)
+
+
+def kinds_of_levels() -> set[str]:
+    return {_KINDS[level.key()] for level in _FUNCTORCH.get_interpreter_stack() or ()}
+
+
+def unwrapped(tensor: torch.Tensor, keeps_views: bool = False) -> torch.Tensor:
+    """The tensor below all levels. Only a `functionalize` knows which of its own are views."""
+    while is_wrapped(tensor) and not (keeps_views and _functorch.is_functionaltensor(tensor)):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def apply_at_one_level(function: Any, *args: Any) -> Any:
+    with enable_single_level_autograd_function():
+        return function.apply(*args)
+
+
+def register_before_levels(library: Any, target: Any, rule: Callable[..., Any]) -> None:
+    """`rule(args, kwargs)` gets each call under torch.func. NotImplemented leaves it to PyTorch."""
+
+    @untraced
+    def kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (result := rule(args, kwargs)) is NotImplemented:
+            return by_default.call_boxed(keyset, *args, **kwargs)
+        return result
+
+    by_default: Any = torch.library.get_kernel(target, _FRONT)
+    library.impl(target, kernel, _FRONT.name, with_keyset=True)
 
 
 # Fakes.
@@ -430,24 +535,6 @@ def register_fake(library: torch.library.Library, target: Any, fake: Callable[..
 def register_dispatch_rule(library: Any, target: Any, cls: type, rule: Callable[..., Any]) -> None:
     simple_registry.singleton.find(target.name()).torch_dispatch_rules._data.pop(cls, None)
     library._register_torch_dispatch_rule(target.name().partition("::")[2], cls, rule)
-
-
-def register_vmap_rule(
-    library: Any,
-    target: Any,
-    rule: Callable[..., Any],
-    decompose: Callable[..., Any] | None = None,
-) -> None:
-    """`decompose` gets the batched tensors, and may decline. It gives way to any other's rule."""
-
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        if decompose is not None and (result := decompose(*args, **kwargs)) is not NotImplemented:
-            return result
-        interpreter: Any = retrieve_current_functorch_interpreter()
-        return custom_function_call_vmap_helper(interpreter, rule, target, *args, **kwargs)
-
-    key = "FuncTorchBatched" if decompose is None else "FuncTorchBatchedDecomposition"
-    library.impl(target, kernel, key)
 
 
 def register_autocast_rule(

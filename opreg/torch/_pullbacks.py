@@ -1,65 +1,124 @@
-"""An op's backward, and its derivatives, as functions of tensors.
+"""An op's backward, and the VJP of any of its rules, as functions of flat lists of tensors.
 
-PyTorch never looks inside those of a NumPy backward. So it may be any NumPy code, and none of
-PyTorch's caches can keep an old one.
+Each runs on opreg's Tensors, or if its impl is written in torch, on torch tensors.
 """
 
 from __future__ import annotations
 
+import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
 from opreg._context import using
-from opreg._core import Device, Op, Tensor, abstract_tensor, hooks, is_floating, root_of, wrap
+from opreg._core import Device, Op, Tensor, abstract_tensor, hooks, root_of, wrap
 from opreg._core.eval import fresh_result
+from opreg._core.impls import Impl
 from opreg._core.memory.views import Watch, watch
 from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._core.stack import grad_enabled, setting
+from opreg._lowering.tracing import Trace, trace_vjp
 from opreg._transforms.autograd.engine import grad, op_vjp
 from opreg._transforms.autograd.nodes import SavedTensor
 from opreg._transforms.autograd.recompute import Seen, changed_since_forward, refuse_closed_over
 from opreg._transforms.autograd.tape import functional_outputs
 from opreg.torch._arrays import numpy_dtype
-from opreg.torch._backwards import Context, gradients
+from opreg.torch._backwards import Context, backward_in_torch, by_tape, gradients, pull_back
 from opreg.torch._devices import host_of
+from opreg.torch._saved import Slot, outline
 from opreg.torch._unsaved import Unsaved
 from opreg.torch._values import checked, in_numpy, in_torch
 
 Tensors = Sequence[Tensor | None]
-
-
-class Slot:
-    """A tensor of the forward call. `index` is its place among the saved ones, if it has one."""
-
-    __slots__ = ("dtype", "index", "shape")
-
-    def __init__(self, shape: Sequence[Any], dtype: torch.dtype, index: int | None) -> None:
-        self.shape = shape
-        self.dtype = dtype
-        self.index = index
+TorchTensors = Sequence[torch.Tensor | None]
 
 
 class Function(Protocol):
     @property
     def op(self) -> Op: ...
 
+    def results(self, tensors: Any) -> list[Slot | None]:
+        """The type of each result, or None for one that it never gives."""
+
     def run(self, tensors: Tensors, device: Device) -> Tensors: ...
 
+    def run_in_torch(self, tensors: TorchTensors, place: torch.device) -> TorchTensors: ...
 
-class Pullback(NamedTuple):
-    """From the saved tensors and then the outputs' gradients, to the inputs' gradients.
 
-    None stands for a saved tensor that has been overwritten, or a gradient that is zero.
+@dataclass(slots=True)
+class Rule(ABC):
+    """An op's rule for one call. It takes the call's saved tensors, and then some vectors.
+
+    None stands for a saved tensor that has been overwritten, or a vector that is zero.
     """
 
+    key: ClassVar[str]
     op: Op
     values: list[Any]  # These two have a Slot for each tensor.
     outputs: list[Any]
-    wanted: Sequence[bool]
-    seen: Seen | None  # What the forward saw, if the backward runs the Composite again.
+    flags: Sequence[bool]  # For each tensor argument, whether the transform follows it.
+    seen: Seen | None = None  # What the forward saw, if the backward runs the Composite again.
+
+    @property
+    @abstractmethod
+    def impl_in_torch(self) -> Impl | None: ...
+
+    @property
+    @abstractmethod
+    def vector_count(self) -> int: ...
+
+    @abstractmethod
+    def trace(self, values: Any, outputs: Any, vectors: Any, device: Device) -> Trace:
+        """Given what `filled` does, with a `Like` for each tensor or Slot."""
+
+    @abstractmethod
+    def results(self, tensors: Any) -> list[Slot | None]: ...
+
+    @abstractmethod
+    def run(self, tensors: Tensors, device: Device) -> Tensors: ...
+
+    def run_in_torch(self, tensors: TorchTensors, place: torch.device) -> TorchTensors:
+        raise NotImplementedError
+
+    def saved_among(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        slots = leaves([self.values, self.outputs], Slot)
+        return tensors[: sum(slot.index is not None for slot in slots)]
+
+    def filled(self, tensors: Sequence[Any]) -> list[Any]:
+        """The values and the outputs, with the tensors that there are, and the vectors."""
+
+        def saved(slot: Slot) -> Any:
+            tensor = None if slot.index is None else tensors[slot.index]
+            return slot if tensor is None else tensor
+
+        vectors = [*tensors[len(tensors) - self.vector_count :]]
+        return [*map_leaves(saved, [self.values, self.outputs], Slot), vectors]
+
+
+class Pullback(Rule):
+    """Its vectors are the outputs' gradients, and it gives those of the arguments."""
+
+    key = "Autograd"
+
+    @property
+    def impl_in_torch(self) -> Impl | None:
+        return backward_in_torch(self.op)
+
+    @property
+    def vector_count(self) -> int:
+        return len(leaves(self.outputs, Slot))
+
+    def results(self, tensors: Any) -> list[Slot | None]:
+        pairs = zip(leaves(self.values, Slot), self.flags, strict=True)
+        return [slot if is_wanted else None for slot, is_wanted in pairs]
+
+    def trace(self, values: Any, outputs: Any, grads: Any, device: Device) -> Trace:
+        seeds = {at: grad for at, grad in enumerate(grads) if grad is not None}
+        return trace_vjp(self.op, values, outputs, seeds, self.flags, device)
 
     def run(self, tensors: Tensors, device: Device) -> Tensors:
         op = self.op
@@ -84,12 +143,9 @@ class Pullback(NamedTuple):
         outputs = map_leaves(keep, self.outputs, Slot)
         given = enumerate(tensors[len(tensors) - len(leaves(outputs, SavedTensor)) :])
         present = {at: gradient for at, gradient in given if gradient is not None}
-        return op_vjp(op, values, outputs, present, self.wanted, device, self.seen)
+        return op_vjp(op, values, outputs, present, self.flags, device, self.seen)
 
-    def run_in_torch(
-        self, tensors: Sequence[torch.Tensor | None], place: torch.device
-    ) -> list[torch.Tensor | None]:
-        """`run` on torch tensors, for a backward that is written in torch."""
+    def run_in_torch(self, tensors: TorchTensors, place: torch.device) -> TorchTensors:
         op, names = self.op, info_of(self.op).names
         if self.seen is not None and (what := self.seen.change()) is not None:
             raise changed_since_forward(op, what)
@@ -116,7 +172,7 @@ class Pullback(NamedTuple):
             map_leaves(gradient, y, Slot) if leaves(y, Slot) or y == [] else None
             for y in self.outputs
         ]
-        return gradients(Context(op, in_torch(op, values), outputs, self.wanted), grads)
+        return gradients(Context(op, in_torch(op, values), outputs, self.flags), grads)
 
 
 def unsaved(op: Op, label: str | int, was_saved: bool) -> str:
@@ -133,23 +189,32 @@ def unsaved(op: Op, label: str | int, was_saved: bool) -> str:
 
 
 class Derivative(NamedTuple):
-    """The pullback of `function`: from its `count` arguments and then its results' gradients."""
+    """The VJP of `function`: from its arguments and then its results' gradients, to the gradients
+    of the arguments that `flags` marks."""
 
     function: Function
-    count: int  # type: ignore[assignment]
+    flags: Sequence[bool]
 
     @property
     def op(self) -> Op:
         return self.function.op
 
+    def results(self, tensors: Any) -> list[Slot | None]:
+        return [outline(x) if flag else None for x, flag in zip(tensors, self.flags, strict=False)]
+
     def run(self, tensors: Tensors, device: Device) -> Tensors:
-        inputs, weights = tensors[: self.count], tensors[self.count :]
-        for x in inputs:
-            if x is not None and is_floating(x.dtype):
-                x.requires_grad = True
+        inputs, weights = tensors[: len(self.flags)], tensors[len(self.flags) :]
+        for x in itertools.compress(inputs, self.flags):
+            x.requires_grad = True  # type: ignore[union-attr]
         create_graph = bool(grad_enabled.get())
         with setting(grad_enabled, True):
             return _gradients(self.function.run(inputs, device), inputs, weights, create_graph)
+
+    def run_in_torch(self, tensors: TorchTensors, place: torch.device) -> TorchTensors:
+        inputs, weights = tensors[: len(self.flags)], tensors[len(self.flags) :]
+        with by_tape(inputs, self.flags) as (inputs, varied, create_graph):
+            outputs = self.function.run_in_torch(inputs, place)
+            return pull_back(zip(outputs, weights, strict=True), varied, create_graph)
 
 
 def runs_only_once(op: Op) -> bool:
@@ -201,10 +266,7 @@ def _gradients(outputs: Tensors, inputs: Tensors, weights: Tensors, create_graph
 
 
 def evaluate(
-    function: Function,
-    tensors: Sequence[torch.Tensor | None],
-    place: torch.device,
-    writable: Sequence[torch.Tensor] = (),
+    function: Any, tensors: TorchTensors, place: torch.device, writable: TorchTensors = ()
 ) -> list[torch.Tensor | None]:
     """Runs a function on real torch tensors. No result shares memory with them or another."""
     host = host_of(function.op, place)

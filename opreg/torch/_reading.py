@@ -20,6 +20,7 @@ from opreg._pystate.effects import effect_of_call
 from opreg._pystate.guards import Guard, Kind
 from opreg._pystate.survey import Survey
 from opreg.torch import _private
+from opreg.torch._tracing import is_extension
 
 _CONSTANTS: Final = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo)
 _CODE: Final = (type, types.FunctionType, _private.OpOverload, _private.OpOverloadPacket)
@@ -33,6 +34,8 @@ _MAY_DRAW: Final = _DRAWS | {"dropout", "dropout_p", "Dropout", "sample", "norma
 # No graph records these.
 _UNSEEN: Final = frozenset(["manual_seed", "fork_rng", "set_rng_state", "backends", "warn"])
 _READS: Final = frozenset(["item", "tolist"])  # On a fake they give symbols, and no error.
+_TAPE: Final = frozenset(["enable_grad", "requires_grad_"])
+_MEMORY: Final = frozenset(["data_ptr", "numpy", "from_dlpack", "untyped_storage"])
 
 
 def _package_of(value: Any) -> str:
@@ -92,6 +95,19 @@ def hides_derivative(op: Op, key: str) -> bool:
     """Whether it takes gradients by PyTorch's tape, and leaves those with no history."""
     words = _words(reading_of(op, key))
     return not {"autograd", "enable_grad"}.isdisjoint(words) and "create_graph" not in words
+
+
+def uses_tape(op: Op, key: str) -> bool:
+    """Whether it takes gradients by PyTorch's tape, which torch.func does not allow."""
+    is_replayed = getattr(op._impl(key), "scope", None) is not None and "_adopted" in vars(op)
+    return is_replayed or not _TAPE.isdisjoint(reading_of(op, key).names)
+
+
+def reads_memory(op: Op, key: str) -> bool:
+    """Whether it may launch a kernel itself, or take a tensor to another library."""
+    found = reading_of(op, key)
+    launches = any(_package_of(type(each)) == "triton" for each in found.objects)
+    return launches or not _MEMORY.isdisjoint(found.names) or any(map(is_extension, found.objects))
 
 
 def _is_on_data(guard: Guard) -> bool:

@@ -103,7 +103,7 @@ def checked_results(op: Op, impl: Impl, values: list[Any], result: Any) -> Any:
 
 
 def _aliases(result: torch.Tensor, other: torch.Tensor) -> bool:
-    if _private.in_functorch() and _private.transforms_of([result, other]):
+    if _private.is_wrapped(result) or _private.is_wrapped(other):
         return result is other or _private.view_base(result) is not None
     if shares_storage(result, other):
         return True

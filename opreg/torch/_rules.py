@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, Final
 
 import torch
@@ -18,26 +17,27 @@ from opreg._core.abstract_eval import infer
 from opreg._core.definitions import add_definition
 from opreg._core.impls import Impl
 from opreg._core.keys import DEFAULT
-from opreg._core.results import summarize, wrap_typed
+from opreg._core.results import wrap_typed
 from opreg._core.schema_info import info_of, leaves, map_leaves, map_tensors, tensors_in
 from opreg._core.sites import Site
-from opreg._errors import MissingKernelError, ResultError
+from opreg._errors import MissingKernelError
 from opreg._ops.writes import assign
 from opreg._schema import parse_schema
 from opreg._transforms.autograd.edges import carries_grad
 from opreg._transforms.autograd.recompute import changed_since_forward
 from opreg._transforms.autograd.tape import functional_outputs
-from opreg.torch import _private
-from opreg.torch._arrays import numpy_dtype, torch_dtype
+from opreg.torch._arrays import torch_dtype
 from opreg.torch._backwards import (
     Context,
+    by_tape,
     gradients,
     not_differentiable,
-    own_variable,
     pull_back,
 )
-from opreg.torch._batching import run_vmap_impl
+from opreg.torch._batching import call_op, run_vmap_impl
 from opreg.torch._packing import op_of, token_of
+from opreg.torch._primitives import Batch, elements, stacked
+from opreg.torch._pushforwards import tangents_by_impl
 from opreg.torch._reading import has_effects, hides_derivative
 from opreg.torch._tracing import try_on_fakes
 from opreg.torch._unsaved import Unsaved
@@ -208,14 +208,12 @@ def _kernel(op: str, key: str, call: Any, likes: Any, derivatives: Any, x: Any) 
 def _derivative(
     function: Callable[..., Any], count: int, refusal: Exception, tensors: list[torch.Tensor]
 ) -> Any:
-    create_graph = torch.is_grad_enabled()
-    with _private.with_autograd(), torch.enable_grad():
-        inputs = [own_variable(t, t.is_floating_point(), create_graph) for t in tensors[:count]]
+    floating = [tensor.is_floating_point() for tensor in tensors[:count]]
+    with by_tape(tensors[:count], floating) as (inputs, varied, create_graph):
         outputs = [y for y in function(inputs) if y.is_floating_point()]
         # Forward mode tries gradients of NaN. One that comes through has passed a detach().
         if any(not y.requires_grad and y.isnan().any() for y in outputs):
             raise refusal
-        varied = [x if x.requires_grad else None for x in inputs]
         found = pull_back(zip(outputs, tensors[count:], strict=True), varied, create_graph)
     return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
 
@@ -251,34 +249,9 @@ def _run_backward(op: Op, call: Any, likes: Any, tensors: list[torch.Tensor]) ->
 
 def _run_jvp(op: Op, call: Any, likes: Any, tensors: list[torch.Tensor]) -> Any:
     info, ctx = info_of(op), _context(op, call, tensors)
-    impl: Any = op._impl("JVP")
-    tangents = _restored(call[3], [info.types[i] for i in info.tensor_at], tensors)
-    result = impl.declared.fn(ctx, *tangents)
-
-    def fitted(output: Any, tangent: Any) -> list[torch.Tensor]:
-        floating = [y for y in leaves(output, torch.Tensor) if carries_grad(numpy_dtype(y.dtype))]
-        if tangent is None or not floating:
-            return [_or_zeros(None, y) for y in floating]
-        if isinstance(tangent, torch.Tensor) and tangent.shape == getattr(output, "shape", None):
-            return [_or_zeros(tangent, output)]
-        if (
-            isinstance(output, list)
-            and isinstance(tangent, (list, tuple))
-            and len(tangent) == len(output)
-        ):
-            return [each for pair in zip(output, tangent, strict=True) for each in fitted(*pair)]
-        raise misfit()
-
-    def misfit() -> ResultError:
-        return ResultError(
-            f"the JVP impl of {op.name}, at {impl.location}, must return one torch tensor for each "
-            f"of {summarize(ctx.outputs)}, but gave {summarize(result)}."
-        )
-
-    if result is None:
-        raise misfit()
-    is_wrapped = type(result) is tuple and isinstance(ctx.outputs[0], torch.Tensor)
-    return fitted(ctx.outputs, result if len(ctx.outputs) != 1 or is_wrapped else [result])
+    return tangents_by_impl(
+        ctx, _restored(call[3], [info.types[i] for i in info.tensor_at], tensors)
+    )
 
 
 def _run_vmap(op: Op, call: Any, likes: Any, tensors: list[torch.Tensor]) -> Any:
@@ -286,10 +259,12 @@ def _run_vmap(op: Op, call: Any, likes: Any, tensors: list[torch.Tensor]) -> Any
     values = list(in_torch(op, _restored(numbered, info.types, tensors)))
     for i in info.written_at:
         values[i] = map_leaves(torch.clone, values[i], torch.Tensor)
-    ctx = SimpleNamespace(
-        size=size, batched=SimpleNamespace(**dict(zip(info.names, flags, strict=True)))
-    )
-    return leaves(functional_outputs(info, values, run_vmap_impl(op, ctx, values)), torch.Tensor)
+    own = [flags[i] for i in info.tensor_at if values[i] is not None]
+    batch = Batch(size, leaves(own, bool), "different")
+    outputs = run_vmap_impl(op, values, size, batch.flags)
+    if outputs is NotImplemented:
+        outputs = stacked(op, [call_op(op, row) for row in elements(values, batch)])
+    return leaves(outputs, torch.Tensor)
 
 
 _RUN: Final = {"Autograd": _run_backward, "JVP": _run_jvp, "Vmap": _run_vmap}

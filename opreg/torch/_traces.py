@@ -1,4 +1,4 @@
-"""The traces of an op's Composite or backward, and finding the one for a call.
+"""The traces of an op's Composite or rules, and finding the one for a call.
 
 Eagerly, the first traces have the call's own sizes and numbers. After that, those that have varied
 are symbolic, as under Dynamo. Under a compiler, just PyTorch's own symbols are.
@@ -25,7 +25,7 @@ from opreg.torch._arrays import numpy_dtype, torch_dtype
 from opreg.torch._expressions import translate
 from opreg.torch._host import TorchHost
 from opreg.torch._programs import Executable
-from opreg.torch._pullbacks import Slot
+from opreg.torch._saved import Slot
 from opreg.torch._tracing import SYMBOLIC
 from opreg.torch._values import checked, in_numpy
 

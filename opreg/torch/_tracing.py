@@ -92,7 +92,7 @@ class Trial(NamedTuple):
     writes: bool  # As far as it got.
 
 
-def _is_extension(value: Any) -> bool:
+def is_extension(value: Any) -> bool:
     package = str(getattr(value, "__module__", None) or "builtins").partition(".")[0]
     is_known = package in ("torch", "numpy", "opreg", *sys.stdlib_module_names)
     return isinstance(value, types.BuiltinFunctionType) and not is_known
@@ -100,7 +100,7 @@ def _is_extension(value: Any) -> bool:
 
 def try_on_fakes(op: Op, key: str, fn: Callable[[Any], Any], values: Any) -> Trial:
     """`fn(values)` runs the op's impl for `key`."""
-    if any(map(_is_extension, reachable_from(op, key).objects)):
+    if any(map(is_extension, reachable_from(op, key).objects)):
         return Trial(False, False)  # C++ may read a fake's memory, which is at address 0.
     with faking(_private.strict_fake_mode(ShapeEnv())), torch.inference_mode(False):
         fakes, traces = fakes_like(values), False

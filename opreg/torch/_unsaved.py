@@ -11,7 +11,7 @@ from opreg._errors import GradientError
 from opreg.torch import _private
 
 # Functions that read only the shape, dtype and device of their first argument, or of the others.
-_OF_FIRST: Final = frozenset(
+OF_FIRST: Final = frozenset(
     [f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn")]
     + [f"new_{kind}" for kind in ("empty", "zeros", "ones", "full", "tensor", "empty_strided")]
     + ["dim", "size", "numel", "element_size", "is_floating_point", "is_complex", "__len__"]
@@ -50,7 +50,7 @@ class Unsaved(torch.Tensor):
         name = fn.__self__.__name__ if fn.__name__ == "__get__" else fn.__name__  # A property.
         name = name.partition(".")[0]
         first, others = args[:1], [args[1:], kwargs]
-        read = others if name in _OF_FIRST else first if name in _OF_OTHERS else [first, others]
+        read = others if name in OF_FIRST else first if name in _OF_OTHERS else [first, others]
         for unsaved in leaves(read, Unsaved):
             unsaved.refuse()
         args, kwargs = map_leaves(Unsaved.like, (args, kwargs or {}), Unsaved)

@@ -676,7 +676,7 @@ def test_no_backward_passes_a_write_as_if_it_had_not_happened(ours):
 
 
 def test_a_tangent_is_not_taken_for_zero(ours):
-    with pytest.raises(opreg.GradientError, match="tangent would be lost"):
+    with pytest.raises(opreg.GradientError, match="no tangent passes"):
         torch.func.jvp(ours(doubled, mutates_args=()), (vector(),), (vector(),))
 
 

@@ -11,7 +11,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 import opreg
 from opreg import custom_op
@@ -345,16 +344,6 @@ def test_activation_checkpointing():
         return checkpoint(lambda x: exp_of(wave(x), x), x, use_reentrant=False)
 
     assert torch.autograd.gradcheck(fn, leaf(0.5, 1.0))
-
-
-def test_derivatives_that_would_be_lost_are_refused():
-    x = torch.ones(2)
-    with forward_ad.dual_level(), pytest.raises(opreg.GradientError, match="no forward-mode"):
-        wave(forward_ad.make_dual(x, x))
-    with pytest.raises(opreg.GradientError, match="no forward-mode"):
-        torch.func.jvp(wave, (x,), (x,))
-    with pytest.raises(opreg.GradientError, match=r"torch\.func cannot differentiate table::wave"):
-        torch.func.grad(lambda x: wave(x).sum())(x)
 
 
 def test_only_a_traced_backward_takes_a_batch_of_gradients():

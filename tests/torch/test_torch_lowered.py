@@ -313,8 +313,7 @@ def test_a_composite_that_branches_on_data_is_one_call(define):
     assert fn.opaque == {"f", "backward"}
     assert torch.vmap(op)(torch.tensor([[1.0], [-1.0]])).tolist() == [[2], [-3]]
     assert op.explain(x).count("as one opaque call, since it needs the data of a tensor") == 2
-    with pytest.raises(opreg.GradientError, match="whose Composite needs the data of a tensor"):
-        torch.func.grad(op)(torch.ones(()))
+    assert torch.vmap(torch.func.grad(op))(torch.tensor([1.0, -1.0])).tolist() == [2, 3]
 
 
 def test_the_effects_of_python_happen_once_in_each_call(define, capsys):
@@ -389,14 +388,13 @@ def test_a_custom_gradient_stays_beside_a_traced_forward(define, compiles):
     assert (y := fn(x), torch.autograd.grad(y, x)[0]) == (4, 3.5)
     assert not compiles or not fn.opaque
     assert torch.autograd.grad(torch.vmap(pure)(x), x)[0] == 2
-    with pytest.raises(opreg.GradientError):
-        torch.func.jvp(pure, (x,), (x,))
+    assert torch.func.jvp(both, (x,), (torch.ones(1),)) == (4, 3.5)
 
 
 def test_a_jvp_impl_is_never_passed_over(define):
     op, x = define(Composite=np.rint, JVP=lambda ctx, tangent: tangent), torch.ones(1)
-    with pytest.raises(opreg.GradientError), forward_ad.dual_level():
-        op(forward_ad.make_dual(x, x))
+    with forward_ad.dual_level():
+        assert forward_ad.unpack_dual(op(forward_ad.make_dual(x, x * 3))).tangent == 3
 
 
 def test_a_traced_backward_has_second_derivatives(define):

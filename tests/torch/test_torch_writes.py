@@ -273,10 +273,11 @@ def test_writes_under_torch_func():
     ]
     with pytest.raises(opreg.UnsupportedError, match="overlap"):
         torch.func.functionalize(lambda x: inc_add(x[1:], x[:-1]))(actual)
-    with pytest.raises(opreg.UnsupportedError, match="Use a loop"):
-        torch.vmap(fn)(torch.ones(2, 4))
-    with pytest.raises(opreg.GradientError, match="cannot differentiate"):
-        torch.func.grad(lambda x: fn(x)[0].sum())(actual)
+    batch, rows = torch.arange(8.0).view(2, 4), np.arange(8.0).reshape(2, 4)
+    results, looped = torch.vmap(fn)(batch), [*map(np.stack, zip(*map(fn, rows), strict=True))]
+    assert [y.tolist() for y in (*results, batch)] == [y.tolist() for y in (*looped, rows)]
+    with pytest.raises(opreg.UnsupportedError, match="overlap"):
+        torch.vmap(lambda x: inc_add(x[1:], x[:-1]) or x)(batch)
 
 
 def test_inductor_reads_the_old_value_before_a_write():

@@ -294,15 +294,18 @@ def op_vjp(
     Tensor. `gradients` are by flat position among the outputs. The result has an entry for each
     Tensor argument, which is None unless it is `wanted`.
     """
+    outer = [None if x.tensor is None else edge_of(x.tensor) for x in leaves(values, SavedTensor)]
+    # One that is not wanted keeps its history too, for a second derivative.
     edges = [
-        (Junction([None if saved.tensor is None else edge_of(saved.tensor)]), 0) if want else None
-        for saved, want in zip(leaves(values, SavedTensor), wanted, strict=True)
+        (Junction([edge]), 0) if want or edge is not None else None
+        for edge, want in zip(outer, wanted, strict=True)
     ]
+    targets = [edge if want else None for edge, want in zip(edges, wanted, strict=True)]
     node = Call(op, values, edges, device, outputs)
     node.seen, node.owns_outputs = seen, False
     seeds: list[Seed] = [((node, at), gradient) for at, gradient in gradients.items()]
-    found = propagate(seeds, {edge for edge in edges if edge is not None})
-    return [None if edge is None else found.get(edge) for edge in edges]
+    found = propagate(seeds, {edge for edge in targets if edge is not None})
+    return [None if edge is None else found.get(edge) for edge in targets]
 
 
 def _accumulate(

@@ -1,0 +1,93 @@
+"""A call of an op under torch.func, or on the dual tensors of `torch.autograd.forward_ad`.
+
+See "The levels of torch.func" in `_primitives.py`.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from opreg._core import Op
+from opreg._core.schema_info import info_of, map_leaves
+from opreg._errors import UnsupportedError
+from opreg.torch import _private
+from opreg.torch._batching import torch_rule_of
+from opreg.torch._caches import note_call
+from opreg.torch._eager import open_composite
+from opreg.torch._op_calls import OpCall
+from opreg.torch._primitives import unbatched
+from opreg.torch._private import Level
+from opreg.torch._storages import torch_tensors, writes_overlap
+from opreg.torch._values import check_writable
+from opreg.torch._vmap import call_batched, repeats
+
+
+def has_other_rule(target: Any) -> bool:
+    """Whether the call is one of `torch.vmap`, for which someone has a kernel on the torch op."""
+    is_vmap = _private.in_functorch() and Level().kind == "vmap"
+    return is_vmap and _private.has_kernel(
+        target, "FuncTorchBatched", "FuncTorchBatchedDecomposition"
+    )
+
+
+def call_transformed(op: Op, values: list[Any]) -> Any:
+    """What the op returns."""
+    info = info_of(op)
+    level = Level() if _private.in_functorch() else None
+    is_vmap = level is not None and level.kind == "vmap"
+    if torch.compiler.is_compiling():  # The op's fake may never run.
+        note_call(op, map_leaves(_private.unwrapped, values, torch.Tensor), [])
+    if "Composite" in op._declared and _may_open(op, is_vmap):
+        result = open_composite(op, values, torch_tensors(values, info.tensor_at))
+        if result is not NotImplemented:
+            return result
+    if info.written_at:
+        _check_writes(op, values)
+    if level is None or not is_vmap:
+        call = OpCall(op, values)
+        return _returned(op, values, call.writing(values, partial(call.at, level)))
+    inner, batch = unbatched(level, values)
+    if (rule := torch_rule_of(op)) is not None:
+        if any(batch.flags):
+            return rule.at(level, values)
+    elif repeats(op, batch):
+        with level:
+            outputs = call_batched(op, inner, batch)
+        return _returned(op, values, map_leaves(level.wrap, outputs, torch.Tensor))
+    args, kwargs = info.split(values)
+    with level:
+        return op(*args, **kwargs)
+
+
+def _may_open(op: Op, is_vmap: bool) -> bool:
+    """Whether the Composite's own ops would keep each rule that the op has."""
+    repeats = op.effectful and "vmap" in _private.kinds_of_levels()
+    return not ("JVP" in op._declared or (is_vmap and "Vmap" in op._declared) or repeats)
+
+
+def _check_writes(op: Op, values: list[Any]) -> None:
+    info = info_of(op)
+    stored = map_leaves(partial(_private.unwrapped, keeps_views=True), values, torch.Tensor)
+    check_writable(op, info, stored)
+    if writes_overlap(info, stored):
+        raise UnsupportedError(
+            f"{op.name}: torch.func and forward mode cannot take a call whose written arguments "
+            "overlap others. Pass a clone() of what is only read."
+        )
+    for role, declared in zip(info.returns, op.schema.returns, strict=False):
+        is_list = [isinstance(values[i], list) for i in role.sources]
+        if role.kind == "written" and is_list != [declared.type.kind == "List"]:
+            raise UnsupportedError(
+                f"torch.func and forward mode cannot take {op.name}, as its schema does not say "
+                "which written tensor it returns. Let it return nothing."
+            )
+
+
+def _returned(op: Op, values: list[Any], outputs: list[Any]) -> Any:
+    info, own = info_of(op), iter(outputs)
+    return info.pack(
+        [values[role.sources[0]] if role.kind == "written" else next(own) for role in info.returns]
+    )
