@@ -27,6 +27,8 @@ from opreg.jax._x64 import is_wide, packed, unpacked
 # the operands that have an alias, and no other.
 Host = Callable[[list[Any]], Sequence[Any]]
 Results = Sequence[jax.ShapeDtypeStruct]
+# It makes a JAX function of a `Host`, its results and its aliases.
+Caller = Callable[[Host, Results, Mapping[int, int]], Callable[..., Any]]
 
 
 def is_tracing() -> bool:
@@ -42,24 +44,31 @@ def is_eager(operands: Sequence[Any]) -> bool:
     )
 
 
+def by_callback(host: Host, results: Results, aliases: Mapping[int, int]) -> Callable[..., Any]:
+    callback = partial(run_on_buffers, host, aliases)
+    return buffer_callback(callback, list(results), input_output_aliases=dict(aliases))
+
+
 def call_host(
-    host: Host, operands: Sequence[Any], results: Results, aliases: Mapping[int, int]
+    host: Host,
+    operands: Sequence[Any],
+    results: Results,
+    aliases: Mapping[int, int],
+    caller: Caller = by_callback,
 ) -> Any:
     if is_eager(operands):  # XLA would compile each such call anew, and wrap its exceptions.
         return [jnp.asarray(x) for x in _on_copies(host, results, aliases, operands)]
 
     if any(_is_packed(x.dtype) for x in (*operands, *results)):
-        return _call_unpacked(host, operands, results)
-    callback = partial(run_on_buffers, host, aliases)
-    options: dict[str, Any] = {"vmap_method": "sequential", "input_output_aliases": dict(aliases)}
-    return buffer_callback(callback, list(results), **options)(*operands)
+        return _call_unpacked(host, operands, results, caller)
+    return caller(host, results, aliases)(*operands)
 
 
 def _is_packed(dtype: Any) -> bool:
     return bool(jax.dtypes.itemsize_bits(dtype) < 8)
 
 
-def _call_unpacked(host: Host, operands: Sequence[Any], results: Results) -> Any:
+def _call_unpacked(host: Host, operands: Sequence[Any], results: Results, caller: Caller) -> Any:
     """XLA packs int4 and float4, and NumPy does not, so they cross in a wider dtype."""
 
     def carrier(dtype: Any) -> Any:
@@ -72,7 +81,8 @@ def _call_unpacked(host: Host, operands: Sequence[Any], results: Results) -> Any
         return [x.astype(carrier(x.dtype), copy=False) for x in values]
 
     likes = [jax.ShapeDtypeStruct(x.shape, carrier(x.dtype)) for x in results]
-    found = call_host(carried, [jnp.astype(x, carrier(x.dtype)) for x in operands], likes, {})
+    wide = [jnp.astype(x, carrier(x.dtype)) for x in operands]
+    found = call_host(carried, wide, likes, {}, caller)
     return [x.astype(like.dtype) for x, like in zip(found, results, strict=True)]
 
 
@@ -92,7 +102,7 @@ def run_on_buffers(
                 target[...] = value
 
 
-def call_in_order(
+def call_host_in_order(
     host: Host, operands: Sequence[Any], results: Results, aliases: Mapping[int, int]
 ) -> Any:
     """For an effect. Only this slower kind of callback keeps its place among the others."""
@@ -115,10 +125,7 @@ def call_in_order(
             for y, like in zip(values, carriers, strict=True)
         ]
 
-    def effect(*operands: Any) -> Any:
-        return io_callback(callback, carriers, *operands, ordered=True)
-
-    found = jax.custom_batching.sequential_vmap(effect)(*map(packed, operands))
+    found = io_callback(callback, carriers, *map(packed, operands), ordered=True)
     return [unpacked(y, like.dtype) for y, like in zip(found, results, strict=True)]
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from opreg._core import CPU, Device, Op, Tensor, abstract_tensor
 from opreg._core.abstract_eval import infer
+from opreg._core.axes import Shapes
 from opreg._core.describe import describe
 from opreg._core.impls import Impl
 from opreg._core.results import wrap_typed
@@ -39,7 +40,11 @@ class Operand:
 
 
 def struct_of(array: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+    return jax.ShapeDtypeStruct(np.shape(array), array.dtype)
+
+
+def default_device() -> Device:
+    return Device("cuda") if jax.default_backend() in ("gpu", "cuda") else CPU
 
 
 def _map_typed(fn: Callable[[Any, Type], Any], value: Any, kind: Type) -> Any:
@@ -62,7 +67,7 @@ class Call:
         if op.schema.is_varret:
             raise UnsupportedError(f"{op.name} returns `...`: spell out its returns for JAX")
         self.op, self.info = op, info_of(op)
-        self.device = Device("cuda") if jax.default_backend() in ("gpu", "cuda") else CPU
+        self.device = default_device()
         self.operands: list[Any] = []
         self.has_traced_complex = False  # No symbol can stand for that.
         self.stand_ins = self._bind(args, kwargs)
@@ -84,6 +89,7 @@ class Call:
     def take_operands(self) -> list[Any]:
         """Leaves their types in `operands`. A jaxpr keeps the call, and must keep no tracer."""
         operands, self.operands = self.operands, [*map(struct_of, self.operands)]
+        self.specs = [jax.typeof(x).sharding.spec for x in operands]  # Along explicit axes.
         return operands
 
     @property
@@ -190,6 +196,25 @@ class Call:
                 'bits, or call jax.config.update("jax_enable_x64", True).'
             )
         return jax.ShapeDtypeStruct(like.shape, like.dtype)
+
+    def with_arrays(self, arrays: Sequence[Any]) -> list[Any]:
+        """The op's values, with a number's array left in its place."""
+        return map_leaves(lambda operand: arrays[operand.index], self.values, Operand)  # type: ignore[no-any-return]
+
+    def shapes(self) -> Shapes:
+        """As `bind_axes` takes them."""
+        groups = (leaves(self.values[i], Operand) for i in self.info.tensor_at)
+        return [[self.operands[operand.index].shape for operand in group] for group in groups]
+
+    def output_places(self) -> list[int]:
+        """For each result, the position of the output that it is part of."""
+        parts = (leaves(output, jax.ShapeDtypeStruct) for output in self.outputs)
+        return [at for at, part in enumerate(parts) for _ in part]
+
+    @property
+    def follows_axes(self) -> bool:
+        """Whether the op's `axes` may merge or split it. No term says how a number would be."""
+        return self.op._axes is not None and len(self.tensor_results) == len(self.results)
 
     def filled(self, arrays: Sequence[Any]) -> list[Any]:
         """The op's values, given an array for each operand."""

@@ -1,4 +1,4 @@
-"""An op's own derivative under JAX: traced if it can be, and else its backward in a callback."""
+"""An op's own derivative under JAX: traced if it can be, and else in a callback."""
 
 from __future__ import annotations
 
@@ -16,13 +16,16 @@ from opreg._errors import GradientError
 from opreg._transforms.autograd.recompute import changed_since_forward, recomputes, seen_now
 from opreg._transforms.autograd.tape import saves_of
 from opreg.jax import _traces
-from opreg.jax._callbacks import call_host, is_eager
-from opreg.jax._calls import Call, Operand
+from opreg.jax._callbacks import is_eager
+from opreg.jax._calls import Call, Operand, struct_of
+from opreg.jax._effects import may_have_effect
 from opreg.jax._linear import is_inexact, linear_map, merged, with_tangents
-from opreg.jax._pullbacks import differentiable, run_backward
-from opreg.jax._shards import varying_like
+from opreg.jax._opaque import call_opaque
+from opreg.jax._pullbacks import call_differentiable, run_backward, run_forward
+from opreg.jax._steps import Step
 
 _CLOSURE = "Python state or an array through its closure"
+_REFUSALS = ("is refused", "has no tangent")  # Reasons of a trace that a callback would raise too.
 
 
 def number_gradient_error(op: Op) -> GradientError:
@@ -116,23 +119,27 @@ class Derivative:
     def backward(self, residuals: list[Any], cotangents: list[Any]) -> Any:
         op = self.call.op
         self._check("a backward", "Autograd")
-        if self._serial is not None and self._serial != _serial(op):
-            raise changed_since_forward(op, _CLOSURE)
         seeds = self._seeds(cotangents)
         if is_eager([*residuals, *seeds.values()]):
             try:
-                return self._in_callback(residuals, seeds)
+                return self._in_callback(run_backward, residuals, seeds)
             except GradientError:  # JAX has derivatives that opreg lacks, as of complex values.
                 if (pullback := self._by_jax(residuals)) is None:
                     raise
                 return pullback(seeds)
         _traces.depend_on([op])
-        if not self._is_recomputed or self._serial is not None:
+        staged: _traces.Staged = ""
+        if self._is_state_fixed:
             if (pullback := self._by_jax(residuals)) is not None:
                 return pullback(seeds)
-            if callable(run := self.traced(residuals, cotangents)):
-                return run()
-        return self._in_callback(residuals, seeds)
+            if callable(staged := self.traced(residuals, cotangents)):
+                return staged()
+        in_order = may_have_effect(op, isinstance(staged, _traces.Effectless))
+        return self._in_callback(run_backward, residuals, seeds, in_order)
+
+    @property
+    def _is_state_fixed(self) -> bool:
+        return not self._is_recomputed or self._serial is not None
 
     def _by_jax(self, residuals: list[Any]) -> Callable[[dict[int, Any]], Any] | None:
         """The VJP that `jit` gives a traced Composite, for an op that has no other."""
@@ -151,46 +158,61 @@ class Derivative:
     def _composite(self, operands: list[Any], places: list[int], *moved: Any) -> list[Any]:
         """Some results of the traced Composite, as a function of the wanted operands."""
         staged = _traces.composite(self.call, merged(operands, self.wanted, moved))
-        found = self._needed(staged, "Composite")()
+        assert callable(staged)
+        found = staged()
         return [found[i] for i in places]
 
-    def _in_callback(self, residuals: list[Any], seeds: dict[int, Any]) -> Any:
-        likes = [self.call.operands[i] for i in self.wanted]
-        on_host = partial(self._on_host, len(residuals), list(seeds))
-        return differentiable(on_host, likes)(*residuals, *seeds.values())
+    def _in_callback(
+        self, run: Any, residuals: list[Any], vectors: dict[int, Any], in_order: bool = False
+    ) -> Any:
+        """`run` is `run_backward` or `run_forward`."""
+        call, is_backward = self.call, run is run_backward
+        places = self.wanted if is_backward else self.seeded
+        likes = [(call.operands if is_backward else call.results)[i] for i in places]
+        name = f"{'backward' if is_backward else 'JVP'} of {call.op.name}"
+        fn = partial(self._on_host, run, len(residuals), list(vectors), places)
+        return call_differentiable(
+            name, fn, likes, *residuals, *vectors.values(), in_order=in_order
+        )
 
-    def _on_host(self, count: int, seeded: list[int], tensors: list[Any]) -> list[Any]:
+    def _on_host(
+        self, run: Any, count: int, given: list[int], places: list[int], tensors: list[Any]
+    ) -> Any:
         op = self.call.op
         if self._is_recomputed:
             seen = tensors[count - 1].item() if self._serial is None else self._serial
             if seen != _serial(op):
                 raise changed_since_forward(op, _CLOSURE)
-        seeds = dict(zip(seeded, tensors[count:], strict=True))
-        return run_backward(self.call, *self._by_place(tensors), seeds, self.wanted)
+        vectors = dict(zip(given, tensors[count:], strict=True))
+        return run(self.call, *self._by_place(tensors), vectors, places)
 
     def forward(self, residuals: list[Any], tangents: list[Any]) -> Any:
-        call, op = self.call, self.call.op
+        op = self.call.op
         self._check("a tangent", "JVP")
-        operands, results = self._by_place(residuals)
-        key = next((key for key in ("JVP", "Autograd") if op._impl(key)), "Composite")
+        _traces.depend_on([op])
+        if callable(run := self.traced_forward(residuals, tangents)):
+            return run()
+        if op._impl("Autograd") and not op._impl("JVP") and run.startswith(_REFUSALS):
+            raise GradientError(f"under JAX, forward mode through {op.name} {run}")
+        vectors = dict(zip(self.wanted, tangents, strict=True))
+        return self._in_callback(run_forward, residuals, vectors)
 
-        if key == "Composite":
+    def traced_forward(self, residuals: list[Any], tangents: list[Any]) -> _traces.Staged:
+        call, op = self.call, self.call.op
+        operands, results = self._by_place(residuals)
+        if not (op._impl("JVP") or op._impl("Autograd")):
+            staged = _traces.composite(call, [*operands.values()])
             fn = partial(self._composite, [*operands.values()], self.seeded)
-            return jax.jvp(fn, [operands[i] for i in self.wanted], tangents)[1]
-        if key == "Autograd":
+            primals = [operands[i] for i in self.wanted]
+            return (lambda: jax.jvp(fn, primals, tangents)[1]) if callable(staged) else staged
+        if not op._impl("JVP"):
             # A backward that can be traced reads only what it saves, so the rest may be anything.
             operands, results = _zeros(call.operands) | operands, _zeros(call.results) | results
-            self._needed(self.traced(residuals, [results[i] for i in self.seeded]), key)
+            staged = self.traced(residuals, [results[i] for i in self.seeded])
+            if not callable(staged):
+                return staged
         given = dict(zip(self.wanted, tangents, strict=True))
-        return self._needed(_traces.jvp(call, operands, results, given, self.seeded), key)()
-
-    def _needed(self, staged: _traces.Staged, key: str) -> Callable[[], list[Any]]:
-        if isinstance(staged, str):
-            raise GradientError(
-                f"forward mode under JAX needs the {key} impl of {self.call.op.name} traced, but "
-                f"it {staged}. Use reverse mode: jax.jacrev, twice if need be."
-            )
-        return staged
+        return _traces.jvp(call, operands, results, given, self.seeded)
 
     def _check(self, what: str, key: str) -> None:
         call, op = self.call, self.call.op
@@ -201,9 +223,11 @@ class Derivative:
         has_composite = op._impl("Composite") is not None and not op.effectful
         if not (has_composite or op._impl("Autograd") or op._impl(key)):
             raise GradientError(
-                f"{what} must pass through {op.name}, which has no Autograd impl. Register one "
-                f'with @opreg.impl("{op.name}", "Autograd"), or use jax.lax.stop_gradient.'
+                f"{what} must pass through {op.name}, which has no {key} impl. Register one "
+                f'with @opreg.impl("{op.name}", "{key}"), or use jax.lax.stop_gradient.'
             )
+        if self._serial is not None and self._serial != _serial(op):
+            raise changed_since_forward(op, _CLOSURE)
 
 
 def _zeros(likes: Sequence[Any]) -> dict[int, Any]:
@@ -220,5 +244,5 @@ def _serial_after(op: Op, result: Any) -> Any:
     """`_serial` in each run of the forward. Reading a result makes it wait for that."""
     operands = [jax.lax.stop_gradient(result).ravel()[:1]]
     like = jax.ShapeDtypeStruct((), np.int32)
-    found = call_host(lambda _: [np.int32(_serial(op))], operands, [like], {})
-    return varying_like(found, operands)[0]
+    step = Step("state", lambda _: [np.int32(_serial(op))], [*map(struct_of, operands)], [like], {})
+    return call_opaque(step, operands)[0]

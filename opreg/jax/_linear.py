@@ -15,12 +15,14 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from opreg.jax._shards import typed_as, varying_like
+from opreg.jax._transposes import transposed
 
 # From the operands, the results and a tangent for each operand, a tangent for each result. None
 # stands for zero.
 TangentRule = Callable[[list[Any], list[Any], list[Any]], Sequence[Any]]
 # From the residuals and some vectors, other vectors.
 LinearMap = Callable[[list[Any], list[Any]], Sequence[Any]]
+Function = Callable[..., Sequence[Any]]
 
 _attach, _linear = core.Primitive("with_tangents"), core.Primitive("linear_map")
 _attach.multiple_results = _linear.multiple_results = True
@@ -46,6 +48,15 @@ class _Named:
         return self.name
 
 
+class _Rule(_Named):
+    def __init__(self, name: str, fn: TangentRule, again: Function | None) -> None:
+        super().__init__(name, fn)
+        self.again = again
+
+
+_DETACH = _Rule("none", lambda operands, results, tangents: [None], None)
+
+
 def without_tangents(fn: Callable[..., list[Any]], operands: Sequence[Any]) -> list[Any]:
     """`fn(*operands)` as a constant. Under a `grad` with no `jit`, `fn` runs eagerly."""
 
@@ -67,14 +78,27 @@ def _is_moving(x: Any) -> bool:
 
 
 def with_tangents(
-    name: str, rule: TangentRule, operands: Sequence[Any], results: Sequence[Any]
+    name: str,
+    rule: TangentRule,
+    operands: Sequence[Any],
+    results: Sequence[Any],
+    again: Function | None = None,
 ) -> list[Any]:
-    """`results`, whose derivative is by `rule` and not by how they were computed."""
-    results = [jax.lax.stop_gradient(y) if _is_moving(y) else y for y in results]
+    """`results`, whose derivative is by `rule` and not by how they were computed.
+
+    `again` gives them for other operands, with that derivative. Without it, their transpose is by
+    how they were computed.
+    """
+    results = detached(results)
     if not any(map(_is_moving, operands)) or not any(is_inexact(y.dtype) for y in results):
         return results
     arrays = varying_like([*operands, *results], [*operands, *results])
-    return list(_attach.bind(*arrays, count=len(operands), rule=_Named(name, rule)))
+    return list(_attach.bind(*arrays, count=len(operands), rule=_Rule(name, rule, again)))
+
+
+def detached(arrays: Sequence[Any]) -> list[Any]:
+    """`stop_gradient`, but `jax.linear_transpose` can pass it."""
+    return [_attach.bind(x, count=0, rule=_DETACH)[0] if _is_moving(x) else x for x in arrays]
 
 
 def with_tangents_of(operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:
@@ -96,17 +120,35 @@ def _attach_jvp(arrays: Any, tangents: Any, *, count: int, rule: _Named) -> Any:
     ]
 
 
-def _size_of(arrays: Any, dims: Any) -> int:
-    return next(x.shape[dim] for x, dim in zip(arrays, dims, strict=True) if dim is not None)  # type: ignore[no-any-return]
+def _attach_transpose(cotangents: Any, *arrays: Any, count: int, rule: _Rule) -> list[Any]:
+    given = {i: each for i, each in enumerate(cotangents) if type(each) is not ad.Zero}
+    linear = {i: x.aval for i, x in enumerate(arrays[:count]) if ad.is_undefined_primal(x)}
+    blanks = [None] * len(arrays)
+    if not given:
+        return blanks
+    if rule.again is None or not linear:
+        return merged(blanks, [count + i for i in given], [*given.values()])
+    again = rule.again
+
+    def function(*moved: Any) -> list[Any]:
+        results = again(*merged(arrays[:count], [*linear], moved))
+        return [results[i] for i in given]
+
+    found = transposed(rule.name, function, [*linear.values()], [*given.values()])
+    return merged(blanks, [*linear], found)
 
 
-def _at_front(arrays: Any, dims: Any, size: int) -> list[Any]:
-    return [batching.bdim_at_front(x, dim, size) for x, dim in zip(arrays, dims, strict=True)]
+def _at_front(arrays: Any, dims: Any, axis: Any) -> list[Any]:
+    pairs = zip(arrays, dims, strict=True)
+    return [batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis) for x, dim in pairs]
 
 
-def _attach_batch(arrays: Any, dims: Any, *, count: int, rule: _Named) -> Any:
-    results = _at_front(arrays[count:], dims[count:], _size_of(arrays, dims))
-    batched = _Named(rule.name, batched_rule(rule.fn, dims[:count]))
+def _attach_batch(axis: Any, arrays: Any, dims: Any, *, count: int, rule: _Rule) -> Any:
+    if not count or all(dim is None for dim in dims):
+        return _attach.bind(*arrays, count=count, rule=rule), dims[count:]
+    results = _at_front(arrays[count:], dims[count:], axis)
+    again = rule.again and jax.vmap(rule.again, tuple(dims[:count]), axis_size=axis.size)
+    batched = _Rule(rule.name, batched_rule(rule.fn, dims[:count]), again)
     return _attach.bind(*arrays[:count], *results, count=count, rule=batched), [0] * len(results)
 
 
@@ -161,15 +203,14 @@ def _transpose(cotangents: Any, *arrays: Any, count: int, backward: _Named, **_:
 
 
 def _linear_batch(
-    arrays: Any, dims: Any, *, count: int, avals: Any, forward: _Named, backward: _Named
+    axis: Any, arrays: Any, dims: Any, *, count: int, avals: Any, **maps: _Named
 ) -> Any:
-    size = _size_of(arrays, dims)
-    vectors = _at_front(arrays[count:], dims[count:], size)
-    maps = {
-        key: _Named(each.name, jax.vmap(each.fn, (list(dims[:count]), 0)))
-        for key, each in (("forward", forward), ("backward", backward))
-    }
-    avals = tuple(core.unmapped_aval(size, 0, aval) for aval in avals)
+    if all(dim is None for dim in dims):
+        return _linear.bind(*arrays, count=count, avals=avals, **maps), [None] * len(avals)
+    vectors = _at_front(arrays[count:], dims[count:], axis)
+    in_axes = list(dims[:count]), 0
+    maps = {key: _Named(each.name, jax.vmap(each.fn, in_axes)) for key, each in maps.items()}
+    avals = tuple(core.unmapped_aval(axis.size, 0, a, axis.explicit_mesh_axis) for a in avals)
     found = _linear.bind(*arrays[:count], *vectors, count=count, avals=avals, **maps)
     return found, [0] * len(found)
 
@@ -178,11 +219,12 @@ _attach.def_impl(_results)
 _attach.def_abstract_eval(_results)
 mlir.register_lowering(_attach, lambda context, *arrays, count, rule: arrays[count:])
 ad.primitive_jvps[_attach] = _attach_jvp
-batching.primitive_batchers[_attach] = _attach_batch
+ad.primitive_transposes[_attach] = _attach_transpose
+batching.fancy_primitive_batchers[_attach] = _attach_batch
 
 _linear.def_impl(_apply)
 _linear.def_abstract_eval(lambda *_, avals, **params: avals)
 mlir.register_lowering(_linear, mlir.lower_fun(_apply))
 ad.primitive_jvps[_linear] = _linear_jvp
 ad.primitive_transposes[_linear] = _transpose
-batching.primitive_batchers[_linear] = _linear_batch
+batching.fancy_primitive_batchers[_linear] = _linear_batch

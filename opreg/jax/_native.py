@@ -1,6 +1,6 @@
-"""Calls a native kernel through XLA's FFI, with no Python in the call.
+"""Calls through XLA's FFI: of a native kernel, with no Python in the call, or of any C function.
 
-One handler, in handler.cpp, serves every kernel. It is built on first use, against the header of
+One handler, in handler.cpp, serves them all. It is built on first use, against the header of
 the installed jaxlib. Each call site gives it a *plan*, whose layout that file describes.
 """
 
@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import os
 import struct
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +25,16 @@ from opreg._core.schema_info import leaves
 from opreg._errors import BuildError
 from opreg._native import abi, get_include
 from opreg._native.building import build
-from opreg.jax._calls import Call, Operand
+from opreg.jax._calls import Call, Operand, default_device, struct_of
 
-TARGET = "opreg_native_v1"
+TARGET = "opreg_native_v2"
 # Tags of opreg.h, then this handler's own.
 _NONE, _INT, _BOOL, _FLOAT, _DTYPE, _DEVICE, _STRING, _LIST, _COMPLEX = 0, 1, 2, 3, 5, 6, 8, 32, 33
 _OPERAND, _RESULT, _NUMBER = -1, -2, -3
 # A plan holds addresses, so one that a cache kept from another process must not run.
 _PROCESS = int.from_bytes(os.urandom(7), "little")
 _kernels: set[Any] = set()  # A compiled program may call one for as long as the process lives.
+_sites = itertools.count()
 
 
 class _Unfit(Exception):
@@ -41,11 +43,18 @@ class _Unfit(Exception):
 
 @functools.cache
 def handler() -> ctypes.CDLL | None:
-    source = Path(__file__).with_name("handler.cpp").read_text()
+    files = [Path(__file__).with_name(name) for name in ("rendezvous.cpp", "handler.cpp")]
+    flags = [f"-I{jax.ffi.include_dir()}", "-pthread"]
     try:
-        path = build("xla_handler", source, "c++", [f"-I{jax.ffi.include_dir()}"], get_include())
+        path = build(
+            "xla_handler", "".join(map(Path.read_text, files)), "c++", flags, get_include()
+        )
     except BuildError as error:
-        warnings.warn(f"native kernels run through a slower callback: {error}", stacklevel=2)
+        warnings.warn(
+            "under JAX, native kernels run through a slower callback, and every sharded axis of a "
+            f"kernel's operands is gathered: {error}",
+            stacklevel=2,
+        )
         return None
     library = ctypes.CDLL(str(path))
     ctypes.c_int64.in_dll(library, "opreg_xla_process").value = _PROCESS
@@ -54,18 +63,47 @@ def handler() -> ctypes.CDLL | None:
     return library
 
 
-def function_for(call: Call) -> Callable[..., Any] | None:
+def function_for(call: Call, will_meet: bool) -> Callable[..., Any] | None:
     """The call as a function of its operands, if its kernel is native and a plan can hold it."""
-    plan = plan_of(call)
+    plan = plan_of(call, will_meet)
     if plan is None or handler() is None:
         return None
-    function = jax.ffi.ffi_call(
-        TARGET, call.results, vmap_method="sequential", input_output_aliases=call.aliases
-    )
+    return _planned(plan, call.results, call.aliases)
+
+
+def on_buffers(
+    name: str,
+    function: tuple[int, int],
+    count: int,
+    results: Sequence[Any],
+    aliases: Mapping[int, int],
+    will_meet: bool,
+) -> Callable[..., Any]:
+    """For the address and the context of a kernel that takes `count` operands, then the results."""
+    words = _string(name)
+    for tag, length in ((_OPERAND, count), (_RESULT, len(results))):
+        words += [word for i in range(length) for word in (tag, i, 0)]
+    total = count + len(results)
+    plan = _plan(default_device(), will_meet, *function, total, total + 1, *words)
+    return _planned(plan, results, aliases)
+
+
+def rendezvous(arrays: Sequence[Any], devices: int) -> Any:
+    """The arrays, once each CPU device has come here. See rendezvous.cpp."""
+    plan = _plan(CPU, False, 0, next(_sites), devices)
+    return _planned(plan, [*map(struct_of, arrays)], {i: i for i in range(len(arrays))})(*arrays)
+
+
+def _plan(device: Device, will_meet: bool, *words: int) -> np.ndarray[Any, Any]:
+    return np.array([_PROCESS, abi.device_code(device)[0], will_meet, *words], np.int64)
+
+
+def _planned(plan: Any, results: Sequence[Any], aliases: Mapping[int, int]) -> Callable[..., Any]:
+    function = jax.ffi.ffi_call(TARGET, list(results), input_output_aliases=dict(aliases))
     return functools.partial(function, plan=plan)
 
 
-def plan_of(call: Call) -> np.ndarray[Any, Any] | None:
+def plan_of(call: Call, will_meet: bool = False) -> np.ndarray[Any, Any] | None:
     kernel = _kernel_of(call)
     fresh = call.outputs[: len(call.outputs) - len(call.info.written_at)]
     if not isinstance(kernel, KernelBase) or leaves(
@@ -80,9 +118,8 @@ def plan_of(call: Call) -> np.ndarray[Any, Any] | None:
     except (_Unfit, OverflowError, struct.error):
         return None
     _kernels.add(kernel)
-    kind = abi.device_code(call.device)[0]
-    head = [_PROCESS, kind, kernel.address, kernel.context, len(call.values) + len(fresh)]
-    return np.array([*head, writer.values, *writer.words], np.int64)
+    counts = len(call.values) + len(fresh), writer.values
+    return _plan(call.device, will_meet, kernel.address, kernel.context, *counts, *writer.words)
 
 
 def _kernel_of(call: Call) -> Any:
@@ -119,8 +156,7 @@ class _Writer:
         if isinstance(value, complex):
             return [_COMPLEX, *_pack("dd", value.real, value.imag)]
         if isinstance(value, str):
-            data = value.encode()
-            return [_STRING, len(data), *_pack(f"{len(data) // 8 * 8 + 8}s", data)]
+            return _string(value)
         if isinstance(value, np.dtype):
             return [_DTYPE, _dtype(value)]
         if isinstance(value, Device):
@@ -149,6 +185,11 @@ _READABLE = tuple(map(np.dtype, ("bool", "int32", "int64", "float32", "float64")
 
 def _pack(layout: str, *values: Any) -> list[int]:
     return [word for (word,) in struct.iter_unpack("=q", struct.pack(f"={layout}", *values))]
+
+
+def _string(text: str) -> list[int]:
+    data = text.encode()
+    return [_STRING, len(data), *_pack(f"{len(data) // 8 * 8 + 8}s", data)]
 
 
 def _dtype(dtype: np.dtype[Any]) -> int:

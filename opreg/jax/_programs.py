@@ -118,11 +118,12 @@ class Executable:
         sources: Sequence[Any],
         bindings: dict[Any, Any],
         finish: Callable[[list[Any]], list[Any]],
+        specs: Sequence[Any] = (),
     ) -> Callable[[], list[Any]]:
         """Traces the run apart from the caller's trace, and gives a function that adds it there.
 
         It is exact whatever `jax_enable_x64` says. `finish` makes of the outputs arrays that JAX
-        can hold.
+        can hold, which are split as `specs` say.
         """
         count = len(sources)
         given = [*sources, *bindings.values()]
@@ -135,7 +136,7 @@ class Executable:
             outputs, checks = self.run(values[:count], numbers)
             return _enforced(checks, finish(outputs))  # `finish` may give the only arrays.
 
-        return partial(_x64.run, _x64.stage(partial(on_auto_axes, run), operands), operands)
+        return partial(_x64.run, _x64.stage(partial(on_auto_axes, run, specs), operands), operands)
 
 
 def _enforced(checks: Any, outputs: list[Any]) -> list[Any]:

@@ -1,115 +1,195 @@
-"""A backward that is not traced runs in a callback, so it may be any NumPy code.
+"""An op's derivatives on real Tensors, for a callback. So an impl may be any NumPy code.
 
-That callback is a pure function of Tensors, so opreg's own tape gives every higher derivative.
+That callback is a pure function of Tensors, so opreg's own tape and `jvp` give every higher
+derivative, in any mix of modes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import jax
+import numpy as np
 
-from opreg._core import Tensor, abstract_tensor, is_floating, wrap
+from opreg._core import CPU, Device, Tensor, abstract_tensor, hooks, wrap
 from opreg._core.device import device_of_buffer
-from opreg._core.schema_info import map_leaves
+from opreg._core.schema_info import map_leaves, map_tensors, tensors_in
 from opreg._core.stack import grad_enabled, setting
-from opreg._ops.basics import full
+from opreg._errors import GradientError
+from opreg._ops.basics import copy, full
 from opreg._transforms.autograd.edges import edge_of
 from opreg._transforms.autograd.engine import op_vjp, propagate
 from opreg._transforms.autograd.nodes import Junction, SavedTensor
-from opreg._transforms.autograd.recompute import refuse_closed_over
+from opreg._transforms.autograd.recompute import refuse_closed_over, run_again
 from opreg._transforms.autograd.saved import keep_input, snapshot
-from opreg.jax._callbacks import Results, call_host
-from opreg.jax._calls import Call, struct_of
-from opreg.jax._linear import merged
-from opreg.jax._shards import varying_like
+from opreg._transforms.autograd.tape import functional_outputs
+from opreg._transforms.jvp import jvp
+from opreg._transforms.jvp.rules import has_rule, tangents_of
+from opreg._transforms.jvp.transposition import Undefined
+from opreg.jax import _x64
+from opreg.jax._callbacks import Results, is_eager
+from opreg.jax._calls import Call, default_device, struct_of
+from opreg.jax._linear import linear_map, merged, with_tangents
+from opreg.jax._opaque import call_in_order, call_opaque
+from opreg.jax._steps import Step
 
 Function = Callable[[list[Tensor]], list[Tensor]]
+Saved = dict[int, Tensor]  # By the place among a call's operands, or among its results.
 
 
-def _with_blanks(likes: Results, saved: dict[int, Tensor], device: Any) -> list[Tensor]:
+def _with_blanks(likes: Results, saved: Saved, device: Device) -> list[Tensor]:
     return [
         saved[i] if i in saved else abstract_tensor(x.shape, x.dtype, device)
         for i, x in enumerate(likes)
     ]
 
 
-def run_backward(
-    call: Call,
-    operands: dict[int, Tensor],
-    results: dict[int, Tensor],
-    seeds: dict[int, Tensor],
-    wanted: list[int],
-) -> list[Tensor]:
-    """The gradients of the `wanted` operands. Each dict has the saved Tensors, by place."""
-    places, device = call.tensor_operands, next(iter(seeds.values())).device
-    xs, ys = (
-        _with_blanks(call.operands, operands, device),
-        _with_blanks(call.results, results, device),
+def _outputs(call: Call, tensors: list[Any], results: Saved) -> list[Any]:
+    """Those of the functional form, with the number that each saved one is."""
+    numbers = {i: y.item() for i, y in results.items() if i not in call.tensor_results}
+    return call.shaped(
+        [y if i in call.tensor_results else numbers.get(i) for i, y in enumerate(tensors)]
     )
+
+
+def _or_zeros(found: Tensor | None, like: Any, device: Device) -> Tensor:
+    return full(like.shape, 0, like.dtype, device) if found is None else found
+
+
+def run_backward(
+    call: Call, operands: Saved, results: Saved, seeds: Saved, wanted: list[int]
+) -> list[Tensor]:
+    """The gradients of the `wanted` operands."""
+    places, device = call.tensor_operands, next(iter(seeds.values())).device
+    xs = _with_blanks(call.operands, operands, device)
+    ys = _with_blanks(call.results, results, device)
+    has_data = set(map(id, [*operands.values(), *results.values()]))
 
     # A saved output keeps its own edge too: JAX knows how that depends on the inputs.
     def kept(tensor: Tensor) -> SavedTensor:
-        return SavedTensor(tensor) if tensor._buffer is None else keep_input(tensor)
-
-    def number(tensor: Tensor) -> Any:
-        return None if tensor._buffer is None else tensor.item()
+        return keep_input(tensor) if id(tensor) in has_data else SavedTensor(tensor)
 
     given = call.filled(xs)
     refuse_closed_over(call.op, given, device, "JAX")
-    values = map_leaves(kept, given, Tensor)
-    outputs = call.shaped(
-        [kept(y) if i in call.tensor_results else number(y) for i, y in enumerate(ys)]
-    )
+    values, outputs = map_leaves(kept, [given, _outputs(call, ys, results)], Tensor)
     gradients = {call.tensor_results.index(i): seed for i, seed in seeds.items()}
     found = op_vjp(call.op, values, outputs, gradients, [i in wanted for i in places], device)
-    pairs = dict(zip(places, found, strict=True))
-    return [
-        full(xs[i].shape, 0, xs[i].dtype, device) if (g := pairs.get(i)) is None else g
-        for i in wanted
-    ]
+    return [_or_zeros(found[places.index(i)], xs[i], device) for i in wanted]
 
 
-def _gradients(seeds: Any, targets: list[Any], likes: list[Tensor]) -> list[Tensor]:
-    found = propagate(seeds, set(targets))
-    return [
-        found[edge] if edge in found else full(x.shape, 0, x.dtype, x.device)
-        for edge, x in zip(targets, likes, strict=True)
-    ]
+def run_forward(
+    call: Call, operands: Saved, results: Saved, tangents: Saved, wanted: list[int]
+) -> list[Tensor]:
+    """The tangents of the `wanted` results."""
+    op, device = call.op, next(iter(tangents.values())).device
+    xs = _with_blanks(call.operands, operands, device)
+    if has_rule(op):
+        # Only what transposes a backward meets a blank, and it shows that one as not saved.
+        shown = [x if i in operands else SavedTensor(x) for i, x in enumerate(xs)]
+        values = call.filled(shown) + [None] * op.schema.is_mutable
+        ys = [
+            results[i] if i in results else _unsaved(call, i, device)
+            for i in range(len(call.results))
+        ]
+        given = [tangents.get(i) for i in call.tensor_operands]
+        found = tangents_of(op.functional, values, _outputs(call, ys, results), given, device)
+    else:
+        found = _through_composite(call, xs, tangents, device)
+    own = [found[call.tensor_results.index(i)] for i in wanted]
+    for tangent in (each for each in own if type(each) is Undefined):
+        raise GradientError(tangent.reason)
+    return [_or_zeros(t, call.results[i], device) for t, i in zip(own, wanted, strict=True)]
 
 
-def differentiable(fn: Function, results: Results) -> Callable[..., Any]:
-    """A pure function of Tensors as a JAX function that can be differentiated again."""
+def _unsaved(call: Call, at: int, device: Device) -> Tensor:
+    like, impl = call.results[at], call.op._impl("Autograd")
+    if impl is not None and impl.origin is not None:  # A backward in torch is handed them all.
+        return full(like.shape, np.nan if like.dtype.kind == "f" else 0, like.dtype, device)
+    tensor, output = abstract_tensor(like.shape, like.dtype, device), call.output_places()[at]
+    tensor._unsaved = (
+        f"the backward of {call.op.name} reads the data of output {output}, which was not saved. "
+        f"Add {output} to `saves`."
+    )
+    return tensor
+
+
+def _through_composite(call: Call, xs: list[Tensor], tangents: Saved, device: Device) -> Any:
+    op, info = call.op, call.info
+    refuse_closed_over(op, call.filled(xs), device, "JAX")
+
+    def composite(*moved: Tensor) -> list[Tensor]:
+        values = call.filled(merged(xs, [*tangents], moved))
+        for i in info.written_at:
+            values[i] = map_tensors(lambda x: copy(x, "K"), values[i])
+        if (result := run_again(op, info, values, device, None)) is NotImplemented:
+            raise GradientError(
+                f"a tangent must pass through {op.name}, whose Composite declines this call. "
+                f'Register @opreg.impl("{op.name}", "JVP").'
+            )
+        return tensors_in(functional_outputs(info, values, result))
+
+    return jvp(composite, [xs[i] for i in tangents], [*tangents.values()])[1]
+
+
+def call_differentiable(
+    name: str, fn: Function, likes: Results, *operands: Any, in_order: bool = False
+) -> list[Any]:
+    """A pure function of Tensors, with floating results, on JAX's arrays."""
+    # A callback in order gets NumPy arrays on any device.
+    home = default_device() if in_order and not is_eager(operands) else CPU
 
     def host(arrays: list[Any]) -> list[Any]:
         with setting(grad_enabled, None):
-            return [y._buffer for y in fn([wrap(x, device_of_buffer(x)) for x in arrays])]  # type: ignore[arg-type]
+            tensors = [wrap(x, device_of_buffer(x)) for x in arrays]  # type: ignore[arg-type]
+            if home is CPU:
+                return [y._buffer for y in fn(tensors)]
+            found = fn([hooks.driver.transfer(x, home) for x in tensors])
+            return [hooks.driver.transfer(y, CPU)._buffer for y in found]
 
-    def forward(*operands: Any) -> Any:
-        return varying_like(call_host(host, operands, results, {}), operands)
-
-    def backward(operands: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        wanted = [i for i, x in enumerate(operands) if is_floating(x.dtype)]
-        pullback = _pullback_of(fn, len(operands), wanted)
-        gradient = differentiable(pullback, [struct_of(operands[i]) for i in wanted])
-        return tuple(merged([None] * len(operands), wanted, gradient(*operands, *cotangents)))
-
-    function: Any = jax.custom_vjp(forward)
-    function.defvjp(lambda *operands: (function(*operands), operands), backward)
-    return function  # type: ignore[no-any-return]
+    step = Step(name, host, [*map(struct_of, operands)], likes, {})
+    with _x64.once():
+        results = (call_in_order if in_order else call_opaque)(step, operands)
+    again = partial(call_differentiable, name, fn, likes)
+    return with_tangents(name, partial(_tangents, name, fn, likes), operands, results, again)
 
 
-def _pullback_of(fn: Function, count: int, wanted: list[int]) -> Function:
-    def pullback(tensors: list[Tensor]) -> list[Tensor]:
-        xs = tensors[:count]
-        for i in wanted:
-            edge, xs[i] = edge_of(xs[i]), snapshot(xs[i])
-            xs[i]._edge = (Junction([edge]), 0)
-        with setting(grad_enabled, True):
-            ys = fn(xs)
-        pairs = zip(map(edge_of, ys), tensors[count:], strict=True)
-        seeds = [(edge, seed) for edge, seed in pairs if edge is not None]
-        return _gradients(seeds, [xs[i]._edge for i in wanted], [xs[i] for i in wanted])
+def _tangents(
+    name: str, fn: Function, likes: Results, operands: Any, results: Any, tangents: list[Any]
+) -> Sequence[Any]:
+    count, wanted = len(operands), [i for i, each in enumerate(tangents) if each is not None]
+    inputs = [struct_of(operands[i]) for i in wanted]
 
-    return pullback
+    def forward(residuals: list[Any], vectors: list[Any]) -> list[Any]:
+        pushforward = partial(_pushforward, fn, count, wanted)
+        return call_differentiable(name, pushforward, likes, *residuals, *vectors)
+
+    def backward(residuals: list[Any], vectors: list[Any]) -> list[Any]:
+        seeds = {i: vector for i, vector in enumerate(vectors) if vector is not None}
+        pullback = partial(_pullback, fn, count, wanted, [*seeds])
+        return call_differentiable(name, pullback, inputs, *residuals, *seeds.values())
+
+    if not wanted:
+        return [None] * len(results)
+    return linear_map(name, forward, backward, operands, [tangents[i] for i in wanted], results)
+
+
+def _pushforward(fn: Function, count: int, wanted: list[int], tensors: list[Tensor]) -> Any:
+    xs = tensors[:count]
+    primals = [xs[i] for i in wanted]
+    return jvp(lambda *moved: fn(merged(xs, wanted, moved)), primals, tensors[count:])[1]
+
+
+def _pullback(
+    fn: Function, count: int, wanted: list[int], seeded: list[int], tensors: list[Tensor]
+) -> list[Tensor]:
+    xs = tensors[:count]
+    for i in wanted:
+        edge, xs[i] = edge_of(xs[i]), snapshot(xs[i])
+        xs[i]._edge = (Junction([edge]), 0)
+    with setting(grad_enabled, True):
+        ys = fn(xs)
+    pairs = zip([edge_of(ys[i]) for i in seeded], tensors[count:], strict=True)
+    seeds = [(edge, seed) for edge, seed in pairs if edge is not None]
+    found = propagate(seeds, {xs[i]._edge for i in wanted})
+    return [_or_zeros(found.get(xs[i]._edge), xs[i], xs[i].device) for i in wanted]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Final
 
 import jax
@@ -13,15 +14,28 @@ from opreg._core import Op, needs_grad
 from opreg._core.pytree import unflatten
 from opreg._core.reachable import reachable_from
 from opreg._core.schema_info import leaves, map_leaves
-from opreg._errors import OpregError
-from opreg._lowering.tracing import Free, Like, Trace, trace_composite, trace_jvp, trace_vjp
-from opreg.jax._calls import Call, Operand
+from opreg._errors import OpregError, ResultError
+from opreg._lowering.tracing import (
+    Free,
+    Like,
+    Trace,
+    trace_composite,
+    trace_jvp,
+    trace_vjp,
+    trace_vmap,
+)
+from opreg.jax._calls import Call, Operand, struct_of
 from opreg.jax._numbers import as_result
 from opreg.jax._programs import Executable
 from opreg.jax._shards import varying_like
 
 # A function that adds the impl's ops to the current trace, or else a reason, which follows "it".
 Staged = Callable[[], list[Any]] | str
+
+
+class Effectless(str):
+    """The reason of an impl that was traced to its end, and had no effect."""
+
 
 _KEPT: Final = 64  # Traces, for each op.
 _KINDS: Final = {"b": "bool", "i": "int", "u": "int"}
@@ -54,6 +68,23 @@ def composite(call: Call, operands: Sequence[Any]) -> Staged:
     )
 
 
+def vmap(call: Call, operands: Sequence[Any], flags: Sequence[bool], size: int) -> Staged:
+    """The Vmap impl. The operands that `flags` names have the batch first."""
+    inputs, own = _Inputs(), [flags[i] for i in call.tensor_operands]
+    values = inputs.values(call, dict(enumerate(operands)), operands)
+    likes = [jax.ShapeDtypeStruct((size, *y.shape), y.dtype) for y in call.results]
+
+    def pick(outputs: Any) -> list[Any]:
+        found = leaves(outputs, jax.Array)
+        if [*map(struct_of, found)] != likes:
+            raise ResultError("its results are not like those of the Abstract impl")
+        return found
+
+    key = "Vmap", call.key, size, *own
+    trace = partial(trace_vmap, call.op, values, own, size, call.device)
+    return _staged(call, key, inputs, trace, pick, likes)
+
+
 def vjp(
     call: Call,
     operands: dict[int, Any],
@@ -75,6 +106,7 @@ def vjp(
         lambda: trace_vjp(op, values, outputs, gradients, flags, call.device),
         lambda found: [found[call.tensor_operands.index(i)] for i in wanted],
         [call.operands[i] for i in wanted],
+        [call.specs[i] for i in wanted],
     )
 
 
@@ -121,13 +153,13 @@ class _Inputs:
         self.numbers[free] = array
         return free
 
-    def values(self, call: Call, operands: dict[int, Any]) -> list[Any]:
+    def values(self, call: Call, operands: dict[int, Any], likes: Sequence[Any] = ()) -> list[Any]:
         def describe(operand: Operand) -> Any:
             array = operands.get(operand.index)
             return (
                 self.number(array, operand.kind)
                 if operand.is_number
-                else self.like(call.operands[operand.index], array)
+                else self.like((likes or call.operands)[operand.index], array)
             )
 
         return map_leaves(describe, call.values, Operand)  # type: ignore[no-any-return]
@@ -159,7 +191,7 @@ class _Lowered:
         graph = self.executable.graph
         self.whole = Trace(graph, guards=(*trace.guards, *graph._signature.state))
         if name := self.whole.mutable or "a Tensor" * bool(graph.parameters):
-            self.reason = f"reads {name}, which may change, and jax.jit has no guards"
+            self.reason = Effectless(f"reads {name}, which may change, and jax.jit has no guards")
 
     def is_current(self) -> bool:
         return self.whole.is_current() and (
@@ -168,7 +200,8 @@ class _Lowered:
 
 
 def _cannot_lower(error: Exception) -> str:
-    return f"cannot run as JAX's ops ({str(error).partition('. ')[0].removesuffix('.')})"
+    problem = str(error).partition(". ")[0].removesuffix(".")
+    return Effectless(f"cannot run as JAX's ops ({problem})")
 
 
 def _staged(
@@ -178,6 +211,7 @@ def _staged(
     trace: Callable[[], Trace],
     pick: Callable[[Any], list[Any]],
     likes: Sequence[Any],
+    specs: Sequence[Any] = (),
 ) -> Staged:
     """`pick` takes from the graph's result an array, a number or None for each of `likes`."""
     op = call.op
@@ -208,7 +242,7 @@ def _staged(
     numbers = [jnp.asarray(x, x.dtype) for x in inputs.numbers.values()]
     bindings = lowered.trace.bindings(dict(zip(lowered.numbers, numbers, strict=True)).get)
     try:
-        run = lowered.executable.staged(sources, bindings, finish)
+        run = lowered.executable.staged(sources, bindings, finish, specs)
     except Exception as error:  # The opaque call works, or raises an error of its own.
         return _cannot_lower(error)
     depend_on([op, *lowered.executable.opened])

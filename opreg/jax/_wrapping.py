@@ -10,19 +10,15 @@ from typing import Any
 import jax
 
 from opreg._compile.graph import Graph
-from opreg._context import using
-from opreg._core import CPU, Op
-from opreg._core.results import summarize
+from opreg._core import Op
 from opreg._core.schema_info import info_of, leaves, map_leaves
-from opreg._core.stack import grad_enabled, setting
-from opreg._errors import CallError, ResultError, UnsupportedError
+from opreg._errors import CallError, GradientError, UnsupportedError
 from opreg._ir.nodes import Node
 from opreg._lowering.program import refusal
 from opreg._lowering.rules import Rule
 from opreg._ops.marks import WITH_GRADIENT
-from opreg._transforms.autograd.tape import functional_outputs
-from opreg.jax import _native, _traces, _x64
-from opreg.jax._callbacks import call_host, call_in_order, is_eager
+from opreg.jax import _traces, _x64
+from opreg.jax._callbacks import call_host, is_eager
 from opreg.jax._calls import Call
 from opreg.jax._gradients import guarded_numbers, tangents_of
 from opreg.jax._graphs import wrap_graph
@@ -31,8 +27,10 @@ from opreg.jax._lax import enforce
 from opreg.jax._lax.runs import CURRENT
 from opreg.jax._linear import with_tangents, without_tangents
 from opreg.jax._marks import marked
-from opreg.jax._numbers import narrowed, without_gradient
+from opreg.jax._numbers import without_gradient
+from opreg.jax._opaque import call_in_order, call_opaque
 from opreg.jax._shards import varying_like
+from opreg.jax._steps import OpStep, run_op
 
 
 def wrap(op: Op | Graph) -> Callable[..., Any]:
@@ -84,18 +82,29 @@ JaxHost.bridge = _rule_for
 
 def _outputs(call: Call) -> list[Any]:
     """Those of the op's functional form."""
-    op, operands = call.op, call.take_operands()
+    operands = call.take_operands()
     if is_eager(operands):
-        return call.shaped(call_host(partial(_host, call), operands, call.results, call.aliases))
-    operands = varying_like(guarded_numbers(call, operands), operands)
+        return call.shaped(call_host(partial(run_op, call), operands, call.results, call.aliases))
+    results = _results(call, *varying_like(guarded_numbers(call, operands), operands))
+    guard = partial(without_gradient, call.op.name, operands)
+    return call.shaped([y if i in call.tensor_results else guard(y) for i, y in enumerate(results)])
+
+
+def _results(call: Call, *arrays: Any) -> list[Any]:
+    """With the op's own derivative."""
+    op, operands = call.op, list(arrays)
     # Under a `grad` with no `jit`, NumPy runs both ways at once, and XLA would compile each op.
     is_deferred = _is_concrete(operands) and not call.is_complex
     run = None if is_deferred else _composite(call, operands)
     results = run() if callable(run) else _opaque(call, operands, is_deferred)
-    if not callable(run) or op._impl("Autograd") or op._impl("JVP"):
-        results = with_tangents(op.name, partial(tangents_of, call), operands, results)
-    guard = partial(without_gradient, op.name, operands)
-    return call.shaped([y if i in call.tensor_results else guard(y) for i, y in enumerate(results)])
+    if callable(run) and not (op._impl("Autograd") or op._impl("JVP")):
+        return results
+    again = partial(_refuse_transpose if op.effectful else _results, call)
+    return with_tangents(op.name, partial(tangents_of, call), operands, results, again)
+
+
+def _refuse_transpose(call: Call, *_: Any) -> list[Any]:
+    raise GradientError(f"{call.op.name} has an effect, so it has no transpose. Use jax.vjp.")
 
 
 def _is_concrete(operands: list[Any]) -> bool:
@@ -111,51 +120,13 @@ def _composite(call: Call, operands: Sequence[Any]) -> _traces.Staged | None:
 
 def _opaque(call: Call, operands: list[Any], may_open: bool) -> list[Any]:
     """The results, with no derivative."""
-    host = partial(_host, call)
+    step = OpStep(call)
 
-    def pure(*arrays: Any) -> list[Any]:
-        if not is_eager(arrays):
-            if may_open and callable(run := _composite(call, arrays)):
-                return run()
-            if (native := _native.function_for(call)) is not None:
-                _traces.depend_on([call.op])
-                return varying_like(native(*arrays), arrays)
-        return varying_like(call_host(host, arrays, call.results, call.aliases), arrays)
+    def deferred(*arrays: Any) -> list[Any]:
+        run = None if is_eager(arrays) else _composite(call, arrays)
+        return run() if callable(run) else call_opaque(step, arrays)
 
     with _x64.once():
-        if not call.op.effectful:
-            return without_tangents(pure, operands)
-        results = call_in_order(host, jax.lax.stop_gradient(operands), call.results, call.aliases)
-        return varying_like(results, operands)
-
-
-def _host(call: Call, arrays: list[Any]) -> list[Any]:
-    values = call.filled(arrays)
-    args, kwargs = call.info.split(values)
-    # JAX takes the gradients. With no array, only the device says that this is not torch's call.
-    with setting(grad_enabled, None), using(device=None if arrays else CPU):
-        outputs = functional_outputs(call.info, values, call.op(*args, **kwargs))
-    found: list[Any] = []
-    for i, (like, output) in enumerate(zip(call.outputs, outputs, strict=True)):
-        if not _collect(call.op.name, like, output, call.is_number[i], found):
-            raise ResultError(
-                f"{call.op.name}: for output {i}, the Abstract impl gives {summarize(like)}, but "
-                f"the kernel returned {summarize(output)}. Mend one of them."
-            )
-    return found
-
-
-def _collect(name: str, like: Any, output: Any, is_number: bool, found: list[Any]) -> bool:
-    """Adds an output's arrays to `found`. False if it is not what JAX was told."""
-    if like is None or output is None:
-        return like is output
-    if isinstance(like, dict):
-        pairs = [(like[key], output.get(key)) for key in like]
-    elif isinstance(like, (list, tuple)):
-        pairs = list(zip(like, output, strict=False))
-    else:
-        found.append(narrowed(name, output, like.dtype) if is_number else output)
-        return is_number or (output.shape, output.dtype) == (like.shape, like.dtype)
-    return len(like) == len(output) and all(
-        _collect(name, *pair, is_number, found) for pair in pairs
-    )
+        if call.op.effectful:
+            return call_in_order(step, operands)
+        return without_tangents(deferred, operands) if may_open else call_opaque(step, operands)

@@ -1,15 +1,17 @@
-// One XLA FFI handler for every native kernel. _native.py builds it, and writes its plans.
+// One XLA FFI handler for every kernel. _native.py builds it, and writes its plans.
 //
-// A plan is an array of int64: the process, the device's type, the kernel, its context, the number
-// of its values, and that of all values, nested ones too. Then come the op's name and the kernel's
-// values. Each is a tag and a payload, and the items of a list follow it.
+// A plan is an array of int64: the process, the device's type, whether a rendezvous follows, the
+// kernel, its context, the number of its values, and that of all values, nested ones too. Then come
+// the op's name and the kernel's values. Each is a tag and a payload, and the items of a list
+// follow it. A rendezvous has no kernel, its site for a context, and the number of devices for a
+// count.
 
 #include <opreg/opreg.h>
 #include <xla/ffi/api/c_api.h>
 
 #include <cfenv>
 #include <cstring>
-#include <new>
+#include <exception>
 #include <string>
 #include <vector>
 
@@ -20,7 +22,7 @@ OPREG_EXPORT int64_t opreg_xla_process = 0;
 namespace {
 
 enum { kOperand = -1, kResult = -2, kNumber = -3 };
-enum { kProcess, kDeviceType, kKernel, kContext, kCount, kAllValues, kFirstValue };
+enum { kProcess, kDeviceType, kWillMeet, kKernel, kContext, kCount, kAllValues, kFirstValue };
 
 // The vectors get their whole size first, as the values point into them.
 struct Reader {
@@ -103,7 +105,7 @@ struct Reader {
 };
 
 struct Call : OpregCall {
-  char message[512];
+  char message[2048];
 };
 
 int keep_message(OpregCall* call, int32_t, const char* message) {
@@ -117,11 +119,15 @@ int refuse_allocation(OpregCall* call, const OpregTensor*, const int64_t*, int32
   return keep_message(call, 0, "under JAX, the data cannot decide a result's size");
 }
 
-XLA_FFI_Error* error(const XLA_FFI_CallFrame& frame, const char* message) {
-  XLA_FFI_Error_Create_Args args{XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr, message,
-                                 XLA_FFI_Error_Code_INVALID_ARGUMENT};
-  return frame.api->XLA_FFI_Error_Create(&args);
-}
+// XLA's threads take subnormals for zero. A kernel gets the settings that it has elsewhere.
+struct DefaultFloats {
+  std::fenv_t xla;
+  DefaultFloats() {
+    std::fegetenv(&xla);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloats() { std::fesetenv(&xla); }
+};
 
 XLA_FFI_Error* find_stream(const XLA_FFI_CallFrame& frame, OpregCall& call) {
   XLA_FFI_Stream_Get_Args stream{XLA_FFI_Stream_Get_Args_STRUCT_SIZE, nullptr, frame.ctx, nullptr};
@@ -134,14 +140,17 @@ XLA_FFI_Error* find_stream(const XLA_FFI_CallFrame& frame, OpregCall& call) {
   return nullptr;
 }
 
-XLA_FFI_Error* run(const XLA_FFI_CallFrame& frame, int32_t device_type) {
+XLA_FFI_Error* run(XLA_FFI_CallFrame& frame, int32_t device_type) {
+  const XLA_FFI_Api& api = *frame.api;
   const auto* plan = static_cast<int64_t*>(static_cast<XLA_FFI_Array*>(frame.attrs.attrs[0])->data);
   if (plan[kProcess] != opreg_xla_process) {
-    return error(frame, "this program calls a native kernel of another process. Trace it again.");
+    return error(api, "this program calls a kernel of another process. Trace it again.");
   }
   if (plan[kDeviceType] != device_type) {
-    return error(frame, "this native kernel is for JAX's default backend. Put the arrays there.");
+    return error(api, "this kernel is for JAX's default backend. Put the arrays there.");
   }
+  if (plan[kKernel] == 0) return Rendezvous::instance().meet(frame, plan[kContext], plan[kCount]);
+  const DefaultFloats floats;
   Call call;
   static_cast<OpregCall&>(call) = {sizeof(OpregCall), OPREG_ABI_MINOR, {device_type, 0},
                                    nullptr,           keep_message,    refuse_allocation};
@@ -154,19 +163,14 @@ XLA_FFI_Error* run(const XLA_FFI_CallFrame& frame, int32_t device_type) {
   const OpregValue* name = reader.read_all(plan[kCount] + 1);
   const auto kernel = reinterpret_cast<OpregKernel>(plan[kKernel]);
   const auto count = static_cast<int32_t>(plan[kCount]);
-  if (kernel(reinterpret_cast<void*>(plan[kContext]), &call, name + 1, count) == 0) return nullptr;
-  return error(frame, (name->as.string + std::string(" failed: ") + call.message).c_str());
+  if (plan[kWillMeet]) Rendezvous::instance().begin();
+  const int status = kernel(reinterpret_cast<void*>(plan[kContext]), &call, name + 1, count);
+  if (plan[kWillMeet]) Rendezvous::instance().end();
+  if (status == 0) return nullptr;
+  const std::string message = name->as.string + std::string(" failed: ") + call.message;
+  if (plan[kWillMeet]) return Rendezvous::instance().note_failure(frame, message);
+  return error(api, message.c_str());
 }
-
-// XLA's threads take subnormals for zero. A kernel gets the settings that it has elsewhere.
-struct DefaultFloats {
-  std::fenv_t xla;
-  DefaultFloats() {
-    std::fegetenv(&xla);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultFloats() { std::fesetenv(&xla); }
-};
 
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, int32_t device_type) {
   XLA_FFI_Extension_Base* extension = frame->extension_start;
@@ -179,10 +183,9 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, int32_t device_type) {
     return nullptr;
   }
   try {
-    const DefaultFloats floats;
     return run(*frame, device_type);
-  } catch (const std::bad_alloc&) {
-    return error(*frame, "out of memory");
+  } catch (const std::exception& failure) {
+    return error(*frame->api, failure.what());
   }
 }
 

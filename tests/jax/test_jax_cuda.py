@@ -15,7 +15,7 @@ import pytest
 import opreg
 import opreg.jax
 from opreg._native.building import build
-from opreg.jax import _callbacks, _native, _wrapping
+from opreg.jax import _callbacks, _native, _steps
 from opreg.jax._calls import Call
 from tests.backends import cupy_stand_in
 
@@ -103,7 +103,7 @@ def test_a_python_kernel_gets_cupy_arrays_on_the_stream(on_a_pretend_gpu, monkey
 
         call = Call(op, (jnp.zeros(2), jnp.ones(2)), {})
         out, x = (cupy.asarray(np.full(2, k, np.float32)) for k in (0, 5))
-        host, context = partial(_wrapping._host, call), SimpleNamespace(stream=777)
+        host, context = partial(_steps.run_op, call), SimpleNamespace(stream=777)
         _callbacks.run_on_buffers(host, call.aliases, context, [out], out, x)
         assert seen == [(cupy.ndarray, 777)] and cupy.asnumpy(out).tolist() == [5, 5]
 
