@@ -88,4 +88,8 @@ def failure(
     op: Op, key: str, location: str, status: int, kind: int, message: bytes | None
 ) -> KernelError:
     text = message.decode(errors="replace") if message else f"it returned {status}, with no message"
-    return _KINDS.get(kind, KernelError)(f"{op.name}: {text}\n  {key} kernel: {location}")
+    text, cls = f"{op.name}: {text}\n  {key} kernel: {location}", _KINDS.get(kind, KernelError)
+    shapes = op._impl("Abstract")
+    if cls is KernelTypeError and shapes is not None and shapes is op._axes_abstract:
+        text += f"\n  Abstract impl: {shapes.location}"
+    return cls(text)

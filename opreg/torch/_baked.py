@@ -72,3 +72,9 @@ def baked_now() -> Baked | None:
         output.add_graph_finalizer(found := Baked())
         found.is_closed = _private.is_finished(output)
     return found
+
+
+def foresees_backward(op: Op) -> bool:
+    """Whether to run the backward on Dynamo's fakes, so that its graph has that trace's guards."""
+    baked, impl = baked_now(), op._impl("Autograd") or op._impl("Composite")
+    return baked is not None and not baked.is_closed and impl is not None and impl.origin is None

@@ -114,9 +114,9 @@ def _nonlinearity(pullback: Pullback, tensors: TorchTensors, place: torch.device
         found = ["reads their memory or drops their history"]
 
         def check(rule: Pullback, fakes: list[Any]) -> None:
-            saved = rule.saved_among(fakes)
-            run = partial(rule.run_in_torch, place=place)
-            found[0] = nonlinearity(lambda grads: run([*saved, *grads]), fakes[len(saved) :])
+            first = len(rule.saved_among(fakes))
+            flags = [at >= first and x is not None for at, x in enumerate(fakes)]
+            found[0] = nonlinearity(partial(rule.run_in_torch, place=place), fakes, flags)
 
         if not hides_derivative(op, "Autograd"):
             on_fakes(pullback, tensors, check)

@@ -39,6 +39,7 @@ class Hooks:
     """What the core calls."""
 
     adapt = staticmethod(adapt)
+    is_nonlinear = staticmethod(_rules.is_nonlinear)
 
     def follow(self, op: Op) -> None:
         """Told of each op that comes into force or retires, and of each change to its impls."""

@@ -5,24 +5,28 @@ See "The levels of torch.func" in `_primitives.py`.
 
 from __future__ import annotations
 
+import functools
+import itertools
 from functools import partial
 from typing import Any
 
 import torch
 
 from opreg._core import Op
-from opreg._core.schema_info import info_of, map_leaves
+from opreg._core.schema_info import info_of, leaves, map_leaves
+from opreg._core.stack import setting
 from opreg._errors import UnsupportedError
 from opreg.torch import _private
-from opreg.torch._batching import torch_rule_of
+from opreg.torch._batching import call_op, torch_rule_of
 from opreg.torch._caches import note_call
 from opreg.torch._eager import open_composite
 from opreg.torch._op_calls import OpCall
 from opreg.torch._primitives import unbatched
 from opreg.torch._private import Level
 from opreg.torch._storages import torch_tensors, writes_overlap
+from opreg.torch._sums import Sum, elements_of, summing
 from opreg.torch._values import check_writable
-from opreg.torch._vmap import call_batched, repeats
+from opreg.torch._vmap import call_batched, call_summed, repeats
 
 
 def has_other_rule(target: Any) -> bool:
@@ -35,7 +39,7 @@ def has_other_rule(target: Any) -> bool:
 
 def call_transformed(op: Op, values: list[Any]) -> Any:
     """What the op returns."""
-    info = info_of(op)
+    info, values = info_of(op), elements_of(values) if summing.get() else values
     level = Level() if _private.in_functorch() else None
     is_vmap = level is not None and level.kind == "vmap"
     if torch.compiler.is_compiling():  # The op's fake may never run.
@@ -54,12 +58,36 @@ def call_transformed(op: Op, values: list[Any]) -> Any:
         if any(batch.flags):
             return rule.at(level, values)
     elif repeats(op, batch):
+        if level.number in summing.get() and (sums := _with_sums(op, values, level)) is not None:
+            return info.pack(sums)
         with level:
             outputs = call_batched(op, inner, batch)
         return _returned(op, values, map_leaves(level.wrap, outputs, torch.Tensor))
     args, kwargs = info.split(values)
     with level:
         return op(*args, **kwargs)
+
+
+def _with_sums(op: Op, values: list[Any], level: Level) -> list[Any] | None:
+    inner, batch = unbatched(level, values)
+    with level:
+        if (found := call_summed(op, inner, batch)) is None:
+            return None
+    outputs, merge = found
+    positions = itertools.count()
+
+    @functools.cache
+    def looped() -> list[torch.Tensor]:
+        with setting(summing, ()):
+            return leaves(call_op(op, values), torch.Tensor)
+
+    def result(at: int, tensor: torch.Tensor) -> torch.Tensor:
+        position = next(positions)
+        return (
+            Sum(tensor, lambda: looped()[position]) if merge.is_summed(at) else level.wrap(tensor)
+        )
+
+    return [map_leaves(partial(result, at), y, torch.Tensor) for at, y in enumerate(outputs)]
 
 
 def _may_open(op: Op, is_vmap: bool) -> bool:

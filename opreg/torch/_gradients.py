@@ -15,6 +15,7 @@ from opreg._transforms.autograd.recompute import seen_now
 from opreg._transforms.autograd.tape import saves_of as saves_of
 from opreg.torch import _private
 from opreg.torch._backwards import backward_in_torch
+from opreg.torch._baked import foresees_backward
 from opreg.torch._derivatives import apply_rule
 from opreg.torch._devices import main_device
 from opreg.torch._formula import Formula
@@ -88,7 +89,7 @@ class OpregCall(torch.autograd.Function):
         ctx.call = op, kept, len(values), main_device(info_of(op), values)
         ctx.seen = seen_now(op, values)
         ctx.set_materialize_grads(False)
-        if _private.dynamo_output() is not None and backward_in_torch(op) is None:
+        if _private.dynamo_output() is not None and foresees_backward(op):
             foresee_backward(_pullback_of(ctx), saved, ctx.call[3])
         if saved:
             save(ctx, saved)

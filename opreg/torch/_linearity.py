@@ -6,7 +6,7 @@ does not depend on the gradients and the tape has seen each use of them.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import torch
@@ -14,7 +14,6 @@ import torch
 from opreg._core.schema_info import leaves
 from opreg.torch import _private
 from opreg.torch._backwards import by_tape, pull_back
-from opreg.torch._saved import carries_grad
 from opreg.torch._unsaved import OF_FIRST
 
 # Their derivative is the same nearly everywhere, though they are not linear.
@@ -23,11 +22,14 @@ _STEPS: Final = frozenset(
 )
 
 
-def nonlinearity(backward: Callable[[list[Any]], Any], grads: list[Any]) -> str:
-    """What the backward does, in words that follow "it". Nothing if it may be linear."""
-    flags = [grad is not None and carries_grad(grad) for grad in grads]
-    with by_tape(grads, flags) as (grads, varied, _), _Flow(leaves(varied, torch.Tensor)) as flow:
-        results = leaves(backward(grads), torch.Tensor)
+def nonlinearity(backward: Callable[[list[Any]], Any], tensors: Any, flags: Sequence[bool]) -> str:
+    """What it does with the tensors that `flags` marks, in words that follow "it". Nothing if it
+    may be linear in them."""
+    with (
+        by_tape(tensors, flags) as (tensors, varied, _),
+        _Flow(leaves(varied, torch.Tensor)) as flow,
+    ):
+        results = leaves(backward(tensors), torch.Tensor)
         flow.check(results)
         if problem := str(flow.problem):
             return problem

@@ -117,13 +117,11 @@ def find_trace(
 
 
 def foresee_backward(pullback: Pullback, saved: list[Any], place: torch.device) -> None:
-    """Runs the backward on Dynamo's fakes, so that its graph has the guards of that trace."""
-    if (baked := baked_now()) is not None and not baked.is_closed:
-        gradients = [
-            torch.empty(y.shape, dtype=y.dtype, device=place) if carries_grad(y) else None
-            for y in leaves(pullback.outputs, Slot)
-        ]
-        run_traced(pullback, [*saved, *gradients], place)
+    gradients = [
+        torch.empty(y.shape, dtype=y.dtype, device=place) if carries_grad(y) else None
+        for y in leaves(pullback.outputs, Slot)
+    ]
+    run_traced(pullback, [*saved, *gradients], place)
 
 
 def _is_eager(tensors: list[torch.Tensor]) -> bool:

@@ -13,6 +13,7 @@ inner `jvp`'s rule, and makes a class for each call.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Final, NamedTuple
@@ -23,11 +24,12 @@ from opreg._core import Op
 from opreg._core.schema_info import leaves, map_leaves
 from opreg._errors import GradientError, UnsupportedError
 from opreg.torch import _private
+from opreg.torch._baked import foresees_backward
 from opreg.torch._private import Level
 from opreg.torch._pullbacks import TorchTensors as Tensors
 from opreg.torch._saved import Slot, carries_grad, save, saved_in
 
-_KEPT: Final = (torch.Tensor, Slot)
+KEPT: Final = (torch.Tensor, Slot)
 
 
 class Batch(NamedTuple):
@@ -125,11 +127,11 @@ def is_transformed(tensors: list[torch.Tensor]) -> bool:
 
 def is_differentiated(tensors: list[torch.Tensor]) -> bool:
     """Whether some level, the tape or forward mode may take a derivative of a call on these."""
-    if not _private.in_functorch():
-        return needs_tape(tensors) or has_tangents(tensors)
-    if _private.in_dual_level() or not _private.kinds_of_levels().isdisjoint(("grad", "jvp")):
-        return True
-    return needs_tape([*map(_private.unwrapped, tensors)])
+    if _private.in_functorch():
+        if not _private.kinds_of_levels().isdisjoint(("grad", "jvp")):
+            return True
+        tensors = [*map(_private.unwrapped, tensors)]
+    return needs_tape(tensors) or has_tangents(tensors)
 
 
 def require(truths: torch.Tensor, message: str) -> None:
@@ -180,21 +182,16 @@ class _Differentiated(_private.SingleLevelFunction):  # type: ignore[misc]
         constants = primitive.constants(outputs)
         ctx.mark_non_differentiable(*constants)
         ctx.varies = [carries_grad(y) and not any(y is c for c in constants) for y in results]
+        if level is None and any(ctx.needs_input_grad) and foresees_backward(primitive.op):
+            grads = [torch.empty_like(y) if carries_grad(y) else None for y in results]
+            with contextlib.suppress(GradientError):  # It is raised again if there is a backward.
+                _gradients(ctx, saved, grads)
         return tuple(results)
 
     @staticmethod
     @_private.untraced
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        if all(grad is None for grad in grads):
-            return (None,) * len(ctx.needs_input_grad)
-        saved = saved_in(ctx)
-
-        def data(slot: Slot) -> Any:
-            return slot if slot.index is None or saved[slot.index] is None else saved[slot.index]
-
-        given = [*map_leaves(data, ctx.kept, Slot), [*grads]]
-        given = map_leaves(_private.unwrap_if_dead, given, torch.Tensor)
-        return None, *ctx.primitive.vjp(*given, ctx.needs_input_grad[1:])
+        return None, *_gradients(ctx, saved_in(ctx), grads)
 
     @staticmethod
     @_private.untraced
@@ -212,6 +209,17 @@ class _Differentiated(_private.SingleLevelFunction):  # type: ignore[misc]
 
 
 _attach: Final = partial(_private.apply_at_one_level, _Differentiated)
+
+
+def _gradients(ctx: Any, saved: Tensors, grads: Tensors) -> Any:
+    def data(slot: Slot) -> Any:
+        return slot if slot.index is None or saved[slot.index] is None else saved[slot.index]
+
+    if all(grad is None for grad in grads):
+        return [None] * len(ctx.needs_input_grad[1:])
+    given = [*map_leaves(data, ctx.kept, Slot), [*grads]]
+    given = map_leaves(_private.unwrap_if_dead, given, torch.Tensor)
+    return ctx.primitive.vjp(*given, ctx.needs_input_grad[1:])
 
 
 def _tangents(primitive: Primitive, given: list[Any], varies: Any) -> Any:
@@ -250,10 +258,10 @@ def each(fn: Callable[[Any], Any], nest: Any, batch: Batch) -> Any:
         is_outline = is_batched and type(item) is Slot
         return Slot(item.shape[1:], item.dtype, item.index) if is_outline else item
 
-    items, results = leaves(nest, _KEPT), []
+    items, results = leaves(nest, KEPT), []
     dims = [0 if flag else None for flag in batch.flags]
     in_dims = tuple(dim for x, dim in zip(items, dims, strict=True) if type(x) is not Slot)
-    nest = replaced(nest, map(element, items, batch.flags), _KEPT)
+    nest = replaced(nest, map(element, items, batch.flags), KEPT)
 
     def flat(*tensors: torch.Tensor) -> list[torch.Tensor]:
         results.append(fn(replaced(nest, tensors)))
@@ -280,39 +288,3 @@ def stacked(op: Op, rows: list[Any]) -> Any:
         )
     columns = zip(*[leaves(row, torch.Tensor) for row in rows], strict=True)
     return replaced(rows[0], map(torch.stack, columns))
-
-
-class Mapped(Primitive):
-    """`inner` for each element of a batch. `run` gives the outputs in any way that it likes, and
-    the derivatives are still those of the elements."""
-
-    def __init__(self, inner: Primitive, batch: Batch, run: Callable[[Any], list[Any]]) -> None:
-        self.op, self.has_views = inner.op, inner.has_views
-        self.saves, self.constants = inner.saves, inner.constants  # type: ignore[method-assign]
-        self._inner, self._batch, self._run = inner, batch, run
-
-    def run(self, values: list[Any]) -> list[Any]:
-        return self._run(values)
-
-    def batch(self, values: list[Any], batch: Batch) -> list[Any]:
-        return Mapped(self, batch, partial(each, self._run, batch=batch))(values)
-
-    def vjp(self, values: list[Any], outputs: list[Any], grads: Tensors, wanted: Any) -> Tensors:
-        flags = [*self._batch.flags, *[True] * len(leaves([outputs, grads], _KEPT))]
-        found = each(
-            lambda given: [*self._inner.vjp(given[0], given[1], given[2], wanted)],
-            [values, outputs, [*grads]],
-            self._batch._replace(flags=flags),
-        )
-        pairs = zip(found, self._batch.flags, strict=True)
-        return [g if g is None or is_batched else g.sum(0) for g, is_batched in pairs]
-
-    def jvp(self, values: list[Any], outputs: list[Any], tangents: Tensors) -> Tensors:
-        own = self._batch.flags
-        flags = [*own, *[True] * len(leaves(outputs, _KEPT))]
-        flags += [flag for flag, t in zip(own, tangents, strict=True) if t is not None]
-        return each(  # type: ignore[no-any-return]
-            lambda given: [*self._inner.jvp(*given)],
-            [values, outputs, [*tangents]],
-            self._batch._replace(flags=flags),
-        )

@@ -319,7 +319,7 @@ class Level:
     def __init__(self) -> None:
         top = _FUNCTORCH.peek_interpreter_stack()
         self.kind: str = _KINDS[top.key()]
-        self._number, self._modes = top.level(), None
+        self.number, self._modes = top.level(), None
         if self.kind == "vmap":
             vmap = _FUNCTORCH.CVmapInterpreterPtr(top)
             self.size, self.randomness = vmap.batchSize(), _RANDOMNESS[vmap.randomness()]
@@ -352,12 +352,12 @@ class Level:
         return self._typed.lift(unwrap_if_dead(tensor))  # type: ignore[no-any-return]
 
     def unwrap_batch(self, tensor: torch.Tensor) -> tuple[torch.Tensor, int | None]:
-        return _FUNCTORCH._unwrap_batched(unwrap_if_dead(tensor), self._number)  # type: ignore[no-any-return]
+        return _FUNCTORCH._unwrap_batched(unwrap_if_dead(tensor), self.number)  # type: ignore[no-any-return]
 
     def unwrap(self, tensor: torch.Tensor) -> Any:
         if self.kind != "functionalize":
-            return _FUNCTORCH._unwrap_for_grad(unwrap_if_dead(tensor), self._number)
-        if _FUNCTORCH.maybe_get_level(tensor) != self._number:
+            return _FUNCTORCH._unwrap_for_grad(unwrap_if_dead(tensor), self.number)
+        if _FUNCTORCH.maybe_get_level(tensor) != self.number:
             return tensor
         torch._sync(tensor)  # type: ignore[attr-defined, no-untyped-call]
         return _FUNCTORCH._unwrap_functional_tensor(tensor, self._typed.functionalizeAddBackViews())
@@ -365,10 +365,10 @@ class Level:
     def wrap(self, tensor: torch.Tensor) -> Any:
         """For `vmap`, the batch is its first axis."""
         if self.kind == "vmap":
-            return _FUNCTORCH._add_batch_dim(tensor, 0, self._number)
+            return _FUNCTORCH._add_batch_dim(tensor, 0, self.number)
         if self.kind == "functionalize":
-            return _FUNCTORCH._wrap_functional_tensor(tensor, self._number)
-        return _FUNCTORCH._wrap_for_grad(tensor, self._number)
+            return _FUNCTORCH._wrap_functional_tensor(tensor, self.number)
+        return _FUNCTORCH._wrap_for_grad(tensor, self.number)
 
     def with_torch_rule(self, rule: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> Any:
         """Under `vmap`, the call by a rule as `torch.library.register_vmap` takes it."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Final
 
+import numpy as np
 import torch
 
 from opreg._core import Op, Tensor, abstract_like, abstract_tensor
@@ -35,6 +36,7 @@ from opreg.torch._backwards import (
     pull_back,
 )
 from opreg.torch._batching import call_op, run_vmap_impl
+from opreg.torch._linearity import nonlinearity
 from opreg.torch._packing import op_of, token_of
 from opreg.torch._primitives import Batch, elements, stacked
 from opreg.torch._pushforwards import tangents_by_impl
@@ -45,6 +47,7 @@ from opreg.torch._values import in_torch
 
 # `derivatives` has, for each time that the rule is differentiated, how many tensors it took.
 _SCHEMA: Final = "(str op, str key, Any call, Any likes, int[] derivatives, Tensor[] x) -> Tensor[]"
+_LINEARITY: Final = "linearity"  # In place of a key, it asks `is_nonlinear`.
 _ops: dict[bool, Op] = {}  # By whether the rule has effects.
 
 
@@ -168,6 +171,13 @@ def _batch_like(op: Op, values: list[Any], flags: list[Any], size: Any) -> list[
 RULES: Final = {"Autograd": _as_backward, "JVP": _as_jvp, "Vmap": _as_vmap}
 
 
+def is_nonlinear(values: list[Any], flags: list[bool]) -> Tensor:
+    """Of a call of the op, as a function of the tensors that `flags` marks. It is 0-d."""
+    op, key, call, likes, derivatives, x = values
+    question = [key, call, likes, derivatives, flags]
+    return _ops[False](op, _LINEARITY, question, [((), np.dtype(bool))], [], x)[0]  # type: ignore[no-any-return]
+
+
 # The op's own impls.
 
 
@@ -192,6 +202,8 @@ def _backward(rule: Op, ctx: Any, grads: list[Any]) -> list[Tensor]:
 
 def _kernel(op: str, key: str, call: Any, likes: Any, derivatives: Any, x: Any) -> Any:
     target = op_of(op)
+    if key == _LINEARITY:
+        return [torch.tensor(_is_nonlinear(target, x, *call), device=x[0].device)]
     impl: Any = target._impl(key)
     function = partial(_RUN[key], target, call, likes)
     if derivatives and (
@@ -200,20 +212,28 @@ def _kernel(op: str, key: str, call: Any, likes: Any, derivatives: Any, x: Any) 
     ):
         raise not_differentiable(target, key)
     for count in derivatives:
-        function = partial(_derivative, function, count, not_differentiable(target, key))
+        function = partial(_derivative, function, count)
     # A rule in torch may work in place, as on PyTorch's tape, and opreg's arrays are not its own.
     return function([tensor.clone() for tensor in x])
 
 
-def _derivative(
-    function: Callable[..., Any], count: int, refusal: Exception, tensors: list[torch.Tensor]
-) -> Any:
+def _is_nonlinear(
+    op: Op, x: list[Any], key: str, call: Any, likes: Any, derivatives: Any, flags: list[bool]
+) -> bool:
+    if derivatives and not any(flags[: derivatives[-1]]):
+        return False  # PyTorch's own gradients are linear in those that it is given.
+    function, found = partial(_RUN[key], op, call, likes), []
+    for count in derivatives:
+        function = partial(_derivative, function, count)
+    impl: Any = op._impl(key)
+    try_on_fakes(op, impl.key, lambda fakes: found.append(nonlinearity(function, fakes, flags)), x)
+    return found != [""] and impl.key != "Composite"
+
+
+def _derivative(function: Callable[..., Any], count: int, tensors: list[torch.Tensor]) -> Any:
     floating = [tensor.is_floating_point() for tensor in tensors[:count]]
     with by_tape(tensors[:count], floating) as (inputs, varied, create_graph):
         outputs = [y for y in function(inputs) if y.is_floating_point()]
-        # Forward mode tries gradients of NaN. One that comes through has passed a detach().
-        if any(not y.requires_grad and y.isnan().any() for y in outputs):
-            raise refusal
         found = pull_back(zip(outputs, tensors[count:], strict=True), varied, create_graph)
     return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
 

@@ -22,11 +22,11 @@ from opreg.torch._batching import Vmapped, call_op, run_vmap_impl, vmap_in_torch
 from opreg.torch._devices import main_device
 from opreg.torch._fakes import fake_results
 from opreg.torch._lowered import find_trace, run_composite, run_traced
+from opreg.torch._mapped import Mapped
 from opreg.torch._op_calls import OpCall, with_copies, write_back
 from opreg.torch._opaque import Opaque
 from opreg.torch._primitives import (
     Batch,
-    Mapped,
     each,
     elements,
     is_differentiated,
@@ -63,14 +63,13 @@ def call_batched(op: Op, values: list[Any], batch: Batch) -> list[Any]:
     info = info_of(op)
     if info.written_at:
         _check_written(op, values, batch)
-    if "Vmap" not in op._declared and (merge := _merge(op, values, batch)) is not None:
-        return _merged(op, values, merge)
-    has_rule = info.has_views or "Vmap" in op._declared or "Composite" in op._declared
-    if not (has_rule and any(batch.flags)):
+    if not any(batch.flags):
         return _looped(op, values, batch)
     if not is_differentiated(leaves(values, torch.Tensor)):
         return _by_rules(op, values, batch)
-    # The ops of a Vmap impl or a Composite need not have the op's derivatives.
+    has_rule = info.has_views or "Vmap" in op._declared or "Composite" in op._declared
+    if not (has_rule or _merge(op, values, batch)):
+        return _looped(op, values, batch)
     call = OpCall(op, values)
     mapped = Mapped(call, batch, lambda given: _by_rules(op, with_copies(op, given), batch))
     return call.writing(values, mapped)
@@ -129,15 +128,23 @@ def _by_impl(op: Op, values: list[Any], batch: Batch) -> Any:
     return write_back(op, values, outputs)
 
 
-def _merge(op: Op, values: list[Any], batch: Batch) -> Merge | None:
-    if op._axes is None:
+def call_summed(op: Op, values: list[Any], batch: Batch) -> tuple[list[Any], Merge] | None:
+    """The outputs of one merged call, if only with sums over the batch there can be one."""
+    if op.schema.is_mutable or "Vmap" in op._declared or _merge(op, values, batch):
+        return None
+    merge = _merge(op, values, batch, sums=True)
+    return merge and (_merged(op, values, merge), merge)
+
+
+def _merge(op: Op, values: list[Any], batch: Batch, sums: bool = False) -> Merge | None:
+    if op._axes is None or (type(batch.size) is int and not batch.size and op._impl("Abstract")):
         return None
     flags = iter(batch.flags)
     shapes = [
         [x.shape[next(flags) :] for x in leaves(values[i], torch.Tensor)]
         for i in info_of(op).tensor_at
     ]
-    return merge_for(op, shapes, batch.flags, batch.size)
+    return merge_for(op, shapes, batch.flags, batch.size, sums)
 
 
 def _merged(op: Op, values: list[Any], merge: Merge) -> list[Any]:
@@ -146,7 +153,9 @@ def _merged(op: Op, values: list[Any], merge: Merge) -> list[Any]:
     # A kernel that serves a loop may take its arguments to be dense.
     given = replaced(values, [x if x is old else x.contiguous() for x, old in pairs])
     outputs = [
-        map_leaves(partial(merge.output, torch, at), output, torch.Tensor)
+        output
+        if merge.is_summed(at)
+        else map_leaves(partial(merge.output, torch, at), output, torch.Tensor)
         for at, output in enumerate(call_op(op, given))
     ]
     return write_back(op, values, outputs) if op.schema.is_mutable else outputs

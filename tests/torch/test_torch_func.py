@@ -140,6 +140,47 @@ def test_the_backward_of_a_merged_batch_is_one_call(define):
     assert calls == [(256, 2)] * 2
 
 
+@pytest.mark.parametrize("arrays", ["numpy", "torch"])
+@pytest.mark.parametrize("way", [lambda fn: fn, compiled])
+@pytest.mark.parametrize("finish", [lambda dw: dw, abs])
+def test_a_sum_in_that_backward_is_merged_unless_it_is_read(define, arrays, way, finish):
+    calls = []
+
+    def gradients(g, x, w):
+        calls.append(g.shape)
+        return g * w, (g * x).reshape(-1, 3).sum(0)
+
+    def backward(ctx, grad):
+        dx, dw = both(grad, ctx.inputs.x, ctx.inputs.w)
+        return dx, finish(dw)
+
+    schema = "g(Tensor g, Tensor x, Tensor w) -> (Tensor, Tensor)"
+    both = define(schema, axes="... [d], ... [d], [d] -> ... [d], + [d]", CPU=gradients)
+    schema, axes = "f(Tensor x, Tensor w) -> Tensor", "... [d], [d] -> ... [d]"
+    op = define(schema, arrays=arrays, axes=axes, CPU=lambda x, w: x * w, Autograd=backward)
+    x, w = X.repeat(2, 1).view(2, 2, 3).requires_grad_(), W.clone().requires_grad_()
+    way(vmap(vmap(op, (0, None)), (0, None)))(x, w).sum().backward()
+    assert_close((x.grad, w.grad), (W.expand(2, 2, 3), finish(x).sum((0, 1))))
+    assert finish is abs or calls == [(2, 2, 3)]
+
+
+@pytest.mark.parametrize("arrays", ["numpy", "torch"])
+def test_a_backward_sees_one_element_of_a_merged_batch(define, arrays):
+    def clip(ctx, grad):
+        return grad / (grad * grad).sum() ** 0.5
+
+    op = define(arrays=arrays, axes="... -> ...", CPU=lambda x: x * 1, Autograd=clip)
+    found = func.grad(lambda x: (vmap(op)(x) * X).sum())(X)
+    assert_close(found, torch.nn.functional.normalize(X))
+
+
+def test_a_large_shared_gradient_is_summed_in_parts(monkeypatch):
+    monkeypatch.setattr("opreg.torch._mapped._MAX_HELD", 7)
+    x, transform = torch.cat([X, X.cos(), X[:1]]), TRANSFORMS["grad of vmap"]
+    for kind in ("axes", "torch_writes_with_axes"):
+        assert_close(transform(KINDS[kind], x, W), transform(reference, x, W))
+
+
 def test_shapes_that_do_not_fit_axes_are_refused():
     with pytest.raises(opreg.ShapeError, match="the axis d has size 3 in 'x'"):
         vmap(KINDS["axes"], (0, None))(X, W[:1])

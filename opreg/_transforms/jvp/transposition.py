@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from opreg._context import using
-from opreg._core import Device, Op, Tensor, call
+from opreg._core import Device, Op, Tensor, call, hooks
 from opreg._core.describe import user_line
 from opreg._core.interpreter import Interpreter
 from opreg._core.schema_info import info_of, leaves, map_leaves, map_tensors, tensors_in
@@ -225,8 +225,12 @@ def _transpose(equation: Equation, seeds: dict[Tracked, Tensor], linearize: Line
         if op._builtin or op._is_rule:
             saved = saved_as_is(linearize.unwrapped([values, outputs]))
             found = op_vjp(op, saved[0], saved[1], given, wanted, device)
-            if op._is_rule:
-                _require_linear(equation, given, found, linearize)
+            if op._is_rule:  # Its calls cannot be listed, so PyTorch must tell.
+                assert hooks.torch is not None
+                verdict = hooks.torch.is_nonlinear(linearize.unwrapped(values), wanted)
+                call(
+                    REQUIRE_ZERO, verdict, linearize.problem("it is not, or it drops their history")
+                )
         else:
             found = Linearize(current_stack(), False).backward(
                 op, values, outputs, given, wanted, device
@@ -242,24 +246,6 @@ def _transpose(equation: Equation, seeds: dict[Tracked, Tensor], linearize: Line
             gradient = _zero_where_masked(gradient, given[0])
         if gradient is not None:
             _add(seeds, operand, gradient)
-
-
-def _require_linear(
-    equation: Equation, given: dict[int, Tensor], found: list[Any], linearize: Linearize
-) -> None:
-    """For a backward whose calls cannot be listed. Its derivative, which was `found` at zero,
-    must not depend on the gradients, so it is the same where they are NaN.
-    """
-    op, values, outputs = equation
-    operands = leaves(values, Linearize.value_types)
-    wanted = [type(operand) is Tracked for operand in operands]
-    elsewhere = map_leaves(lambda g: full(g.shape, math.nan, g.dtype, g.device), values, Tracked)
-    saved = saved_as_is([elsewhere, linearize.unwrapped(outputs)])
-    again = op_vjp(op, saved[0], saved[1], given, wanted, operands[0].device)
-    for a, b, want in zip(found, again, wanted, strict=True):
-        if want and a is not None:
-            differs = where(isnan(a), 0, where(a == b, 0, 1))
-            call(REQUIRE_ZERO, differs, linearize.problem("it is not"))
 
 
 def _zero_where_masked(gradient: Tensor, seed: Tensor) -> Tensor:
