@@ -19,7 +19,7 @@ from opreg.torch._opaque import Opaque, kind_of_call, on_fakes, refuse_missing_b
 from opreg.torch._primitives import is_differentiated, is_transformed, replaced, require
 from opreg.torch._pullbacks import Pullback, Rule, TorchTensors, evaluate
 from opreg.torch._pushforwards import Pushforward
-from opreg.torch._reading import has_effects, hides_derivative, may_trace, uses_tape
+from opreg.torch._reading import has_effects, hides_derivative, may_trace, uses_tape, works_in_place
 from opreg.torch._saved import carries_grad
 from opreg.torch._tracing import is_recording, is_traced, is_watched
 
@@ -52,6 +52,8 @@ def _run_inline(rule: Rule, tensors: TorchTensors, place: torch.device) -> Any:
         is_transformed(present) and uses_tape(op, impl.key)
     ):
         return NotImplemented
+    if is_graph and "vmap" in _private.kinds_of_levels() and works_in_place(op, impl.key):
+        return NotImplemented  # Fakes would log the error of the attempt below.
     trial = trial_of(rule, tensors, place)
     if not trial.traces or (in_levels and trial.writes):
         return NotImplemented

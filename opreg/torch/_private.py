@@ -387,6 +387,18 @@ def unwrapped(tensor: torch.Tensor, keeps_views: bool = False) -> torch.Tensor:
     return tensor
 
 
+def varies_at_a_level(tensor: torch.Tensor) -> bool:
+    """Whether it is batched, or may have a derivative. Only the top level shows its tangents."""
+    kinds = {each.level(): _KINDS[each.key()] for each in _FUNCTORCH.get_interpreter_stack() or ()}
+    while is_wrapped(tensor):
+        level = _FUNCTORCH.maybe_get_level(tensor)
+        is_hidden = kinds.get(level) == "jvp" and level != max(kinds) and tensor.is_floating_point()
+        if is_hidden or kinds.get(level) == "vmap" or (tensor.requires_grad and level in kinds):
+            return True
+        tensor = _functorch.get_unwrapped(tensor)
+    return False
+
+
 def apply_at_one_level(function: Any, *args: Any) -> Any:
     with enable_single_level_autograd_function():
         return function.apply(*args)

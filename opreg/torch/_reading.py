@@ -106,7 +106,7 @@ def uses_tape(op: Op, key: str) -> bool:
 def reads_memory(op: Op, key: str) -> bool:
     """Whether it may launch a kernel itself, or take a tensor to another library."""
     found = reading_of(op, key)
-    launches = any(_package_of(type(each)) == "triton" for each in found.objects)
+    launches = any(_package_of(type(guard.value)) == "triton" for guard in found.guards)
     return launches or not _MEMORY.isdisjoint(found.names) or any(map(is_extension, found.objects))
 
 

@@ -88,12 +88,24 @@ class Binder:
                 f"{self.name}: a tensor that needs a gradient was passed for a number, which has "
                 "none. Declare that argument as Tensor, or detach() it."
             )
+        if _is_followed(value):
+            raise ConversionError(
+                f"{self.name}: a tensor that torch.func or forward mode follows was passed for a "
+                "number, which has no batch and no derivative. Declare that argument as Tensor, or "
+                "pass a Python number."
+            )
         if not torch.compiler.is_dynamo_compiling() and _private.is_jit_tracing():
             raise UnsupportedError(
                 f"{self.name}: torch.jit.trace would keep this run's value of a size or a tensor "
                 "that is passed for a number. Use torch.export, or pass int(size) to keep it."
             )
         return value.item()
+
+
+def _is_followed(number: torch.Tensor) -> bool:
+    if _private.in_dual_level() and _private.has_tangent(number):
+        return True
+    return not torch.compiler.is_dynamo_compiling() and _private.varies_at_a_level(number)
 
 
 def binder_of(op: Op) -> Binder:

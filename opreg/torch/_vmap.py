@@ -133,7 +133,7 @@ def call_summed(op: Op, values: list[Any], batch: Batch) -> tuple[list[Any], Mer
     if op.schema.is_mutable or "Vmap" in op._declared or _merge(op, values, batch):
         return None
     merge = _merge(op, values, batch, sums=True)
-    return merge and (_merged(op, values, merge), merge)
+    return None if merge is None else (_merged(op, values, merge), merge)
 
 
 def _merge(op: Op, values: list[Any], batch: Batch, sums: bool = False) -> Merge | None:

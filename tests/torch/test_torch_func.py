@@ -302,6 +302,21 @@ def test_a_tangent_is_its_own(define, arrays):
     assert torch.equal(func.jvp(lambda x: op(x).mul_(2) + x, (W,), (W.clone(),))[1], W * 3)
 
 
+def test_a_number_takes_no_batch_and_no_tangent():
+    def shifted(shift):
+        return KINDS["axes"](X, W, shift).sum()
+
+    def scaled(shift):
+        return func.grad(lambda scale: scale * shifted(shift))(W[0])
+
+    for transform in (func.jacfwd(shifted), func.jacfwd(scaled), func.grad(scaled)):
+        with pytest.raises(opreg.ConversionError, match="Declare that argument as Tensor"):
+            transform(W[0])
+    with pytest.raises(opreg.ConversionError, match="no batch"):
+        vmap(shifted)(W)
+    assert func.jacfwd(lambda shift: shifted(shift.detach()))(W[0]) == 0
+
+
 def test_a_composite_that_draws_gives_no_tangent(define):
     rng = np.random.default_rng(0)
     op = define(Composite=lambda x: x * rng.random())
