@@ -4,6 +4,7 @@ Each peer gets the same kernel. A trivial one computes nothing, so that the call
 """
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -131,6 +132,23 @@ def training(report):
     compare(report, "Forward and backward", "{op}(w, w).backward(y)", ops, {"custom_op": 1.5})
 
 
+def batching(report):
+    """With no rule, PyTorch's fallback calls an op for each element."""
+
+    def glued(x, y):
+        return torch.from_numpy(x.numpy() * y.numpy())
+
+    op = opreg.define(f"bench::batched{PURE}", axes="... [d], [d] -> ... [d]")
+    op.impl("CPU")(lambda x, y: x * y)
+    ops = {"opreg": op, "a loop": custom_op("looped", PURE, glued)}
+    ruled = ops["register_vmap"] = custom_op("ruled", PURE, glued)
+    ruled.register_vmap(lambda info, dims, x, y: (ruled(x.movedim(dims[0], 0), y), 0))
+    batch = torch.ones(256, 8)
+    ops = {label: partial(torch.vmap(op, (0, None)), batch) for label, op in ops.items()}
+    torch._C._functorch._set_vmap_fallback_warning_enabled(False)
+    compare(report, "torch.vmap of 256", "{op}(y)", ops, {"a loop": 20, "register_vmap": None})
+
+
 def ten_calls(op, is_pure):
     def run(x, y):
         for _ in range(10):
@@ -154,7 +172,7 @@ def inductor(report):
 def main():
     torch.set_num_threads(1)
     report = Report("Ops on torch tensors")
-    for section in (torch_kernels, numpy_kernels, native_kernel, training, inductor):
+    for section in (torch_kernels, numpy_kernels, native_kernel, training, batching, inductor):
         section(report)
     report.finish()
 

@@ -8,7 +8,7 @@ from typing import Any
 from opreg._core import Device, Op
 from opreg._core.schema_info import info_of, map_arguments, map_leaves
 from opreg._core.stack import current_stack
-from opreg._transforms.vmap.batch import Batch, _flags
+from opreg._transforms.vmap.batch import Batch
 from opreg._transforms.vmap.values import Batched
 
 
@@ -22,7 +22,5 @@ def call_vmap_impl(
     info, feed = info_of(op), iter(flags)
     impl: Any = op._impl("Vmap")
     given = map_arguments(lambda x: Batched(x) if next(feed) else x, info, values)
-    outputs = Batch(current_stack(), size)._run_rule(
-        op, impl.fn, given, _flags(info, given), device
-    )
+    outputs = Batch(current_stack(), size).run_rule(op, impl.fn, given, device)
     return map_leaves(lambda y: y.data, outputs, Batched)

@@ -11,7 +11,7 @@ from opreg._errors import GradientError
 from opreg._transforms.jvp import jvp
 from opreg._transforms.jvp.rules import has_rule, tangents_of
 from opreg._transforms.jvp.transposition import Undefined
-from opreg._transforms.vmap.batch import _unless_stateful
+from opreg._transforms.vmap.batch import unless_stateful
 
 
 def op_jvp(
@@ -37,7 +37,7 @@ def _through_composite(op: Op, values: list[Any], tangents: list[Any]) -> list[T
         return tensors_in(call(op.functional, *map_arguments(lambda _: next(feed), info, values)))
 
     run = partial(jvp, outputs, [tensors[at] for at in moving], [tangents[at] for at in moving])
-    found = NotImplemented if op.effectful else _unless_stateful(op, run)
+    found = NotImplemented if op.effectful else unless_stateful(op, run)
     if found is NotImplemented:
         raise GradientError(
             f"forward mode runs the Composite of {op.name} again, which draws or has an effect, "

@@ -29,7 +29,7 @@ from opreg._errors import ConversionError, GradientError, GuardError
 from opreg._ir.nodes import Node, Value, operands, renamed, renamed_outputs
 from opreg._ir.signature import Slot, check_registry
 from opreg._ir.symbols import symbols_given
-from opreg._lowering.batching import call_vmap_impl as call_vmap_impl
+from opreg._lowering.batching import call_vmap_impl
 from opreg._lowering.state import effect_seen, foreseen_effect, handler_seen, is_on_mutable
 from opreg._lowering.tangents import op_jvp
 from opreg._ops.basics import REQUIRE

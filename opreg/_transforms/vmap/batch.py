@@ -138,14 +138,14 @@ class Batch(Decompose):
             return NotImplemented
         if self.closes_over_values(op):
             return NotImplemented
-        impl, flags = depend_on_impl(original, "Vmap"), _flags(info, values)
-        rule = rule_from_facts(original, flags) if impl is None else impl.fn
+        impl = depend_on_impl(original, "Vmap")
+        rule = rule_from_facts(original, _flags(info, values)) if impl is None else impl.fn
         if not (rule or original._axes) or self._differentiates_composite(original, values):
             return NotImplemented
         outputs = NotImplemented
         if rule is not None:
             arguments = values if op is original else values[:-1]
-            run = partial(self._run_rule, original, rule, arguments, flags, device)
+            run = partial(self.run_rule, original, rule, arguments, device)
             outputs = self._keeping_gradient(op, values, device, run)
         if outputs is NotImplemented and original._axes:
             outputs = self._by_axes(op, values, device)
@@ -196,15 +196,10 @@ class Batch(Decompose):
     def _is_differentiated(self, values: list[Any]) -> bool:
         return any(map(self.carries_derivative, leaves(values, self.value_types)))
 
-    def _run_rule(
-        self,
-        op: Op,
-        rule: Callable[..., Any],
-        values: list[Any],
-        flags: dict[str, Any],
-        device: Device,
-    ) -> Any:
+    def run_rule(self, op: Op, rule: Callable[..., Any], values: list[Any], device: Device) -> Any:
+        """The outputs of the functional form by a Vmap impl, or NotImplemented."""
         info = info_of(op)
+        flags = _flags(info, values)
         with self.outside(), using(device=device):
             arguments = self.unwrapped(values)
             for i in info.written_at:
@@ -252,7 +247,7 @@ class Batch(Decompose):
             return NotImplemented
         run = partial(super().decompose, op, values, device)
         if not op.original._builtin and composite_of(op) is not None:
-            run = partial(_unless_stateful, op.original, run)
+            run = partial(unless_stateful, op.original, run)
         return self._keeping_gradient(op, values, device, run)
 
     def fall_back(self, op: Op, values: list[Any], device: Device) -> Any:
@@ -378,7 +373,7 @@ def _covers(base: Tensor, path: Path) -> bool:
     )
 
 
-def _unless_stateful(op: Op, run: Callable[[], Any]) -> Any:
+def unless_stateful(op: Op, run: Callable[[], Any]) -> Any:
     """`run()`, which runs a Composite once. NotImplemented where each element must run its own."""
     reachable = reachable_from(op)
     if reachable.is_pure:
