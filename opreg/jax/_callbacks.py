@@ -46,7 +46,7 @@ def is_eager(operands: Sequence[Any]) -> bool:
 
 def by_callback(host: Host, results: Results, aliases: Mapping[int, int]) -> Callable[..., Any]:
     callback = partial(run_on_buffers, host, aliases)
-    return buffer_callback(callback, list(results), input_output_aliases=dict(aliases))
+    return buffer_callback(callback, list(results), input_output_aliases=dict(aliases))  # type: ignore[no-any-return]
 
 
 def call_host(
@@ -90,16 +90,27 @@ def run_on_buffers(
     host: Host, aliases: Mapping[int, int], context: Any, outputs: Sequence[Any], *inputs: Any
 ) -> None:
     """What XLA calls, with its own buffers."""
-    with keeping_subnormals(), _stream_of(context, [*outputs, *inputs]):
-        targets = [_view(buffer, True) for buffer in outputs]
-        arrays = [
-            targets[aliases[i]] if i in aliases else _view(buffer, False)
-            for i, buffer in enumerate(inputs)
-        ]
-        # XLA may run this on the caller's thread, whose modes are not this call's.
-        for target, value in zip(targets, Context().run(host, arrays), strict=True):
-            if value is not target:
-                target[...] = value
+    buffers = [*inputs, *outputs]
+    if buffers and _is_cuda(buffers[0]):
+        with _stream_of(context, buffers[0]):
+            _fill(host, aliases, [*map(_cupy().asarray, buffers)], len(inputs))
+        return
+    arrays = [*map(np.asarray, buffers)]
+    for array in arrays[: len(inputs)]:
+        array.setflags(write=False)  # XLA hands its inputs over as writeable.
+    _fill(host, aliases, arrays, len(inputs))
+
+
+def _fill(host: Host, aliases: Mapping[int, int], arrays: list[Any], count: int) -> None:
+    """The first `count` arrays are the operands, and the others get the results."""
+    operands, targets = arrays[:count], arrays[count:]
+    for at, to in aliases.items():
+        operands[at] = targets[to]
+    # XLA may run this on the caller's thread, whose modes are not this call's.
+    values = keeping_subnormals(Context().run, host, operands)
+    for target, value in zip(targets, values, strict=True):
+        if value is not target:
+            target[...] = value
 
 
 def call_host_in_order(
@@ -118,8 +129,7 @@ def call_host_in_order(
             np.ravel(np.asarray(x)).view(dtype).reshape(shape) if is_wide(dtype) else x
             for x, (shape, dtype) in zip(arrays, types, strict=True)
         ]
-        with keeping_subnormals():
-            values = _on_copies(host, results, aliases, given)
+        values = keeping_subnormals(_on_copies, host, results, aliases, given)
         return [
             y.ravel().view(like.dtype).reshape(like.shape) if is_wide(y.dtype) else y
             for y, like in zip(values, carriers, strict=True)
@@ -142,26 +152,14 @@ def _is_cuda(buffer: Any) -> bool:
     return bool(buffer.__dlpack_device__()[0] == 2)
 
 
-def _view(buffer: Any, writeable: bool) -> Any:
-    if _is_cuda(buffer):
-        return _cupy().asarray(buffer)
-    array = np.asarray(buffer)
-    if not writeable:
-        array.flags.writeable = False  # XLA hands its inputs over as writeable.
-    return array
-
-
 def _cupy() -> Any:
     get_backend("cuda")  # It says what to install.
     return importlib.import_module("cupy")
 
 
 @contextmanager
-def _stream_of(context: Any, buffers: Sequence[Any]) -> Iterator[None]:
-    """On a GPU, CuPy's work goes to XLA's stream."""
-    if not buffers or not _is_cuda(buffers[0]):
-        yield
-        return
+def _stream_of(context: Any, buffer: Any) -> Iterator[None]:
+    """CuPy's work goes to XLA's stream."""
     cuda, stream = _cupy().cuda, SimpleNamespace(__cuda_stream__=lambda: (0, context.stream))
-    with cuda.Device(buffers[0].__dlpack_device__()[1]), cuda.Stream.from_external(stream):
+    with cuda.Device(buffer.__dlpack_device__()[1]), cuda.Stream.from_external(stream):
         yield

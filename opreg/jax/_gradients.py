@@ -18,7 +18,7 @@ from opreg._transforms.autograd.tape import saves_of
 from opreg.jax import _traces
 from opreg.jax._callbacks import is_eager
 from opreg.jax._calls import Call, Operand, struct_of
-from opreg.jax._effects import may_have_effect
+from opreg.jax._effects import backward_may_have_effect
 from opreg.jax._linear import is_inexact, linear_map, merged, with_tangents
 from opreg.jax._opaque import call_opaque
 from opreg.jax._pullbacks import call_differentiable, run_backward, run_forward
@@ -109,9 +109,8 @@ class Derivative:
         return {i: next(feed) for i in self._inputs}, {i: next(feed) for i in self._outputs}
 
     def traced(self, residuals: list[Any], cotangents: list[Any]) -> _traces.Staged:
-        return _traces.vjp(
-            self.call, *self._by_place(residuals), self._seeds(cotangents), self.wanted
-        )
+        seeds = self._seeds(cotangents)
+        return _traces.vjp(self.call, *self._by_place(residuals), seeds, self.wanted)
 
     def _seeds(self, cotangents: list[Any]) -> dict[int, Any]:
         return {i: g for i, g in zip(self.seeded, cotangents, strict=True) if g is not None}
@@ -128,13 +127,14 @@ class Derivative:
                     raise
                 return pullback(seeds)
         _traces.depend_on([op])
-        staged: _traces.Staged = ""
+        reason = ""
         if self._is_state_fixed:
             if (pullback := self._by_jax(residuals)) is not None:
                 return pullback(seeds)
             if callable(staged := self.traced(residuals, cotangents)):
                 return staged()
-        in_order = may_have_effect(op, isinstance(staged, _traces.Effectless))
+            reason = staged
+        in_order = backward_may_have_effect(op, reason)
         return self._in_callback(run_backward, residuals, seeds, in_order)
 
     @property
@@ -169,7 +169,7 @@ class Derivative:
         call, is_backward = self.call, run is run_backward
         places = self.wanted if is_backward else self.seeded
         likes = [(call.operands if is_backward else call.results)[i] for i in places]
-        name = f"{'backward' if is_backward else 'JVP'} of {call.op.name}"
+        name = f"the {'backward' if is_backward else 'JVP'} of {call.op.name}"
         fn = partial(self._on_host, run, len(residuals), list(vectors), places)
         return call_differentiable(
             name, fn, likes, *residuals, *vectors.values(), in_order=in_order

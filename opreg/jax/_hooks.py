@@ -8,12 +8,16 @@ import jax
 import jax.numpy as jnp
 
 from opreg._core import Op
-from opreg._core.explain import first_of, named
+from opreg._core.explain import first_of, named, options_of
 from opreg._core.schema_info import leaves
+from opreg._lowering.tracing import DECLINES
 from opreg.jax import _native, _traces
-from opreg.jax._calls import Call
+from opreg.jax._calls import Call, Operand
 from opreg.jax._gradients import Derivative
 from opreg.jax._linear import is_inexact
+from opreg.jax._steps import OpStep
+
+_JAX_OWN = "JAX's own, of the traced Composite"
 
 
 class Hooks:
@@ -23,7 +27,7 @@ class Hooks:
         """What the call does under `jax.jit`. Nothing for a call that has no JAX array."""
         if not leaves((args, kwargs), jax.Array):
             return ""
-        lines = [str(op.schema), f"defined at {op._location}"]
+        lines = [str(op.schema), f"defined at {op._location}", *options_of(op)]
         if op._retired:
             return "\n  ".join([*lines, f"runs nothing: it {op._retired}"])
         call = Call(op.original, args, kwargs)
@@ -33,21 +37,65 @@ class Hooks:
 
 
 def _lines(call: Call, operands: list[Any]) -> list[str]:
-    op = call.op
     lines, is_traced = _forward(call, operands)
+    lines += _derivatives(call, operands, is_traced)
+    if is_traced:
+        return [*lines, *[f"{what}: {_JAX_OWN}" for what in ("batching", "sharding")]]
+    return [*lines, *_batching(call, operands), _sharding(call)]
+
+
+def _derivatives(call: Call, operands: list[Any], is_traced: bool) -> list[str]:
+    op = call.op
     wanted = [i for i in call.tensor_operands if is_inexact(operands[i].dtype)]
     derivative = Derivative(call, wanted)
     if not wanted or not derivative.seeded:
-        return lines
-    if is_traced and op._impl("Autograd") is None:
-        return [*lines, "gradient: JAX's own, of the traced Composite"]
-    gradient = f"gradient: {first_of(op, 'Autograd', 'Composite')}"
-    if op._impl("Autograd") is None and op._impl("Composite") is None:
-        return [*lines, gradient]
+        return []
     results = [jnp.zeros(y.shape, y.dtype) for y in call.results]
     seeds = [results[i] for i in derivative.seeded]
-    staged = derivative.traced(derivative.saved(operands, results), seeds)
-    return [*lines, gradient, _verdict("backward", staged)]
+    saved, lines = derivative.saved(operands, results), []
+    if is_traced and op._impl("Autograd") is None:
+        lines.append(f"gradient: {_JAX_OWN}")
+    else:
+        lines.append(f"gradient: {first_of(op, 'Autograd', 'Composite')}")
+        if op._impl("Autograd") or op._impl("Composite"):
+            lines.append(_verdict("backward", derivative.traced(saved, seeds)))
+    if op._impl("JVP") is not None:
+        staged = derivative.traced_forward(saved, [operands[i] for i in wanted])
+        lines += [f"tangents: {first_of(op, 'JVP')}", _verdict("JVP impl", staged)]
+    return lines
+
+
+def _batching(call: Call, operands: list[Any]) -> list[str]:
+    step, places = OpStep(call), range(len(operands))
+    tensors = [i in call.tensor_operands for i in places]
+    if any(tensors) and step.has_vmap_impl(tensors):
+        batch = [
+            jnp.stack([x, x]) if flag else x for x, flag in zip(operands, tensors, strict=True)
+        ]
+        staged = "has an effect" if call.op.effectful else _traces.vmap(call, batch, tensors, 2)
+        if staged != DECLINES:
+            return [f"batching: {first_of(call.op, 'Vmap')}", _verdict("Vmap impl", staged)]
+    rest = "a call for each element"
+    if callable(_traces.composite(call, operands)):
+        rest = "by the traced Composite"
+    merges = {
+        call.info.names[at]: step.merge([i in own or i in call.aliases for i in places], 2)
+        for at in call.info.tensor_at
+        if (own := [operand.index for operand in leaves(call.values[at], Operand)])
+    }
+    names = ", ".join(repr(name) for name, merge in merges.items() if merge is not None)
+    if not names:
+        return [f"batching: {rest}"]
+    return [f"batching: one call, by its axes, for a batch of {names}. Otherwise {rest}"]
+
+
+def _sharding(call: Call) -> str:
+    labels = (label for each in OpStep(call).free_axes().operands for label in each if label)
+    names = ", ".join(dict.fromkeys("..." if x.startswith("...") else x for x in labels))
+    if not names:
+        why = "it is effectful" if call.op.effectful else "this call has no free axis in `axes`"
+        return f"sharding: every axis is gathered, as {why}"
+    return f"sharding: split along {names} with no gather. Any other axis is gathered"
 
 
 def _forward(call: Call, operands: list[Any]) -> tuple[list[str], bool]:

@@ -108,7 +108,6 @@ def _run(key: int, call: _Call, values: Any) -> None:
     run_on_buffers(entry.host, entry.aliases, call, buffers[entry.count :], *buffers[: entry.count])
 
 
-@CFUNCTYPE(c_int, c_void_p, POINTER(_Call), POINTER(_Value), c_int32)
 def _kernel(key: int, call: Any, values: Any, count: int) -> int:
     try:
         _run(key, call.contents, values)
@@ -119,4 +118,5 @@ def _kernel(key: int, call: Any, values: Any, count: int) -> int:
     return 0
 
 
-_ADDRESS: Final = ctypes.cast(_kernel, c_void_p).value or 0
+_THUNK: Final = CFUNCTYPE(c_int, c_void_p, POINTER(_Call), POINTER(_Value), c_int32)(_kernel)
+_ADDRESS: Final = ctypes.cast(_THUNK, c_void_p).value or 0

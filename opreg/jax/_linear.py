@@ -48,10 +48,12 @@ class _Named:
         return self.name
 
 
-class _Rule(_Named):
-    def __init__(self, name: str, fn: TangentRule, again: Function | None) -> None:
-        super().__init__(name, fn)
-        self.again = again
+class _Rule:
+    def __init__(self, name: str, fn: TangentRule | None, again: Function | None) -> None:
+        self.name, self.fn, self.again = name, fn, again
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 _DETACH = _Rule("none", lambda operands, results, tangents: [None], None)
@@ -89,11 +91,21 @@ def with_tangents(
     `again` gives them for other operands, with that derivative. Without it, their transpose is by
     how they were computed.
     """
-    results = detached(results)
+    return _attached(_Rule(name, rule, again), operands, detached(results))
+
+
+def with_transpose(
+    name: str, operands: Sequence[Any], results: Sequence[Any], again: Function
+) -> list[Any]:
+    """`results`, with the derivative that they have. The ops of a linear function may not be."""
+    return _attached(_Rule(name, None, again), operands, list(results))
+
+
+def _attached(rule: _Rule, operands: Sequence[Any], results: list[Any]) -> list[Any]:
     if not any(map(_is_moving, operands)) or not any(is_inexact(y.dtype) for y in results):
         return results
     arrays = varying_like([*operands, *results], [*operands, *results])
-    return list(_attach.bind(*arrays, count=len(operands), rule=_Rule(name, rule, again)))
+    return list(_attach.bind(*arrays, count=len(operands), rule=rule))
 
 
 def detached(arrays: Sequence[Any]) -> list[Any]:
@@ -106,11 +118,13 @@ def with_tangents_of(operands: Sequence[Any], results: Sequence[Any]) -> list[An
     return with_tangents("identity", lambda xs, ys, tangents: tangents, operands, results)
 
 
-def _results(*arrays: Any, count: int, rule: _Named) -> list[Any]:
+def _results(*arrays: Any, count: int, rule: _Rule) -> list[Any]:
     return list(arrays[count:])
 
 
-def _attach_jvp(arrays: Any, tangents: Any, *, count: int, rule: _Named) -> Any:
+def _attach_jvp(arrays: Any, tangents: Any, *, count: int, rule: _Rule) -> Any:
+    if rule.fn is None:
+        return arrays[count:], tangents[count:]
     results = _attach.bind(*arrays, count=count, rule=rule)
     given = [None if type(each) is ad.Zero else each for each in tangents[:count]]
     found = rule.fn(list(arrays[:count]), results, given)
@@ -148,7 +162,7 @@ def _attach_batch(axis: Any, arrays: Any, dims: Any, *, count: int, rule: _Rule)
         return _attach.bind(*arrays, count=count, rule=rule), dims[count:]
     results = _at_front(arrays[count:], dims[count:], axis)
     again = rule.again and jax.vmap(rule.again, tuple(dims[:count]), axis_size=axis.size)
-    batched = _Rule(rule.name, batched_rule(rule.fn, dims[:count]), again)
+    batched = _Rule(rule.name, rule.fn and batched_rule(rule.fn, dims[:count]), again)
     return _attach.bind(*arrays[:count], *results, count=count, rule=batched), [0] * len(results)
 
 

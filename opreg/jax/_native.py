@@ -27,7 +27,7 @@ from opreg._native import abi, get_include
 from opreg._native.building import build
 from opreg.jax._calls import Call, Operand, default_device, struct_of
 
-TARGET = "opreg_native_v2"
+TARGET = "opreg_native_v1"
 # Tags of opreg.h, then this handler's own.
 _NONE, _INT, _BOOL, _FLOAT, _DTYPE, _DEVICE, _STRING, _LIST, _COMPLEX = 0, 1, 2, 3, 5, 6, 8, 32, 33
 _OPERAND, _RESULT, _NUMBER = -1, -2, -3

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,20 +15,19 @@ from opreg._errors import GradientError, RangeError
 from opreg.jax._lax import check, checking, enforce
 from opreg.jax._linear import linear_map, with_tangents
 
-_libm = ctypes.CDLL(None)
+_libm = ctypes.PyDLL(None)  # Unlike a CDLL it keeps the GIL, which another shard would take.
 _Environment = ctypes.c_int64 * 32  # Larger than any C library's fenv_t.
 _USUAL = _Environment()
 _libm.fegetenv(_USUAL)
 
 
-@contextmanager
-def keeping_subnormals() -> Iterator[None]:
+def keeping_subnormals(fn: Callable[..., Any], *args: Any) -> Any:
     """XLA's threads take subnormals for zero. A kernel gets the settings that it has elsewhere."""
     xla = _Environment()
     _libm.fegetenv(xla)
     try:
         _libm.fesetenv(_USUAL)
-        yield
+        return fn(*args)
     finally:
         _libm.fesetenv(xla)
 

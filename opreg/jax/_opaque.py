@@ -19,7 +19,6 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from opreg._core import Op
-from opreg._errors import UnsupportedError
 from opreg._lowering.tracing import DECLINES
 from opreg.jax import _native, _partitioning, _traces
 from opreg.jax._callbacks import Caller, by_callback, call_host, call_host_in_order, is_eager
@@ -83,13 +82,13 @@ def _with_written_batched(
 def _batch(axis: Any, arrays: Any, dims: Any, *, step: Step, **params: Any) -> Any:
     if all(dim is None for dim in dims):
         return _call.bind(*arrays, step=step, **params), [None] * len(step.results)
-    if type(size := axis.size) is not int:
-        raise UnsupportedError(f"{step.name}: JAX's symbolic shapes are not supported")
-    pairs = zip(arrays, dims, strict=True)
+    size, pairs = axis.size, zip(arrays, dims, strict=True)
     arrays = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs]
     flags = [dim is not None for dim in dims]
     arrays, flags = _with_written_batched(step, arrays, flags, size, axis.explicit_mesh_axis)
-    if not size:
+    if type(size) is not int:  # One of `jax.export`.
+        found = _loop(lambda *xs: call_opaque(step, xs), arrays, flags)
+    elif not size:
         found = _zeros(Mapped(step, flags, size), arrays)
     elif params:
         found = _batch_on_device(step, params["launch"], arrays, flags, size)
@@ -155,12 +154,13 @@ def _batch_on_device(
         return [y.reshape(size, step.size, *y.shape[1:]) for y in found]
     if is_eager(arrays):
         return list(_launch(Mapped(step, flags, size), *arrays))
+    return _loop(partial(_on_device, step, launch), arrays, flags)
+
+
+def _loop(fn: Callable[..., list[Any]], arrays: list[Any], flags: list[bool]) -> list[Any]:
     places = [i for i, flag in enumerate(flags) if flag]
-
-    def element(own: list[Any]) -> list[Any]:
-        return _on_device(step, launch, *merged(arrays, places, own))
-
-    return list(jax.lax.map(element, [arrays[i] for i in places]))
+    batches = [arrays[i] for i in places]
+    return list(jax.lax.map(lambda own: fn(*merged(arrays, places, own)), batches))
 
 
 def _launch(step: Step, *arrays: Any, caller: Caller = by_callback, will_meet: bool = False) -> Any:

@@ -12,10 +12,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.lib import xla_client
 from jax._src.sharding_impls import GSPMDSharding, ShardingContext
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import Mesh
+from jaxlib import xla_client
 
 from opreg._core import CPU
 from opreg._core.axes import Labels
@@ -37,6 +37,8 @@ def may_split(context: Any, step: Step) -> bool:
         return False
     # An exported program is partitioned in another process, where no Python can be asked.
     if module.lowering_parameters.for_export or axes.num_devices > jax.device_count():
+        return False
+    if tuple(module.platforms) != (default_device()._key.lower(),):
         return False
     if not step.results or not all(x.size for x in (*step.operands, *step.results)):
         return False
@@ -123,7 +125,7 @@ class _Split:
         order = sorted(range(count), key=lambda device: [column[device] for column in columns])
         return np.reshape(order, [*(max(column) + 1 for column in columns), -1])
 
-    def sharding(self, labels: Labels) -> GSPMDSharding:
+    def sharding(self, labels: Labels) -> Any:
         grid = self._grid(labels)
         if grid.shape[-1] == grid.size:
             return GSPMDSharding.get_replicated(self._devices)

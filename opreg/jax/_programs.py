@@ -119,7 +119,7 @@ class Executable:
         bindings: dict[Any, Any],
         finish: Callable[[list[Any]], list[Any]],
         specs: Sequence[Any] = (),
-    ) -> Callable[[], list[Any]]:
+    ) -> Callable[..., list[Any]]:
         """Traces the run apart from the caller's trace, and gives a function that adds it there.
 
         It is exact whatever `jax_enable_x64` says. `finish` makes of the outputs arrays that JAX

@@ -33,6 +33,7 @@ from opreg.jax._calls import Call, default_device, struct_of
 from opreg.jax._linear import linear_map, merged, with_tangents
 from opreg.jax._opaque import call_in_order, call_opaque
 from opreg.jax._steps import Step
+from opreg.jax._transposes import refuse_effect
 
 Function = Callable[[list[Tensor]], list[Tensor]]
 Saved = dict[int, Tensor]  # By the place among a call's operands, or among its results.
@@ -150,7 +151,9 @@ def call_differentiable(
     step = Step(name, host, [*map(struct_of, operands)], likes, {})
     with _x64.once():
         results = (call_in_order if in_order else call_opaque)(step, operands)
-    again = partial(call_differentiable, name, fn, likes)
+    again = (
+        partial(refuse_effect, name) if in_order else partial(call_differentiable, name, fn, likes)
+    )
     return with_tangents(name, partial(_tangents, name, fn, likes), operands, results, again)
 
 

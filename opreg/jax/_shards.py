@@ -89,7 +89,7 @@ def on_whole_mesh(effect: Callable[..., Any], *operands: Any) -> list[Any]:
     mesh = next((each for each in meshes if not each.empty), None)
     if mesh is None:
         return list(effect(*operands))
-    spread = reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
+    spread: Any = reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
 
     def run(*arrays: Any) -> list[Any]:
         results = varying_like(effect(*arrays), arrays)
@@ -100,7 +100,7 @@ def on_whole_mesh(effect: Callable[..., Any], *operands: Any) -> list[Any]:
 
 
 def no_mesh() -> AbstractContextManager[Any]:
-    return use_abstract_mesh(AbstractMesh((), ()))  # type: ignore[no-any-return]
+    return use_abstract_mesh(AbstractMesh((), ()))
 
 
 def without_mesh(fn: Callable[..., Any]) -> Callable[..., Any]:

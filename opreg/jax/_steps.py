@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,7 +39,7 @@ class FreeAxes(NamedTuple):
 class Step:
     """Unless a subclass says more, it needs each operand whole."""
 
-    key: Hashable = None  # If it has one, steps with the same compute the same.
+    key: Any = None  # If it has one, steps with the same compute the same.
 
     def __init__(
         self, name: str, host: Host, operands: Results, results: Results, aliases: Mapping[int, int]
@@ -121,7 +121,8 @@ class Mapped(Step):
         results = [with_batch(y, size) for y in inner.results]
         super().__init__(inner.name, self._run, operands, results, inner.aliases)
         self.inner, self.flags, self.size = inner, tuple(flags), size
-        self.key = inner.key and (type(self), inner.key, self.flags, size)
+        if inner.key is not None:
+            self.key = type(self), inner.key, self.flags, size
 
     def __repr__(self) -> str:
         return f"vmap({self.inner!r})"
@@ -187,13 +188,16 @@ def with_batch(like: Any, size: int) -> jax.ShapeDtypeStruct:
 
 
 def run_op(call: Call, arrays: list[Any]) -> list[Any]:
-    """The `Host` of a call."""
+    """The `Host` of a call. Like any, it runs in a new context."""
     values = call.filled(arrays)
     args, kwargs = call.info.split(values)
-    # JAX takes the gradients. With no array, only the device says that this is not torch's call.
-    with setting(grad_enabled, None), using(device=None if arrays else CPU):
-        outputs = functional_outputs(call.info, values, call.op(*args, **kwargs))
-    return _checked(call, call.outputs, outputs, "the kernel")
+    grad_enabled.set(None)  # JAX takes the gradients.
+    if arrays:
+        result = call.op(*args, **kwargs)
+    else:
+        with using(device=CPU):  # Only the device says that this is not torch's call.
+            result = call.op(*args, **kwargs)
+    return _checked(call, call.outputs, functional_outputs(call.info, values, result), "the kernel")
 
 
 def _checked(call: Call, likes: list[Any], outputs: list[Any], source: str) -> list[Any]:

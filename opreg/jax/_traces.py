@@ -25,17 +25,14 @@ from opreg._lowering.tracing import (
     trace_vmap,
 )
 from opreg.jax._calls import Call, Operand, struct_of
+from opreg.jax._effects import Effectless, hidden_effect
+from opreg.jax._lax.runs import CURRENT
 from opreg.jax._numbers import as_result
 from opreg.jax._programs import Executable
 from opreg.jax._shards import varying_like
 
 # A function that adds the impl's ops to the current trace, or else a reason, which follows "it".
 Staged = Callable[[], list[Any]] | str
-
-
-class Effectless(str):
-    """The reason of an impl that was traced to its end, and had no effect."""
-
 
 _KEPT: Final = 64  # Traces, for each op.
 _KINDS: Final = {"b": "bool", "i": "int", "u": "int"}
@@ -96,6 +93,8 @@ def vjp(
     op, inputs = call.op, _Inputs()
     if op._has_closure and any(map(needs_grad, reachable_from(op).tensors)):
         return "belongs to an op that closes over a Tensor that needs a gradient"
+    if reason := hidden_effect(op):
+        return reason
     values, outputs = inputs.values(call, operands), inputs.outputs(call, results)
     gradients = {call.tensor_results.index(i): inputs.like(g, g) for i, g in cotangents.items()}
     flags = [i in wanted for i in call.tensor_operands]
@@ -246,4 +245,5 @@ def _staged(
     except Exception as error:  # The opaque call works, or raises an error of its own.
         return _cannot_lower(error)
     depend_on([op, *lowered.executable.opened])
-    return lambda: varying_like(run(), [*sources, *numbers])
+    as_call = CURRENT.get() is None  # Inside a program, `with_x64` must see each kernel's call.
+    return lambda: varying_like(run(as_call), [*sources, *numbers])

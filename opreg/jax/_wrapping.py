@@ -12,7 +12,7 @@ import jax
 from opreg._compile.graph import Graph
 from opreg._core import Op
 from opreg._core.schema_info import info_of, leaves, map_leaves
-from opreg._errors import CallError, GradientError, UnsupportedError
+from opreg._errors import CallError, UnsupportedError
 from opreg._ir.nodes import Node
 from opreg._lowering.program import refusal
 from opreg._lowering.rules import Rule
@@ -25,12 +25,13 @@ from opreg.jax._graphs import wrap_graph
 from opreg.jax._host import JaxHost
 from opreg.jax._lax import enforce
 from opreg.jax._lax.runs import CURRENT
-from opreg.jax._linear import with_tangents, without_tangents
+from opreg.jax._linear import with_tangents, with_transpose, without_tangents
 from opreg.jax._marks import marked
 from opreg.jax._numbers import without_gradient
 from opreg.jax._opaque import call_in_order, call_opaque
 from opreg.jax._shards import varying_like
 from opreg.jax._steps import OpStep, run_op
+from opreg.jax._transposes import refuse_effect
 
 
 def wrap(op: Op | Graph) -> Callable[..., Any]:
@@ -97,14 +98,10 @@ def _results(call: Call, *arrays: Any) -> list[Any]:
     is_deferred = _is_concrete(operands) and not call.is_complex
     run = None if is_deferred else _composite(call, operands)
     results = run() if callable(run) else _opaque(call, operands, is_deferred)
+    again = partial(refuse_effect, op.name) if op.effectful else partial(_results, call)
     if callable(run) and not (op._impl("Autograd") or op._impl("JVP")):
-        return results
-    again = partial(_refuse_transpose if op.effectful else _results, call)
+        return with_transpose(op.name, operands, results, again)
     return with_tangents(op.name, partial(tangents_of, call), operands, results, again)
-
-
-def _refuse_transpose(call: Call, *_: Any) -> list[Any]:
-    raise GradientError(f"{call.op.name} has an effect, so it has no transpose. Use jax.vjp.")
 
 
 def _is_concrete(operands: list[Any]) -> bool:

@@ -16,10 +16,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.extend.core.primitives import closed_call_p
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from opreg.jax._linear import is_inexact, merged
+from opreg.jax._linear import detached, is_inexact, merged
 
 Flat = Callable[..., Sequence[Any]]
 
@@ -48,13 +49,19 @@ def stage(fn: Flat, operands: Sequence[Any]) -> core.ClosedJaxpr:
     return core.ClosedJaxpr(live, jaxpr.consts)
 
 
-def run(jaxpr: core.ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
-    """Calls what `stage` gave. Where JAX narrows, no operand or result may have 64 bits."""
+def run(jaxpr: core.ClosedJaxpr, operands: Sequence[Any], as_call: bool = False) -> list[Any]:
+    """Calls what `stage` gave. Where JAX narrows, no operand or result may have 64 bits.
+
+    With `as_call` it stays one equation, which a transposition skips if no cotangent reaches it.
+    """
     if jax.enable_x64.value or not _has_wide(jaxpr.jaxpr):
+        if as_call:
+            params = closed_call_p.get_bind_params({"call_jaxpr": jaxpr})
+            return list(closed_call_p.bind(*operands, **params))
         return list(core.jaxpr_as_fun(jaxpr)(*operands))
     calls, rest = _parts(jaxpr)
     if calls is not None:
-        operands = [*operands, *_with_x64.bind(*jax.lax.stop_gradient(operands), jaxpr=calls)]
+        operands = [*operands, *_with_x64.bind(*detached(operands), jaxpr=calls)]
     return list(_with_x64.bind(*operands, jaxpr=rest))
 
 

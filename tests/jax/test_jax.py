@@ -102,6 +102,47 @@ def test_vmap(row):
     assert len(ops.LOG) == 2 * (row.op is ops.log)
 
 
+@pytest.mark.parametrize("row", ROWS)
+def test_forward_mode(row):
+    fn, arrays = of_arrays(row)
+    tangents = weights(arrays)
+
+    def moved(step):
+        feed = iter(tangents)
+        return row.outputs(*map_arrays(lambda x: x + step * np.float64(next(feed)), row.args()))
+
+    ops.LOG.clear()
+    got = jax.jit(lambda *xs: jax.jvp(fn, xs, tuple(tangents))[1])(*arrays)
+    slopes = [(a - b) / 2e-5 for a, b in zip(moved(1e-5), moved(-1e-5), strict=True)]
+    assert_all_close(got, slopes, 1e-3)
+    jax.effects_barrier()
+    assert len(ops.LOG) == (row.op is ops.log)
+
+
+@pytest.mark.parametrize("row", ROWS)
+def test_per_sample_gradients(row):
+    fn, arrays = of_arrays(row)
+    seeds = weights(row.outputs(*row.args()))
+
+    def loss(arrays):
+        return sum(((y * w).sum() for y, w in zip(fn(*arrays), seeds, strict=True)), 0.0)
+
+    ops.LOG.clear()
+    got = jax.jit(jax.vmap(jax.grad(loss)))([jnp.stack([x, 2 * x]) for x in arrays])
+    samples = row.args(), map_arrays(lambda x: 2 * x, row.args())
+    each = [row.gradients(args, seeds) for args in samples]
+    assert_all_close(got, [np.stack(pair) for pair in zip(*each, strict=True)], 1e-3)
+    jax.effects_barrier()
+    assert len(ops.LOG) == 2 * (row.op is ops.log)
+
+
+def test_no_transform_takes_a_size_that_the_data_decides():
+    fn = wrap(ops.positives)
+    for run in (jax.vmap(fn), jax.jacfwd(fn), jax.vmap(jax.grad(lambda x: fn(x).sum()))):
+        with pytest.raises(opreg.UnsupportedError, match="each shape in advance"):
+            run(jnp.ones((2, 3)))
+
+
 SHARDED = """
 import jax, numpy as np
 from jax.sharding import PartitionSpec as P
@@ -304,3 +345,10 @@ def test_arrays_that_jax_or_numpy_cannot_hold():
     assert wrap(ops.cube)(np.array([2, 3], ">f4")).tolist() == [8, 27]
     with pytest.raises(opreg.CallError, match="key_data"):
         wrap(ops.cube)(jax.random.key(0))
+
+
+def test_a_native_kernel_is_exported_under_vmap():
+    checks = [jax.export.DisabledSafetyCheck.custom_call("opreg_native_v1")]
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 2"), np.float32)
+    exported = jax.export.export(jax.jit(jax.vmap(wrap(ops.cube))), disabled_checks=checks)(like)
+    assert exported.call(np.float32([[1, 2], [3, 4]])).tolist() == [[1, 8], [27, 64]]

@@ -15,7 +15,7 @@ import pytest
 import opreg
 import opreg.jax
 from opreg._native.building import build
-from opreg.jax import _callbacks, _native, _steps
+from opreg.jax import _callbacks, _hosts_by_id, _native, _steps
 from opreg.jax._calls import Call
 from tests.backends import cupy_stand_in
 
@@ -38,7 +38,7 @@ XLA = """
 #include <xla/ffi/api/c_api.h>
 #include <cstring>
 
-static char message[200];
+static char message[4096];
 
 extern "C" __attribute__((visibility("default")))
 const char* call(XLA_FFI_Handler* handler, int64_t* plan, size_t words, void* data) {
@@ -73,10 +73,25 @@ def on_a_pretend_gpu(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
 
 
-def test_a_native_kernel_gets_the_stream_and_the_device(on_a_pretend_gpu):
+@pytest.fixture(scope="module")
+def xla():
     flags = [f"-I{jax.ffi.include_dir()}", "-O0"]
     xla = ctypes.CDLL(str(build("xla_stand_in", XLA, "c++", flags, opreg.get_include())))
     xla.call.restype = ctypes.c_char_p
+    return xla
+
+
+@pytest.fixture
+def cupy(monkeypatch):
+    with cupy_stand_in.as_cupy():
+        import cupy
+
+        external = lambda s: cupy_stand_in.stream(s.__cuda_stream__()[1])  # noqa: E731
+        monkeypatch.setattr(cupy.cuda, "Stream", SimpleNamespace(from_external=external), False)
+        yield cupy
+
+
+def test_a_native_kernel_gets_the_stream_and_the_device(on_a_pretend_gpu, xla):
     handler, data = _native.handler(), np.zeros(2, np.int32)
     with opreg.load_inline("jax_note", KERNEL, flags=["-O0"]):
         plan = _native.plan_of(Call(opreg.ops.jxc.note, (jnp.zeros(2, jnp.int32),), {}))
@@ -87,13 +102,9 @@ def test_a_native_kernel_gets_the_stream_and_the_device(on_a_pretend_gpu):
     assert b"another process" in xla.call(handler.opreg_xla_cuda, *arguments)
 
 
-def test_a_python_kernel_gets_cupy_arrays_on_the_stream(on_a_pretend_gpu, monkeypatch):
+def test_a_python_kernel_gets_cupy_arrays_on_the_stream(on_a_pretend_gpu, cupy):
     seen = []
-    with cupy_stand_in.as_cupy(), opreg.Library("jxc") as library:
-        import cupy
-
-        external = lambda s: cupy_stand_in.stream(s.__cuda_stream__()[1])  # noqa: E731
-        monkeypatch.setattr(cupy.cuda, "Stream", SimpleNamespace(from_external=external), False)
+    with opreg.Library("jxc") as library:
         op = library.define("copy(Tensor(a!) out, Tensor x) -> ()")
 
         @op.impl("CUDA")
@@ -106,6 +117,32 @@ def test_a_python_kernel_gets_cupy_arrays_on_the_stream(on_a_pretend_gpu, monkey
         host, context = partial(_steps.run_op, call), SimpleNamespace(stream=777)
         _callbacks.run_on_buffers(host, call.aliases, context, [out], out, x)
         assert seen == [(cupy.ndarray, 777)] and cupy.asnumpy(out).tolist() == [5, 5]
+
+
+def test_a_shard_of_a_python_kernel_gets_its_memory_and_stream(
+    on_a_pretend_gpu, xla, cupy, monkeypatch
+):
+    seen, data, like = [], np.zeros(2, np.int32), jax.ShapeDtypeStruct((2,), np.int32)
+
+    def host(arrays):
+        seen.append((*arrays, cupy.cuda.get_current_stream().ptr, cupy_stand_in.state.device))
+        return arrays
+
+    monkeypatch.setattr(cupy, "asarray", lambda buffer: buffer.__cuda_array_interface__)
+    monkeypatch.setattr(_native, "_planned", lambda plan, *_: lambda *arrays: plan)
+    keeper = _hosts_by_id.Keeper("jxc::shard")
+    plan = keeper.caller(False, host, [like], {0: 0})(like)
+    arguments = (
+        _native.handler().opreg_xla_cuda,
+        plan.ctypes,
+        ctypes.c_size_t(plan.size),
+        data.ctypes,
+    )
+    assert xla.call(*arguments) is None
+    memory = {"shape": (2,), "typestr": "<i4", "data": (data.ctypes.data, False), "version": 3}
+    assert seen == [(memory, 777, 1)]
+    del keeper
+    assert b"jxc::shard failed: UnsupportedError" in xla.call(*arguments)
 
 
 @pytest.mark.gpu

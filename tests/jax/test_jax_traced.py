@@ -241,8 +241,7 @@ def test_a_composite_that_branches_on_data_is_one_opaque_call(make):
     op = make(Composite=lambda x: x * x if x.sum() > 0 else -x, Abstract=like)
     fn = jax.jit(jax.value_and_grad(lambda x: wrap(op)(x).sum()))
     close([fn(V), fn(-V)], [((V * V).sum(), 2 * V), (V.sum(), 0 * V - 1)])
-    with pytest.raises(opreg.GradientError, match=r"needs the data.*jacrev"):
-        jax.jvp(wrap(op), (V,), (V,))
+    close([jax.jvp(wrap(op), (x,), (V,))[1] for x in (V, -V)], [2 * V * V, -V])
 
 
 @pytest.mark.parametrize("holder", [[2.0], {0: 2.0}, np.array([2.0], np.float32)], ids=type)
