@@ -76,6 +76,9 @@ def backward_in_torch(op: Op) -> Impl | None:
 def gradients(ctx: Context, grads: Sequence[Any]) -> Gradients:
     """One for each tensor of the call. `grads` has an entry for each output."""
     op = ctx._op
+    if _private.is_autocasting():  # A compiler traces a backward under its forward's autocast.
+        with _private.no_autocast():
+            return gradients(ctx, grads)
     impl: Any = backward_in_torch(op)
     if impl.key == "Composite":
         return _through_composite(ctx, grads, impl)

@@ -13,10 +13,11 @@ from typing import Any, Final
 import torch
 
 from opreg._core import Op, registry
-from opreg._core.schema_info import info_of, leaves, map_leaves
+from opreg._core.schema_info import info_of, leaves
 from opreg._errors import UnsupportedError
 from opreg._schema import Type
 from opreg.torch import _eager, _names, _private, _writes
+from opreg.torch._autocast import register_casts, rules_of
 from opreg.torch._caches import note_call
 from opreg.torch._checkpoints import recorded_once
 from opreg.torch._exporting import require_apart
@@ -25,7 +26,7 @@ from opreg.torch._forwards import follow_forwards, note_forward
 from opreg.torch._func import call_transformed, has_other_rule
 from opreg.torch._kernels import run
 from opreg.torch._lowered import run_composite
-from opreg.torch._packed import packed_of, replays
+from opreg.torch._packed import define_packed, packed_of, replays
 from opreg.torch._primitives import is_transformed, needs_tape
 from opreg.torch._reading import draws
 from opreg.torch._signatures import encode_constant
@@ -96,6 +97,8 @@ class Bridge:
             library, target, _private.FunctionalTensorMode, self._functionalize
         )
         _private.register_before_levels(library, target, self._transform)
+        for device_type in rules_of(op):
+            register_casts(library, target, device_type, lambda: self.op)
         _private.call_first(target, op._call_torch)
         self.own_kernels = _private.registered_kernels(target)
         if self._info.has_views and isinstance(op, _private.CustomOpDef):
@@ -104,9 +107,6 @@ class Bridge:
         if op.effectful:
             _private.keep_in_order(target)
         replays[target] = self._replay
-        casts, self.casts = self.casts, {}
-        for device_type, dtype in casts.items():
-            self.cast_under_autocast(device_type, dtype)
 
     def lend(self, registrar: Any) -> None:
         name = self.target.name()
@@ -123,22 +123,14 @@ class Bridge:
             self.target = None
 
     def cast_under_autocast(self, device_type: str, dtype: torch.dtype) -> None:
-        """A written argument is never cast, as the write would go to the copy."""
-
-        def cast(tensor: torch.Tensor) -> torch.Tensor:
-            is_eligible = tensor.is_floating_point() and tensor.dtype is not torch.float64
-            is_here = tensor.device.type == device_type
-            return tensor.to(self.casts[device_type]) if is_eligible and is_here else tensor
-
-        def rule(*args: Any, **kwargs: Any) -> Any:
-            values = bind(self.op, args, kwargs)
-            for i in {*self._info.tensor_at} - {*self._info.written_at}:
-                values[i] = map_leaves(cast, values[i], torch.Tensor)
-            return self._call_target(values)
-
-        if device_type not in self.casts and self.target is not None:
-            _private.register_autocast_rule(self.library, self.target, device_type, rule)
+        is_new = device_type not in rules_of(self.op)
         self.casts[device_type] = dtype
+        if is_new and self.target is not None:
+            others = _private.registered_kernels(self.target) - self.own_kernels
+            register_casts(self.library, self.target, device_type, lambda: self.op)
+            self.own_kernels = _private.registered_kernels(self.target) - others
+        with contextlib.suppress(UnsupportedError):
+            define_packed(self.op)
 
     # Calls through PyTorch's dispatcher.
 
@@ -272,7 +264,7 @@ class Bridge:
 
 
 def foreign_keys(bridge: Bridge) -> set[str]:
-    """The dispatch keys for which others, or an autocast rule, have a kernel on the torch op."""
+    """The dispatch keys for which others have a kernel on the torch op."""
     if bridge.target is None:
         return set()
     added = _private.registered_kernels(bridge.target) - bridge.own_kernels

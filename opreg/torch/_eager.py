@@ -15,14 +15,15 @@ from opreg._core.stack import current_stack
 from opreg._errors import GradientError
 from opreg._transforms.autograd.tape import functional_outputs
 from opreg.torch import _private
+from opreg.torch._autocast import is_paused
 from opreg.torch._backwards import backward_in_torch, closed_over
 from opreg.torch._devices import place_of
 from opreg.torch._gradients import differentiate, protected, refuse_overlap, saved_by
 from opreg.torch._kernels import chosen
-from opreg.torch._lowered import needs_backward, run_composite
+from opreg.torch._lowered import needs_backward, run_composite, traces_gradients
 from opreg.torch._primitives import needs_tape
 from opreg.torch._pullbacks import Recording, evaluate, runs_only_once
-from opreg.torch._reading import may_trace
+from opreg.torch._reading import may_draw, may_trace
 from opreg.torch._results import checked_results
 from opreg.torch._storages import torch_tensors
 from opreg.torch._tracing import is_recording, is_traced, try_on_fakes
@@ -84,6 +85,9 @@ def _open_in_torch(op: Op, composite: Impl, values: list[Any], tensors: Any) -> 
         if top is not None and top.tracer is None and not is_traced(tensors):
             # One of opreg's modes, whose own call of the op comes here again.
             return top.dispatch(op, *info.split(values))
+        if is_paused.get() and traces_gradients() and needs_tape(tensors):
+            if not (hides_gradient or runs_once or info.written_at or may_draw(op, "Composite")):
+                return on_tape(op, values, tensors, lambda *_: run())
         return run()
     return NotImplemented
 

@@ -13,6 +13,7 @@ import torch
 
 from opreg._core import Op, registry
 from opreg._transforms.autograd.bare_writes import ignored_gradients
+from opreg.torch._autocast import rules_of
 from opreg.torch._batching import BatchRule
 from opreg.torch._formula import Formula
 from opreg.torch._gradients import saved_by
@@ -74,7 +75,7 @@ def _built_in(op: Op) -> list[Any]:
         return [str(op.schema)]
     keys = traced_keys(op)
     tape = sorted(map(repr, saved_by(op))), sorted(ignored_gradients(op))
-    casts = getattr(vars(op).get("_bridge"), "casts", None)
+    casts = rules_of(op)
     kernels = sorted(op._declared) if "Composite" in op._declared else ()
     has_effect = bool(op._impl("Autograd")) and has_effects(op, "Autograd")
     shapes = op._python_of("Abstract") or op._python_of("Composite")

@@ -68,6 +68,7 @@ class Formula:
         # Compiled autograd traces a function, but no bound method.
         traceable = staticmethod(lambda ctx, *grads: self._backward(ctx, *grads))
         members = {"forward": staticmethod(self._forward), "backward": traceable}
+        self._stops_autocast = op._autocast is not None
         function = _private.function_named(torch.autograd.Function, op.name, members)
         self._apply = _private.quick_apply(function)
 
@@ -119,6 +120,9 @@ class Formula:
         return output
 
     def _backward(self, ctx: Any, *grads: Any) -> Any:
+        if self._stops_autocast and _private.is_autocasting():  # As in `_backwards.gradients`.
+            with _private.no_autocast():
+                return self._backward(ctx, *grads)
         count, lists_in, lists_out = ctx._opreg_layout
         needed = ctx.needs_input_grad
         ctx.needs_input_grad = _gathered(needed[:-1], lists_in)

@@ -20,6 +20,7 @@ from opreg._errors import UnsupportedError
 from opreg._lowering.tracing import Trace, trace_composite
 from opreg.torch import _private
 from opreg.torch._arrays import device_of
+from opreg.torch._autocast import is_paused
 from opreg.torch._baked import baked_now
 from opreg.torch._devices import accepts, candidates, place_of
 from opreg.torch._pullbacks import Pullback, Rule
@@ -37,9 +38,13 @@ def has_numpy_composite(op: Op) -> bool:
 
 def needs_backward(op: Op) -> bool:
     """Whether the gradient must be the op's backward, and not that of its Composite's ATen ops."""
-    # A compiler traces those gradients under the forward's autocast, and would lower their dtypes.
-    is_cast = _private.is_autocasting() and baked_now() is not None and not _private.in_functorch()
-    return is_cast or _has_own_derivative(op)
+    is_cast = _private.is_autocasting() or is_paused.get()
+    return (is_cast and traces_gradients()) or _has_own_derivative(op)
+
+
+def traces_gradients() -> bool:
+    """A compiler does that under the forward's autocast, and would lower their dtypes."""
+    return baked_now() is not None and not _private.in_functorch()
 
 
 def _has_own_derivative(op: Op) -> bool:

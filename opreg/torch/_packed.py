@@ -24,6 +24,7 @@ from opreg._errors import UnsupportedError
 from opreg._transforms.autograd.tape import functional_outputs
 from opreg.torch import _eager, _private, _writes
 from opreg.torch._arrays import numpy_dtype
+from opreg.torch._autocast import register_casts, rules_of
 from opreg.torch._caches import note_call
 from opreg.torch._checkpoints import recorded_once
 from opreg.torch._exporting import require_apart
@@ -56,6 +57,7 @@ def define_packed(op: Op) -> None:
         for token, count in tokens_of(op).items():
             if token not in _forms:
                 _forms[token] = Packed(op, token, count)
+            _forms[token].follow_casts(op)
 
 
 def packed_of(op: Op) -> Packed:
@@ -101,11 +103,18 @@ class Packed:
             self._library.impl(self.target, self._composite, "CompositeImplicitAutograd")
             _private.register_before_levels(self._library, self.target, self._transform)
             replays[self.target] = self._replay
+        self._casts_on: set[str] = set()  # The device types with a kernel for autocast.
         self._in_place: Any = None
         if writes and all(type == "Tensor" for type in returns):  # Or PyTorch cannot take it.
             fence = ("Tensor",) * op.effectful
             self._in_place = self._define("_in_place", _writes.ARGUMENTS, returns + fence)
             self._implement(self._in_place, self._in_place_kernel, self._in_place_fake)
+
+    def follow_casts(self, op: Op) -> None:
+        for device_type in rules_of(op).keys() - self._casts_on:
+            for target in {self.target, self._pure}:
+                register_casts(self._library, target, device_type, partial(op_of, self._token))
+            self._casts_on.add(device_type)
 
     def _define(self, suffix: str, arguments: str, returns: tuple[str, ...]) -> Any:
         overload = self._overload + suffix

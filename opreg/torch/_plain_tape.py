@@ -51,7 +51,7 @@ def _apply_of(op: Op, forward: Callable[..., Any], backward: Callable[..., Any])
 
 def _with_formula(op: Op, formula: Formula, for_torch_op: bool) -> Tape:
     binder, setup_context = binder_of(op), formula.setup_context
-    if binder.converted or info_of(op).keywords or not all(binder.required):
+    if binder.converted or op._autocast or info_of(op).keywords or not all(binder.required):
         return lambda *values: formula.attach(
             in_torch(op, [*values]), partial(run, op, [*values], for_torch_op)
         )
@@ -132,7 +132,7 @@ def _with_impl(op: Op, impl: Impl, for_torch_op: bool) -> Tape:
             saved = ctx.saved_tensors if are_eager(grads) and op._declared is impls else None
         except RuntimeError:  # One has been overwritten, which is an error only if it is read.
             saved = None
-        if saved is None:
+        if saved is None or _private.is_autocasting():
             return in_general(ctx, grads)
         context, inputs = LazyContext(), Inputs()
         context._node, context._saved, context.inputs = ctx, saved, inputs

@@ -549,19 +549,6 @@ def register_dispatch_rule(library: Any, target: Any, cls: type, rule: Callable[
     library._register_torch_dispatch_rule(target.name().partition("::")[2], cls, rule)
 
 
-def register_autocast_rule(
-    library: Any, target: Any, device_type: str, rule: Callable[..., Any]
-) -> None:
-    """`rule` runs with that device's autocast off."""
-    key = f"Autocast{_C._dispatch_key_for_device(device_type)}"
-
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(getattr(_C.DispatchKey, key))):
-            return rule(*args, **kwargs)
-
-    library.impl(target, kernel, key)
-
-
 def keep_in_order(target: Any, is_effect: bool = True) -> None:
     """Makes a torch op an effect: never dropped, merged or moved past another."""
     effects._register_effectful_op(target, EffectType.ORDERED if is_effect else None)
@@ -792,3 +779,24 @@ def has_proxy_mode() -> bool:
 def assert_all(truths: torch.Tensor, message: str) -> None:
     """A check that the device makes, so it is traced. Under vmap it covers the whole batch."""
     torch._assert_async(torch._is_all_true(truths) if in_functorch() else truths.all(), message)
+
+
+# Autocast.
+
+AUTOCAST_DEVICES: Final = tuple(_C._autocast_supported_devices())
+UNPROBED_AUTOCAST: Final = ("mps", "maia")  # `is_autocasting` overlooks these.
+
+
+def autocast_key(device_type: str) -> str:
+    return f"Autocast{_C._dispatch_key_for_device(device_type)}"
+
+
+@functools.cache
+def _autocast_keys(*device_types: str) -> Any:
+    sets = [_C.DispatchKeySet(_C._dispatch_key_parse(autocast_key(t))) for t in device_types]
+    return functools.reduce(_C.DispatchKeySet.__or__, sets, _C.DispatchKeySet.from_raw_repr(0))
+
+
+def without_autocast_on(device_types: Any) -> Any:
+    """Unlike `torch.autocast(enabled=False)`, it leaves nothing in an exported program."""
+    return _C._ExcludeDispatchKeyGuard(_autocast_keys(*device_types))

@@ -172,3 +172,8 @@ def draws(op: Op, surely: bool = False) -> bool:
     kernels = {*keys} - ROLE_KEYS
     words = _DRAWS if surely else _MAY_DRAW
     return any(not words.isdisjoint(_words(reading_of(op, key))) for key in kernels)
+
+
+def may_draw(op: Op, key: str) -> bool:
+    """Whether a second run of the impl for `key` may differ from the first."""
+    return has_effects(op, key) or not _MAY_DRAW.isdisjoint(_words(reading_of(op, key)))

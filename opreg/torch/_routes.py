@@ -19,6 +19,7 @@ from opreg._native.kernel import NativeKernel, Options
 from opreg.torch import _eager, _private
 from opreg.torch._adopt import forwarded
 from opreg.torch._arrays import copy_of_array, from_array, numpy_dtype, torch_dtype
+from opreg.torch._autocast import rules_of
 from opreg.torch._backwards import closed_over
 from opreg.torch._bridge import foreign_keys
 from opreg.torch._devices import candidates, key_of
@@ -82,14 +83,18 @@ def route_of(op: Op, tensor: torch.Tensor) -> Route:
         native = rest[0].fn
         options = Options(None, partial(_empty, device), rest[0].contiguous, TENSOR_OPS)
     foreign = foreign_keys(vars(op)["_bridge"]) if "_bridge" in vars(op) else set()
+    casts = bool(rules_of(op)) or any(key.startswith("Autocast") for key in foreign)
     return Route(
         kernels,
         native,
         options,
         key_of(device),
         on_arrays=tensor.is_cpu and bool(rest) and not any(i.takes_torch(op) for i in rest),
-        dispatches=is_overridden(foreign) or forwarded(op) is not None or bool(closed_over(op)),
-        casts=any(key.startswith("Autocast") for key in foreign),
+        dispatches=is_overridden(foreign)
+        or forwarded(op) is not None
+        or bool(closed_over(op))
+        or (casts and device.type in _private.UNPROBED_AUTOCAST),
+        casts=casts,
         stops_autocast=bool(kernels) and stops_autocast(op),
         effectful=op.effectful,
         current_device=torch.cuda.current_device if native and has_streams else None,
