@@ -6,9 +6,8 @@ others are, the op runs with that autocast off.
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, Final
 
@@ -17,9 +16,14 @@ import torch
 from opreg._core import Op
 from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg.torch import _private
+from opreg.torch._values import call_as_given, values_as_given
 
 Rule = str | torch.dtype
 
+_POLICIES: Final[dict[str | None, dict[str, Rule]]] = {
+    policy: dict.fromkeys(_private.AUTOCAST_DEVICES, policy) if policy else {}
+    for policy in ("low", "float32", "widest", None)
+}
 # Whether an op is running whose rule has turned the caller's autocast off.
 is_paused: Final = contextvars.ContextVar("opreg autocast is paused", default=False)
 
@@ -27,53 +31,64 @@ is_paused: Final = contextvars.ContextVar("opreg autocast is paused", default=Fa
 def rules_of(op: Op) -> dict[str, Rule]:
     """By device type."""
     casts = getattr(vars(op).get("_bridge"), "casts", {})
-    return dict.fromkeys(_private.AUTOCAST_DEVICES, op._autocast) | casts if op._autocast else casts
+    policy = _POLICIES[op._autocast]
+    return policy | casts if casts else policy
 
 
 def rules_in_force(op: Op, values: list[Any]) -> dict[str, Rule]:
     """Those for the call's devices on which autocast is on."""
     if not (rules := rules_of(op)):
         return rules
-    types = {tensor.device.type for tensor in leaves(values, torch.Tensor)}
+    types = {*map(_device_type, leaves(values, torch.Tensor))}
     return {t: rules[t] for t in types if t in rules and torch.is_autocast_enabled(t)}
 
 
-def autocast_values(op: Op, values: list[Any]) -> list[Any]:
-    """The values of a call, cast as autocast now demands. The same list if none is."""
-    return _cast(op, values, rules_in_force(op, values))
+def _device_type(tensor: torch.Tensor) -> str:
+    """To ask the device is slow."""
+    return "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
 
 
-def _cast(op: Op, values: list[Any], rules: dict[str, Rule]) -> list[Any]:
-    if not rules:
+def autocast_values(op: Op, values: list[Any], rules: dict[str, Rule] | None = None) -> list[Any]:
+    """The values of a call, cast by the rules in force. The same list if none is cast."""
+    if not (rules := rules_in_force(op, values) if rules is None else rules):
         return values
-    info = info_of(op)
-    aliased = {*info.written_at, *(i for role in info.returns for i in role.sources)}
-    places = [i for i in info.tensor_at if i not in aliased]
+    places = _places_of(op)
     eligible = {
         id(tensor): tensor
         for tensor in leaves([values[i] for i in places], torch.Tensor)
         if tensor.is_floating_point()
         and tensor.dtype is not torch.float64
-        and tensor.device.type in rules
+        and _device_type(tensor) in rules
     }
     cast = {}
     for key, tensor in eligible.items():
-        dtype = _dtype_for(rules[tensor.device.type], tensor, list(eligible.values()))
+        dtype = _dtype_for(rules, _device_type(tensor), eligible.values())
         if dtype is not tensor.dtype:
-            cast[key] = tensor.to(dtype)
+            cast[key] = tensor.to(dtype=dtype)
     if not cast:
         return values
-    return [
-        map_leaves(lambda t: cast.get(id(t), t), value, torch.Tensor) if i in places else value
-        for i, value in enumerate(values)
-    ]
+    values = list(values)
+    for i in places:
+        values[i] = map_leaves(lambda t: cast.get(id(t), t), values[i], torch.Tensor)
+    return values
 
 
-def _dtype_for(rule: Rule, tensor: torch.Tensor, eligible: list[torch.Tensor]) -> torch.dtype:
+def _places_of(op: Op) -> list[int]:
+    if "torch casts" not in op._derived:
+        info = info_of(op)
+        aliased = {*info.written_at, *(i for role in info.returns for i in role.sources)}
+        op._derived["torch casts"] = [i for i in info.tensor_at if i not in aliased]
+    return op._derived["torch casts"]  # type: ignore[no-any-return]
+
+
+def _dtype_for(
+    rules: dict[str, Rule], device_type: str, eligible: Collection[torch.Tensor]
+) -> torch.dtype:
+    rule = rules[device_type]
     if isinstance(rule, torch.dtype):
         return rule
     if rule == "low":
-        return torch.get_autocast_dtype(tensor.device.type)
+        return torch.get_autocast_dtype(device_type)
     if rule == "widest":
         size = max(each.itemsize for each in eligible)
         widest = {each.dtype for each in eligible if each.itemsize == size}
@@ -82,13 +97,14 @@ def _dtype_for(rule: Rule, tensor: torch.Tensor, eligible: list[torch.Tensor]) -
     return torch.float32
 
 
-@contextlib.contextmanager
-def casting(op: Op, values: list[Any], rules: dict[str, Rule]) -> Iterator[list[Any]]:
-    """Gives the values as cast. The block runs the op on them."""
-    token = is_paused.set(True)
+def call_cast(
+    op: Op, values: list[Any], rules: dict[str, Rule], run: Callable[[Op, list[Any]], Any]
+) -> Any:
+    """`run(op, values)` on the values as cast, with no autocast on the rules' devices."""
+    values, token = autocast_values(op, values, rules), is_paused.set(True)
     try:
         with _private.without_autocast_on(rules):
-            yield _cast(op, values, rules)
+            return run(op, values)
     finally:
         is_paused.reset(token)
 
@@ -104,9 +120,8 @@ def register_casts(
 @_private.untraced
 def _kernel(target: Any, device_type: str, current_op: Any, /, *args: Any, **kwargs: Any) -> Any:
     op = current_op()
-    names = info_of(op).names[len(args) :]
-    values = [*args, *map(kwargs.get, names)]
-    rules = rules_in_force(op, values)  # There may be none, as a packed form outlives its op.
-    with _private.without_autocast_on([device_type]), casting(op, values, rules) as values:
-        by_name = dict(zip(names, values[len(args) :], strict=True))
-        return target(*values[: len(args)], **{k: by_name.get(k, v) for k, v in kwargs.items()})
+    values = values_as_given(op, args, kwargs)
+    # A packed form outlives its op, so the op of today may have no rule.
+    rules = rules_in_force(op, values)
+    with _private.without_autocast_on([device_type]):
+        return call_cast(op, values, rules, partial(call_as_given, target, args, kwargs))

@@ -29,6 +29,7 @@ from opreg.torch._lowered import run_composite
 from opreg.torch._packed import define_packed, packed_of, replays
 from opreg.torch._primitives import is_transformed, needs_tape
 from opreg.torch._reading import draws
+from opreg.torch._sharding import shard_by_axes
 from opreg.torch._signatures import encode_constant
 from opreg.torch._storages import torch_tensors
 from opreg.torch._tracing import has_no_memory, is_recording
@@ -99,6 +100,7 @@ class Bridge:
         _private.register_before_levels(library, target, self._transform)
         for device_type in rules_of(op):
             register_casts(library, target, device_type, lambda: self.op)
+        shard_by_axes(target, lambda: self.op, self._fake)
         _private.call_first(target, op._call_torch)
         self.own_kernels = _private.registered_kernels(target)
         if self._info.has_views and isinstance(op, _private.CustomOpDef):

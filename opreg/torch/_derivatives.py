@@ -13,6 +13,7 @@ from opreg._core.schema_info import leaves
 from opreg._errors import GradientError
 from opreg.torch import _private
 from opreg.torch._backwards import backward_in_torch
+from opreg.torch._dtensors import mesh_of
 from opreg.torch._linearity import nonlinearity
 from opreg.torch._lowered import run_traced
 from opreg.torch._opaque import Opaque, kind_of_call, on_fakes, refuse_missing_backward, trial_of
@@ -21,10 +22,13 @@ from opreg.torch._pullbacks import Pullback, Rule, TorchTensors, evaluate
 from opreg.torch._pushforwards import Pushforward
 from opreg.torch._reading import has_effects, hides_derivative, may_trace, uses_tape, works_in_place
 from opreg.torch._saved import carries_grad
+from opreg.torch._sharded_rules import apply_on_mesh
 from opreg.torch._tracing import is_recording, is_traced, is_watched
 
 
 def apply_rule(rule: Rule, tensors: TorchTensors, place: torch.device) -> TorchTensors:
+    if mesh_of(tensors) is not None:
+        return apply_on_mesh(apply_rule, rule, tensors, place)
     present = [tensor for tensor in tensors if tensor is not None]
     run = run_traced if rule.impl_in_torch is None else _run_inline
     if (found := run(rule, tensors, place)) is not NotImplemented:

@@ -43,7 +43,7 @@ def open_composite(op: Op, values: list[Any], tensors: Any) -> Any:
     composite = op._declared.get("Composite", [None])[0]
     if composite is not None and composite.takes_torch(op):
         return _open_in_torch(op, composite, values, tensors)
-    if composite is None or needs_backward(op):
+    if composite is None or needs_backward(op, tensors):
         return NotImplemented
     if torch.is_grad_enabled():  # PyTorch would say so only once the others were written.
         for tensor in torch_tensors(values, info_of(op).written_at):
@@ -85,9 +85,9 @@ def _open_in_torch(op: Op, composite: Impl, values: list[Any], tensors: Any) -> 
         if top is not None and top.tracer is None and not is_traced(tensors):
             # One of opreg's modes, whose own call of the op comes here again.
             return top.dispatch(op, *info.split(values))
-        if is_paused.get() and traces_gradients() and needs_tape(tensors):
-            if not (hides_gradient or runs_once or info.written_at or may_draw(op, "Composite")):
-                return on_tape(op, values, tensors, lambda *_: run())
+        is_cast = is_paused.get() and traces_gradients() and needs_tape(tensors)
+        if is_cast and not (runs_once or info.written_at or may_draw(op, "Composite")):
+            return on_tape(op, values, tensors, lambda *_: run())
         return run()
     return NotImplemented
 

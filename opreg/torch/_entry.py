@@ -19,7 +19,7 @@ from opreg._ops.functional_forms import apply_form
 from opreg.torch import _eager, _private, _routes, _rules
 from opreg.torch._adapters import adapt
 from opreg.torch._adopt import forwarded
-from opreg.torch._autocast import casting, rules_in_force
+from opreg.torch._autocast import call_cast, rules_in_force
 from opreg.torch._bridge import bridge_of, foreign_keys
 from opreg.torch._custom_op import lend_name
 from opreg.torch._dynamo import too_large, trace_ops
@@ -110,6 +110,9 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     info, values = info_of(op), bind(op, args, kwargs)
     if leaves(values, torch.fx.Proxy):
         return _in_fx(op, values)
+    # An exported program holds the call as it was made, and casts when it runs, as ATen's do.
+    if (rules := rules_in_force(op, values)) and not _private.is_pre_dispatching():
+        return call_cast(op, values, rules, _call_again)
     refuse_other_arrays(op, info, values)
     if op._original is not None and values[-1] is None:
         return info.pack(apply_form(op._original, values[:-1], None, torch.clone, follow_array))
@@ -123,11 +126,6 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if is_transformed(tensors) and current_tracer() is None and not _must_show(op, values, tensors):
         return call_transformed(op, values)
     values = checked(op, values)
-    # An exported program holds the call as it was made, and casts when it runs, as ATen's do.
-    if (rules := rules_in_force(op, values)) and not _private.is_pre_dispatching():
-        with casting(op, values, rules) as values:
-            args, kwargs = info.split(values)
-            return op(*args, **kwargs)
     if _needs_dispatcher(op, tensors) and current_tracer() is None:
         result = _dispatch(op, values, tensors)
         if result is not NotImplemented:
@@ -136,6 +134,11 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _private.profiled(op.name, tensors) if _private.is_profiling() else contextlib.nullcontext()
     ):
         return _eager.call(op, values, tensors, run)
+
+
+def _call_again(op: Op, values: list[Any]) -> Any:
+    args, kwargs = info_of(op).split(values)
+    return op(*args, **kwargs)
 
 
 def _fits(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

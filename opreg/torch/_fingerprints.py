@@ -79,7 +79,8 @@ def _built_in(op: Op) -> list[Any]:
     kernels = sorted(op._declared) if "Composite" in op._declared else ()
     has_effect = bool(op._impl("Autograd")) and has_effects(op, "Autograd")
     shapes = op._python_of("Abstract") or op._python_of("Composite")
-    facts = repr([str(op.schema), op.effectful, tape, casts, kernels, has_effect, draws(op)])
+    signature = str(op.schema), str(op._axes), op.effectful
+    facts = repr([*signature, tape, casts, kernels, has_effect, draws(op)])
     return [facts, shapes, *map(op._python_of, keys)]
 
 

@@ -17,6 +17,7 @@ from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._core.stack import setting
 from opreg._errors import UnsupportedError
 from opreg.torch import _private
+from opreg.torch._autocast import call_cast, rules_in_force
 from opreg.torch._batching import call_op, torch_rule_of
 from opreg.torch._caches import note_call
 from opreg.torch._eager import open_composite
@@ -39,6 +40,8 @@ def has_other_rule(target: Any) -> bool:
 
 def call_transformed(op: Op, values: list[Any]) -> Any:
     """What the op returns."""
+    if rules := rules_in_force(op, values):  # The levels come before autocast's dispatch keys.
+        return call_cast(op, values, rules, call_transformed)
     info, values = info_of(op), elements_of(values) if summing.get() else values
     level = Level() if _private.in_functorch() else None
     is_vmap = level is not None and level.kind == "vmap"

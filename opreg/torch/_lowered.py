@@ -23,6 +23,7 @@ from opreg.torch._arrays import device_of
 from opreg.torch._autocast import is_paused
 from opreg.torch._baked import baked_now
 from opreg.torch._devices import accepts, candidates, place_of
+from opreg.torch._dtensors import as_dtensor_ops, fits_mesh, mesh_of
 from opreg.torch._pullbacks import Pullback, Rule
 from opreg.torch._saved import Slot, carries_grad
 from opreg.torch._storages import torch_tensors
@@ -36,8 +37,10 @@ def has_numpy_composite(op: Op) -> bool:
     return bool(row and not row[0].takes_torch(op))
 
 
-def needs_backward(op: Op) -> bool:
+def needs_backward(op: Op, tensors: Sequence[torch.Tensor] = ()) -> bool:
     """Whether the gradient must be the op's backward, and not that of its Composite's ATen ops."""
+    if mesh_of(tensors) is not None and not info_of(op).has_views:
+        return True  # DTensor cannot run all of those gradients, and they have no fallback.
     is_cast = _private.is_autocasting() or is_paused.get()
     return (is_cast and traces_gradients()) or _has_own_derivative(op)
 
@@ -76,6 +79,8 @@ def _find_composite(
     tensors = torch_tensors(values, info.tensor_at)
     place = place_of(op, info, values, tensors)
     is_eager = _is_eager(tensors)
+    if (mesh := mesh_of(tensors)) is not None and not all(fits_mesh(t, mesh) for t in tensors):
+        return "has arguments that are not all on one mesh"
     for impl in candidates(op, place):
         if impl.key == "Composite" or is_forced:
             break
@@ -164,6 +169,8 @@ def _find(
         not is_eager or place.type == "meta" or "vmap" in _private.kinds_of_levels()
     ):
         return "needs the data of a tensor"
+    if lowered.reads_data and mesh_of(tensors) is not None:
+        return "needs the data of a DTensor"
     if not lowered.is_exportable and torch.compiler.is_exporting():
         return "has a large constant, which run_decompositions would lose"
     return lowered.executable.memory_problem(tensors) or (found, place)
@@ -174,10 +181,14 @@ def _run(op: Op, key: str, found: tuple[Found, torch.device] | str, sources: lis
     if not isinstance(found, str) and (baked is None or baked.admits(op, key)):
         (lowered, bindings), place = found
         try:
-            flat = lowered.executable(sources, bindings, place)
+            if (mesh := mesh_of(sources)) is None:
+                flat = lowered.executable(sources, bindings, place)
+            else:
+                flat = as_dtensor_ops(mesh, lowered.executable, sources, bindings, place)
         except NotImplementedError:
-            # PyTorch lacks a kernel, or cannot hold the call of an op inside.
-            if lowered.trace.graph._output_spec.writes:  # type: ignore[union-attr]
+            # PyTorch lacks a kernel or a strategy, or cannot hold the call of an op inside.
+            # DTensors are written only at the end.
+            if mesh is None and lowered.trace.graph._output_spec.writes:  # type: ignore[union-attr]
                 raise
         else:
             trace = lowered.trace

@@ -15,6 +15,7 @@ from opreg._errors import GradientError, ReadOnlyError
 from opreg.torch import _private
 from opreg.torch._backwards import not_differentiable
 from opreg.torch._batching import Vmapped
+from opreg.torch._dtensors import gathered, mesh_of, replicated
 from opreg.torch._forwards import seen_by_forward
 from opreg.torch._layouts import in_c_order, unshared
 from opreg.torch._packing import pack, unpack
@@ -52,6 +53,8 @@ class Opaque(Primitive):
         self.op, self.function, self.place = function.op, function, place
 
     def run(self, values: list[Any]) -> list[Any]:
+        if (mesh := mesh_of(values)) is not None:  # They were hidden in torch.func's wrappers.
+            return replicated(self.run(gathered(values)), mesh)  # type: ignore[no-any-return]
         function, place = self.function, self.place
         if not (is_watched() or is_traced(leaves(values, torch.Tensor))):
             return _run(function, values, place)

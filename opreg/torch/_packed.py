@@ -27,6 +27,7 @@ from opreg.torch._arrays import numpy_dtype
 from opreg.torch._autocast import register_casts, rules_of
 from opreg.torch._caches import note_call
 from opreg.torch._checkpoints import recorded_once
+from opreg.torch._dtensors import mesh_of
 from opreg.torch._exporting import require_apart
 from opreg.torch._fakes import fake_results
 from opreg.torch._forwards import follow_forwards, note_forward
@@ -39,6 +40,7 @@ from opreg.torch._op_calls import with_copies
 from opreg.torch._packing import digest, op_of, token_of, tokens_of
 from opreg.torch._primitives import is_transformed, needs_tape
 from opreg.torch._pullbacks import runs_only_once
+from opreg.torch._sharding import shard_by_axes
 from opreg.torch._signatures import Signature
 from opreg.torch._storages import torch_tensors, writes_overlap
 from opreg.torch._tracing import is_traced, is_watched
@@ -90,6 +92,7 @@ class Packed:
         )
         self._implement(pure, self._kernel, self._fake)
         self._library.impl(pure, self._autograd, "Autograd", with_keyset=True)
+        shard_by_axes(pure, partial(op_of, token), self._fake, is_functional=True)
         if op.effectful:
             _private.keep_in_order(pure)
             _private.register_dispatch_rule(
@@ -198,7 +201,8 @@ class Packed:
         tensors = torch_tensors(values, info.tensor_at)
         if tensors and is_transformed(tensors):
             return self._transform_pure(args, kwargs)
-        opened = NotImplemented if needs_backward(op) else self._open(op, values, bool(kwargs))
+        is_closed = needs_backward(op, tensors)
+        opened = NotImplemented if is_closed else self._open(op, values, bool(kwargs))
         if opened is not NotImplemented:
             return opened
         if not self._count or not needs_tape(tensors):
@@ -279,9 +283,10 @@ class Packed:
         check_writable(op, info, values)
         written = torch_tensors(values, info.written_at)
         require_apart(written)
-        if on_tape and needs_tape(torch_tensors(values, info.tensor_at)):
+        tensors = torch_tensors(values, info.tensor_at)
+        if on_tape and needs_tape(tensors):
             return self._write_by_copies(protected(op, values, _writes.KEEP), written, strided)
-        if self._in_place is not None and written and not is_exporting:
+        if self._in_place is not None and written and not is_exporting and mesh_of(tensors) is None:
             return self._write_in_place(op, values, strided)
         if not writes_overlap(info, values):
             return self._write_by_copies(values, written, strided)

@@ -800,3 +800,68 @@ def _autocast_keys(*device_types: str) -> Any:
 def without_autocast_on(device_types: Any) -> Any:
     """Unlike `torch.autocast(enabled=False)`, it leaves nothing in an exported program."""
     return _C._ExcludeDispatchKeyGuard(_autocast_keys(*device_types))
+
+
+# DTensor. Its package is slow to import, and a program that has a DTensor has imported it.
+
+
+def dtensor_class() -> Any:
+    """None until then."""
+    return getattr(sys.modules.get("torch.distributed.tensor._api"), "DTensor", None)
+
+
+class _RulesWithDTensor(simple_registry.GenericTorchDispatchRuleHolder):
+    """An op's rules for subclasses, which PyTorch asks for on each call with one."""
+
+    def __init__(self, own: Any, target: Any, rule: Callable[..., Any]) -> None:
+        self._own, self._target, self._rule = own, target, rule
+        vars(self).update(vars(own), register=own.register)
+
+    def find(self, cls: Any) -> Any:
+        found = self._own.find(cls)
+        if found is not None or cls is not dtensor_class():
+            return found
+        dispatcher = cls._op_dispatcher
+        strategies = dispatcher.sharding_propagator
+        tables = (
+            *(strategies.op_strategy_funcs, strategies.op_single_dim_strategy_funcs),
+            *(strategies.op_to_rules, dispatcher._custom_op_handlers),
+        )
+        return None if any(self._target in table for table in tables) else self._rule
+
+
+def offer_dtensor_rule(target: Any, rule: Callable[..., Any]) -> None:
+    """It gives way to any that a user registers, with the subclass or as a strategy."""
+    entry = simple_registry.singleton.find(target.name())
+    entry.torch_dispatch_rules = _RulesWithDTensor(entry.torch_dispatch_rules, target, rule)
+
+
+def replicates_implicitly() -> bool:
+    return bool(dtensor_class()._op_dispatcher._allow_implicit_replication)
+
+
+def is_failed_sharding(error: RuntimeError) -> bool:
+    """Whether DTensor has found, from global shapes and placements, that it cannot run an op."""
+    words = ("Sharding propagation failed", "not supported with DTensor")
+    return any(each in str(error) for each in words)
+
+
+def is_strided_shard(placement: Any) -> bool:
+    return hasattr(placement, "split_factor")
+
+
+def shard_like(shard: Any, dim: int) -> Any:
+    options = {"split_factor": shard.split_factor} if is_strided_shard(shard) else {}
+    return type(shard)(dim, **options)
+
+
+def is_plain_partial(placement: Any) -> bool:
+    """False for one with a mask or a norm to apply, and for a product."""
+    is_base = type(placement).__name__ == "Partial"
+    return is_base and placement.reduce_op in ("sum", "avg", "max", "min")
+
+
+def from_first_rank(tensor: torch.Tensor, mesh: Any, dim: int) -> torch.Tensor:
+    from torch.distributed import _functional_collectives as collectives
+
+    return collectives.wait_tensor(collectives.broadcast(tensor, 0, (mesh, dim)))  # type: ignore[no-any-return]

@@ -23,6 +23,7 @@ from opreg._ops.marks import WITH_GRADIENT
 from opreg._ops.views import VIEW_DTYPE
 from opreg.torch import _in_place, _private
 from opreg.torch._custom_calls import prepare_custom_calls
+from opreg.torch._dtensors import mesh_of
 from opreg.torch._grafts import graft_view, may_differentiate
 from opreg.torch._host import TorchHost
 from opreg.torch._memory_guards import memory_problem
@@ -83,7 +84,7 @@ class Executable:
                 return self._run(sources, bindings, place)
         bindings = {**bindings, PLACE: place}
         is_taped = may_differentiate(sources)
-        if self._has_plan and not is_taped and self._may_follow_plan():
+        if self._has_plan and not is_taped and self._may_follow_plan(sources):
             program = self._planned
             outputs, paths = program(bindings, sources, False)
             for at, new in program.writes:
@@ -96,8 +97,10 @@ class Executable:
             outputs, paths = self._run_on_copies(sources, bindings, is_taped)
         return program.results(sources, outputs, paths)
 
-    def _may_follow_plan(self) -> bool:
+    def _may_follow_plan(self, sources: Sequence[torch.Tensor]) -> bool:
         """Any exported program may be trained. One for inference may then raise, never differ."""
+        if mesh_of(sources) is not None:  # A view of a DTensor may be a copy, and lose a write.
+            return False
         if not torch.compiler.is_exporting():
             return True
         return not torch.is_grad_enabled() and _in_place.keeps_gradients(self._with_writes.nodes)

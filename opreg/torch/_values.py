@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Final, NoReturn
 
 import numpy as np
@@ -124,6 +125,17 @@ def bind(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     if values is None:
         _refuse_binding(op, args, kwargs)
     return values
+
+
+def values_as_given(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Of a call of a torch op whose arguments begin as the op's do. None stands for a default."""
+    return [*args, *map(kwargs.get, info_of(op).names[len(args) :])]
+
+
+def call_as_given(fn: Any, args: Sequence[Any], kwargs: Any, op: Op, values: list[Any]) -> Any:
+    """Calls `fn` with other values in the places of those of `values_as_given`."""
+    by_name = dict(zip(info_of(op).names, values, strict=True))
+    return fn(*values[: len(args)], **{name: by_name.get(name, v) for name, v in kwargs.items()})
 
 
 def _refuse_binding(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:

@@ -159,6 +159,20 @@ def test_float32_holds_inside_the_op_and_its_backward(library, arrays, key, way)
         assert_close(under_autocast(RUNNERS[way](op))(half), half.float() @ half.float().T)
 
 
+@pytest.mark.parametrize("way", ["eager", "aot_eager"])
+@pytest.mark.parametrize("key", ["CPU", "Composite"])
+def test_it_holds_under_torch_func(library, key, way):
+    op = library.define("f(Tensor x) -> Tensor", axes="... -> ...", autocast="low")
+    library.impl(op, key)(lambda x: x + x)
+    library.impl(op, "Autograd", saves=[])(lambda ctx, grad: grad + grad)
+
+    def fn(x):
+        return torch.vmap(op)(x), torch.func.grad(lambda x: op(x).float().square().sum())(x)
+
+    x = thirds(2, 3)
+    assert_close(RUNNERS[way](under_autocast(fn))(x), (2 * x.bfloat16(), 8 * x.bfloat16().float()))
+
+
 def test_compiled_code_follows_a_new_policy():
     for policy, wanted in (("low", bfloat16), ("float32", float32), (None, float16)):
         with opreg.Library("autocast_again") as library:
@@ -302,4 +316,5 @@ def test_llama_trains_with_the_same_dtypes(way):
     )
     dtypes = {"linear": "bfloat16", "norm": "float32", "gate": "float32"}
     wanted = {(name, *[dtype] * 2) for name, dtype in dtypes.items()}
-    assert SEEN == wanted | {(f"{name} backward", *[dtype] * 3) for name, dtype in dtypes.items()}
+    wanted |= {(f"{name} backward", *[dtype] * 3) for name, dtype in dtypes.items()}
+    assert wanted == SEEN
