@@ -64,7 +64,7 @@ class Survey:
         self.only_reads = self.can_undo and all(map(_is_only_read, places))
         # Whether it surely draws nothing, changes nothing and reads no clock.
         self.is_pure = (
-            self.only_reads and not self._has_unread_code and all(map(_is_inert, self.objects))
+            self.only_reads and not self._has_unread_code and all(map(is_inert, self.objects))
         )
         self.uses = dict(reach.uses())
         self.guards = self._guards()
@@ -124,7 +124,7 @@ def _is_only_read(place: Place) -> bool:
     return type(place) in (Field, Fixed) and not (place.use and place.use.is_store)
 
 
-def _is_inert(value: Any) -> bool:
+def is_inert(value: Any) -> bool:
     if is_module(value):
         return False
     if isinstance(value, types.BuiltinFunctionType) and effect_of_call(value, "") is not None:

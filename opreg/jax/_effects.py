@@ -8,7 +8,7 @@ from opreg._core import Op
 from opreg._core.reachable import reachable_from
 from opreg._lowering.state import foreseen_effect
 from opreg._pystate.native import is_module
-from opreg._pystate.survey import _is_inert
+from opreg._pystate.survey import is_inert
 
 
 class Effectless(str):
@@ -51,4 +51,4 @@ def _custom_ops(found: Any) -> list[Op]:
 
 def _is_plain(value: Any) -> bool:
     is_torch = callable(value) and str(getattr(value, "__module__", "")).startswith("torch")
-    return is_module(value) or is_torch or _is_inert(value)
+    return is_module(value) or is_torch or is_inert(value)

@@ -14,19 +14,17 @@ import numpy as np
 
 from opreg._core import CPU, Device, Tensor, abstract_tensor, hooks, wrap
 from opreg._core.device import device_of_buffer
-from opreg._core.schema_info import map_leaves, map_tensors, tensors_in
+from opreg._core.schema_info import map_leaves
 from opreg._core.stack import grad_enabled, setting
-from opreg._errors import GradientError
-from opreg._ops.basics import copy, full
+from opreg._lowering.tangents import op_jvp
+from opreg._ops.basics import full
 from opreg._transforms.autograd.edges import edge_of
 from opreg._transforms.autograd.engine import op_vjp, propagate
 from opreg._transforms.autograd.nodes import Junction, SavedTensor
-from opreg._transforms.autograd.recompute import refuse_closed_over, run_again
+from opreg._transforms.autograd.recompute import refuse_closed_over
 from opreg._transforms.autograd.saved import keep_input, snapshot
-from opreg._transforms.autograd.tape import functional_outputs
 from opreg._transforms.jvp import jvp
-from opreg._transforms.jvp.rules import has_rule, tangents_of
-from opreg._transforms.jvp.transposition import Undefined
+from opreg._transforms.jvp.rules import has_rule
 from opreg.jax import _x64
 from opreg.jax._callbacks import Results, is_eager
 from opreg.jax._calls import Call, default_device, struct_of
@@ -85,22 +83,16 @@ def run_forward(
     """The tangents of the `wanted` results."""
     op, device = call.op, next(iter(tangents.values())).device
     xs = _with_blanks(call.operands, operands, device)
-    if has_rule(op):
-        # Only what transposes a backward meets a blank, and it shows that one as not saved.
-        shown = [x if i in operands else SavedTensor(x) for i, x in enumerate(xs)]
-        values = call.filled(shown) + [None] * op.schema.is_mutable
-        ys = [
-            results[i] if i in results else _unsaved(call, i, device)
-            for i in range(len(call.results))
-        ]
-        given = [tangents.get(i) for i in call.tensor_operands]
-        found = tangents_of(op.functional, values, _outputs(call, ys, results), given, device)
-    else:
-        found = _through_composite(call, xs, tangents, device)
-    own = [found[call.tensor_results.index(i)] for i in wanted]
-    for tangent in (each for each in own if type(each) is Undefined):
-        raise GradientError(tangent.reason)
-    return [_or_zeros(t, call.results[i], device) for t, i in zip(own, wanted, strict=True)]
+    if not has_rule(op):
+        refuse_closed_over(op, call.filled(xs), device, "JAX")
+    # Only what transposes a backward meets a blank, and it shows that one as not saved.
+    values = call.filled([x if i in operands else SavedTensor(x) for i, x in enumerate(xs)])
+    ys = [
+        results[i] if i in results else _unsaved(call, i, device) for i in range(len(call.results))
+    ]
+    given = [tangents.get(i) for i in call.tensor_operands]
+    found = op_jvp(op, values, _outputs(call, ys, results), given, device)
+    return [_or_zeros(found[call.tensor_results.index(i)], call.results[i], device) for i in wanted]
 
 
 def _unsaved(call: Call, at: int, device: Device) -> Tensor:
@@ -113,24 +105,6 @@ def _unsaved(call: Call, at: int, device: Device) -> Tensor:
         f"Add {output} to `saves`."
     )
     return tensor
-
-
-def _through_composite(call: Call, xs: list[Tensor], tangents: Saved, device: Device) -> Any:
-    op, info = call.op, call.info
-    refuse_closed_over(op, call.filled(xs), device, "JAX")
-
-    def composite(*moved: Tensor) -> list[Tensor]:
-        values = call.filled(merged(xs, [*tangents], moved))
-        for i in info.written_at:
-            values[i] = map_tensors(lambda x: copy(x, "K"), values[i])
-        if (result := run_again(op, info, values, device, None)) is NotImplemented:
-            raise GradientError(
-                f"a tangent must pass through {op.name}, whose Composite declines this call. "
-                f'Register @opreg.impl("{op.name}", "JVP").'
-            )
-        return tensors_in(functional_outputs(info, values, result))
-
-    return jvp(composite, [xs[i] for i in tangents], [*tangents.values()])[1]
 
 
 def call_differentiable(

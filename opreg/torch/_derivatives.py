@@ -20,7 +20,14 @@ from opreg.torch._opaque import Opaque, kind_of_call, on_fakes, refuse_missing_b
 from opreg.torch._primitives import is_differentiated, is_transformed, replaced, require
 from opreg.torch._pullbacks import Pullback, Rule, TorchTensors, evaluate
 from opreg.torch._pushforwards import Pushforward
-from opreg.torch._reading import has_effects, hides_derivative, may_trace, uses_tape, works_in_place
+from opreg.torch._reading import (
+    effectful_op_in,
+    has_effects,
+    hides_derivative,
+    may_trace,
+    uses_tape,
+    works_in_place,
+)
 from opreg.torch._saved import carries_grad
 from opreg.torch._sharded_rules import apply_on_mesh
 from opreg.torch._tracing import is_recording, is_traced, is_watched
@@ -116,6 +123,8 @@ def _transposed(
 
 def _nonlinearity(pullback: Pullback, tensors: TorchTensors, place: torch.device) -> str:
     op, key = pullback.op, f"torch linearity {kind_of_call(pullback, tensors, place)}"
+    if name := effectful_op_in(op, "Autograd"):
+        return f"calls {name}, which has an effect"
     if key not in op._derived:
         found = ["reads their memory or drops their history"]
 

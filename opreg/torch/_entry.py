@@ -40,6 +40,7 @@ class Hooks:
     """What the core calls."""
 
     adapt = staticmethod(adapt)
+    effect_in = staticmethod(_rules.effect_in)
     is_nonlinear = staticmethod(_rules.is_nonlinear)
 
     def follow(self, op: Op) -> None:

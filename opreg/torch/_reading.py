@@ -153,7 +153,12 @@ def _catches(code: types.CodeType) -> bool:
 
 def has_effects(op: Op, key: str) -> bool:
     """Whether the impl for `key` may change Python's state, or call an effectful op."""
-    return not only_reads(op, key) or any(each.effectful for each in _ops_in(reading_of(op, key)))
+    return not only_reads(op, key) or bool(effectful_op_in(op, key))
+
+
+def effectful_op_in(op: Op, key: str) -> str:
+    """The name of one that the impl may call, or nothing."""
+    return next((each.name for each in _ops_in(reading_of(op, key)) if each.effectful), "")
 
 
 def _ops_in(found: Survey) -> list[Op]:

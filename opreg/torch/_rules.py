@@ -40,7 +40,7 @@ from opreg.torch._linearity import nonlinearity
 from opreg.torch._packing import op_of, token_of
 from opreg.torch._primitives import Batch, elements, stacked
 from opreg.torch._pushforwards import tangents_by_impl
-from opreg.torch._reading import has_effects, hides_derivative
+from opreg.torch._reading import effectful_op_in, has_effects, hides_derivative
 from opreg.torch._tracing import try_on_fakes
 from opreg.torch._unsaved import Unsaved
 from opreg.torch._values import in_torch
@@ -169,6 +169,13 @@ def _batch_like(op: Op, values: list[Any], flags: list[Any], size: Any) -> list[
 
 
 RULES: Final = {"Autograd": _as_backward, "JVP": _as_jvp, "Vmap": _as_vmap}
+
+
+def effect_in(values: list[Any]) -> str:
+    """Of a call of the op, the name of an effectful op that its rule may call, or nothing."""
+    op = op_of(values[0])
+    impl: Any = op._impl(values[1])
+    return effectful_op_in(op, impl.key)
 
 
 def is_nonlinear(values: list[Any], flags: list[bool]) -> Tensor:

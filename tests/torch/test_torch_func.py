@@ -290,6 +290,19 @@ def test_a_backward_that_is_not_linear_gives_no_tangent(define, arrays, backward
         opreg.jvp(op, (W.numpy(),), (W.numpy(),))
 
 
+@pytest.mark.parametrize("arrays", ["numpy", "torch"])
+def test_a_backward_may_read_a_list_but_call_no_effect(define, arrays):
+    scale, log = [2.0], define("log(Tensor x) -> ()", CPU=print)
+    op = define(arrays=arrays, CPU=lambda x: x * 2, Autograd=lambda ctx, g: g * scale[0])
+    pushes = [lambda: func.jvp(op, (W,), (W,)), lambda: opreg.jvp(op, (W.numpy(),), (W.numpy(),))]
+    for push in pushes:
+        assert push()[1].tolist() == (W * 2).tolist()
+    op.impl("Autograd", override=True)(lambda ctx, g: log(g) or g * 2)
+    for push in pushes:
+        with pytest.raises(opreg.GradientError, match="log, which has an effect"):
+            push()
+
+
 def test_a_backward_that_drops_history_gives_no_tangent(define):
     op = define(arrays="torch", CPU=lambda x: x * 2, Autograd=lambda ctx, g: g + g.detach())
     with pytest.raises(opreg.GradientError, match="drops their history"):

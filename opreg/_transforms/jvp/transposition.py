@@ -74,7 +74,10 @@ class Linearize(Decompose):
     def apply_rule(self, op: Op, values: list[Any], device: Device) -> Any:
         original = op.original
         if op.effectful and not original._builtin:
-            raise _NotTransposable(f"it calls {original.name}, which has an effect")
+            # A rule in torch may have Python's effects, as one in NumPy may.
+            name = hooks.torch.effect_in(values) if hooks.torch and op._is_rule else original.name
+            if name:
+                raise _NotTransposable(f"it calls {name}, which has an effect")
         if not leaves(values, Tracked) or (op._nondifferentiable and op._moves_data):
             return self.pass_on(op, values)
         if op is REQUIRE_ZERO and all(size != 0 for size in values[0].shape):

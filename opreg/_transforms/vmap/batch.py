@@ -247,7 +247,7 @@ class Batch(Decompose):
             return NotImplemented
         run = partial(super().decompose, op, values, device)
         if not op.original._builtin and composite_of(op) is not None:
-            run = partial(unless_stateful, op.original, run)
+            run = partial(_unless_stateful, op.original, run)
         return self._keeping_gradient(op, values, device, run)
 
     def fall_back(self, op: Op, values: list[Any], device: Device) -> Any:
@@ -373,7 +373,7 @@ def _covers(base: Tensor, path: Path) -> bool:
     )
 
 
-def unless_stateful(op: Op, run: Callable[[], Any]) -> Any:
+def _unless_stateful(op: Op, run: Callable[[], Any]) -> Any:
     """`run()`, which runs a Composite once. NotImplemented where each element must run its own."""
     reachable = reachable_from(op)
     if reachable.is_pure:
