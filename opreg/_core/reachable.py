@@ -23,7 +23,9 @@ def survey(
     """What the impl, the Composites of the ops that it reaches, and the objects `given` read."""
     from opreg._pystate.guards import Guards
 
-    found = survey_of([op.original._python_of(key), *given], is_end)
+    # The kernel of an op that a rule calls runs on each call, whether the rule is traced or not.
+    is_opaque = _is_op if key in ("Autograd", "JVP", "Vmap") else None
+    found = survey_of([op.original._python_of(key), *given], is_end, is_opaque)
     found.is_pure &= not any(_is_op(v) and v.effectful for v in (op, *found.objects))
     if op._leaf and key == "Composite":  # Its Tensors are lifted into the node's inputs.
         found.tensors = []
@@ -31,10 +33,12 @@ def survey(
     return found
 
 
-def survey_of(roots: Sequence[Any], is_end: IsEnd | None = None) -> Survey:
+def survey_of(
+    roots: Sequence[Any], is_end: IsEnd | None = None, is_opaque: IsEnd | None = None
+) -> Survey:
     from opreg._pystate.survey import Survey
 
-    return Survey(roots, _inside, is_end)
+    return Survey(roots, _inside, is_end, is_opaque)
 
 
 def _is_op(value: Any) -> TypeGuard[Op]:

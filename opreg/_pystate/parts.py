@@ -84,6 +84,8 @@ def _of_closed(reach: Reach, value: Any, name: str, where: str) -> Iterable[Any]
         reach.effects.append(Effect(f"uses {name} of multiprocessing", where))
     if package == "logging" and hasattr(type(value), "getEffectiveLevel"):
         reach.levels.append(level_guard(value, name, where))
+    if reach.is_opaque and reach.is_opaque(value):
+        return ()
     if package != "numpy":
         return [own.get("__wrapped__")]  # A leaf or a compiled function only calls that.
     if hasattr(type(value), "__next__"):

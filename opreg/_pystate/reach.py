@@ -61,10 +61,18 @@ IsEnd = Callable[[Any], bool]
 
 
 class Reach:
-    """All the places that the code so far can touch, short of the values that `is_end` tells."""
+    """All the places that the code so far can touch, short of the values that `is_end` tells.
 
-    def __init__(self, copy_array: Callable[[Any], Any], is_end: IsEnd | None = None) -> None:
-        self._is_end = is_end
+    It has those that `is_opaque` tells, but not the function that such a one wraps.
+    """
+
+    def __init__(
+        self,
+        copy_array: Callable[[Any], Any],
+        is_end: IsEnd | None = None,
+        is_opaque: IsEnd | None = None,
+    ) -> None:
+        self._is_end, self.is_opaque = is_end, is_opaque
         self.places: dict[Any, Place] = {}
         self.escaped: dict[int, Any] = {}
         self.loose: dict[str, Use] = {}  # The attribute names that any escaped object may have.

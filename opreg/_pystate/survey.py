@@ -37,8 +37,9 @@ class Survey:
         roots: Iterable[Any],
         inside: Callable[[Any, Any], Iterable[Any]],
         is_end: IsEnd | None = None,
+        is_opaque: IsEnd | None = None,
     ) -> None:
-        self._reach = reach = Reach(lambda array: array, is_end)
+        self._reach = reach = Reach(lambda array: array, is_end, is_opaque)
         self._has_unread_code = False
         self._homes: set[str] = set()  # The installed packages that the roots are from.
         self.names = reach.texts

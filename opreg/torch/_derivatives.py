@@ -63,6 +63,8 @@ def _run_inline(rule: Rule, tensors: TorchTensors, place: torch.device) -> Any:
         is_transformed(present) and uses_tape(op, impl.key)
     ):
         return NotImplemented
+    if impl.key != "Composite" and hides_derivative(op, impl.key) and is_differentiated(present):
+        return NotImplemented
     if is_graph and "vmap" in _private.kinds_of_levels() and works_in_place(op, impl.key):
         return NotImplemented  # Fakes would log the error of the attempt below.
     trial = trial_of(rule, tensors, place)
@@ -118,7 +120,11 @@ def _transposed(
     for gradient in at_zero if impl.key == "Autograd" else ():
         why = "gives more than zeros for gradients that are zero"
         require((gradient == 0) | gradient.isnan(), problem.replace("{}", why))
-    return replaced(zeros, transpose(leaves(tangents, torch.Tensor)))  # type: ignore[no-any-return]
+    try:
+        return replaced(zeros, transpose(leaves(tangents, torch.Tensor)))  # type: ignore[no-any-return]
+    except GradientError as error:
+        why = f"cannot be differentiated ({str(error).removesuffix('.')})"
+        raise GradientError(problem.replace("{}", why)) from None
 
 
 def _nonlinearity(pullback: Pullback, tensors: TorchTensors, place: torch.device) -> str:

@@ -18,6 +18,7 @@ from opreg.torch import _private
 from opreg.torch._autocast import is_paused
 from opreg.torch._backwards import backward_in_torch, closed_over
 from opreg.torch._devices import place_of
+from opreg.torch._dtensors import mesh_of
 from opreg.torch._gradients import differentiate, protected, refuse_overlap, saved_by
 from opreg.torch._kernels import chosen
 from opreg.torch._lowered import needs_backward, run_composite, traces_gradients
@@ -57,6 +58,8 @@ def _open_in_torch(op: Op, composite: Impl, values: list[Any], tensors: Any) -> 
     has_grad = torch.is_grad_enabled()
     hides_gradient = has_grad and any(tensor.requires_grad for tensor in closed_over(op))
     info, values = info_of(op), in_torch(op, values)
+    if mesh_of(tensors) is not None and not (hides_gradient or info.has_views):
+        return NotImplemented  # DTensor may lose a write to a slice, and takes no plain constant.
 
     def run(values: list[Any] = values) -> Any:
         args, kwargs = info.split(values)

@@ -11,7 +11,7 @@ import torch
 from opreg._context import context
 from opreg._core import Op, Tensor, hooks, registry
 from opreg._core.memory.views import follow_array
-from opreg._core.schema_info import info_of, leaves
+from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._core.signatures import OpenSchema
 from opreg._core.stack import current_stack, current_tracer
 from opreg._errors import CallError, UnsupportedError
@@ -115,6 +115,8 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (rules := rules_in_force(op, values)) and not _private.is_pre_dispatching():
         return call_cast(op, values, rules, _call_again)
     refuse_other_arrays(op, info, values)
+    if not _private.in_functorch():  # One that has outlived its transform has no memory.
+        values = map_leaves(_private.unwrap_if_dead, values, torch.Tensor)
     if op._original is not None and values[-1] is None:
         return info.pack(apply_form(op._original, values[:-1], None, torch.clone, follow_array))
     tensors = torch_tensors(values, info.tensor_at)
@@ -164,6 +166,8 @@ def _must_show(op: Op, values: list[Any], tensors: list[torch.Tensor]) -> bool:
 
 def _needs_dispatcher(op: Op, tensors: list[torch.Tensor]) -> bool:
     if is_watched() or is_traced(tensors) or torch.overrides.has_torch_function(tensors):
+        return True
+    if any(map(_private.is_legacy_batched, tensors)):  # PyTorch loops over such a batch.
         return True
     if not tensors and _private.has_function_mode():
         return True

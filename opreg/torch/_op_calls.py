@@ -13,6 +13,7 @@ from opreg._core.schema_info import info_of, leaves, map_leaves
 from opreg._errors import UnsupportedError
 from opreg._transforms.autograd.bare_writes import ignored_gradients
 from opreg._transforms.autograd.recompute import Seen, seen_now
+from opreg.torch import _private
 from opreg.torch._arrays import device_of, numpy_dtype
 from opreg.torch._batching import call_op
 from opreg.torch._derivatives import apply_rule, push
@@ -23,7 +24,8 @@ from opreg.torch._kernels import chosen
 from opreg.torch._primitives import Primitive, replaced
 from opreg.torch._pullbacks import Pullback, TorchTensors
 from opreg.torch._saved import numbered
-from opreg.torch._storages import torch_tensors
+from opreg.torch._storages import shares_storage, torch_tensors
+from opreg.torch._tracing import has_no_memory
 from opreg.torch._values import checked, in_numpy, in_torch
 from opreg.torch._views import follow, reverses
 
@@ -43,8 +45,20 @@ def write_back(op: Op, values: list[Any], outputs: list[Any]) -> list[Any]:
     news = leaves(outputs[len(outputs) - len(written_at) :], torch.Tensor)
     for tensor, new in zip(torch_tensors(values, written_at), news, strict=True):
         if new is not tensor:
-            tensor.copy_(new)
+            _store(tensor, new)
     return outputs
+
+
+def _store(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    stored = [_private.unwrapped(each, keeps_views=True) for each in (tensor, new)]
+    if shares_storage(*stored):  # A merged call has written a view of it.
+        if not has_no_memory(stored):
+            return
+        new = new.clone()
+    if "functionalize" in _private.kinds_of_levels() and new.is_floating_point():
+        tensor.fill_(-0.0).add_(new)  # The same bits. A functional `copy_` has no derivative.
+    else:
+        tensor.copy_(new)
 
 
 class OpCall(Primitive):

@@ -22,12 +22,14 @@ import torch
 
 from opreg._core import Op
 from opreg._core.schema_info import leaves, map_leaves
+from opreg._core.stack import setting
 from opreg._errors import GradientError, UnsupportedError
 from opreg.torch import _private
 from opreg.torch._baked import foresees_backward
 from opreg.torch._private import Level
 from opreg.torch._pullbacks import TorchTensors as Tensors
 from opreg.torch._saved import Slot, carries_grad, save, saved_in
+from opreg.torch._sums import summing
 
 KEPT: Final = (torch.Tensor, Slot)
 
@@ -76,7 +78,7 @@ class Primitive:
         if level is None:
             return self.run(values)
         inner = map_leaves(level.unwrap, values, torch.Tensor)
-        with level:
+        with level, setting(summing, ()):  # This level could not wrap a stand-in.
             outputs = None if self.has_views else self(inner)
             is_second = self.has_views and is_differentiated(leaves(inner, torch.Tensor))
         if outputs is not None:

@@ -87,7 +87,9 @@ def in_dual_level() -> bool:
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and forward_ad.unpack_dual(tensor).tangent is not None
+    if not _C._is_fwd_grad_enabled() or tensor.layout is not torch.strided:
+        return False
+    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def show_dual_levels(module: torch.fx.GraphModule) -> None:
@@ -158,8 +160,8 @@ is_legacy_batched: Final = _functorch.is_legacy_batchedtensor
 
 
 LAZY_KEYS: Final = sum(
-    _C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr()
-    for key in ("Negative", "Conjugate", "ZeroTensor")
+    _C.DispatchKeySet(_C._dispatch_key_parse(key)).raw_repr()
+    for key in ("Negative", "Conjugate", "ZeroTensor", "Batched", "FuncTorchGradWrapper")
 )
 _IMPL_SIZE: Final = 208  # PyTorch asserts that a TensorImpl is no larger.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import itertools
@@ -34,6 +35,7 @@ _MAY_DRAW: Final = _DRAWS | {"dropout", "dropout_p", "Dropout", "sample", "norma
 # No graph records these.
 _UNSEEN: Final = frozenset(["manual_seed", "fork_rng", "set_rng_state", "backends", "warn"])
 _READS: Final = frozenset(["item", "tolist"])  # On a fake they give symbols, and no error.
+_NO_TAPE: Final = (torch.no_grad, torch.inference_mode)
 _TAPE: Final = frozenset(["enable_grad", "requires_grad_"])
 _MEMORY: Final = frozenset(["data_ptr", "numpy", "from_dlpack", "untyped_storage"])
 
@@ -92,7 +94,12 @@ def check_fit_for_fakes(op: Op) -> None:
 
 
 def hides_derivative(op: Op, key: str) -> bool:
-    """Whether it takes gradients by PyTorch's tape, and leaves those with no history."""
+    """Whether its results have no history: it has `@torch.no_grad()`, or takes gradients by
+    PyTorch's tape with no `create_graph`."""
+    for cell in getattr(op._python_of(key), "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # An empty cell.
+            if isinstance(getattr(cell.cell_contents, "__self__", None), _NO_TAPE):
+                return True
     words = _words(reading_of(op, key))
     return not {"autograd", "enable_grad"}.isdisjoint(words) and "create_graph" not in words
 

@@ -7,7 +7,8 @@ that cannot serve gives NotImplemented.
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Final
 
 import torch
 
@@ -38,6 +39,11 @@ from opreg.torch._results import checked_results
 from opreg.torch._saved import numbered, outline
 from opreg.torch._tracing import is_traced, try_on_fakes
 from opreg.torch._values import checked, in_torch
+
+# An outer vmap has no rule for `torch.moveaxis`.
+_XP: Final = SimpleNamespace(
+    moveaxis=torch.movedim, reshape=torch.reshape, broadcast_to=torch.Tensor.expand
+)
 
 
 def repeats(op: Op, batch: Batch) -> bool:
@@ -149,13 +155,13 @@ def _merge(op: Op, values: list[Any], batch: Batch, sums: bool = False) -> Merge
 
 def _merged(op: Op, values: list[Any], merge: Merge) -> list[Any]:
     tensors = leaves(values, torch.Tensor)
-    pairs = zip(merge.operands(torch, tensors), tensors, strict=True)
+    pairs = zip(merge.operands(_XP, tensors), tensors, strict=True)
     # A kernel that serves a loop may take its arguments to be dense.
     given = replaced(values, [x if x is old else x.contiguous() for x, old in pairs])
     outputs = [
         output
         if merge.is_summed(at)
-        else map_leaves(partial(merge.output, torch, at), output, torch.Tensor)
+        else map_leaves(partial(merge.output, _XP, at), output, torch.Tensor)
         for at, output in enumerate(call_op(op, given))
     ]
     return write_back(op, values, outputs) if op.schema.is_mutable else outputs

@@ -207,6 +207,7 @@ REVERSE = {
     )(x, _both(w)),
     "functionalize": lambda f, x, w: func.functionalize(f)(x, w),
     "functionalize of grad": lambda f, x, w: func.functionalize(func.grad(_loss(f)))(x, w),
+    "grad of functionalize": lambda f, x, w: func.grad(func.functionalize(_loss(f)))(x, w),
     "backward of vmap": _backward_of(lambda f, x, w: vmap(f, (0, None))(x, w)),
 }
 TRANSFORMS = REVERSE | {

@@ -393,12 +393,22 @@ def _(x):
     return y
 
 
+@opreg.custom_op("sharded::tail", key="Composite", axes="... [d] -> ... [d]")
+def tail(x: torch.Tensor) -> torch.Tensor:
+    y = x * torch.arange(x.shape[-1])
+    y[..., 1:] *= 3
+    return y
+
+
 def a_traced_composite(way):
     def oracle(x):
         return torch.cat([torch.ones(1, 3), x[1:] * torch.arange(3)])
 
     x = torch.randn(4, 3)
     agree(RUNNERS[way](ramp), oracle, [x], [S(0)])
+    for placement in (S(0), S(1)):
+        torch.compiler.reset()  # PyTorch fails on an uneven shard of a symbolic size.
+        agree(RUNNERS[way](tail), tail.kernel("Composite"), [x], [placement])
 
 
 @opreg.custom_op("sharded::noise(Tensor(a!) x) -> Tensor", effectful=True, axes="... -> ...")

@@ -181,6 +181,58 @@ def test_a_large_shared_gradient_is_summed_in_parts(monkeypatch):
         assert_close(transform(KINDS[kind], x, W), transform(reference, x, W))
 
 
+def test_a_kernel_with_state_leaves_the_backward_that_calls_it_traced(define):
+    calls, namespace = [], define().name.partition("::")[0]
+
+    @opreg.custom_op(f"{namespace}::slope", axes="..., ... -> ...")
+    def slope(g: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        calls.append(x.shape)
+        out = torch.empty_like(x)
+        out[...] = g * torch.from_numpy(np.cos(x.numpy()))
+        return out
+
+    impls = {"CPU": lambda x: x.sin(), "Autograd": lambda ctx, g: slope(g, ctx.inputs.x)}
+    op = define("g(Tensor x) -> Tensor", arrays="torch", axes="... -> ...", **impls)
+    x = X.clone().requires_grad_()
+    compiled(vmap(op))(x).sum().backward()
+    assert_close(x.grad, X.cos())
+    assert calls == [(2, 3)]
+
+
+def test_random_batches_of_an_op_that_writes(define):
+    def step(x, table, ys):
+        x *= table
+        for y in ys:
+            y += x.movedim(-1, 0)
+        return x.sum(-1).movedim(-1, 0)
+
+    schema = "f(Tensor(a!) x, Tensor table, Tensor(b!)[] ys) -> Tensor"
+    op = define(schema, arrays="torch", axes="... s [d], s [d], [d] ... s -> s ...", CPU=step)
+    rng = np.random.default_rng(0)
+
+    def permuted(shape):
+        order = rng.permutation(len(shape))
+        return torch.tensor(rng.random([shape[i] for i in order])).permute(*np.argsort(order))
+
+    for _ in range(100):
+        *lead, s, d = rng.integers(1, 4, rng.integers(2, 5)).tolist()
+        shapes, levels = [[*lead, s, d], [s, d], [d, *lead, s]], []
+        for size in rng.integers(1, 4, rng.integers(1, 3)).tolist():
+            dims = [int(rng.integers(len(shape) + 1)) for shape in shapes]
+            dims[1] = dims[1] if rng.random() < 0.5 else None
+            levels.append(tuple(dims))
+            for shape, dim in zip(shapes, dims, strict=True):
+                if dim is not None:
+                    shape.insert(dim, size)
+        given, found = [*map(permuted, shapes)], []
+        for f in (op, step):
+            fn, args = (lambda x, table, y, f=f: f(x, table, [y])), [x.clone() for x in given]
+            for dims in levels:
+                fn = vmap(fn, dims)
+            found.append((fn(*args), args))
+        assert_close(*found)
+
+
 def test_shapes_that_do_not_fit_axes_are_refused():
     with pytest.raises(opreg.ShapeError, match="the axis d has size 3 in 'x'"):
         vmap(KINDS["axes"], (0, None))(X, W[:1])
@@ -349,6 +401,27 @@ def test_a_view_whose_tangent_is_no_view_is_refused(define):
 
 
 # Gradients.
+
+
+def test_a_backward_under_no_grad_has_no_second_derivative(define):
+    backward = torch.no_grad()(lambda ctx, grad: grad * ctx.inputs.x.cos())
+    op = define(arrays="torch", CPU=lambda x: x.sin(), Autograd=backward)
+    assert_close(func.grad(op)(W[0]), W[0].cos())
+    with pytest.raises(opreg.GradientError, match="drops their history"):
+        func.grad(func.grad(op))(W[0])
+
+
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+def test_a_vectorized_jacobian_passes_a_rule_that_calls_an_op(define, strategy):
+    op = define(axes="... -> ...", CPU=lambda x: x * 2, Autograd=lambda ctx, grad: op(grad))
+    found = torch.autograd.functional.jacobian(op, W, vectorize=True, strategy=strategy)
+    assert_close(found, torch.eye(3, dtype=torch.float64) * 2)
+
+
+def test_a_tensor_may_outlive_its_transform():
+    kept = []
+    func.grad(lambda x: kept.append(x * 1) or x.sum())(X)
+    assert_close(KINDS["axes"](kept[0], W), reference(X, W))
 
 
 def test_no_grad_inside_a_transform_holds_for_all_levels():
