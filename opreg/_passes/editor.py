@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from opreg._context import context, using
-from opreg._core import Device, Op, Tensor, abstract_like, wrap
+from opreg._core import Array, Device, Op, Tensor, abstract_like, wrap
 from opreg._core.describe import describe, user_line
 from opreg._core.interpreter import Hint
 from opreg._core.memory.layout import phantom
@@ -60,7 +60,21 @@ class _PieceRecord(Record):
         # Unlike a capture, a piece cannot put a check behind a node that came before it.
         return self.layouts.strides(value)
 
+    @property
+    def layouts(self) -> Layouts:
+        self.editor.queries += 1
+        return self._layouts
+
+    @layouts.setter
+    def layouts(self, layouts: Layouts) -> None:
+        self._layouts = layouts
+
+    def decided(self, value: Value) -> Array | None:
+        self.editor.queries += 1
+        return super().decided(value)
+
     def lift(self, tensor: Tensor, device: Device) -> Value:
+        self.editor.queries += 1
         return self.editor.hold(tensor)
 
 
@@ -140,6 +154,8 @@ class Editor:
         self.bound: dict[Symbol, None] = {}  # The symbols of data that the nodes so far give.
         self.history = list(graph.nodes)  # Every node that has been seen, emitted or not.
         self.constants: dict[Any, Value] = {}
+        self.queries = 0  # How often a piece has asked more of a value than its type.
+        self.pieces: dict[Any, tuple[list[Value], Piece]] = {}  # See piece_cache.py.
         self.impl_dependencies = dict(graph._signature.impl_dependencies)
         self._specs = graph._signature.sources
         strides, arguments = graph._signature.strides, self._specs[: len(graph.inputs)]
@@ -268,6 +284,7 @@ class Editor:
                 self.bound.popitem()
             while len(self.impl_dependencies) > impls:
                 self.impl_dependencies.popitem()
+                self.pieces.clear()  # A copy would not note its impls again.
             if len(self.sources) > sources or len(self.layouts.guards) > layouts:
                 while len(self.sources) > sources:
                     del self._held[id(self.sources.pop().outer)]

@@ -13,6 +13,7 @@ from opreg._ir.nodes import Node, Value, device_of, operands, values_in
 from opreg._passes import gradient_marks
 from opreg._passes.editor import Editor, Piece, PieceTracer
 from opreg._passes.fitting import fit
+from opreg._passes.piece_cache import record_once
 from opreg._transforms.autograd.edges import carries_grad
 from opreg._transforms.decompose import composite_of, run_decomposition
 from opreg._transforms.record.snapshots import UnsteadyError
@@ -43,7 +44,10 @@ def expand(editor: Editor, node: Node, hidden: bool) -> tuple[Piece, bool] | Non
     )
     fn = (composite_of(node.op) or op)._python_of("Composite")
     try:
-        piece = record() if op._builtin else editor.record_steady(who, fn, record)
+        if op._builtin:
+            piece = record_once(editor, node, record)
+        else:
+            piece = editor.record_steady(who, fn, record)
     except UnsteadyError:
         return None  # Whole, it runs its Python on each call.
     if piece is None or (op.effectful and not _keeps_effect(op, piece)):
