@@ -45,3 +45,8 @@ class Context(NamedTuple):
 
 
 context: ContextVar[Context] = ContextVar("opreg.context", default=Context())  # noqa: B039
+
+
+def with_stack(stack: Interpreter | None) -> Context:
+    """`context.get()._replace(stack=stack)`, which is too slow for each call under a transform."""
+    return tuple.__new__(Context, (stack, *context.get()[1:]))

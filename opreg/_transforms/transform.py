@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg._context import context
+from opreg._context import context, with_stack
 from opreg._core import CPU, Device, Op, Tensor, call, constant, wrap
 from opreg._core.interpreter import Hint, Interpreter
 from opreg._core.schema_info import SchemaInfo
@@ -32,7 +32,7 @@ class Transform(Interpreter):
         if inner is None and self.tapes_backward:
             inner = True
         grad_mode = nested_grad_mode(self.grad_mode, inner)
-        return setting(context, context.get()._replace(stack=self.parent), grad_enabled, grad_mode)
+        return setting(context, with_stack(self.parent), grad_enabled, grad_mode)
 
     def process(
         self, op: Op, info: SchemaInfo, values: list[Any], device: Device, hint: Hint | None = None
