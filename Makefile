@@ -5,7 +5,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PY := $(BIN)/python
 PIP := $(PY) -m pip install --quiet --disable-pip-version-check
-PYTEST := $(PY) -m pytest -n 2 $(PYTEST_ARGS)
+# Tests start many interpreters, and without bytecode each would compile all that it imports.
+# Slow tests come in runs, so a worker that is done takes over from the other.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(PY) -m pytest -n 2 --dist worksteal $(PYTEST_ARGS)
 
 CORE_DEPS := $(VENV)/.core-deps
 TEST_DEPS := $(VENV)/.test-deps

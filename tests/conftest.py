@@ -1,4 +1,3 @@
-import gc
 import importlib
 import os
 import re
@@ -15,6 +14,14 @@ ROOT = Path(__file__).parent.parent
 # a coarse MKL kernel (pytorch/pytorch#188792), which moves distilgpt2's logits by over 1e-3.
 os.environ["MKL_NUM_THREADS"] = "1"
 
+# Work that changes no result: Inductor's trial build for each vector ISA that the CPU lists, line
+# tables for its kernels, and Python's stack in each operation that JAX hands to XLA.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+os.environ["AOT_INDUCTOR_ENABLE_LINE_TABLES"] = "0"
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+
+pytest_plugins = ["tests.overhead"]
+
 
 def pytest_configure(config):
     """Triton decides at its import, which PyTorch's brings, whether kernels are interpreted."""
@@ -26,17 +33,6 @@ def pytest_ignore_collect(collection_path, config):
     if "not peer" in config.option.markexpr and collection_path.match("test_*.py"):
         return re.search(r"^pytestmark = .*mark\.peer", collection_path.read_text(), re.M) and True
     return None
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _small_heap():
-    """A full collection would spend up to a second on the peers and on earlier files' leftovers."""
-    gc.collect()
-    gc.freeze()
-
-
-def pytest_unconfigure():
-    gc.unfreeze()  # Or Triton reports its objects as leaks at exit.
 
 
 @pytest.fixture(scope="session", autouse=True)

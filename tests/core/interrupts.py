@@ -5,17 +5,20 @@ import sys
 
 def interrupted(work, at):
     """Runs `work` with Ctrl-C at the `at`th place where Python looks for signals."""
-    left = [at]
+    left, own = at, interrupted.__code__
 
     def profile(frame, event, argument):
-        # Since Python 3.14 the hook sees this call, but no signal parts a lock from its block.
-        if event == "c_return" and argument.__qualname__ == "RLock.__enter__":
-            return
-        if event in ("call", "c_return") and frame.f_code is not interrupted.__code__:
-            left[0] -= 1
-            if not left[0]:
-                del argument  # The traceback of a real Ctrl-C does not hold the function called.
-                raise KeyboardInterrupt
+        nonlocal left
+        if event != "call":
+            if event != "c_return" or frame.f_code is own:
+                return
+            # Since Python 3.14 the hook sees this call, but no signal parts a lock from its block.
+            if argument.__name__ == "__enter__" and argument.__qualname__ == "RLock.__enter__":
+                return
+        left -= 1
+        if not left:
+            del argument  # The traceback of a real Ctrl-C does not hold the function called.
+            raise KeyboardInterrupt
 
     sys.setprofile(profile)
     try:
@@ -24,4 +27,4 @@ def interrupted(work, at):
         return error
     finally:
         sys.setprofile(None)
-    return None if left[0] > 0 else "swallowed"
+    return None if left > 0 else "swallowed"

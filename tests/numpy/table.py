@@ -15,7 +15,7 @@ import importlib
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import ml_dtypes
@@ -48,6 +48,11 @@ SIZES = (
 )
 
 
+@cache
+def _code(size):
+    return compile(size, "<size>", "eval")
+
+
 @dataclass(frozen=True)
 class Arg:
     """One array argument. See `arr`."""
@@ -63,7 +68,7 @@ class Arg:
         spec = self.shape
         if spec == "*":
             spec = "" if zero_d else "n m"
-        return tuple(max(eval(size, {}, dict(sizes)), 0) for size in spec.split())
+        return tuple(max(eval(_code(size), {}, dict(sizes)), 0) for size in spec.split())
 
 
 def arr(shape, dtype=None, *, lo=None, hi=None, make=None, grad=True):
@@ -142,20 +147,25 @@ class Row:
 
     def inputs(self, dtype=None, sizes=SIZES[0], *, special=False, zero_d=False, layout="C"):
         """Fresh arrays, with the same values each time. `layout` is "C", "F" or "strided"."""
-        rng = np.random.default_rng(zlib.crc32(self.name.encode()))
-        dtype = self.main_dtype if dtype is None else dtype
-        arrays = []
-        for arg in self.args:
-            own = np.dtype(dtype if arg.dtype is None else arg.dtype)
-            shape = arg.shape_at(sizes, zero_d)
-            if arg.make:
-                values = np.array(arg.make(rng, shape, own, sizes)).astype(own)
-            else:
-                values = _ordinary(rng, shape, own, arg)
-                if special:
-                    _sprinkle(rng, values)
-            arrays.append(_laid_out(values, layout))
-        return arrays
+        dtype = np.dtype(self.main_dtype if dtype is None else dtype)
+        arrays = _values(self.name, self.args, dtype, tuple(sizes.items()), special, zero_d)
+        return [_laid_out(values, layout) for values in arrays]
+
+
+@lru_cache(maxsize=32)
+def _values(name, args, dtype, sizes, special, zero_d):
+    rng, sizes, arrays = np.random.default_rng(zlib.crc32(name.encode())), dict(sizes), []
+    for arg in args:
+        own = np.dtype(dtype if arg.dtype is None else arg.dtype)
+        shape = arg.shape_at(sizes, zero_d)
+        if arg.make:
+            values = np.array(arg.make(rng, shape, own, sizes)).astype(own)
+        else:
+            values = _ordinary(rng, shape, own, arg)
+            if special:
+                _sprinkle(rng, values)
+        arrays.append(values)
+    return arrays
 
 
 def row(name, fn, *args, dtypes=ALL, **options):

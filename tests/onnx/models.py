@@ -4,6 +4,7 @@ import ctypes
 import tempfile
 from functools import cached_property
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -50,7 +51,8 @@ class Model:
     """Call it with the graph's flat arguments, for a list of outputs from onnxruntime."""
 
     def __init__(self, graph, **options):
-        with tempfile.TemporaryDirectory() as folder:
+        # The file is read at once, so thousands of exports need not wait for the disk.
+        with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync", lambda file: None):
             path = Path(folder, "model.onnx")
             opreg.onnx.export(graph, path, **options)
             self.data = path.read_bytes()

@@ -1,5 +1,7 @@
 """A Library takes back exactly what it registered, in whatever order things happen."""
 
+import difflib
+import functools
 import itertools
 
 import pytest
@@ -32,7 +34,12 @@ def expected(open_steps):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("opening", list(itertools.permutations(STEPS)), ids="-".join)
-def test_every_order_of_registering_and_closing(ns, opening):
+def test_every_order_of_registering_and_closing(ns, opening, monkeypatch):
+    # Nearly all of the time would go into one "did you mean", asked again and again.
+    matches = functools.cache(difflib.get_close_matches)
+    monkeypatch.setattr(
+        difflib, "get_close_matches", lambda name, known, n: matches(name, tuple(known), n)
+    )
     for closing in itertools.permutations(STEPS):
         libraries = {step: opreg.Library(ns) for step in STEPS}
         done = set()
