@@ -22,6 +22,10 @@ _OUTPUT: Final = ("print", "pprint", "breakpoint", "warn", "open")
 _CODE: Final = (type, types.ModuleType)
 
 
+class Happened(str):
+    """Why an impl is not traced: an effect that a run of it was seen to have."""
+
+
 def foreseen_effect(op: Op, key: str) -> str:
     """An effect that a trace could not take back, found by reading the impl. Else nothing."""
     found = reachable_from(op, key)
@@ -33,7 +37,10 @@ def foreseen_effect(op: Op, key: str) -> str:
 def effect_seen(watch: Watch) -> str:
     """What the run did that its graph would not do again. Else nothing."""
     for action in (*watch.effects, *watch.changes):
-        return str(action)
+        return Happened(action)
+    for name, use in dict(watch.reach.uses()).values():
+        if use.is_store and not use.is_read:  # It may have stored the value that was there.
+            return f"may change {name} at {use.where}"
     return _output_among(watch.reach.escaped.values(), ())
 
 

@@ -45,6 +45,7 @@ from opreg._transforms.autograd.saved import frozen_copy
 from opreg._transforms.autograd.tape import functional_outputs, saves_of
 
 DECLINES: Final = "returns NotImplemented"
+_IN_TORCH: Final = "is written in torch"
 _NEEDS_DATA: Final = "needs the data of a tensor"
 
 
@@ -233,7 +234,12 @@ def _check_shapes(op: Op, values: list[Any], results: list[Any], device: Device)
 
 def _trace(op: Op, key: str, fn: Callable[..., Any], nests: list[Any], device: Device) -> Trace:
     run = _users_context().run
-    return unwatched((), run, _trace_alone, op, key, fn, nests, device)  # type: ignore[no-any-return]
+    trace: Trace = unwatched((), run, _trace_alone, op, key, fn, nests, device)
+    impl, graph = op._impl(key), trace.graph
+    is_in_torch = impl is not None and impl.origin is not None
+    if is_in_torch and (graph is None or any(node.op._is_rule for node in graph.nodes)):
+        return Trace(None, _IN_TORCH)
+    return trace
 
 
 def _users_context() -> contextvars.Context:
@@ -250,21 +256,26 @@ def _trace_alone(
 ) -> Trace:
     if reason := _reason_ahead(op, key, nests[0]):
         return Trace(None, reason)
-    for may_fill in (True, False):
+    first: Watch | None = None  # A run that may only have filled a cache.
+    while True:
         capture = _Capture(fn, nests, device)
         try:
             with np.errstate(all="ignore"):
                 graph = capture.run(capture.arguments, {})
         except Exception as error:
             guards = capture.effects.watch.guards if hasattr(capture, "effects") else ()
+            if first is not None:
+                first.undo()
             return Trace(None, _reason(error), guards)
         seen = capture.effects.watch
-        # A first call may fill a cache.
         is_fill = seen.changes and all(change.kind == "fill" for change in seen.changes)
-        if not (may_fill and is_fill and not seen.effects):
+        if first is not None or not is_fill or seen.effects:
             break
+        first = seen
     if reason := effect_seen(seen) or _reason_in(graph) or _lost_handler(graph, seen):
         seen.undo()
+        if first is not None:
+            first.undo()
         return Trace(None, reason, seen.guards)
     graph, on_tensors = _with_constants(graph)
     return Trace(graph, "", (*seen.guards, *on_tensors), capture.symbols)
@@ -274,8 +285,8 @@ def _reason_ahead(op: Op, key: str, values: list[Any]) -> str:
     impl = op._impl(key)
     if impl is None:
         return "has no impl"
-    if impl.origin is not None:
-        return "is written in torch"
+    if impl.origin is not None and impl.origin.key != "Autograd":  # A backward may be seen through.
+        return _IN_TORCH
     if op.effectful and key == "Composite":
         return "belongs to an effectful op"
     if op.schema.is_varret or op.schema.is_vararg:

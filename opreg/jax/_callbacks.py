@@ -21,6 +21,7 @@ from opreg._backends import get_backend
 from opreg._core import is_floating
 from opreg.jax._loops import keep_effects_in_loops
 from opreg.jax._numbers import keeping_subnormals
+from opreg.jax._ordering import in_order
 from opreg.jax._x64 import is_wide, packed, unpacked
 
 # It takes a NumPy or CuPy array for each operand, and gives one for each result. It may write
@@ -135,7 +136,8 @@ def call_host_in_order(
             for y, like in zip(values, carriers, strict=True)
         ]
 
-    found = io_callback(callback, carriers, *map(packed, operands), ordered=True)
+    ordered = partial(io_callback, callback, carriers, ordered=True)
+    found = in_order(ordered, [*map(packed, operands)])
     return [unpacked(y, like.dtype) for y, like in zip(found, results, strict=True)]
 
 

@@ -18,7 +18,7 @@ from opreg._transforms.autograd.tape import saves_of
 from opreg.jax import _traces
 from opreg.jax._callbacks import is_eager
 from opreg.jax._calls import Call, Operand, struct_of
-from opreg.jax._effects import backward_may_have_effect
+from opreg.jax._effects import Effect, effect_of_backward, may_have_effect
 from opreg.jax._linear import is_inexact, linear_map, merged, with_tangents
 from opreg.jax._opaque import call_opaque
 from opreg.jax._pullbacks import call_differentiable, run_backward, run_forward
@@ -58,12 +58,15 @@ def tangents_of(call: Call, operands: list[Any], results: list[Any], tangents: l
     if not wanted or not derivative.seeded:
         return blanks
     residuals = derivative.residuals(operands, results)
+    vectors, count = [tangents[i] for i in wanted], len(residuals)
+    # JAX sees no effect inside a linear map, so such a call is made here, and the map hands it on.
+    made = derivative.forward_in_order(residuals, vectors)
     found = linear_map(
         call.op.name,
-        derivative.forward,
-        derivative.backward,
-        residuals,
-        [tangents[i] for i in wanted],
+        (lambda kept, _: kept[count:]) if made else derivative.forward,
+        lambda kept, cotangents: derivative.backward(kept[:count], cotangents),
+        [*residuals, *made],
+        vectors,
         [results[i] for i in derivative.seeded],
     )
     return merged(blanks, derivative.seeded, found)
@@ -134,8 +137,8 @@ class Derivative:
             if callable(staged := self.traced(residuals, cotangents)):
                 return staged()
             reason = staged
-        in_order = backward_may_have_effect(op, reason)
-        return self._in_callback(run_backward, residuals, seeds, in_order)
+        effect = effect_of_backward(self.call, reason)
+        return self._in_callback(run_backward, residuals, seeds, effect)
 
     @property
     def _is_state_fixed(self) -> bool:
@@ -163,7 +166,7 @@ class Derivative:
         return [found[i] for i in places]
 
     def _in_callback(
-        self, run: Any, residuals: list[Any], vectors: dict[int, Any], in_order: bool = False
+        self, run: Any, residuals: list[Any], vectors: dict[int, Any], effect: Effect = Effect.NONE
     ) -> Any:
         """`run` is `run_backward` or `run_forward`."""
         call, is_backward = self.call, run is run_backward
@@ -171,9 +174,7 @@ class Derivative:
         likes = [(call.operands if is_backward else call.results)[i] for i in places]
         name = f"the {'backward' if is_backward else 'JVP'} of {call.op.name}"
         fn = partial(self._on_host, run, len(residuals), list(vectors), places)
-        return call_differentiable(
-            name, fn, likes, *residuals, *vectors.values(), in_order=in_order
-        )
+        return call_differentiable(name, fn, likes, *residuals, *vectors.values(), effect=effect)
 
     def _on_host(
         self, run: Any, count: int, given: list[int], places: list[int], tensors: list[Any]
@@ -196,6 +197,19 @@ class Derivative:
             raise GradientError(f"under JAX, forward mode through {op.name} {run}")
         vectors = dict(zip(self.wanted, tangents, strict=True))
         return self._in_callback(run_forward, residuals, vectors)
+
+    def forward_in_order(self, residuals: list[Any], tangents: list[Any]) -> list[Any]:
+        """`forward`, for a JVP impl that may have an effect. Else nothing."""
+        call = self.call
+        if call.is_complex or not call.op._impl("JVP") or not may_have_effect(call, "JVP"):
+            return []
+        _traces.depend_on([call.op])
+        staged = self.traced_forward(residuals, tangents)
+        if callable(staged) or not may_have_effect(call, "JVP", staged):
+            return []
+        vectors = dict(zip(self.wanted, tangents, strict=True))
+        # Reverse mode never runs it, and must not be refused for its sake.
+        return self._in_callback(run_forward, residuals, vectors, Effect.MAYBE)  # type: ignore[no-any-return]
 
     def traced_forward(self, residuals: list[Any], tangents: list[Any]) -> _traces.Staged:
         call, op = self.call, self.call.op

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from opreg._core import Op
-from opreg._core.explain import first_of, named, options_of
+from opreg._core.explain import first_of, named
 from opreg._core.schema_info import leaves
 from opreg._lowering.tracing import DECLINES
 from opreg.jax import _native, _traces
@@ -18,6 +18,7 @@ from opreg.jax._linear import is_inexact
 from opreg.jax._steps import OpStep
 
 _JAX_OWN = "JAX's own, of the traced Composite"
+_OPAQUE = " is not traced, and runs in a callback"
 
 
 class Hooks:
@@ -27,7 +28,7 @@ class Hooks:
         """What the call does under `jax.jit`. Nothing for a call that has no JAX array."""
         if not leaves((args, kwargs), jax.Array):
             return ""
-        lines = [str(op.schema), f"defined at {op._location}", *options_of(op)]
+        lines = [str(op.schema), f"defined at {op._location}"]
         if op._retired:
             return "\n  ".join([*lines, f"runs nothing: it {op._retired}"])
         call = Call(op.original, args, kwargs)
@@ -38,10 +39,12 @@ class Hooks:
 
 def _lines(call: Call, operands: list[Any]) -> list[str]:
     lines, is_traced = _forward(call, operands)
-    lines += _derivatives(call, operands, is_traced)
+    derivatives = _derivatives(call, operands, is_traced)
+    opaque = [line.partition(_OPAQUE)[0] for line in derivatives if _OPAQUE in line]
+    gathered = f". In {' and '.join(opaque)}, a callback, every axis is gathered" * bool(opaque)
     if is_traced:
-        return [*lines, *[f"{what}: {_JAX_OWN}" for what in ("batching", "sharding")]]
-    return [*lines, *_batching(call, operands), _sharding(call)]
+        return [*lines, *derivatives, f"batching: {_JAX_OWN}", f"sharding: {_JAX_OWN}{gathered}"]
+    return [*lines, *derivatives, *_batching(call, operands), _sharding(call, gathered)]
 
 
 def _derivatives(call: Call, operands: list[Any], is_traced: bool) -> list[str]:
@@ -89,13 +92,14 @@ def _batching(call: Call, operands: list[Any]) -> list[str]:
     return [f"batching: one call, by its axes, for a batch of {names}. Otherwise {rest}"]
 
 
-def _sharding(call: Call) -> str:
+def _sharding(call: Call, gathered: str) -> str:
     labels = (label for each in OpStep(call).free_axes().operands for label in each if label)
     names = ", ".join(dict.fromkeys("..." if x.startswith("...") else x for x in labels))
     if not names:
         why = "it is effectful" if call.op.effectful else "this call has no free axis in `axes`"
         return f"sharding: every axis is gathered, as {why}"
-    return f"sharding: split along {names} with no gather. Any other axis is gathered"
+    split = f"the forward is split along {names}" if gathered else f"split along {names}"
+    return f"sharding: {split} with no gather. Any other axis is gathered{gathered}"
 
 
 def _forward(call: Call, operands: list[Any]) -> tuple[list[str], bool]:
@@ -113,5 +117,5 @@ def _forward(call: Call, operands: list[Any]) -> tuple[list[str], bool]:
 
 def _verdict(what: str, staged: _traces.Staged) -> str:
     if isinstance(staged, str):
-        return f"the {what} is not traced, and runs in a callback: it {staged}"
+        return f"the {what}{_OPAQUE}: it {staged}"
     return f"the {what} is traced, and runs as JAX's own ops"

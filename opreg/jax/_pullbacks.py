@@ -28,8 +28,10 @@ from opreg._transforms.jvp.rules import has_rule
 from opreg.jax import _x64
 from opreg.jax._callbacks import Results, is_eager
 from opreg.jax._calls import Call, default_device, struct_of
+from opreg.jax._effects import Effect
 from opreg.jax._linear import linear_map, merged, with_tangents
 from opreg.jax._opaque import call_in_order, call_opaque
+from opreg.jax._ordering import in_order
 from opreg.jax._steps import Step
 from opreg.jax._transposes import refuse_effect
 
@@ -108,11 +110,11 @@ def _unsaved(call: Call, at: int, device: Device) -> Tensor:
 
 
 def call_differentiable(
-    name: str, fn: Function, likes: Results, *operands: Any, in_order: bool = False
+    name: str, fn: Function, likes: Results, *operands: Any, effect: Effect = Effect.NONE
 ) -> list[Any]:
-    """A pure function of Tensors, with floating results, on JAX's arrays."""
-    # A callback in order gets NumPy arrays on any device.
-    home = default_device() if in_order and not is_eager(operands) else CPU
+    """A function of Tensors, with floating results, on JAX's arrays."""
+    is_ordered = effect is not Effect.NONE and not is_eager(operands)
+    home = default_device() if is_ordered else CPU  # Such a callback gets NumPy arrays anywhere.
 
     def host(arrays: list[Any]) -> list[Any]:
         with setting(grad_enabled, None):
@@ -124,10 +126,14 @@ def call_differentiable(
 
     step = Step(name, host, [*map(struct_of, operands)], likes, {})
     with _x64.once():
-        results = (call_in_order if in_order else call_opaque)(step, operands)
-    again = (
-        partial(refuse_effect, name) if in_order else partial(call_differentiable, name, fn, likes)
-    )
+        if is_ordered:
+            anywhere = effect is Effect.MAYBE
+            results = in_order(lambda *xs: call_in_order(step, xs), operands, anywhere)
+        else:
+            results = call_opaque(step, operands)
+    again = partial(call_differentiable, name, fn, likes)
+    if effect is not Effect.NONE:
+        again = partial(refuse_effect, name)
     return with_tangents(name, partial(_tangents, name, fn, likes), operands, results, again)
 
 
