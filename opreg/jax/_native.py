@@ -11,6 +11,9 @@ import functools
 import itertools
 import os
 import struct
+import sys
+import threading
+import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -41,6 +44,19 @@ class _Unfit(Exception):
     """This call has a value that no plan can hold."""
 
 
+@ctypes.CFUNCTYPE(ctypes.c_bool)
+def _is_in_callback() -> bool:
+    """Whether another thread runs Python though Python did not start it, as is so of XLA's."""
+    started = [t.ident for t in threading.enumerate() if not isinstance(t, threading._DummyThread)]
+    frames = sys._current_frames()
+    asking = sys._getframe().f_code  # The other shards that wait ask too.
+    return any(not _is_under(frames[i], asking) for i in frames.keys() - started)
+
+
+def _is_under(frame: Any, code: Any) -> bool:
+    return any(each.f_code is code for each, _ in traceback.walk_stack(frame))
+
+
 @functools.cache
 def handler() -> ctypes.CDLL | None:
     files = [Path(__file__).with_name(name) for name in ("rendezvous.cpp", "handler.cpp")]
@@ -58,6 +74,8 @@ def handler() -> ctypes.CDLL | None:
         return None
     library = ctypes.CDLL(str(path))
     ctypes.c_int64.in_dll(library, "opreg_xla_process").value = _PROCESS
+    address = ctypes.cast(_is_in_callback, ctypes.c_void_p).value
+    ctypes.c_void_p.in_dll(library, "opreg_xla_in_callback").value = address
     for platform, function in (("cpu", library.opreg_xla_cpu), ("CUDA", library.opreg_xla_cuda)):
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(function), platform=platform)
     return library

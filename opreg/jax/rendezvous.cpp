@@ -11,6 +11,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <ctime>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -18,10 +19,21 @@
 #include <set>
 #include <string>
 #include <thread>
+#include <utility>
+
+extern "C" {
+// Whether one of XLA's threads is in a Python callback, where it may sleep. _native.py sets it.
+__attribute__((visibility("default"))) bool (*opreg_xla_in_callback)() = nullptr;
+}
 
 namespace {
 
+// The shards wait this long while nothing is at work, which is to use less CPU time than kIdle.
 constexpr std::chrono::seconds kPatience{1};
+constexpr std::clock_t kIdle = CLOCKS_PER_SEC / 50;
+// How many times they wait again for work that is no kernel's. XLA ends the process if a device is
+// 40 seconds late for a collective, whether or not one has failed.
+constexpr int kRounds = 40;
 // Before it fails, each device joins the collectives that do not depend on this call.
 constexpr std::chrono::milliseconds kGrace{250};
 constexpr size_t kKeptFailures = 64;
@@ -104,10 +116,20 @@ class Rendezvous {
 
   // A device may never come: it has failed elsewhere, or XLA has no thread for it until another
   // device ends. No collective could complete then, so this program's shards need not meet again.
+  // A device that is only late is told from those by the work that goes on in the process.
   void wait(std::unique_lock<std::mutex>& lock, const std::shared_ptr<Meeting>& meeting) {
+    int rounds = 0;
+    bool was_in_callback = true;  // It may have returned just before we ask, so ask twice.
     for (uint64_t ended = ended_; !meeting->is_over; ended = ended_) {
+      const std::clock_t start = std::clock();
       if (changed_.wait_for(lock, kPatience, [&] { return meeting->is_over; })) return;
       if (begun_ != ended) continue;  // A kernel has been at work meanwhile.
+      const bool has_computed = std::clock() - start > kIdle;
+      lock.unlock();  // A thread that holds the GIL may need it.
+      const bool may_have_slept = std::exchange(was_in_callback, opreg_xla_in_callback());
+      lock.lock();
+      if (meeting->is_over) return;
+      if ((has_computed || may_have_slept || was_in_callback) && ++rounds < kRounds) continue;
       abandoned_run_ = meeting->run;
       abandoned_sites_.insert(meeting->site);
       close(meeting);

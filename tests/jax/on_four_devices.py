@@ -5,6 +5,7 @@ import json
 import re
 import sys
 import tempfile
+import time
 import traceback
 from functools import partial
 from pathlib import Path
@@ -188,6 +189,22 @@ def an_error_in_one_shard_reaches_the_caller():
     with pytest.raises(Exception, match="split::rms failed: FloatingPointError: a row has a NaN"):
         fn(put(bad, "i")).block_until_ready()
     close(fn(put(X, "i")), rms_formula(X, W).sum())
+
+
+@case
+def an_error_in_a_late_shard_reaches_the_caller():
+    def dawdle(x):
+        time.sleep(2.5 * np.isnan(x).any())
+        return x
+
+    def late(x):
+        return jax.pure_callback(dawdle, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+    late = jax.shard_map(late, mesh=mesh_of(4), in_specs=P("i"), out_specs=P("i"), check_vma=False)
+    bad = X.copy()
+    bad[-1, 0, 0] = np.nan
+    with pytest.raises(Exception, match="a row has a NaN"):
+        jax.jit(lambda x: wrap(rms)(late(x), W).sum())(put(bad, "i")).block_until_ready()
 
 
 @case
