@@ -58,17 +58,13 @@ def tangents_of(call: Call, operands: list[Any], results: list[Any], tangents: l
     if not wanted or not derivative.seeded:
         return blanks
     residuals = derivative.residuals(operands, results)
-    vectors, count = [tangents[i] for i in wanted], len(residuals)
-    # JAX sees no effect inside a linear map, so such a call is made here, and the map hands it on.
-    made = derivative.forward_in_order(residuals, vectors)
-    found = linear_map(
-        call.op.name,
-        (lambda kept, _: kept[count:]) if made else derivative.forward,
-        lambda kept, cotangents: derivative.backward(kept[:count], cotangents),
-        [*residuals, *made],
-        vectors,
-        [results[i] for i in derivative.seeded],
-    )
+    vectors, likes = [tangents[i] for i in wanted], [results[i] for i in derivative.seeded]
+    forward, backward = derivative.forward, derivative.backward
+    if made := derivative.forward_in_order(residuals, vectors):
+        # JAX sees no effect inside a linear map, so the call is outside, and the map hands it on.
+        vectors += made
+        forward, backward = derivative.hand_on, derivative.backward_beside
+    found = linear_map(call.op.name, forward, backward, residuals, vectors, likes)
     return merged(blanks, derivative.seeded, found)
 
 
@@ -174,7 +170,9 @@ class Derivative:
         likes = [(call.operands if is_backward else call.results)[i] for i in places]
         name = f"the {'backward' if is_backward else 'JVP'} of {call.op.name}"
         fn = partial(self._on_host, run, len(residuals), list(vectors), places)
-        return call_differentiable(name, fn, likes, *residuals, *vectors.values(), effect=effect)
+        return call_differentiable(
+            name, fn, likes, *residuals, *vectors.values(), effect=effect, is_jvp=not is_backward
+        )
 
     def _on_host(
         self, run: Any, count: int, given: list[int], places: list[int], tensors: list[Any]
@@ -210,6 +208,15 @@ class Derivative:
         vectors = dict(zip(self.wanted, tangents, strict=True))
         # Reverse mode never runs it, and must not be refused for its sake.
         return self._in_callback(run_forward, residuals, vectors, Effect.MAYBE)  # type: ignore[no-any-return]
+
+    def hand_on(self, residuals: list[Any], tangents: list[Any]) -> Any:
+        """`forward`, for tangents that the results of `forward_in_order` follow."""
+        return tangents[len(self.wanted) :]
+
+    def backward_beside(self, residuals: list[Any], cotangents: list[Any]) -> Any:
+        """The transpose of `hand_on`. Nothing reads the zeros."""
+        zeros = _zeros([self.call.results[i] for i in self.seeded])
+        return [*self.backward(residuals, cotangents), *zeros.values()]
 
     def traced_forward(self, residuals: list[Any], tangents: list[Any]) -> _traces.Staged:
         call, op = self.call, self.call.op

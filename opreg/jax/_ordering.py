@@ -91,5 +91,5 @@ _in_order.def_effectful_abstract_eval(_types)
 mlir.register_lowering(_in_order, _lower, cacheable=False)
 batching.fancy_primitive_batchers[_in_order] = _batch
 ad.primitive_jvps[_in_order] = _jvp
-# Reverse mode passes over a JVP impl's call, and gives it no cotangent.
+# Reverse mode passes over a JVP impl's call.
 ad.primitive_transposes[_in_order] = lambda cotangents, *operands, **_: [None] * len(operands)

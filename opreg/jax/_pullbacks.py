@@ -110,7 +110,12 @@ def _unsaved(call: Call, at: int, device: Device) -> Tensor:
 
 
 def call_differentiable(
-    name: str, fn: Function, likes: Results, *operands: Any, effect: Effect = Effect.NONE
+    name: str,
+    fn: Function,
+    likes: Results,
+    *operands: Any,
+    effect: Effect = Effect.NONE,
+    is_jvp: bool = False,
 ) -> list[Any]:
     """A function of Tensors, with floating results, on JAX's arrays."""
     is_ordered = effect is not Effect.NONE and not is_eager(operands)
@@ -131,9 +136,9 @@ def call_differentiable(
             results = in_order(lambda *xs: call_in_order(step, xs), operands, anywhere)
         else:
             results = call_opaque(step, operands)
-    again = partial(call_differentiable, name, fn, likes)
-    if effect is not Effect.NONE:
-        again = partial(refuse_effect, name)
+    again: Any = partial(call_differentiable, name, fn, likes)
+    if effect is not Effect.NONE:  # Reverse mode passes over a JVP, and takes the backward.
+        again = None if is_jvp else partial(refuse_effect, name)
     return with_tangents(name, partial(_tangents, name, fn, likes), operands, results, again)
 
 
