@@ -83,7 +83,7 @@ def _traced(executable: Executable, sources: list[Any], bindings: dict[Any, Any]
             if number is None
         ]
 
-    arrays = executable.staged(sources, bindings, finish)()
+    arrays = executable.staged(sources, bindings, finish)(name=graph._name)
     outputs = merged(known, [i for i, number in enumerate(known) if number is None], arrays)
     tensors = [x for x in sources if isinstance(x, jax.Array)]
     for i, want in enumerate(graph.outputs):

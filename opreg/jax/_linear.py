@@ -6,16 +6,20 @@ loop that is differentiated twice.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
 
 from opreg.jax._shards import typed_as, varying_like
-from opreg.jax._transposes import transposed
+from opreg.jax._sums import SUM_RULES, WHOLE, Summed, hands_on, with_merged_sums
+from opreg.jax._transposes import as_one_call, transposed
 
 # From the operands, the results and a tangent for each operand, a tangent for each result. None
 # stands for zero.
@@ -48,12 +52,35 @@ class _Named:
         return self.name
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Rule:
-    def __init__(self, name: str, fn: TangentRule | None, again: Function | None) -> None:
-        self.name, self.fn, self.again = name, fn, again
+    name: str
+    fn: TangentRule | None
+    again: Function | None
+    unread: frozenset[int] = frozenset()  # The results for which `fn` can do with None.
 
     def __repr__(self) -> str:
         return self.name
+
+    def needs(self, result: int) -> bool:
+        return self.fn is not None and result not in self.unread
+
+    def only(self, kept: list[int], count: int) -> _Rule:
+        """The rule for some of its `count` results."""
+        rule, again = self.fn, self.again
+
+        def tangents(operands: list[Any], results: list[Any], given: list[Any]) -> list[Any]:
+            assert rule is not None
+            found = rule(operands, merged([None] * count, kept, results), given)
+            return [found[i] for i in kept]
+
+        def results(*operands: Any) -> list[Any]:
+            assert again is not None
+            found = again(*operands)
+            return [found[i] for i in kept]
+
+        unread = frozenset(at for at, i in enumerate(kept) if i in self.unread)
+        return _Rule(self.name, rule and tangents, again and results, unread)
 
 
 _DETACH = _Rule("none", lambda operands, results, tangents: [None], None)
@@ -85,27 +112,46 @@ def with_tangents(
     operands: Sequence[Any],
     results: Sequence[Any],
     again: Function | None = None,
+    unread: frozenset[int] = frozenset(),
 ) -> list[Any]:
     """`results`, whose derivative is by `rule` and not by how they were computed.
 
     `again` gives them for other operands, with that derivative. Without it, their transpose is by
-    how they were computed.
+    how they were computed. DCE may drop the results at `unread`, and then `rule` gets None.
     """
-    return _attached(_Rule(name, rule, again), operands, detached(results))
+    if not _is_attached(operands, results):
+        return detached(results)
+    arrays = [*operands, *detached(results)]
+    params = {"count": len(operands), "rule": _Rule(name, rule, again, unread)}
+    return list(_attach.bind(*varying_like(arrays, arrays), **params))
 
 
 def with_transpose(
     name: str, operands: Sequence[Any], results: Sequence[Any], again: Function
 ) -> list[Any]:
     """`results`, with the derivative that they have. The ops of a linear function may not be."""
-    return _attached(_Rule(name, None, again), operands, list(results))
+    if not _is_attached(operands, results):
+        return list(results)
+    rule = _Rule(name, None, again)
+    return list(_attach.bind(*operands, *results, count=len(operands), rule=rule))
 
 
-def _attached(rule: _Rule, operands: Sequence[Any], results: list[Any]) -> list[Any]:
-    if not any(map(_is_moving, operands)) or not any(is_inexact(y.dtype) for y in results):
-        return results
-    arrays = varying_like([*operands, *results], [*operands, *results])
-    return list(_attach.bind(*arrays, count=len(operands), rule=rule))
+def _is_attached(operands: Sequence[Any], results: Sequence[Any]) -> bool:
+    return any(map(_is_moving, operands)) and any(is_inexact(y.dtype) for y in results)
+
+
+def _transposable(name: str, fn: Function, *operands: Any) -> list[Any]:
+    """`fn(*operands)`, which `jax.linear_transpose` takes as a whole. `fn` holds no tracer."""
+    if not any(map(_is_moving, operands)):
+        return list(fn(*operands))
+    closed = jax.make_jaxpr(fn)(*operands)
+    jaxpr, used = pe.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
+    closed = core.ClosedJaxpr(jaxpr, closed.consts)
+
+    def again(*arrays: Any) -> list[Any]:
+        return with_transpose(name, arrays, as_one_call(closed, arrays), again)
+
+    return again(*[x for x, is_used in zip(operands, used, strict=True) if is_used])
 
 
 def detached(arrays: Sequence[Any]) -> list[Any]:
@@ -123,9 +169,9 @@ def _results(*arrays: Any, count: int, rule: _Rule) -> list[Any]:
 
 
 def _attach_jvp(arrays: Any, tangents: Any, *, count: int, rule: _Rule) -> Any:
-    if rule.fn is None:
-        return arrays[count:], tangents[count:]
     results = _attach.bind(*arrays, count=count, rule=rule)
+    if rule.fn is None:
+        return results, tangents[count:]
     given = [None if type(each) is ad.Zero else each for each in tangents[:count]]
     found = rule.fn(list(arrays[:count]), results, given)
     return results, [
@@ -142,14 +188,53 @@ def _attach_transpose(cotangents: Any, *arrays: Any, count: int, rule: _Rule) ->
         return blanks
     if rule.again is None or not linear:
         return merged(blanks, [count + i for i in given], [*given.values()])
-    again = rule.again
+    again, places = rule.again, [*given]
+    known = [i for i in range(count) if i not in linear]
 
-    def function(*moved: Any) -> list[Any]:
-        results = again(*merged(arrays[:count], [*linear], moved))
-        return [results[i] for i in given]
+    def transpose(*values: Any) -> list[Any]:
+        def function(*moved: Any) -> list[Any]:
+            results = again(*merged(blanks[:count], [*known, *linear], [*fixed, *moved]))
+            return [results[i] for i in places]
 
-    found = transposed(rule.name, function, [*linear.values()], [*given.values()])
+        fixed, seeds = values[: len(known)], list(values[len(known) :])
+        return transposed(rule.name, function, [*linear.values()], seeds)
+
+    operands = [*(arrays[i] for i in known), *given.values()]
+    found = _transposable(f"the transpose of {rule.name}", transpose, *operands)
     return merged(blanks, [*linear], found)
+
+
+def _attach_dce(used: list[bool], eqn: core.JaxprEqn) -> Any:
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    count, rule = eqn.params["count"], eqn.params["rule"]
+    kept = [i for i, is_used in enumerate(used) if is_used or rule.needs(i)]
+    inputs = [i < count or i - count in kept for i in range(len(eqn.invars))]
+    if all(inputs):
+        return inputs, eqn
+    return inputs, eqn.replace(
+        invars=[x for x, is_kept in zip(eqn.invars, inputs, strict=True) if is_kept],
+        outvars=[eqn.outvars[i] for i in kept],
+        params={"count": count, "rule": rule.only(kept, len(used))},
+    )
+
+
+def _attach_partial_eval(trace: Any, *arrays: Any, count: int, rule: _Rule) -> list[Any]:
+    """A result that does not depend on what is transposed stays a constant."""
+    results, is_known = arrays[count:], [trace.to_jaxpr_tracer(x).is_known() for x in arrays]
+    if rule.fn is not None or all(is_known):
+        return list(trace.default_process_primitive(_attach, arrays, dict(count=count, rule=rule)))
+    kept = [i for i in range(len(results)) if not is_known[count + i]]
+    if not kept:
+        return list(results)
+    params = {"count": count, "rule": rule.only(kept, len(results))}
+    given = [*arrays[:count], *(results[i] for i in kept)]
+    return merged(results, kept, trace.default_process_primitive(_attach, given, params))
+
+
+def _attach_sums(eqn: core.JaxprEqn, results: list[Summed]) -> Any:
+    count, rule = eqn.params["count"], eqn.params["rule"]
+    return hands_on(eqn, [WHOLE if count and rule.needs(i) else s for i, s in enumerate(results)])
 
 
 def _at_front(arrays: Any, dims: Any, axis: Any) -> list[Any]:
@@ -160,10 +245,12 @@ def _at_front(arrays: Any, dims: Any, axis: Any) -> list[Any]:
 def _attach_batch(axis: Any, arrays: Any, dims: Any, *, count: int, rule: _Rule) -> Any:
     if not count or all(dim is None for dim in dims):
         return _attach.bind(*arrays, count=count, rule=rule), dims[count:]
-    results = _at_front(arrays[count:], dims[count:], axis)
-    again = rule.again and jax.vmap(rule.again, tuple(dims[:count]), axis_size=axis.size)
-    batched = _Rule(rule.name, rule.fn and batched_rule(rule.fn, dims[:count]), again)
-    return _attach.bind(*arrays[:count], *results, count=count, rule=batched), [0] * len(results)
+    results, out_dims = arrays[count:], list(dims[count:])
+    if rule.fn is not None:
+        results, out_dims = _at_front(results, out_dims, axis), [0] * len(results)
+    again = rule.again and jax.vmap(rule.again, tuple(dims[:count]), out_dims, axis_size=axis.size)
+    batched = _Rule(rule.name, rule.fn and batched_rule(rule.fn, dims[:count]), again, rule.unread)
+    return _attach.bind(*arrays[:count], *results, count=count, rule=batched), out_dims
 
 
 def batched_rule(rule: TangentRule, dims: Sequence[int | None]) -> TangentRule:
@@ -208,8 +295,14 @@ def _linear_jvp(arrays: Any, tangents: Any, **params: Any) -> Any:
 def _transpose(cotangents: Any, *arrays: Any, count: int, backward: _Named, **_: Any) -> list[Any]:
     if all(type(each) is ad.Zero for each in cotangents):
         return [None] * len(arrays)
-    given = [None if type(each) is ad.Zero else each for each in cotangents]
-    found = backward.fn(list(arrays[:count]), given)
+    given = {i: each for i, each in enumerate(cotangents) if type(each) is not ad.Zero}
+    seeds = partial(merged, [None] * len(cotangents), [*given])
+
+    def pullback(*values: Any) -> Sequence[Any]:
+        return backward.fn(list(values[:count]), seeds(values[count:]))
+
+    name = f"the backward of {backward.name}"
+    found = _transposable(name, pullback, *arrays[:count], *given.values())
     pairs = zip(arrays[count:], found, strict=True)
     return [None] * count + [
         typed_as(g, x.aval) if ad.is_undefined_primal(x) else None for x, g in pairs
@@ -221,11 +314,21 @@ def _linear_batch(
 ) -> Any:
     if all(dim is None for dim in dims):
         return _linear.bind(*arrays, count=count, avals=avals, **maps), [None] * len(avals)
-    vectors = _at_front(arrays[count:], dims[count:], axis)
-    in_axes = list(dims[:count]), 0
-    maps = {key: _Named(each.name, jax.vmap(each.fn, in_axes)) for key, each in maps.items()}
+    residual_dims, vector_dims = list(dims[:count]), list(dims[count:])
+    forward = jax.vmap(maps["forward"].fn, (residual_dims, vector_dims))
+    each = jax.vmap(maps["backward"].fn, (residual_dims, 0))
+
+    def backward(residuals: list[Any], cotangents: list[Any]) -> list[Any]:
+        return [
+            jax.lax.reduce_sum(g, (0,)) if dim is None else jnp.moveaxis(g, 0, dim)
+            for g, dim in zip(each(residuals, cotangents), vector_dims, strict=True)
+        ]
+
+    name = maps["backward"].name
+    summing = partial(with_merged_sums, backward) if None in vector_dims else backward
+    maps = {"forward": _Named(name, forward), "backward": _Named(name, summing)}
     avals = tuple(core.unmapped_aval(axis.size, 0, a, axis.explicit_mesh_axis) for a in avals)
-    found = _linear.bind(*arrays[:count], *vectors, count=count, avals=avals, **maps)
+    found = _linear.bind(*arrays, count=count, avals=avals, **maps)
     return found, [0] * len(found)
 
 
@@ -235,6 +338,9 @@ mlir.register_lowering(_attach, lambda context, *arrays, count, rule: arrays[cou
 ad.primitive_jvps[_attach] = _attach_jvp
 ad.primitive_transposes[_attach] = _attach_transpose
 batching.fancy_primitive_batchers[_attach] = _attach_batch
+pe.dce_rules[_attach] = _attach_dce
+SUM_RULES[_attach.name] = _attach_sums
+pe.custom_partial_eval_rules[_attach] = _attach_partial_eval
 
 _linear.def_impl(_apply)
 _linear.def_abstract_eval(lambda *_, avals, **params: avals)

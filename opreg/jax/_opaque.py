@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
 
 from opreg._core import Op
 from opreg._lowering.tracing import DECLINES
@@ -25,9 +26,12 @@ from opreg.jax._callbacks import Caller, by_callback, call_host, call_host_in_or
 from opreg.jax._linear import detached, merged
 from opreg.jax._shards import on_whole_mesh, result_types, typed_as, varying_like, without_mesh
 from opreg.jax._steps import ByVmapImpl, Mapped, OpStep, Step
+from opreg.jax._sums import SUM_RULES, WHOLE, Summed
 
 # It adds one call of a step that is no plain `Mapped` to the current trace.
 Launch = Callable[..., Sequence[Any]]
+# `Mapped.summed` for each batch that is still to be merged, from the innermost.
+Levels = tuple[frozenset[int], ...]
 
 _KEPT: Final = 128  # Compiled steps, for calls outside `jit`.
 _opened: ContextVar[tuple[Op, ...]] = ContextVar("opreg.jax_opened", default=())
@@ -91,7 +95,7 @@ def _batch(axis: Any, arrays: Any, dims: Any, *, step: Step, **params: Any) -> A
     elif not size:
         found = _zeros(Mapped(step, flags, size), arrays)
     elif params:
-        found = _batch_on_device(step, params["launch"], arrays, flags, size)
+        found = _batch_on_device(step, arrays, flags, size, **params)
     elif isinstance(step, OpStep):
         found = _batch_op(step, arrays, flags, size)
     else:
@@ -109,7 +113,7 @@ def _batch_op(step: OpStep, arrays: list[Any], flags: list[bool], size: int) -> 
         if staged != DECLINES:
             return call_opaque(ByVmapImpl(step, flags, size), arrays)
     # A Composite may call its own op, for the kernel's sake.
-    if step.merge(flags, size) is None and call.op not in _opened.get():
+    if step.merge(flags, size, step.unused) is None and call.op not in _opened.get():
 
         def element(*operands: Any) -> list[Any] | None:
             staged = _traces.composite(call, operands)
@@ -129,32 +133,40 @@ def _in_axes(flags: Sequence[bool]) -> tuple[int | None, ...]:
     return tuple(0 if flag else None for flag in flags)
 
 
-def _on_device(step: Step, launch: Launch, *arrays: Any) -> list[Any]:
+def _on_device(step: Step, launch: Launch, *arrays: Any, levels: Levels = ()) -> list[Any]:
     """The step on one device's part of its operands."""
     if type(step) is Mapped:
-        return list(
-            jax.vmap(partial(_on_device, step.inner, launch), _in_axes(step.flags))(*arrays)
-        )
+        element = partial(_on_device, step.inner, launch, levels=(step.summed, *levels))
+        return list(jax.vmap(element, _in_axes(step.flags))(*arrays))
     step, operands = step.fitted(arrays)
-    return list(_call.bind(*operands, step=step, launch=launch))
+    return list(_call.bind(*operands, step=step, launch=launch, levels=levels))
 
 
 def _batch_on_device(
-    step: Step, launch: Launch, arrays: list[Any], flags: list[bool], size: int
+    step: Step, arrays: list[Any], flags: list[bool], size: int, launch: Launch, levels: Levels
 ) -> list[Any]:
-    if isinstance(step, OpStep) and (merge := step.merge(flags, size)) is not None:
+    run = partial(_on_device, step, launch, levels=levels[1:])
+    if isinstance(step, OpStep) and (merge := step.merge(flags, size, levels[0])) is not None:
         places = step.call.tensor_operands
         tensors = merge.operands(jnp, [arrays[i] for i in places])
-        found = _on_device(step, launch, *merged(arrays, places, tensors))
-        return list(map(partial(merge.output, jnp), step.call.output_places(), found))
+        found = run(*merged(arrays, places, tensors))
+        return [
+            _as_first(y, size) if merge.is_summed(at) else merge.output(jnp, at, y)
+            for at, y in zip(step.call.output_places(), found, strict=True)
+        ]
     if isinstance(step, ByVmapImpl) and step.flags == tuple(flags):
         pairs = zip(arrays, flags, strict=True)
         joined = [jax.lax.collapse(x, 0, 2) if flag else x for x, flag in pairs]
-        found = _on_device(step, launch, *joined)
+        found = run(*joined)
         return [y.reshape(size, step.size, *y.shape[1:]) for y in found]
     if is_eager(arrays):
         return list(_launch(Mapped(step, flags, size), *arrays))
-    return _loop(partial(_on_device, step, launch), arrays, flags)
+    return _loop(run, arrays, flags)
+
+
+def _as_first(total: Any, size: int) -> Any:
+    """A batch with that sum. XLA adds it up without making the zeros."""
+    return jnp.concatenate([total[None], jnp.zeros((size - 1, *total.shape), total.dtype)])
 
 
 def _loop(fn: Callable[..., list[Any]], arrays: list[Any], flags: list[bool]) -> list[Any]:
@@ -182,7 +194,7 @@ def _jitted(known: _ByKey) -> Callable[..., Any]:
     return jax.jit(partial(_call.bind, step=known.step))
 
 
-def _evaluate(*arrays: Any, step: Step, launch: Launch | None = None) -> Any:
+def _evaluate(*arrays: Any, step: Step, launch: Launch | None = None, **_: Any) -> Any:
     if launch is not None:
         return launch(step, *arrays)
     if is_eager(arrays):
@@ -194,7 +206,7 @@ def _evaluate(*arrays: Any, step: Step, launch: Launch | None = None) -> Any:
         return function(*arrays)
 
 
-def _lower(context: Any, *operands: Any, step: Step, launch: Launch | None = None) -> Any:
+def _lower(context: Any, *operands: Any, step: Step, launch: Launch | None = None, **_: Any) -> Any:
     if launch is None and _partitioning.may_split(context, step):
 
         def on_shard(caller: Caller, will_meet: bool, *arrays: Any) -> list[Any]:
@@ -221,9 +233,28 @@ def _transpose(cotangents: Any, *arrays: Any, **_: Any) -> list[None]:
     return [None] * len(arrays)
 
 
+def _sparing(eqn: core.JaxprEqn, unused: frozenset[int], summed: list[Summed]) -> core.JaxprEqn:
+    step = eqn.params["step"]
+    if not any(i in unused - step.unused or summed[i] for i in step.sums):
+        return eqn
+    return eqn.replace(params={**eqn.params, "step": step.sparing(unused, summed)})
+
+
+def _dce(used: list[bool], eqn: core.JaxprEqn) -> Any:
+    unused = frozenset(i for i, is_used in enumerate(used) if not is_used)
+    kept = _sparing(eqn, unused, [WHOLE] * len(used)) if any(used) else None
+    return [any(used)] * len(eqn.invars), kept
+
+
+def _sums(eqn: core.JaxprEqn, results: list[Summed]) -> Any:
+    return _sparing(eqn, frozenset(), results), [WHOLE] * len(eqn.invars)
+
+
 _call.def_impl(_evaluate)
 _call.def_abstract_eval(_types)
 mlir.register_lowering(_call, _lower, cacheable=False)
 batching.fancy_primitive_batchers[_call] = _batch
 ad.primitive_jvps[_call] = _jvp
 ad.primitive_transposes[_call] = _transpose
+pe.dce_rules[_call] = _dce
+SUM_RULES[_call.name] = _sums

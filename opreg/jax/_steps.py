@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from opreg.jax._callbacks import Host, Results
 from opreg.jax._calls import Call
 from opreg.jax._linear import merged
 from opreg.jax._numbers import narrowed
+from opreg.jax._sums import Summed
 
 
 class FreeAxes(NamedTuple):
@@ -40,6 +42,8 @@ class Step:
     """Unless a subclass says more, it needs each operand whole."""
 
     key: Any = None  # If it has one, steps with the same compute the same.
+    sums: frozenset[int] = frozenset()  # The results whose term in `axes` has a `+`.
+    unused: frozenset[int] = frozenset()  # Those of them that nothing reads.
 
     def __init__(
         self, name: str, host: Host, operands: Results, results: Results, aliases: Mapping[int, int]
@@ -57,6 +61,10 @@ class Step:
         """The step for operands with other sizes along its free axes, and what that takes."""
         return self, arrays
 
+    def sparing(self, unused: frozenset[int], summed: Sequence[Summed]) -> Step:
+        """The step for a caller that reads less of its `sums`, of which a merge may make use."""
+        return self
+
 
 class OpStep(Step):
     """One call of an op."""
@@ -67,6 +75,7 @@ class OpStep(Step):
         self.call = call
         if not opaque_arguments(op, call.values) and not leaves(call.values, np.ndarray):
             self.key = op, call.key
+        self.sums = sums_of(call)
 
     def __repr__(self) -> str:
         return super().__repr__() if _native.plan_of(self.call) is None else self.name
@@ -97,6 +106,12 @@ class OpStep(Step):
         step.free_axes()  # It refuses results that do not follow the operands.
         return step, operands
 
+    def sparing(self, unused: frozenset[int], summed: Sequence[Summed]) -> Step:
+        step = copy.copy(self)
+        step.unused = self.unused | unused & self.sums
+        step.key = self.key and (self.call.op, self.call.key, step.unused)
+        return step
+
     def tensor_flags(self, flags: Sequence[bool]) -> list[bool] | None:
         """None where a number may differ between elements, which no one call allows."""
         call = self.call
@@ -104,25 +119,40 @@ class OpStep(Step):
         is_fit = sum(own) == sum(flags) and len(call.tensor_results) == len(call.results)
         return own if is_fit else None
 
-    def merge(self, flags: Sequence[bool], size: int) -> Merge | None:
-        own = self.tensor_flags(flags)
-        return None if own is None else merge_for(self.call.op, self.call.shapes(), own, size)
+    def merge(
+        self, flags: Sequence[bool], size: int, summed: frozenset[int] = frozenset()
+    ) -> Merge | None:
+        """The sum over the batch will do for the results at `summed`."""
+        call, own = self.call, self.tensor_flags(flags)
+        if own is None:
+            return None
+        plan = partial(merge_for, call.op, call.shapes(), own, size)
+        if (merge := plan()) is not None or not summed or (merge := plan(sums=True)) is None:
+            return merge
+        lost = {i for i, at in enumerate(call.output_places()) if merge.is_summed(at)}
+        return merge if lost <= summed else None
 
     def has_vmap_impl(self, flags: Sequence[bool]) -> bool:
         return self.call.op._impl("Vmap") is not None and self.tensor_flags(flags) is not None
 
 
 class Mapped(Step):
-    """A batch of a step. The operands that `flags` names, and all results, have the batch first."""
+    """A batch of a step. The operands that `flags` names, and all results, have the batch first.
 
-    def __init__(self, inner: Step, flags: Sequence[bool], size: int) -> None:
+    Of a result at `summed`, only the sum over the batch is right.
+    """
+
+    def __init__(
+        self, inner: Step, flags: Sequence[bool], size: int, summed: frozenset[int] = frozenset()
+    ) -> None:
         pairs = zip(inner.operands, flags, strict=True)
         operands = [with_batch(x, size) if flag else x for x, flag in pairs]
         results = [with_batch(y, size) for y in inner.results]
         super().__init__(inner.name, self._run, operands, results, inner.aliases)
         self.inner, self.flags, self.size = inner, tuple(flags), size
+        self.sums, self.unused, self.summed = inner.sums, inner.unused, summed | inner.unused
         if inner.key is not None:
-            self.key = type(self), inner.key, self.flags, size
+            self.key = type(self), inner.key, self.flags, size, self.summed
 
     def __repr__(self) -> str:
         return f"vmap({self.inner!r})"
@@ -135,6 +165,11 @@ class Mapped(Step):
             for i in range(self.size)
         ]
         return [np.stack(column) for column in zip(*rows, strict=True)]
+
+    def sparing(self, unused: frozenset[int], summed: Sequence[Summed]) -> Step:
+        inner = self.inner.sparing(unused, [frozenset(a - 1 for a in s if a) for s in summed])
+        own = {i for i, axes in enumerate(summed) if 0 in axes} & self.sums
+        return type(self)(inner, self.flags, self.size, self.summed | own)
 
     def _element_axes(self) -> FreeAxes:
         return self.inner.free_axes()
@@ -181,6 +216,14 @@ class ByVmapImpl(Mapped):
                 outputs = vmap(element, in_axes)(*[tensors[i] for i in places])
         buffers = map_leaves(lambda y: y._buffer, outputs, Tensor)
         return _checked(call, call.shaped(self.results), buffers, "the Vmap impl")
+
+
+def sums_of(call: Call) -> frozenset[int]:
+    """The results whose term has a `+`."""
+    if (axes := call.op._axes) is None or not call.follows_axes:
+        return frozenset()
+    terms = (axes.outputs[at] for at in call.output_places())
+    return frozenset(i for i, term in enumerate(terms) if term and term.is_sum)
 
 
 def with_batch(like: Any, size: int) -> jax.ShapeDtypeStruct:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from opreg._compile.graph import Graph
 from opreg._core import Op
@@ -17,20 +18,21 @@ from opreg._ir.nodes import Node
 from opreg._lowering.program import refusal
 from opreg._lowering.rules import Rule
 from opreg._ops.marks import WITH_GRADIENT
+from opreg._transforms.autograd.recompute import recomputes
 from opreg.jax import _traces, _x64
 from opreg.jax._callbacks import call_host, is_eager
 from opreg.jax._calls import Call
-from opreg.jax._gradients import guarded_numbers, tangents_of
+from opreg.jax._gradients import Derivative, guarded_numbers, tangents_of
 from opreg.jax._graphs import wrap_graph
 from opreg.jax._host import JaxHost
 from opreg.jax._lax import enforce
 from opreg.jax._lax.runs import CURRENT
-from opreg.jax._linear import with_tangents, with_transpose, without_tangents
+from opreg.jax._linear import merged, with_tangents, with_transpose, without_tangents
 from opreg.jax._marks import marked
 from opreg.jax._numbers import without_gradient
 from opreg.jax._opaque import call_in_order, call_opaque
 from opreg.jax._shards import varying_like
-from opreg.jax._steps import OpStep, run_op
+from opreg.jax._steps import OpStep, run_op, sums_of
 from opreg.jax._transposes import refuse_effect
 
 
@@ -101,7 +103,30 @@ def _results(call: Call, *arrays: Any) -> list[Any]:
     again = partial(refuse_effect, op.name) if op.effectful else partial(_results, call)
     if callable(run) and not (op._impl("Autograd") or op._impl("JVP")):
         return with_transpose(op.name, operands, results, again)
-    return with_tangents(op.name, partial(tangents_of, call), operands, results, again)
+    unread = frozenset() if op.effectful else _unread_sums(call)
+    return with_tangents(
+        op.name, partial(_tangents, call, unread), operands, results, again, unread
+    )
+
+
+def _unread_sums(call: Call) -> frozenset[int]:
+    """The `+` results that the op's derivative does not read, so a batch need not have each."""
+    if not (sums := sums_of(call)):
+        return sums
+    read = Derivative(call, []).saved([None] * len(call.operands), [*range(len(call.results))])
+    # A backward that runs the Composite again waits for the first result.
+    return sums.difference(read, [0] if recomputes(call.op) else [])
+
+
+def _tangents(
+    call: Call, unread: frozenset[int], operands: list[Any], results: list[Any], tangents: list[Any]
+) -> Any:
+    if not unread <= _unread_sums(call):  # An impl was registered after the call was traced.
+        results = _results(call, *operands)
+    if missing := [i for i, y in enumerate(results) if y is None]:
+        zeros = [jnp.zeros(call.results[i].shape, call.results[i].dtype) for i in missing]
+        results = merged(results, missing, varying_like(zeros, operands))
+    return tangents_of(call, operands, results, tangents)
 
 
 def _is_concrete(operands: list[Any]) -> bool:

@@ -10,17 +10,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
-from jax.extend.core.primitives import closed_call_p
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from opreg.jax._linear import detached, is_inexact, merged
+from opreg.jax._linear import detached, is_inexact, merged, with_transpose
+from opreg.jax._transposes import as_one_call
 
 Flat = Callable[..., Sequence[Any]]
 
@@ -49,20 +50,28 @@ def stage(fn: Flat, operands: Sequence[Any]) -> core.ClosedJaxpr:
     return core.ClosedJaxpr(live, jaxpr.consts)
 
 
-def run(jaxpr: core.ClosedJaxpr, operands: Sequence[Any], as_call: bool = False) -> list[Any]:
+def run(
+    jaxpr: core.ClosedJaxpr, operands: Sequence[Any], as_call: bool = False, name: str = ""
+) -> list[Any]:
     """Calls what `stage` gave. Where JAX narrows, no operand or result may have 64 bits.
 
-    With `as_call` it stays one equation, which a transposition skips if no cotangent reaches it.
+    With a `name`, `jax.linear_transpose` takes it as a whole, and not op by op.
     """
+    if name:
+        again = partial(_run_named, jaxpr, name)
+        return with_transpose(name, operands, run(jaxpr, operands, as_call=True), again)
     if jax.enable_x64.value or not _has_wide(jaxpr.jaxpr):
         if as_call:
-            params = closed_call_p.get_bind_params({"call_jaxpr": jaxpr})
-            return list(closed_call_p.bind(*operands, **params))
+            return as_one_call(jaxpr, operands)
         return list(core.jaxpr_as_fun(jaxpr)(*operands))
     calls, rest = _parts(jaxpr)
     if calls is not None:
         operands = [*operands, *_with_x64.bind(*detached(operands), jaxpr=calls)]
     return list(_with_x64.bind(*operands, jaxpr=rest))
+
+
+def _run_named(jaxpr: core.ClosedJaxpr, name: str, *operands: Any) -> list[Any]:
+    return run(jaxpr, operands, name=name)
 
 
 def packed(x: Any) -> Any:

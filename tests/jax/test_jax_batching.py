@@ -11,7 +11,7 @@ import pytest
 import opreg
 from opreg.jax import wrap
 from tests.bridges import ops
-from tests.jax.split_ops import SEEN, attend, attend_formula, random, rms, rms_formula
+from tests.jax.split_ops import SEEN, attend, attend_formula, random, rms, rms_formula, rms_grad
 
 pytestmark = pytest.mark.peer
 
@@ -106,6 +106,70 @@ def test_a_batch_is_not_merged_into_a_sum():
 
     want = per_sample(partial(rms_formula, xp=jnp))(W, X)
     assert calls_in(per_sample(wrap(rms)), (W, X), want) == [(3, 4)] * 5
+
+
+def by_row(fn):
+    return jax.vmap(fn, (0, None))
+
+
+def gradient(fn, wanted=(0, 1)):
+    return jax.grad(lambda x, w: (fn(x, w) ** 2).sum(), wanted)
+
+
+NEEDS_NO_ELEMENT = {
+    "summed": lambda fn: gradient(by_row(fn)),
+    "summed twice": lambda fn: gradient(by_row(by_row(fn))),
+    "unused": lambda fn: by_row(gradient(fn, 0)),
+}
+
+
+@EAGER_AND_JIT
+@pytest.mark.parametrize("way", NEEDS_NO_ELEMENT)
+def test_a_sum_whose_elements_nothing_reads_is_one_call(way, jit):
+    around = NEEDS_NO_ELEMENT[way]
+    want = jax.jit(around(partial(rms_formula, xp=jnp)))(X, W)
+    assert calls_in(jit(around(wrap(rms))), (X, W), want) == [X.shape] * 2
+
+
+def test_a_batch_is_merged_only_at_the_levels_that_are_summed():
+    def around(fn):
+        return jax.jit(by_row(gradient(by_row(fn))))
+
+    want = around(partial(rms_formula, xp=jnp))(X, W)
+    assert calls_in(around(wrap(rms)), (X, W), want) == [X.shape] + [(3, 4)] * 5
+
+
+def test_a_backward_that_reads_a_sum_gets_that_of_each_element(make):
+    def backward(ctx, g):
+        dx, dw = rms_grad(g, ctx.inputs.x, ctx.inputs.w)
+        return dx, abs(dw)
+
+    options = {"axes": "... [d], [d] -> ... [d]"}
+    op = make("(Tensor x, Tensor w) -> Tensor", options, CPU=rms_formula, Autograd=backward)
+    dxs, dws = zip(*[rms_grad(2 * rms_formula(x, W), x, W) for x in X], strict=True)
+    calls_in(jax.jit(gradient(by_row(wrap(op)))), (X, W), [np.stack(dxs), np.abs(dws).sum(0)])
+
+
+def test_a_merged_sum_has_derivatives(make):
+    def both(g, x, w):
+        return g * w, (g * x).reshape(-1, 4).sum(0)
+
+    def of_both(ctx, a, b):
+        g, x, w = ctx.inputs.g, ctx.inputs.x, ctx.inputs.w
+        return a * w + b * x, b * g, (a * g).reshape(-1, 4).sum(0)
+
+    schema = "(Tensor g, Tensor x, Tensor w) -> (Tensor, Tensor)"
+    options = {"axes": "... [d], ... [d], [d] -> ... [d], + [d]"}
+    inner = make(schema, options, CPU=both, Autograd=of_both)
+    options = {"axes": "... [d], [d] -> ... [d]"}
+    op = make("(Tensor x, Tensor w) -> Tensor", options, CPU=np.multiply)
+    op.impl("Autograd")(lambda ctx, g: inner(g, ctx.inputs.x, ctx.inputs.w))
+
+    def second(fn):
+        summed, unused = gradient(by_row(fn)), by_row(gradient(fn, 0))
+        return jax.jit(gradient(lambda x, w: summed(x, w)[1] + unused(x, w)))
+
+    calls_in(second(wrap(op)), (X, W), second(jnp.multiply)(X, W))
 
 
 AXES = {"axes": "... [d] -> ... [d]"}

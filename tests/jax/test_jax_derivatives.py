@@ -158,6 +158,43 @@ def test_a_linear_op_is_transposed(make, impls):
     close(jax.jit(transpose(fn))(rows), rows[:, ::-1].cumsum(1)[:, ::-1])
 
 
+def smoothed(x):
+    return np.cumsum(x - x.mean()) / 3
+
+
+SMOOTHED = np.stack([smoothed(row) for row in np.eye(3, dtype=np.float32)], 1)
+
+
+def test_a_graph_is_transposed_as_a_whole():
+    graph = wrap(opreg.capture(lambda x, w: (smoothed(x), w + 1))(X, X))
+    close(transpose(lambda x: jnp.multiply(*graph(x, jnp.asarray(X))))(X), X * (X + 1) @ SMOOTHED)
+    close(jax.vmap(graph, (0, None), (0, None))(X[None], X)[1], X + 1)
+    with pytest.raises(opreg.GradientError, match="to be linear"):
+        transpose(lambda x: graph(x, x)[1])(X)
+
+
+def test_a_traced_backward_is_transposed(make):
+    fn = wrap(make(CPU=formula, Autograd=lambda ctx, g: smoothed(g)))
+    close(transpose(lambda g: jax.vjp(fn, X)[1](g)[0])(X), X @ SMOOTHED)
+
+
+def test_a_transpose_is_transposed(make):
+    fn = wrap(make(CPU=running_sum, Autograd=from_the_end))
+    close(transpose(transpose(fn))(X), X.cumsum())
+
+
+def test_a_backward_with_an_effect_is_not_transposed(make):
+    fn = wrap(make(CPU=formula, Autograd=lambda ctx, g: ops.log(g, "back") or 2 * g))
+    with pytest.raises(opreg.GradientError, match="may have an effect"):
+        transpose(lambda g: jax.vjp(fn, X)[1](g)[0])(X)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_the_range_of_a_narrow_float_does_not_make_an_op_curved(make, dtype):
+    fn = wrap(make(CPU=lambda x: x / 64 * 4, Autograd=lambda ctx, g: g / 16))
+    assert transpose(fn)(X.astype(dtype)).tolist() == (X / 16).tolist()
+
+
 def test_an_op_is_transposed_in_one_argument():
     close(transpose(lambda x: wrap(ops.scale_)(x, X + 1))(X), X * (X + 1))
 
@@ -169,8 +206,11 @@ def test_an_op_is_transposed_in_one_argument():
         {"CPU": lambda x: x + 1, "Autograd": lambda ctx, g: g},
         {"Composite": lambda x: np.maximum(x, 0)},
         {"Composite": lambda x: np.sort(x)[1] + 0 * x},
+        {"CPU": lambda x: np.clip(x, -6, 6), "Autograd": lambda ctx, g: g},
+        {"CPU": lambda x: np.maximum(x, -1e20), "Autograd": lambda ctx, g: g},
+        {"CPU": lambda x: x * (abs(x) > 1e-12), "Autograd": lambda ctx, g: g},
     ],
-    ids=["curved", "affine", "a ramp", "a median"],
+    ids=["curved", "affine", "a ramp", "a median", "a clip", "a far floor", "a dead zone"],
 )
 def test_what_is_not_linear_is_not_transposed(make, impls):
     with pytest.raises(opreg.GradientError, match="to be linear"):
