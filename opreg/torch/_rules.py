@@ -1,11 +1,13 @@
 """An Autograd, JVP or Vmap impl in torch, for opreg's own Tensors.
 
 Those may be traced, batched or on the tape, so the impl runs as the kernel of one opaque op. Its
-argument `call` is the impl's arguments, with a number for each tensor.
+argument `call` is the impl's arguments, with a number for each tensor. `_seen_through.py` spares
+some backwards that.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Final
@@ -21,7 +23,9 @@ from opreg._core.keys import DEFAULT
 from opreg._core.results import wrap_typed
 from opreg._core.schema_info import info_of, leaves, map_leaves, map_tensors, tensors_in
 from opreg._core.sites import Site
+from opreg._core.stack import current_tracer
 from opreg._errors import MissingKernelError
+from opreg._ops.basics import full
 from opreg._ops.writes import assign
 from opreg._schema import parse_schema
 from opreg._transforms.autograd.edges import carries_grad
@@ -41,6 +45,7 @@ from opreg.torch._packing import op_of, token_of
 from opreg.torch._primitives import Batch, elements, stacked
 from opreg.torch._pushforwards import tangents_by_impl
 from opreg.torch._reading import effectful_op_in, has_effects, hides_derivative
+from opreg.torch._seen_through import seen_through
 from opreg.torch._tracing import try_on_fakes
 from opreg.torch._unsaved import Unsaved
 from opreg.torch._values import in_torch
@@ -109,10 +114,22 @@ def _as_backward(op: Op, impl: Impl) -> Callable[..., Any]:
         pairs = zip(tensors_in([*values.values()]), ctx._wanted, strict=False)
         likes = [tensor for tensor, want in pairs if want]
         arguments = [*call.context(ctx), call.numbered(grads, _output_types(op))]
-        found, wanted = iter(call.run(arguments, likes)), iter(ctx._wanted)
+        found, wanted = iter(_gradients(call, arguments, likes)), iter(ctx._wanted)
         return map_leaves(lambda _: next(found) if next(wanted) else None, values, Tensor)  # type: ignore[no-any-return]
 
     return backward
+
+
+def _gradients(call: _Call, arguments: list[Any], likes: list[Tensor]) -> list[Tensor]:
+    op, impl = call.op, call.op._impl("Autograd")
+    if current_tracer() is not None and impl is not None and impl.declared.key == "Autograd":
+        found = seen_through(op, partial(_wanted_gradients, op), arguments, call.tensors)
+        if found is not None:
+            return [
+                full(x.shape, 0, x.dtype, x.device) if gradient is None else gradient
+                for gradient, x in zip(found, likes, strict=True)
+            ]
+    return call.run(arguments, likes)
 
 
 def _as_jvp(op: Op, impl: Impl) -> Callable[..., Any]:
@@ -272,6 +289,12 @@ def _run_backward(op: Op, call: Any, likes: Any, tensors: list[torch.Tensor]) ->
     found = gradients(ctx, _restored(call[3], _output_types(op), tensors))
     trios = zip(found, leaves(ctx._values, torch.Tensor), ctx._wanted, strict=False)
     return [_or_zeros(gradient, like) for gradient, like, want in trios if want]
+
+
+def _wanted_gradients(op: Op, call: Any, tensors: list[torch.Tensor]) -> list[Any]:
+    ctx = _context(op, call, tensors)
+    found = gradients(ctx, _restored(call[3], _output_types(op), tensors))
+    return [*itertools.compress(found, ctx._wanted)]
 
 
 def _run_jvp(op: Op, call: Any, likes: Any, tensors: list[torch.Tensor]) -> Any:
