@@ -51,6 +51,8 @@ def _inside(value: Any, names: Collection[str]) -> list[Any]:
     if type(value) in (Ops, Namespace, Overloads) or value is registry.lookup:
         ops = (op for op in registry.all_ops() if not op._builtin)
         return [op for op in ops if op.name in names or op.schema.name.split("::")[1] in names]
+    if type(value).__module__.startswith("opreg.") and hasattr(type(value), "user_functions"):
+        return list(value.user_functions())  # Of an impl that stands for those.
     if type(value).__module__.startswith("opreg.") and hasattr(type(value), "parameter_of"):
         return [*value.parameters, *{node.op for node in value.nodes}]  # Of a Graph.
     return []

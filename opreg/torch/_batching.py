@@ -31,6 +31,9 @@ class BatchRule:
         self.rule, self._op, self._names = rule, op, info_of(op).names
         self._defaults = Defaults(op)
 
+    def user_functions(self) -> list[Any]:
+        return [self.rule]
+
     def at(self, level: Level, values: list[Any]) -> Any:
         """Under `torch.vmap`, where it means what it does in PyTorch."""
         op = self._op

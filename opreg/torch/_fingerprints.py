@@ -90,10 +90,8 @@ def _contents(value: Any, names: tuple[str, ...]) -> list[Any]:
     if isinstance(value, (OpOverload, OpOverloadPacket)):
         name = "::".join(str(value).split(".")[:2])
         return [str(value), *[op for op in registry.all_ops() if op.schema.name == name]]
-    if isinstance(value, Formula):
-        return [value.backward, value.setup_context]
-    if isinstance(value, BatchRule):
-        return [value.rule]
+    if isinstance(value, (Formula, BatchRule)):
+        return value.user_functions()
     if isinstance(value, types.FunctionType):
         if _is_fixed(value.__module__) and not value.__closure__:
             return [value.__qualname__]

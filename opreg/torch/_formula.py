@@ -72,6 +72,9 @@ class Formula:
         function = _private.function_named(torch.autograd.Function, op.name, members)
         self._apply = _private.quick_apply(function)
 
+    def user_functions(self) -> list[Any]:
+        return [self.backward, self.setup_context]
+
     def attach(self, values: list[Any], compute: Callable[[], Any]) -> Any:
         """The op's result as `compute` gives it, with this backward."""
         call, passed = self._call(values, compute)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import functools
+import inspect
 import itertools
 import logging
 import types
@@ -94,14 +94,21 @@ def check_fit_for_fakes(op: Op) -> None:
 
 
 def hides_derivative(op: Op, key: str) -> bool:
-    """Whether its results have no history: it has `@torch.no_grad()`, or takes gradients by
+    """Whether its results have no history: a decorator turns the tape off, or it takes gradients by
     PyTorch's tape with no `create_graph`."""
-    for cell in getattr(op._python_of(key), "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # An empty cell.
-            if isinstance(getattr(cell.cell_contents, "__self__", None), _NO_TAPE):
-                return True
-    words = _words(reading_of(op, key))
+    found = reading_of(op, key)
+    if any(map(_runs_off_the_tape, found.roots)):
+        return True
+    words = _words(found)
     return not {"autograd", "enable_grad"}.isdisjoint(words) and "create_graph" not in words
+
+
+def _runs_off_the_tape(fn: Any) -> bool:
+    if not (isinstance(fn, types.FunctionType) and hasattr(fn, "__wrapped__")):
+        return False
+    held = inspect.getclosurevars(fn).nonlocals.values()
+    is_once = fn.__code__.co_qualname.startswith("once_differentiable")
+    return is_once or any(isinstance(getattr(each, "__self__", None), _NO_TAPE) for each in held)
 
 
 def uses_tape(op: Op, key: str) -> bool:

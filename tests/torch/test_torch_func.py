@@ -403,9 +403,18 @@ def test_a_view_whose_tangent_is_no_view_is_refused(define):
 # Gradients.
 
 
-def test_a_backward_under_no_grad_has_no_second_derivative(define):
-    backward = torch.no_grad()(lambda ctx, grad: grad * ctx.inputs.x.cos())
-    op = define(arrays="torch", CPU=lambda x: x.sin(), Autograd=backward)
+@pytest.mark.parametrize("is_formula", [False, True])
+@pytest.mark.parametrize("off_tape", [torch.no_grad(), torch.autograd.function.once_differentiable])
+def test_a_backward_off_the_tape_has_no_second_derivative(define, off_tape, is_formula):
+    op = define(arrays="torch", CPU=lambda x: x.sin())
+    if is_formula:
+        torch.library.register_autograd(
+            op.name,
+            off_tape(lambda ctx, grad: grad * ctx.saved_tensors[0].cos()),
+            setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+        )
+    else:
+        op.impl("Autograd")(off_tape(lambda ctx, grad: grad * ctx.inputs.x.cos()))
     assert_close(func.grad(op)(W[0]), W[0].cos())
     with pytest.raises(opreg.GradientError, match="drops their history"):
         func.grad(func.grad(op))(W[0])
