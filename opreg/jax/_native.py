@@ -44,7 +44,6 @@ class _Unfit(Exception):
     """This call has a value that no plan can hold."""
 
 
-@ctypes.CFUNCTYPE(ctypes.c_bool)
 def _is_in_callback() -> bool:
     """Whether another thread runs Python though Python did not start it, as is so of XLA's."""
     started = [t.ident for t in threading.enumerate() if not isinstance(t, threading._DummyThread)]
@@ -55,6 +54,9 @@ def _is_in_callback() -> bool:
 
 def _is_under(frame: Any, code: Any) -> bool:
     return any(each.f_code is code for each, _ in traceback.walk_stack(frame))
+
+
+_IN_CALLBACK = ctypes.CFUNCTYPE(ctypes.c_bool)(_is_in_callback)
 
 
 @functools.cache
@@ -74,7 +76,7 @@ def handler() -> ctypes.CDLL | None:
         return None
     library = ctypes.CDLL(str(path))
     ctypes.c_int64.in_dll(library, "opreg_xla_process").value = _PROCESS
-    address = ctypes.cast(_is_in_callback, ctypes.c_void_p).value
+    address = ctypes.cast(_IN_CALLBACK, ctypes.c_void_p).value
     ctypes.c_void_p.in_dll(library, "opreg_xla_in_callback").value = address
     for platform, function in (("cpu", library.opreg_xla_cpu), ("CUDA", library.opreg_xla_cuda)):
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(function), platform=platform)

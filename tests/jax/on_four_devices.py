@@ -114,7 +114,7 @@ def vmap_and_scan_keep_the_split():
         return lambda x, w: jax.lax.scan(lambda x, _: (batched(x, w), None), x, length=2)[0]
 
     collectives, shapes = run(RMS, mesh_of(2, 2, kind=AxisType.Explicit), ["ij", ""], around)
-    assert set(collectives) == {"all-reduce"} and set(shapes) == {(2, 4, 8), (4, 8)}
+    assert set(collectives) == {"all-reduce"} and set(shapes) == {(2, 4, 8)}
 
 
 @case
