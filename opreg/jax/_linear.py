@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from opreg.jax._shards import typed_as, varying_like
-from opreg.jax._sums import SUM_RULES, WHOLE, Summed, hands_on, with_merged_sums
+from opreg.jax._sums import SUM_RULES, WHOLE, Plan, Summed, shape_of, summed_to, with_early_sums
 from opreg.jax._transposes import as_one_call, transposed
 
 # From the operands, the results and a tangent for each operand, a tangent for each result. None
@@ -57,13 +57,13 @@ class _Rule:
     name: str
     fn: TangentRule | None
     again: Function | None
-    unread: frozenset[int] = frozenset()  # The results for which `fn` can do with None.
+    optional: frozenset[int] = frozenset()  # The results for which `fn` can do with None.
 
     def __repr__(self) -> str:
         return self.name
 
     def needs(self, result: int) -> bool:
-        return self.fn is not None and result not in self.unread
+        return self.fn is not None and result not in self.optional
 
     def only(self, kept: list[int], count: int) -> _Rule:
         """The rule for some of its `count` results."""
@@ -79,8 +79,23 @@ class _Rule:
             found = again(*operands)
             return [found[i] for i in kept]
 
-        unread = frozenset(at for at, i in enumerate(kept) if i in self.unread)
-        return _Rule(self.name, rule and tangents, again and results, unread)
+        optional = frozenset(at for at, i in enumerate(kept) if i in self.optional)
+        return _Rule(self.name, rule and tangents, again and results, optional)
+
+    def summed(self, shapes: dict[int, tuple[int, ...]]) -> _Rule:
+        """The rule for results of which some, that it does not need, are added up to `shapes`."""
+        rule, again = self.fn, self.again
+
+        def added(arrays: Sequence[Any]) -> list[Any]:
+            places = [i for i in shapes if arrays[i] is not None]
+            return merged(arrays, places, [summed_to(arrays[i], shapes[i]) for i in places])
+
+        def tangents(operands: list[Any], results: list[Any], given: list[Any]) -> list[Any]:
+            assert rule is not None
+            return added(rule(operands, merged(results, [*shapes], [None] * len(shapes)), given))
+
+        results = again and (lambda *operands: added(again(*operands)))
+        return _Rule(self.name, rule and tangents, results, self.optional)
 
 
 _DETACH = _Rule("none", lambda operands, results, tangents: [None], None)
@@ -112,17 +127,17 @@ def with_tangents(
     operands: Sequence[Any],
     results: Sequence[Any],
     again: Function | None = None,
-    unread: frozenset[int] = frozenset(),
+    optional: frozenset[int] = frozenset(),
 ) -> list[Any]:
     """`results`, whose derivative is by `rule` and not by how they were computed.
 
     `again` gives them for other operands, with that derivative. Without it, their transpose is by
-    how they were computed. DCE may drop the results at `unread`, and then `rule` gets None.
+    how they were computed. DCE may drop the results at `optional`, and then `rule` gets None.
     """
     if not _is_attached(operands, results):
         return detached(results)
     arrays = [*operands, *detached(results)]
-    params = {"count": len(operands), "rule": _Rule(name, rule, again, unread)}
+    params = {"count": len(operands), "rule": _Rule(name, rule, again, optional)}
     return list(_attach.bind(*varying_like(arrays, arrays), **params))
 
 
@@ -232,9 +247,16 @@ def _attach_partial_eval(trace: Any, *arrays: Any, count: int, rule: _Rule) -> l
     return merged(results, kept, trace.default_process_primitive(_attach, given, params))
 
 
-def _attach_sums(eqn: core.JaxprEqn, results: list[Summed]) -> Any:
+def _attach_sums(eqn: core.JaxprEqn, results: list[Summed]) -> Plan:
     count, rule = eqn.params["count"], eqn.params["rule"]
-    return hands_on(eqn, [WHOLE if count and rule.needs(i) else s for i, s in enumerate(results)])
+
+    def attach(*arrays: Any) -> Any:
+        pairs = enumerate(zip(map(jnp.shape, arrays[count:]), eqn.outvars, strict=True))
+        shapes = {i: shape for i, (shape, var) in pairs if shape != shape_of(var)}
+        return _attach.bind(*arrays, count=count, rule=rule.summed(shapes) if shapes else rule)
+
+    sums = [WHOLE if count and rule.needs(i) else axes for i, axes in enumerate(results)]
+    return attach, [WHOLE] * count + sums
 
 
 def _at_front(arrays: Any, dims: Any, axis: Any) -> list[Any]:
@@ -249,7 +271,9 @@ def _attach_batch(axis: Any, arrays: Any, dims: Any, *, count: int, rule: _Rule)
     if rule.fn is not None:
         results, out_dims = _at_front(results, out_dims, axis), [0] * len(results)
     again = rule.again and jax.vmap(rule.again, tuple(dims[:count]), out_dims, axis_size=axis.size)
-    batched = _Rule(rule.name, rule.fn and batched_rule(rule.fn, dims[:count]), again, rule.unread)
+    batched = _Rule(
+        rule.name, rule.fn and batched_rule(rule.fn, dims[:count]), again, rule.optional
+    )
     return _attach.bind(*arrays[:count], *results, count=count, rule=batched), out_dims
 
 
@@ -299,7 +323,7 @@ def _transpose(cotangents: Any, *arrays: Any, count: int, backward: _Named, **_:
     seeds = partial(merged, [None] * len(cotangents), [*given])
 
     def pullback(*values: Any) -> Sequence[Any]:
-        return backward.fn(list(values[:count]), seeds(values[count:]))
+        return list(backward.fn(list(values[:count]), seeds(values[count:])))
 
     name = f"the backward of {backward.name}"
     found = _transposable(name, pullback, *arrays[:count], *given.values())
@@ -325,7 +349,7 @@ def _linear_batch(
         ]
 
     name = maps["backward"].name
-    summing = partial(with_merged_sums, backward) if None in vector_dims else backward
+    summing = partial(with_early_sums, backward) if None in vector_dims else backward
     maps = {"forward": _Named(name, forward), "backward": _Named(name, summing)}
     avals = tuple(core.unmapped_aval(axis.size, 0, a, axis.explicit_mesh_axis) for a in avals)
     found = _linear.bind(*arrays, count=count, avals=avals, **maps)

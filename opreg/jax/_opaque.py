@@ -26,7 +26,7 @@ from opreg.jax._callbacks import Caller, by_callback, call_host, call_host_in_or
 from opreg.jax._linear import detached, merged
 from opreg.jax._shards import on_whole_mesh, result_types, typed_as, varying_like, without_mesh
 from opreg.jax._steps import ByVmapImpl, Mapped, OpStep, Step
-from opreg.jax._sums import SUM_RULES, WHOLE, Summed
+from opreg.jax._sums import SUM_RULES, WHOLE, Plan, Summed, rebind
 
 # It adds one call of a step that is no plain `Mapped` to the current trace.
 Launch = Callable[..., Sequence[Any]]
@@ -100,7 +100,9 @@ def _batch(axis: Any, arrays: Any, dims: Any, *, step: Step, **params: Any) -> A
         found = _batch_op(step, arrays, flags, size)
     else:
         found = call_opaque(Mapped(step, flags, size), arrays)
-    return found, [0] * len(found)
+    summed = params["levels"][0] if params else step.unused
+    found = [y.sum(0, y.dtype) if i in summed else y for i, y in enumerate(found)]
+    return found, [None if i in summed else 0 for i in range(len(found))]
 
 
 def _batch_op(step: OpStep, arrays: list[Any], flags: list[bool], size: int) -> list[Any]:
@@ -137,7 +139,9 @@ def _on_device(step: Step, launch: Launch, *arrays: Any, levels: Levels = ()) ->
     """The step on one device's part of its operands."""
     if type(step) is Mapped:
         element = partial(_on_device, step.inner, launch, levels=(step.summed, *levels))
-        return list(jax.vmap(element, _in_axes(step.flags))(*arrays))
+        dims = [None if i in step.summed else 0 for i in range(len(step.results))]
+        found = jax.vmap(element, _in_axes(step.flags), dims)(*arrays)
+        return [y[None] if i in step.summed else y for i, y in enumerate(found)]
     step, operands = step.fitted(arrays)
     return list(_call.bind(*operands, step=step, launch=launch, levels=levels))
 
@@ -151,7 +155,7 @@ def _batch_on_device(
         tensors = merge.operands(jnp, [arrays[i] for i in places])
         found = run(*merged(arrays, places, tensors))
         return [
-            _as_first(y, size) if merge.is_summed(at) else merge.output(jnp, at, y)
+            y[None] if merge.is_summed(at) else merge.output(jnp, at, y)
             for at, y in zip(step.call.output_places(), found, strict=True)
         ]
     if isinstance(step, ByVmapImpl) and step.flags == tuple(flags):
@@ -162,11 +166,6 @@ def _batch_on_device(
     if is_eager(arrays):
         return list(_launch(Mapped(step, flags, size), *arrays))
     return _loop(run, arrays, flags)
-
-
-def _as_first(total: Any, size: int) -> Any:
-    """A batch with that sum. XLA adds it up without making the zeros."""
-    return jnp.concatenate([total[None], jnp.zeros((size - 1, *total.shape), total.dtype)])
 
 
 def _loop(fn: Callable[..., list[Any]], arrays: list[Any], flags: list[bool]) -> list[Any]:
@@ -233,21 +232,22 @@ def _transpose(cotangents: Any, *arrays: Any, **_: Any) -> list[None]:
     return [None] * len(arrays)
 
 
-def _sparing(eqn: core.JaxprEqn, unused: frozenset[int], summed: list[Summed]) -> core.JaxprEqn:
-    step = eqn.params["step"]
-    if not any(i in unused - step.unused or summed[i] for i in step.sums):
-        return eqn
-    return eqn.replace(params={**eqn.params, "step": step.sparing(unused, summed)})
-
-
 def _dce(used: list[bool], eqn: core.JaxprEqn) -> Any:
-    unused = frozenset(i for i, is_used in enumerate(used) if not is_used)
-    kept = _sparing(eqn, unused, [WHOLE] * len(used)) if any(used) else None
-    return [any(used)] * len(eqn.invars), kept
+    step, inputs = eqn.params["step"], [any(used)] * len(eqn.invars)
+    unused = frozenset(i for i in step.sums - step.unused if not used[i])
+    if not unused or not any(used):
+        return inputs, eqn if any(used) else None
+    step = step.sparing(unused, [WHOLE] * len(used))
+    avals = _types(*[x.aval for x in eqn.invars], step=step)
+    outvars = merged(eqn.outvars, [*unused], [core.DropVar(avals[i]) for i in unused])
+    return inputs, eqn.replace(outvars=outvars, params={**eqn.params, "step": step})
 
 
-def _sums(eqn: core.JaxprEqn, results: list[Summed]) -> Any:
-    return _sparing(eqn, frozenset(), results), [WHOLE] * len(eqn.invars)
+def _sums(eqn: core.JaxprEqn, results: list[Summed]) -> Plan:
+    step = eqn.params["step"]
+    if any(results[i] for i in step.sums):
+        step = step.sparing(frozenset(), results)
+    return partial(rebind, eqn, step=step), [WHOLE] * len(eqn.invars)
 
 
 _call.def_impl(_evaluate)

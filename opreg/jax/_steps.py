@@ -139,7 +139,7 @@ class OpStep(Step):
 class Mapped(Step):
     """A batch of a step. The operands that `flags` names, and all results, have the batch first.
 
-    Of a result at `summed`, only the sum over the batch is right.
+    A result at `summed` is added up over the batch, whose axis then has size 1.
     """
 
     def __init__(
@@ -147,10 +147,12 @@ class Mapped(Step):
     ) -> None:
         pairs = zip(inner.operands, flags, strict=True)
         operands = [with_batch(x, size) if flag else x for x, flag in pairs]
-        results = [with_batch(y, size) for y in inner.results]
+        if type(self) is Mapped:  # A Vmap impl gives each element, whatever is read.
+            self.sums, self.unused = inner.sums, inner.unused
+        self.summed = summed = summed | self.unused
+        results = [with_batch(y, 1 if i in summed else size) for i, y in enumerate(inner.results)]
         super().__init__(inner.name, self._run, operands, results, inner.aliases)
         self.inner, self.flags, self.size = inner, tuple(flags), size
-        self.sums, self.unused, self.summed = inner.sums, inner.unused, summed | inner.unused
         if inner.key is not None:
             self.key = type(self), inner.key, self.flags, size, self.summed
 
@@ -164,7 +166,8 @@ class Mapped(Step):
             [y.copy() for y in self.inner.host([x[i, ...] if flag else x for x, flag in pairs])]
             for i in range(self.size)
         ]
-        return [np.stack(column) for column in zip(*rows, strict=True)]
+        stacks = enumerate(map(np.stack, zip(*rows, strict=True)))
+        return [y.sum(0, y.dtype, keepdims=True) if i in self.summed else y for i, y in stacks]
 
     def sparing(self, unused: frozenset[int], summed: Sequence[Summed]) -> Step:
         inner = self.inner.sparing(unused, [frozenset(a - 1 for a in s if a) for s in summed])
@@ -180,7 +183,7 @@ class Mapped(Step):
         pairs = zip(operands, self.flags, strict=True)
         return FreeAxes(
             [(label, *labels) if flag else labels for labels, flag in pairs],
-            [(label, *labels) for labels in results],
+            [(None if i in self.summed else label, *labels) for i, labels in enumerate(results)],
         )
 
 

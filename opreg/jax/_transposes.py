@@ -25,10 +25,6 @@ def transposed(
     A factor that is a power of two changes no rounding, so a linear function passes whatever its
     precision. Its VJP must also be the same at two points.
     """
-    error = GradientError(
-        f"jax.linear_transpose needs {name} to be linear in the arguments that it transposes, but "
-        "it is not. Use jax.vjp at a point."
-    )
     if not all(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in avals):
         raise GradientError(f"jax.linear_transpose cannot pass integers through {name}")
     if any(str(effect) == "OrderedIO" for effect in jax.make_jaxpr(fn)(*avals).effects):
@@ -39,15 +35,24 @@ def transposed(
     found = pullback(cotangents)
     elsewhere = barrier([_probe(aval, -1 - i) for i, aval in enumerate(avals)])
     pairs = zip(found, jax.vjp(fn, *elsewhere)[1](cotangents), strict=True)
-    verdicts = [_is_near(a, b) for a, b in pairs]
+    verdicts = [(_is_near(a, b), 1.0) for a, b in pairs]
     for factor in _factors([x.dtype for x in (*point, *results)]):
         scaled = fn(*barrier([x * np.array(factor, x.dtype) for x in point]))
         for a, b in zip(scaled, results, strict=True):
-            verdicts.append(_is_near(a, b, factor) | (abs(factor) > 2) & ~jnp.isfinite(a))
+            has_overflowed = (abs(factor) > 2) & ~jnp.isfinite(a)
+            verdicts.append((_is_near(a, b, factor) | has_overflowed, abs(factor)))
     with checking() as checks:
-        for verdict in verdicts:
-            check(verdict, error)
+        for verdict, size in verdicts:
+            check(verdict, _not_linear(name, size))
     return list(enforce(checks, found))
+
+
+def _not_linear(name: str, size: float) -> GradientError:
+    where = "" if 1 <= size <= 2 else f" for values near {size:.0e}"
+    return GradientError(
+        f"jax.linear_transpose needs {name} to be linear in the arguments that it transposes, but "
+        f"it is not{where}. Use jax.vjp at a point."
+    )
 
 
 def as_one_call(jaxpr: core.ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:

@@ -103,29 +103,19 @@ def _results(call: Call, *arrays: Any) -> list[Any]:
     again = partial(refuse_effect, op.name) if op.effectful else partial(_results, call)
     if callable(run) and not (op._impl("Autograd") or op._impl("JVP")):
         return with_transpose(op.name, operands, results, again)
-    unread = frozenset() if op.effectful else _unread_sums(call)
-    return with_tangents(
-        op.name, partial(_tangents, call, unread), operands, results, again, unread
-    )
+    sums = frozenset() if op.effectful else sums_of(call)
+    return with_tangents(op.name, partial(_tangents, call), operands, results, again, sums)
 
 
-def _unread_sums(call: Call) -> frozenset[int]:
-    """The `+` results that the op's derivative does not read, so a batch need not have each."""
-    if not (sums := sums_of(call)):
-        return sums
-    read = Derivative(call, []).saved([None] * len(call.operands), [*range(len(call.results))])
-    # A backward that runs the Composite again waits for the first result.
-    return sums.difference(read, [0] if recomputes(call.op) else [])
-
-
-def _tangents(
-    call: Call, unread: frozenset[int], operands: list[Any], results: list[Any], tangents: list[Any]
-) -> Any:
-    if not unread <= _unread_sums(call):  # An impl was registered after the call was traced.
-        results = _results(call, *operands)
+def _tangents(call: Call, operands: list[Any], results: list[Any], tangents: list[Any]) -> Any:
+    """A `+` result is None if it was dropped or added up, so that a batch could be one call."""
     if missing := [i for i, y in enumerate(results) if y is None]:
-        zeros = [jnp.zeros(call.results[i].shape, call.results[i].dtype) for i in missing]
-        results = merged(results, missing, varying_like(zeros, operands))
+        saved = Derivative(call, []).saved(operands, results)
+        if any(x is None for x in saved) or recomputes(call.op):
+            whole = _results(call, *operands)
+        else:
+            whole = varying_like([jnp.zeros(y.shape, y.dtype) for y in call.results], operands)
+        results = merged(results, missing, [whole[i] for i in missing])
     return tangents_of(call, operands, results, tangents)
 
 

@@ -21,6 +21,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from opreg.jax._linear import detached, is_inexact, merged, with_transpose
+from opreg.jax._sums import SUM_RULES, WHOLE, Plan, Summed, plan_of, rebind
 from opreg.jax._transposes import as_one_call
 
 Flat = Callable[..., Sequence[Any]]
@@ -194,9 +195,17 @@ def _transpose(cotangents: Any, *operands: Any, jaxpr: core.ClosedJaxpr) -> list
     return merged(blanks, linear, _with_x64.bind(*arrays, jaxpr=stage(transposed, arrays)))
 
 
+def _sums(eqn: core.JaxprEqn, results: list[Summed]) -> Plan:
+    if not any(results):
+        return partial(rebind, eqn), [WHOLE] * len(eqn.invars)
+    body, operands = plan_of(eqn.params["jaxpr"], results)
+    return lambda *arrays: _with_x64.bind(*arrays, jaxpr=stage(body, arrays)), operands
+
+
 _with_x64.def_impl(_evaluate)
 _with_x64.def_effectful_abstract_eval(lambda *_, jaxpr: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(_with_x64, _lower)
 batching.fancy_primitive_batchers[_with_x64] = _batch
 ad.primitive_jvps[_with_x64] = _jvp
 ad.primitive_transposes[_with_x64] = _transpose
+SUM_RULES[_with_x64.name] = _sums

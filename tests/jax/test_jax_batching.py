@@ -123,12 +123,12 @@ NEEDS_NO_ELEMENT = {
 }
 
 
-@EAGER_AND_JIT
 @pytest.mark.parametrize("way", NEEDS_NO_ELEMENT)
-def test_a_sum_whose_elements_nothing_reads_is_one_call(way, jit):
+def test_a_sum_whose_elements_nothing_reads_is_one_call(way):
     around = NEEDS_NO_ELEMENT[way]
     want = jax.jit(around(partial(rms_formula, xp=jnp)))(X, W)
-    assert calls_in(jit(around(wrap(rms))), (X, W), want) == [X.shape] * 2
+    for fn in (around(wrap(rms)), jax.jit(around(wrap(rms)))):
+        assert calls_in(fn, (X, W), want) == [X.shape] * 2
 
 
 def test_a_batch_is_merged_only_at_the_levels_that_are_summed():
@@ -150,26 +150,33 @@ def test_a_backward_that_reads_a_sum_gets_that_of_each_element(make):
     calls_in(jax.jit(gradient(by_row(wrap(op)))), (X, W), [np.stack(dxs), np.abs(dws).sum(0)])
 
 
-def test_a_merged_sum_has_derivatives(make):
+@pytest.mark.parametrize("saves", [["g", "x", "w"], ["g", "x", "w", 1]], ids=["inputs", "the sum"])
+def test_a_merged_sum_has_derivatives(make, saves):
     def both(g, x, w):
-        return g * w, (g * x).reshape(-1, 4).sum(0)
+        SEEN.append(("both", g.shape))
+        return g * w, (g * x).sum(tuple(range(g.ndim - 1)))
 
     def of_both(ctx, a, b):
         g, x, w = ctx.inputs.g, ctx.inputs.x, ctx.inputs.w
-        return a * w + b * x, b * g, (a * g).reshape(-1, 4).sum(0)
+        one = ctx.outputs[1] / (g * x).sum(0) if 1 in saves else 1
+        return a * w + b * x, b * g * one, (a * g).sum(0)
 
     schema = "(Tensor g, Tensor x, Tensor w) -> (Tensor, Tensor)"
-    options = {"axes": "... [d], ... [d], [d] -> ... [d], + [d]"}
-    inner = make(schema, options, CPU=both, Autograd=of_both)
-    options = {"axes": "... [d], [d] -> ... [d]"}
-    op = make("(Tensor x, Tensor w) -> Tensor", options, CPU=np.multiply)
+    inner = make(schema, {"axes": "... [d], ... [d], [d] -> ... [d], + [d]"}, CPU=both)
+    inner.impl("Autograd", saves=saves)(of_both)
+    op = make(
+        "(Tensor x, Tensor w) -> Tensor", {"axes": "... [d], [d] -> ... [d]"}, CPU=np.multiply
+    )
     op.impl("Autograd")(lambda ctx, g: inner(g, ctx.inputs.x, ctx.inputs.w))
 
-    def second(fn):
+    def first(fn):
         summed, unused = gradient(by_row(fn)), by_row(gradient(fn, 0))
-        return jax.jit(gradient(lambda x, w: summed(x, w)[1] + unused(x, w)))
+        return lambda x, w: summed(x, w)[1] + unused(x, w)
 
-    calls_in(second(wrap(op)), (X, W), second(jnp.multiply)(X, W))
+    want = 2 * W * (X * X).sum((0, 1)) + 2 * X * W * W
+    assert set(calls_in(jax.jit(first(wrap(op))), (X, W), want)) == {X.shape}
+    ours, theirs = (jax.jit(gradient(first(fn))) for fn in (wrap(op), jnp.multiply))
+    calls_in(ours, (X, W), theirs(X, W))
 
 
 AXES = {"axes": "... [d] -> ... [d]"}
