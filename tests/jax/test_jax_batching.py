@@ -150,20 +150,19 @@ def test_a_backward_that_reads_a_sum_gets_that_of_each_element(make):
     calls_in(jax.jit(gradient(by_row(wrap(op)))), (X, W), [np.stack(dxs), np.abs(dws).sum(0)])
 
 
-@pytest.mark.parametrize("saves", [["g", "x", "w"], ["g", "x", "w", 1]], ids=["inputs", "the sum"])
-def test_a_merged_sum_has_derivatives(make, saves):
+def test_a_merged_sum_has_derivatives(make):
     def both(g, x, w):
         SEEN.append(("both", g.shape))
         return g * w, (g * x).sum(tuple(range(g.ndim - 1)))
 
     def of_both(ctx, a, b):
         g, x, w = ctx.inputs.g, ctx.inputs.x, ctx.inputs.w
-        one = ctx.outputs[1] / (g * x).sum(0) if 1 in saves else 1
+        one = ctx.outputs[1] / (g * x).sum(0)  # It must be that of one element.
         return a * w + b * x, b * g * one, (a * g).sum(0)
 
     schema = "(Tensor g, Tensor x, Tensor w) -> (Tensor, Tensor)"
     inner = make(schema, {"axes": "... [d], ... [d], [d] -> ... [d], + [d]"}, CPU=both)
-    inner.impl("Autograd", saves=saves)(of_both)
+    inner.impl("Autograd")(of_both)
     op = make(
         "(Tensor x, Tensor w) -> Tensor", {"axes": "... [d], [d] -> ... [d]"}, CPU=np.multiply
     )

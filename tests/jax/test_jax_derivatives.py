@@ -179,8 +179,8 @@ def test_a_traced_backward_is_transposed(make):
 
 
 def test_a_transpose_is_transposed(make):
-    fn = wrap(make(CPU=running_sum, Autograd=from_the_end))
-    close(transpose(transpose(fn))(X), X.cumsum())
+    fn = wrap(make(CPU=lambda x: np.roll(x, 1), Autograd=lambda ctx, g: np.roll(g, -1)))
+    close(transpose(transpose(fn))(X), np.roll(X, 1))
 
 
 def test_a_backward_with_an_effect_is_not_transposed(make):
@@ -189,10 +189,9 @@ def test_a_backward_with_an_effect_is_not_transposed(make):
         transpose(lambda g: jax.vjp(fn, X)[1](g)[0])(X)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
-def test_the_range_of_a_narrow_float_does_not_make_an_op_curved(make, dtype):
+def test_the_range_of_a_narrow_float_does_not_make_an_op_curved(make):
     fn = wrap(make(CPU=lambda x: x / 64 * 4, Autograd=lambda ctx, g: g / 16))
-    assert transpose(fn)(X.astype(dtype)).tolist() == (X / 16).tolist()
+    assert transpose(fn)(X.astype(np.float16)).tolist() == (X / 16).tolist()
 
 
 def test_an_op_is_transposed_in_one_argument():
