@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opreg._core import Op
-from opreg._core.explain import first_of, named, options_of
+from opreg._core.explain import first_of, named
 from opreg._core.schema_info import info_of, map_leaves
 from opreg._lowering.tracing import Like, whole_vjp
 from opreg.torch._adopt import forwarded
@@ -27,7 +27,6 @@ def explain(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     values = checked(op, values)
     tensors, device = torch_tensors(values, info.tensor_at), main_device(info, values)
     lines = [f"defined at {op._location}", f"in PyTorch: {_name(op)}", f"device: {device}"]
-    lines += options_of(op)
     if op._retired:
         lines.append(f"runs nothing: it {op._retired}")
     elif any(t.is_meta for t in tensors) and has_no_memory(tensors):
