@@ -58,6 +58,9 @@ def _not_linear(name: str, size: float) -> GradientError:
 def as_one_call(jaxpr: core.ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
     """It stays one equation, which a transposition skips if no cotangent reaches it."""
     params = closed_call_p.get_bind_params({"call_jaxpr": jaxpr})
+    # A call fails on a tracer that holds a NumPy array, as a tangent or a batch. Any other op
+    # converts that, and XLA drops a copy.
+    operands = [jnp.copy(x) if isinstance(x, jax.core.Tracer) else x for x in operands]
     return list(closed_call_p.bind(*operands, **params))
 
 

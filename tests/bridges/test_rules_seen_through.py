@@ -14,6 +14,8 @@ import opreg
 import opreg.numpy as xp
 from opreg.jax import wrap
 
+pytestmark = pytest.mark.peer
+
 RNG = np.random.default_rng(0)
 X, G = RNG.standard_normal((2, 8, 4, 6), np.float32)
 W = RNG.standard_normal(6, np.float32)
@@ -66,7 +68,6 @@ def on_four_devices():
     assert CALLS == [(4, 2, 6)] * 4
 
 
-@pytest.mark.peer
 def test_jax_shards_the_call():
     code = (
         "import jax; jax.config.update('jax_num_cpu_devices', 4);"
