@@ -21,7 +21,7 @@ from opreg.torch._private import Level
 from opreg.torch._pullbacks import Rule, Tensors
 from opreg.torch._results import typed_results
 from opreg.torch._saved import Slot
-from opreg.torch._values import checked, in_numpy, in_torch
+from opreg.torch._values import call_with, checked, in_numpy, in_torch
 
 
 class BatchRule:
@@ -79,9 +79,7 @@ def torch_rule_of(op: Op) -> BatchRule | None:
 
 def call_op(op: Op, values: list[Any]) -> list[Any]:
     """The outputs of its functional form, after the call has written."""
-    info = info_of(op)
-    args, kwargs = info.split(values)
-    return functional_outputs(info, values, op(*args, **kwargs))
+    return functional_outputs(info_of(op), values, call_with(op, values))
 
 
 def run_vmap_impl(op: Op, values: list[Any], size: Any, flags: Sequence[bool]) -> Any:

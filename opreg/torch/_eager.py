@@ -28,7 +28,14 @@ from opreg.torch._reading import may_draw, may_trace
 from opreg.torch._results import checked_results
 from opreg.torch._storages import torch_tensors
 from opreg.torch._tracing import is_recording, is_traced, try_on_fakes
-from opreg.torch._values import check_writable, checked, in_numpy, in_torch, refuse_numpy_generators
+from opreg.torch._values import (
+    check_writable,
+    checked,
+    in_numpy,
+    in_torch,
+    packed_results,
+    refuse_numpy_generators,
+)
 
 Run = Callable[[Op, list[Any]], Any]  # Runs the kernel, or passes the call on below autograd.
 
@@ -187,10 +194,7 @@ def _once_on_tape(op: Op, info: SchemaInfo, values: list[Any], tensors: list[tor
     new = leaves(outputs[len(outputs) - len(info.written_at) :], torch.Tensor)
     for tensor, value in zip(written, new, strict=True):
         tensor.copy_(value)
-    own = iter(outputs)
-    return info.pack(
-        [values[r.sources[0]] if r.kind == "written" else next(own) for r in info.returns]
-    )
+    return packed_results(op, values, outputs)
 
 
 class OpregRecorded(torch.autograd.Function):

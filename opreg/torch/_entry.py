@@ -33,7 +33,7 @@ from opreg.torch._packed import define_packed, packed_of
 from opreg.torch._primitives import is_transformed
 from opreg.torch._storages import torch_tensors
 from opreg.torch._tracing import is_recording, is_traced, is_watched
-from opreg.torch._values import bind, checked, in_torch, refuse_other_arrays
+from opreg.torch._values import bind, call_with, checked, in_torch, refuse_other_arrays
 
 
 class Hooks:
@@ -113,7 +113,7 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _in_fx(op, values)
     # An exported program holds the call as it was made, and casts when it runs, as ATen's do.
     if (rules := rules_in_force(op, values)) and not _private.is_pre_dispatching():
-        return call_cast(op, values, rules, _call_again)
+        return call_cast(op, values, rules, call_with)
     refuse_other_arrays(op, info, values)
     if not _private.in_functorch():  # One that has outlived its transform has no memory.
         values = map_leaves(_private.unwrap_if_dead, values, torch.Tensor)
@@ -137,11 +137,6 @@ def call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _private.profiled(op.name, tensors) if _private.is_profiling() else contextlib.nullcontext()
     ):
         return _eager.call(op, values, tensors, run)
-
-
-def _call_again(op: Op, values: list[Any]) -> Any:
-    args, kwargs = info_of(op).split(values)
-    return op(*args, **kwargs)
 
 
 def _fits(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -26,7 +26,7 @@ from opreg.torch._primitives import unbatched
 from opreg.torch._private import Level
 from opreg.torch._storages import torch_tensors, writes_overlap
 from opreg.torch._sums import Sum, elements_of, summing
-from opreg.torch._values import check_writable
+from opreg.torch._values import call_with, check_writable, packed_results
 from opreg.torch._vmap import call_batched, call_summed, repeats
 
 
@@ -55,7 +55,7 @@ def call_transformed(op: Op, values: list[Any]) -> Any:
         _check_writes(op, values)
     if level is None or not is_vmap:
         call = OpCall(op, values)
-        return _returned(op, values, call.writing(values, partial(call.at, level)))
+        return packed_results(op, values, call.writing(values, partial(call.at, level)))
     inner, batch = unbatched(level, values)
     if (rule := torch_rule_of(op)) is not None:
         if any(batch.flags):
@@ -65,10 +65,9 @@ def call_transformed(op: Op, values: list[Any]) -> Any:
             return info.pack(sums)
         with level:
             outputs = call_batched(op, inner, batch)
-        return _returned(op, values, map_leaves(level.wrap, outputs, torch.Tensor))
-    args, kwargs = info.split(values)
+        return packed_results(op, values, map_leaves(level.wrap, outputs, torch.Tensor))
     with level:
-        return op(*args, **kwargs)
+        return call_with(op, values)
 
 
 def _with_sums(op: Op, values: list[Any], level: Level) -> list[Any] | None:
@@ -115,10 +114,3 @@ def _check_writes(op: Op, values: list[Any]) -> None:
                 f"torch.func and forward mode cannot take {op.name}, as its schema does not say "
                 "which written tensor it returns. Let it return nothing."
             )
-
-
-def _returned(op: Op, values: list[Any], outputs: list[Any]) -> Any:
-    info, own = info_of(op), iter(outputs)
-    return info.pack(
-        [values[role.sources[0]] if role.kind == "written" else next(own) for role in info.returns]
-    )

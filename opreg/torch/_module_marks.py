@@ -15,13 +15,14 @@ from opreg._ir.nodes import Node
 from opreg._lowering.rules import Rule
 from opreg._ops.functional_forms import apply_form
 from opreg._ops.marks import MarkedCall
-from opreg.torch import _entry, _private
+from opreg.torch import _entry
 from opreg.torch._aten.gradients import with_refused_backward
 from opreg.torch._caches import note_call
 from opreg.torch._forwards import follow_forwards
 from opreg.torch._gradients import differentiate
 from opreg.torch._grafts import graft, may_differentiate
 from opreg.torch._host import TorchHost
+from opreg.torch._primitives import is_transformed
 from opreg.torch._reading import draws
 from opreg.torch._views import follow
 
@@ -49,7 +50,7 @@ def _marked(outputs: list[torch.Tensor], inputs: list[torch.Tensor], data: Any) 
         return [with_refused_backward(y, inputs) for y in outputs]
     if problem is not None:
         return _Blocked.apply(problem, len(outputs), *outputs, *inputs)  # type: ignore[no-untyped-call]
-    if not (is_exporting or _private.in_functorch() or any(map(_has_tangent, inputs))):
+    if not (is_exporting or is_transformed(inputs)):
         return _on_tape(call, call.batched, outputs, inputs)
     # Export keeps no trace of a Function, and that of the bridge serves only the plain tape. So
     # the op itself is called for its gradient.
@@ -62,10 +63,6 @@ def _marked(outputs: list[torch.Tensor], inputs: list[torch.Tensor], data: Any) 
     for flags in reversed(call.batched):
         carry = torch.vmap(carry, in_dims=tuple(0 if flag else None for flag in flags))
     return [*map(graft, outputs, carry(*inputs))]
-
-
-def _has_tangent(tensor: torch.Tensor) -> bool:
-    return _private.in_dual_level() and _private.has_tangent(tensor)
 
 
 def _call_op(call: MarkedCall, *inputs: torch.Tensor) -> list[torch.Tensor]:

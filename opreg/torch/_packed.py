@@ -230,9 +230,7 @@ class Packed:
         # A saved program that has no `_strided` is promised results in C order.
         if not (strided and has_numpy_composite(op)):
             return NotImplemented
-        values, written_at = list(values), self._roles.written_at
-        for i in written_at:
-            values[i] = map_leaves(torch.clone, values[i], torch.Tensor)
+        values, written_at = with_copies(op, values), self._roles.written_at
         if (result := run_composite(op, values)) is NotImplemented:
             return result
         note_call(op, values, [])

@@ -51,8 +51,7 @@ class Primitive:
 
     def __call__(self, values: list[Any]) -> list[Any]:
         if not _private.in_functorch():
-            tensors = leaves(values, torch.Tensor)
-            is_taped = needs_tape(tensors) or has_tangents(tensors)
+            is_taped = is_differentiated(leaves(values, torch.Tensor))
             return self.at(None, values) if is_taped else self.run(values)
         level = Level()
         if level.kind != "vmap":

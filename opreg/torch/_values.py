@@ -143,6 +143,20 @@ def _refuse_binding(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> No
     raise CallError(f"{op.name}: the arguments do not fit {op.schema}")
 
 
+def call_with(op: Op, values: list[Any]) -> Any:
+    """What the op returns for these values, which are in schema order."""
+    args, kwargs = info_of(op).split(values)
+    return op(*args, **kwargs)
+
+
+def packed_results(op: Op, values: list[Any], outputs: list[Any]) -> Any:
+    """What the op returns, given the outputs of its functional form."""
+    info, own = info_of(op), iter(outputs)
+    return info.pack(
+        [values[role.sources[0]] if role.kind == "written" else next(own) for role in info.returns]
+    )
+
+
 def checked(op: Op, values: list[Any], kind: Any = torch.Tensor) -> list[Any]:
     """The values checked and converted, but for torch's own. Tensors are of `kind`, and stay."""
     info, values = info_of(op), list(values)
